@@ -1,0 +1,41 @@
+"""Sparse linear algebra on NVIDIA GPUs and the CPU."""
+
+from importlib import import_module as _import_module
+
+from plait._errors import PlaitError
+
+__all__ = ["PlaitError", "Plan", "SparseMatrix", "matrix", "multiply", "plan", "read_matrix", "toolchain"]
+
+# Each name is imported on first use, so that `import plait` loads neither NumPy nor CUDA.
+_HOMES = {
+    "Plan": "plait._planning.plan",
+    "plan": "plait._planning.plan",
+    "SparseMatrix": "plait._sparse.matrix",
+    "matrix": "plait._sparse.matrix",
+    "multiply": "plait._sparse.operations",
+    "read_matrix": "plait._sparse.files",
+}
+
+TYPE_CHECKING = False  # importing `typing` would cost more than all the rest
+if TYPE_CHECKING:
+    from plait import toolchain
+    from plait._planning.plan import Plan, plan
+    from plait._sparse.files import read_matrix
+    from plait._sparse.matrix import SparseMatrix, matrix
+    from plait._sparse.operations import multiply
+del TYPE_CHECKING
+
+
+def __getattr__(name: str) -> object:
+    if name == "toolchain":
+        return _import_module("plait.toolchain")
+    if name == "__version__":
+        return _import_module("importlib.metadata").version("plait")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'plait' has no attribute {name!r}")
+    value = globals()[name] = getattr(_import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

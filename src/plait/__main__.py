@@ -1,0 +1,3 @@
+from plait._cli.main import app
+
+app(prog_name="plait")

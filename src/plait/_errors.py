@@ -1,0 +1,25 @@
+"""Every error is a `PlaitError` and the built-in that fits. Users catch those two; the rest is private."""
+
+
+class PlaitError(Exception):
+    """The base of every error that plait raises."""
+
+
+class InvalidValueError(PlaitError, ValueError):
+    pass
+
+
+class InvalidTypeError(PlaitError, TypeError):
+    pass
+
+
+class OutOfMemoryError(PlaitError, MemoryError):
+    pass
+
+
+class MissingFileError(PlaitError, FileNotFoundError):
+    pass
+
+
+class DeviceError(PlaitError, RuntimeError):
+    """The GPU, its driver or one of its libraries is absent or has failed."""

@@ -1,0 +1,1 @@
+"""Plans, and choosing among the back ends' candidates."""

@@ -1,0 +1,91 @@
+"""Back ends offer candidates or decline with a reason; this picks one, by rule or by timing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar
+
+from plait._errors import InvalidValueError, OutOfMemoryError, PlaitError
+
+Problem = TypeVar("Problem")
+Kernel = TypeVar("Kernel")
+
+# A later candidate must win by more than the noise of a short timing.
+_CLEAR_WIN = 0.98
+
+
+@dataclass(frozen=True)
+class Candidate(Generic[Kernel]):
+    name: str
+    build: Callable[[], Kernel]
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+    name: str = ""  # of the one candidate that is declined; empty for the whole back end
+
+
+# A back end lists its candidates, first the one that it would take by rule.
+Backend: TypeAlias = Callable[[Problem], Iterable[Candidate[Kernel] | Declined]]
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: str
+    name: str
+    notes: tuple[str, ...]  # what became of each candidate
+
+
+def check_backend_name(asked: object, backends: Iterable[str]) -> None:
+    if asked != "auto" and asked not in [*backends]:
+        raise InvalidValueError(f"backend={asked!r} is unknown; choose from auto, {', '.join(backends)}")
+
+
+def choose(
+    problem: Problem,
+    backends: Mapping[str, Backend[Problem, Kernel]],
+    asked: str,
+    *,
+    seconds_of: Callable[[Kernel], float] | None = None,
+    repeatable: bool = False,
+) -> tuple[Kernel, Choice]:
+    """With `seconds_of`, the fastest candidate; otherwise the first that builds.
+
+    `repeatable` forbids passing over one for lack of memory, which would change the bits from run to run.
+    """
+    notes: list[str] = []
+    failure: PlaitError | None = None
+    best: tuple[float, Kernel, str, str] | None = None
+    for backend in backends if asked == "auto" else [asked]:
+        if best and not seconds_of:
+            notes.append(f"{backend}: not tried")
+            continue
+        for offer in backends[backend](problem):
+            label = f"{backend} {offer.name}".rstrip()
+            if isinstance(offer, Declined):
+                notes.append(f"{label}: declined: {offer.reason}")
+                continue
+            if best and not seconds_of:
+                notes.append(f"{label}: not tried")
+                continue
+            try:
+                kernel = offer.build()
+                seconds = seconds_of(kernel) if seconds_of else 0.0
+            except (OutOfMemoryError, RuntimeError) as error:
+                if not isinstance(error, PlaitError) or repeatable:
+                    raise
+                # Its traceback would keep the candidate's arrays alive.
+                failure = type(error)(str(error))
+                notes.append(f"{label}: failed: {error}")
+                continue
+            notes.append(f"{label}: {seconds * 1e6:.1f} us" if seconds_of else f"{label}: taken by rule")
+            if not best or seconds < _CLEAR_WIN * best[0]:
+                best = seconds, kernel, backend, offer.name
+            del kernel
+    if not best:
+        kind = type(failure) if failure else InvalidValueError
+        advice = "" if asked == "auto" else "\nbackend='auto' takes any back end that can."
+        raise kind(f"backend={asked!r} cannot compute {problem}:\n  " + "\n  ".join(notes) + advice)
+    return best[1], Choice(best[2], best[3], tuple(notes))

@@ -1,0 +1,1 @@
+"""Foreign arrays, devices, streams, memory, and compiling and launching kernels."""

@@ -1,0 +1,98 @@
+"""Compiles one instance of a kernel template to a cubin with NVRTC, and caches it on disk. Needs no GPU."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from plait import toolchain
+from plait._errors import DeviceError
+from plait._runtime.devices import cuda_major
+from plait._runtime.launch import KernelName
+
+OLDEST_ARCHITECTURE = 70
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+@cache
+def architectures() -> list[int]:
+    """What both plait and this NVRTC support, oldest first: 90 is sm_90."""
+    toolchain.load_nvidia_dynamic_lib("nvrtc", cuda=cuda_major())
+    return sorted(sm for sm in _check(nvrtc.nvrtcGetSupportedArchs()) if sm >= OLDEST_ARCHITECTURE)
+
+
+def cubin_for(kernel: KernelName, architecture: int) -> tuple[bytes, bytes]:
+    """The kernel's mangled name and its machine code."""
+    if architecture not in architectures():
+        raise DeviceError(
+            f"this GPU is sm_{architecture}, but the installed NVRTC (CUDA {cuda_major()}) serves "
+            f"sm_{architectures()[0]} to sm_{architectures()[-1]}. Upgrade NVRTC for a newer GPU; "
+            "use plait's cu12 extra for Volta."
+        )
+    key = repr((_sources(kernel.source), kernel.instance, architecture, nvrtc.nvrtcVersion()[1:]))
+    path = _cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
+    record = _read_cached(path)
+    if record is None:
+        record = b"\0".join(compile_kernel(kernel, architecture))
+        _write_cached(path, record)
+    name, _, cubin = record.partition(b"\0")
+    return name, cubin
+
+
+def compile_kernel(kernel: KernelName, architecture: int) -> tuple[bytes, bytes]:
+    source, headers = _sources(kernel.source)
+    instance = kernel.instance.encode()
+    options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"-lineinfo"]
+    program = _check(
+        nvrtc.nvrtcCreateProgram(source, kernel.source.name.encode(), len(headers), [*headers.values()], [*headers])
+    )
+    try:
+        _check(nvrtc.nvrtcAddNameExpression(program, instance))
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = bytes(_check(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise DeviceError(f"NVRTC failed to compile {kernel.instance} for sm_{architecture}:\n{log.decode()}")
+        cubin = bytes(_check(nvrtc.nvrtcGetCUBINSize(program)))
+        _check(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return _check(nvrtc.nvrtcGetLoweredName(program, instance)), cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@cache
+def _sources(path: Path) -> tuple[bytes, dict[bytes, bytes]]:
+    headers = {header.name.encode(): header.read_bytes() for header in sorted(path.parent.glob("*.cuh"))}
+    return path.read_bytes(), headers
+
+
+def _check(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise DeviceError(f"NVRTC reports {result[0].name}")
+    return result[-1]
+
+
+def _cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("PLAIT_CACHE_DIR") or os.path.join(caches, "plait"))
+
+
+def _read_cached(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, record = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return record if hashlib.sha256(record).digest() == digest else None
+
+
+def _write_cached(path: Path, record: bytes) -> None:
+    with contextlib.suppress(OSError):  # an unwritable cache only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(record).digest() + record)
+        os.replace(file.name, path)

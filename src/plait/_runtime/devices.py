@@ -1,0 +1,97 @@
+"""Device names, and the one door to the GPU's packages. Inside plait a device is `CPU` or a GPU's index."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import re
+import threading
+from functools import cache
+from typing import TYPE_CHECKING
+
+from plait import toolchain
+from plait._errors import DeviceError, InvalidValueError, PlaitError
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+CPU = -1
+
+_INSTALL_ADVICE = (
+    "Install plait with the extra that fits the driver: `pip install '.[cu13]'` for driver 580 or later, "
+    "`pip install '.[cu12]'` before it. Or pass device='cpu' or device='auto'."
+)
+_gpus: dict[int, Gpu] = {}
+_opening = threading.Lock()
+
+
+def device_name(device: int) -> str:
+    return "cpu" if device == CPU else f"cuda:{device}"
+
+
+def resolve_device(asked: object, data_device: int) -> int:
+    """The device that the option `device=` means for data that is on `data_device`."""
+    if asked is None:
+        return data_device
+    name = str(asked)  # a torch.device prints as its name
+    if name == "cpu":
+        return CPU
+    if name in ("cuda", "auto"):
+        if data_device != CPU:
+            return data_device
+        return CPU if name == "auto" and why_no_gpu() else open_gpu().index
+    if match := re.fullmatch(r"cuda:(\d{1,4})", name):
+        return open_gpu(int(match[1])).index
+    raise InvalidValueError(f"device={asked!r} is not a device; use 'cpu', 'cuda', 'cuda:0' or 'auto'")
+
+
+@cache
+def why_no_gpu() -> str | None:
+    try:
+        open_gpu()
+    except PlaitError as error:
+        return str(error)
+    return None
+
+
+def open_gpu(index: int | None = None) -> Gpu:
+    """The GPU with this index, or the calling thread's current one."""
+    if index in _gpus:
+        return _gpus[index]
+    with _opening:
+        _prepare_packages()
+        from plait._runtime.gpu import Gpu, current_index
+
+        if index is None:
+            index = current_index()
+        if index not in _gpus:
+            _gpus[index] = Gpu(index)
+        return _gpus[index]
+
+
+@cache
+def cuda_major() -> int:
+    """The CUDA major of this environment, which is that of its cuda-bindings."""
+    try:
+        major = int(importlib.metadata.version("cuda-bindings").split(".")[0])
+    except importlib.metadata.PackageNotFoundError:
+        raise DeviceError(f"a GPU was asked for, but cuda-bindings is not installed. {_INSTALL_ADVICE}") from None
+    return major
+
+
+@cache
+def _prepare_packages() -> None:
+    if importlib.util.find_spec("cupy") is None:
+        raise DeviceError(f"a GPU was asked for, but CuPy is not installed. {_INSTALL_ADVICE}")
+    major = cuda_major()
+    from plait._runtime.driver import start_driver
+
+    start_driver(major)
+    toolchain.load_nvidia_dynamic_lib("nvrtc", cuda=major)  # before CuPy picks a copy of its own
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(f"a GPU was asked for, but CuPy fails to import: {error}\n{_INSTALL_ADVICE}") from error
+    cupy_major = cupy.cuda.runtime.runtimeGetVersion() // 1000
+    if cupy_major != major:
+        raise DeviceError(f"CuPy is built for CUDA {cupy_major}, but cuda-bindings for CUDA {major}. {_INSTALL_ADVICE}")

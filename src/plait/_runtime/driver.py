@@ -1,0 +1,69 @@
+"""Calls to the CUDA driver, with their statuses turned into errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from plait._errors import DeviceError, OutOfMemoryError
+
+_FIRST_DRIVER = {12: 525, 13: 580}
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """What a driver call returned beside its status."""
+    status = result[0]
+    if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError("the CUDA driver ran out of GPU memory; free some and try again")
+    if status:
+        raise DeviceError(f"the CUDA driver reports {status.name}: {cuda.cuGetErrorString(status)[1].decode()}")
+    return result[-1]
+
+
+def start_driver(cuda_major: int) -> None:
+    advice = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or pass device='cpu' or device='auto'."
+    try:
+        (status,) = cuda.cuInit(0)
+    except RuntimeError as error:
+        raise DeviceError(f"a GPU was asked for, but there is no NVIDIA driver (libcuda.so.1). {advice}") from error
+    if status:
+        raise DeviceError(f"a GPU was asked for, but the driver finds none that it can use ({status.name}). {advice}")
+    driver_major = check(cuda.cuDriverGetVersion()) // 1000
+    if driver_major < cuda_major:
+        raise DeviceError(
+            f"the installed packages are for CUDA {cuda_major}, but the driver goes up to CUDA {driver_major}. "
+            f"Install plait's cu{driver_major} extra in a new environment, "
+            f"or driver {_FIRST_DRIVER.get(cuda_major, 'a newer one')} or later."
+        )
+
+
+def is_capturing(stream: int) -> bool:
+    """Whether `stream` records a CUDA graph. The default stream cannot."""
+    if not stream:
+        return False
+    status, state = result = cuda.cuStreamIsCapturing(stream)
+    if status:
+        check(result)
+    return bool(state)
+
+
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Lets this thread allocate, query and wait without breaking a graph capture on some other stream."""
+    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    previous = check(cuda.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        cuda.cuThreadExchangeStreamCaptureMode(previous)
+
+
+@contextmanager
+def in_context(context: Any) -> Iterator[None]:
+    """Makes a GPU the current one, for the driver and for CuPy."""
+    check(cuda.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        cuda.cuCtxPopCurrent()

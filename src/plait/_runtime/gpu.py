@@ -1,0 +1,181 @@
+"""One GPU: its memory, its kernels and their launches. Reach it through `devices.open_gpu`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+from cuda.bindings import driver as cuda
+
+from plait._errors import DeviceError, InvalidValueError, OutOfMemoryError, PlaitError
+from plait._runtime import compiler, ordering
+from plait._runtime.driver import beside_captures, check, in_context, is_capturing
+from plait._runtime.launch import BLOCK, Arguments, KernelName
+from plait._runtime.memory import Allocator, allocate_aligned, format_bytes
+
+
+def current_index() -> int:
+    return int(cupy.cuda.runtime.getDevice())
+
+
+class _ForeignStream:
+    """A raw handle, in the form that CuPy adopts."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+class Gpu:
+    xp: Any = cupy
+    Event = ordering.Event
+    is_capturing = staticmethod(is_capturing)
+    retired = ordering.retired
+    release_retired = staticmethod(ordering.release_retired)
+
+    def __init__(self, index: int) -> None:
+        count = check(cuda.cuDeviceGetCount())
+        if index >= count:
+            raise DeviceError(f"cuda:{index} was asked for, but the GPUs here are cuda:0 to cuda:{count - 1}")
+        device = check(cuda.cuDeviceGet(index))
+
+        def attribute(name: str) -> int:
+            key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(check(cuda.cuDeviceGetAttribute(key, device)))
+
+        self.index = index
+        self.name: str = check(cuda.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+        self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        self.resident_threads = attribute("MULTIPROCESSOR_COUNT") * attribute("MAX_THREADS_PER_MULTIPROCESSOR")
+        self.cache_bytes = attribute("L2_CACHE_SIZE")
+        self.context = check(cuda.cuDevicePrimaryCtxRetain(device))
+        self._context_address = int(self.context)
+        self._functions: dict[KernelName, Any] = {}
+        self._compiling = threading.Lock()
+
+    def is_current(self) -> bool:
+        return bool(cupy.cuda.driver.ctxGetCurrent() == self._context_address)
+
+    def made_current(self) -> AbstractContextManager[None]:
+        return in_context(self.context)
+
+    def current_stream(self) -> int:
+        return int(cupy.cuda.get_current_stream(self.index).ptr)
+
+    @contextmanager
+    def working(self, stream: int, doing: str, allocator: Allocator | None = None) -> Iterator[None]:
+        """Sends CuPy's work to this GPU and `stream`, and its allocations to `allocator`.
+
+        Whatever allocates or waits runs in here, so this is the one place that refuses it during a capture.
+        """
+        with ExitStack() as stack:
+            stack.enter_context(in_context(self.context))
+            if is_capturing(stream):
+                raise InvalidValueError(
+                    f"{doing} cannot be captured in a CUDA graph, because it allocates or waits. Make a plan "
+                    "before the capture, and call it with out= and GPU operands that are laid out as planned "
+                    "and do not overlap."
+                )
+            stack.enter_context(beside_captures())
+            if stream != self.current_stream():
+                stack.enter_context(self.cupy_stream(stream))
+            if allocator:
+                blocks: list[object] = []
+                stack.callback(self.hold_until_done, blocks, stream)
+                stack.enter_context(cupy.cuda.using_allocator(partial(self._from_allocator, allocator, blocks)))
+            ordering.release_retired()
+            try:
+                yield
+            except MemoryError as error:
+                if isinstance(error, PlaitError):
+                    raise
+                ordering.release_retired(wait=True)
+                raise self.out_of_memory(doing, error) from None
+
+    def out_of_memory(self, doing: str, error: Exception) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{doing} ran out of memory on cuda:{self.index}, which has {format_bytes(self.free_bytes())} free "
+            f"({str(error).rstrip('.')}). Free some GPU memory, or use a smaller dtype or device='cpu'."
+        )
+
+    @contextmanager
+    def cupy_stream(self, stream: int) -> Iterator[None]:
+        # Leaving a `with stream:` block would forget a stream that the user set by `use()`.
+        previous = cupy.cuda.get_current_stream()
+        (cupy.cuda.Stream.from_external(_ForeignStream(stream)) if stream else cupy.cuda.Stream.null).use()
+        try:
+            yield
+        finally:
+            previous.use()
+
+    def _from_allocator(self, allocator: Allocator, blocks: list[object], size: int) -> Any:
+        if not size:
+            return cupy.cuda.MemoryPointer(cupy.cuda.Memory(0), 0)
+        address, block = allocate_aligned(allocator, size)
+        blocks.append(block)  # CuPy lets go of a temporary while the work on it is still queued
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, block, self.index), 0)
+
+    def hold_until_done(self, held: object, stream: int) -> None:
+        usage = self.new_usage()
+        usage.enter(stream)
+        usage.leave(stream)
+        usage.retire(held)
+
+    def new_usage(self) -> ordering.Usage:
+        return ordering.Usage(self.context)
+
+    def free_bytes(self) -> int:
+        pool = cupy.get_default_memory_pool()
+        with in_context(self.context), beside_captures():
+            free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+            return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
+
+    def wait(self, stream: int) -> None:
+        check(cuda.cuStreamSynchronize(stream))
+
+    def wait_for_all_streams(self) -> None:
+        with in_context(self.context):
+            check(cuda.cuCtxSynchronize())
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def to_host(self, array: Any) -> np.ndarray[Any, Any]:
+        return array.get()
+
+    def array_at(
+        self, address: int, shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...], owner: object
+    ) -> Any:
+        """A CuPy array over another framework's memory."""
+        if 0 in shape:
+            return cupy.empty(shape, dtype)
+        span = sum(abs(stride) * (extent - 1) for extent, stride in zip(shape, strides, strict=True))
+        memory = cupy.cuda.UnownedMemory(address, span + np.dtype(dtype).itemsize, owner, self.index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
+
+    def launcher(self, kernel: KernelName, blocks: int, arguments: Arguments) -> Callable[[int], None]:
+        """A function of the stream that queues the kernel. The driver copies `arguments` at each launch."""
+        function, launch_kernel = self._function(kernel), cuda.cuLaunchKernel
+
+        def launch(stream: int) -> None:
+            result = launch_kernel(function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, arguments.address, 0)
+            if result[0]:
+                check(result)
+
+        return launch
+
+    def _function(self, kernel: KernelName) -> Any:
+        with self._compiling:
+            if kernel not in self._functions:
+                name, cubin = compiler.cubin_for(kernel, self.architecture)
+                with in_context(self.context), beside_captures():
+                    module = check(cuda.cuModuleLoadData(cubin))
+                    self._functions[kernel] = check(cuda.cuModuleGetFunction(module, name))
+            return self._functions[kernel]

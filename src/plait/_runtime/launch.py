@@ -1,0 +1,86 @@
+"""Naming an instance of a kernel template, and laying out its arguments. Nothing here needs CUDA."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+WARP = 32
+BLOCK = 256  # threads in each block of every kernel, as in warp.cuh
+
+# The only text that ever enters a kernel's source.
+C_TYPES = {
+    np.dtype(name): c_type
+    for name, c_type in {
+        "bool": "bool",
+        "int8": "signed char",
+        "int16": "short",
+        "int32": "int",
+        "int64": "int64",
+        "uint8": "unsigned char",
+        "uint16": "unsigned short",
+        "uint32": "unsigned",
+        "uint64": "uint64",
+        "float32": "float",
+        "float64": "double",
+        "complex64": "Complex<float>",
+        "complex128": "Complex<double>",
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class KernelName:
+    source: Path
+    function: str
+    template_arguments: tuple[np.dtype[Any] | int, ...] = ()
+
+    @property
+    def instance(self) -> str:
+        arguments = [str(each) if isinstance(each, int) else C_TYPES[each] for each in self.template_arguments]
+        return f"{self.function}<{', '.join(arguments)}>" if arguments else self.function
+
+
+def blocks_for(work: int, per_block: int = BLOCK) -> int:
+    return -(-work // per_block)
+
+
+class Arguments:
+    """A kernel's arguments as the driver takes them: an array of pointers to each.
+
+    Each field gets 8 bytes; little-endian order lets the kernel read fewer. The first argument starts `buffer`,
+    so a caller can rewrite it between launches.
+    """
+
+    def __init__(self, arguments: Sequence[Sequence[int]]) -> None:
+        fields = [field for argument in arguments for field in argument]
+        self.buffer = ctypes.create_string_buffer(struct.pack(f"<{len(fields)}q", *fields))
+        self._pointers = (ctypes.c_void_p * len(arguments))()
+        position = ctypes.addressof(self.buffer)
+        for index, argument in enumerate(arguments):
+            self._pointers[index] = position
+            position += 8 * len(argument)
+        self.address = ctypes.addressof(self._pointers)
+
+
+def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:
+    """Lays out arrays (as their addresses), None (as null), integers, and lists of those (as structs)."""
+
+    def field(value: Any) -> int:
+        if value is None:
+            return 0
+        return value if isinstance(value, int) else gpu.address(value)
+
+    return Arguments([[*map(field, each)] if isinstance(each, list) else [field(each)] for each in arguments])
+
+
+def launch(gpu: "Gpu", kernel: KernelName, blocks: int, stream: int, *arguments: Any) -> None:
+    if blocks:
+        gpu.launcher(kernel, blocks, pack(gpu, arguments))(stream)

@@ -1,0 +1,50 @@
+"""What memory there is, and the user's allocator."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import psutil
+
+from plait._errors import InvalidTypeError, OutOfMemoryError
+
+Allocator: TypeAlias = Callable[[int], Any]
+
+_ALIGNMENT = 16  # the widest load of any kernel, and what cuSPARSE needs of a workspace
+_ALWAYS_FITS = 1 << 26
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if count < 999.5 or unit == "TB":
+            break
+        count /= 1000
+    return f"{count:.3g} {unit}"
+
+
+def require_host_memory(needed: int, what: str) -> None:
+    """Refuses now what the system would otherwise grant, and then kill the process for using."""
+    if needed > _ALWAYS_FITS and needed > (available := psutil.virtual_memory().available):
+        raise OutOfMemoryError(
+            f"{what} needs {format_bytes(needed)} of memory, but {format_bytes(available)} is available"
+        )
+
+
+def allocate_aligned(allocator: Allocator, size: int) -> tuple[int, object]:
+    """An aligned address with `size` bytes behind it, and the object that keeps them."""
+    address, block = _allocate(allocator, size)
+    if address % _ALIGNMENT:
+        address, block = _allocate(allocator, size + _ALIGNMENT)
+    return address + -address % _ALIGNMENT, block
+
+
+def _allocate(allocator: Allocator, size: int) -> tuple[int, object]:
+    block = allocator(size)
+    address = getattr(block, "ptr", None)
+    if not isinstance(address, int):
+        raise InvalidTypeError(
+            f"allocator({size}) returned a {type(block).__name__}; it must return an object whose `ptr` "
+            "is a GPU address, as cupy.cuda.alloc does"
+        )
+    if not address:
+        raise OutOfMemoryError(f"allocator({size}) returned a null pointer")
+    return address, block

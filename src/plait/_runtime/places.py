@@ -1,0 +1,87 @@
+"""Array work that reads the same on the host and on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait._errors import OutOfMemoryError, PlaitError
+from plait._runtime.arrays import Array, Dense
+from plait._runtime.devices import CPU, open_gpu
+from plait._runtime.memory import Allocator, require_host_memory
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where work happens: the host (no `gpu`), or a GPU, a stream on it, and the source of its memory."""
+
+    gpu: Gpu | None = None
+    stream: int = 0
+    allocator: Allocator | None = None
+
+    @classmethod
+    def on(cls, device: int, *operands: Dense, stream: int | None = None, allocator: Allocator | None = None) -> Place:
+        """Without a `stream`, that of the first operand that is on the GPU, and failing one, CuPy's."""
+        if device == CPU:
+            return cls()
+        gpu = open_gpu(device)
+        if stream is None:
+            frameworks = [operand.framework for operand in operands if operand.device == device]
+            stream = frameworks[0].current_stream(gpu) if frameworks else gpu.current_stream()
+        return cls(gpu, stream, allocator)
+
+    @property
+    def device(self) -> int:
+        return self.gpu.index if self.gpu else CPU
+
+    @property
+    def xp(self) -> Any:
+        return self.gpu.xp if self.gpu else np
+
+    @contextmanager
+    def working(self, doing: str) -> Iterator[Any]:
+        """Gives the array module. `doing` names the work in errors."""
+        if self.gpu:
+            with self.gpu.working(self.stream, doing, self.allocator):
+                yield self.gpu.xp
+            return
+        try:
+            yield np
+        except MemoryError as error:
+            if isinstance(error, PlaitError):
+                raise
+            raise OutOfMemoryError(f"{doing} ran out of memory: {error}") from None
+
+    def wait(self) -> None:
+        if self.gpu:
+            self.gpu.wait(self.stream)
+
+    def require_memory(self, needed: int, what: str) -> None:
+        if not self.gpu or needed >= 1 << 60:  # a GPU's allocator refuses at once by itself
+            require_host_memory(needed, what)
+
+    def fetch(self, dense: Dense) -> Array:
+        """A user's array here, sharing its memory if it is here already. Call while `working`."""
+        if dense.device in (CPU, self.device):
+            return self.bring(dense.framework.read(dense))
+        with Place.on(dense.device, dense).working("copying an array from the GPU"):
+            on_host = dense.framework.read(dense).get()
+        return self.bring(on_host)
+
+    def finish_reading(self, dense: Dense) -> None:
+        """Call after queueing the last work on what `fetch` gave."""
+        if self.gpu and dense.device != CPU and not dense.framework.has_streams:
+            self.gpu.hold_until_done(dense.source, self.stream)
+
+    def bring(self, array: Array) -> Array:
+        """An array of the host's, or of this place's, here. Call while `working`."""
+        if self.gpu and isinstance(array, np.ndarray):
+            return self.gpu.xp.asarray(array, blocking=True)  # the user may change it as soon as we return
+        return array

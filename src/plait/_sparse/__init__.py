@@ -1,0 +1,1 @@
+"""Sparse matrices, their files and their operations."""

@@ -1,0 +1,66 @@
+"""The copy of cuSPARSE that the toolchain chose, behind nvmath's bindings."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+from packaging.version import Version
+
+from plait import toolchain
+from plait._errors import DeviceError, OutOfMemoryError
+from plait._runtime.devices import cuda_major
+
+# cudaDataType_t and cusparseIndexType_t
+VALUE_CODES = {np.dtype("float32"): 0, np.dtype("float64"): 1, np.dtype("complex64"): 4, np.dtype("complex128"): 5}
+INDEX_CODES = {np.dtype("int32"): 2, np.dtype("int64"): 3}
+_OLDEST = Version("12.1.1")  # CUDA 12.2
+
+
+@dataclass(frozen=True)
+class Library:
+    api: Any
+    version: Version
+    can_preprocess: bool
+    # Handles are never destroyed: that waits for the whole GPU, and would break a graph capture.
+    _idle_handles: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def take_handle(self, device: int) -> int:
+        try:
+            return self._idle_handles[device].pop()
+        except IndexError:
+            return self.api.create()
+
+    def give_back(self, device: int, handle: int) -> None:
+        self._idle_handles[device].append(handle)
+
+    def error(self, cause: Any) -> DeviceError | OutOfMemoryError:
+        kind = OutOfMemoryError if cause.status == self.api.Status.ALLOC_FAILED else DeviceError
+        return kind(f"cuSPARSE {self.version} reports {cause}")
+
+    @contextmanager
+    def calling(self) -> Iterator[Any]:
+        try:
+            yield self.api
+        except self.api.cuSPARSEError as cause:
+            raise self.error(cause) from None
+
+
+@cache
+def open_library() -> Library:
+    loaded = toolchain.load_nvidia_dynamic_lib("cusparse", cuda=cuda_major())
+    assert loaded.version
+    if loaded.version < _OLDEST:
+        raise DeviceError(f"{loaded.abs_path} is cuSPARSE {loaded.version}; plait needs {_OLDEST} (CUDA 12.2) or later")
+    try:
+        from nvmath.bindings import cusparse  # it calls the copy that is loaded
+
+        cusparse.get_property(0)  # binds the symbols
+    except (ImportError, RuntimeError) as error:
+        raise DeviceError(f"nvmath-python's bindings do not work ({error}); try `pip install nvmath-python`") from None
+    exports = ctypes.CDLL(loaded.abs_path, handle=loaded._handle_uint)
+    return Library(cusparse, loaded.version, hasattr(exports, "cusparseSpMV_preprocess"))

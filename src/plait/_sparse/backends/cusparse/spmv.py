@@ -1,0 +1,137 @@
+"""One prepared cusparseSpMV, with a handle, descriptors and a buffer that are its alone."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait._runtime.arrays import Array
+from plait._runtime.places import Place
+from plait._sparse.backends.cusparse.library import INDEX_CODES, VALUE_CODES, Library
+from plait._sparse.backends.cusparse.rules import Algorithm
+from plait._sparse.dtypes import Scalar, real_dtype
+from plait._sparse.pattern import expand
+from plait._sparse.spmv.oriented import OrientedCsr
+from plait._sparse.spmv.problem import GpuKernel, Problem, Run
+from plait._sparse.spmv.vector_kernels import bind_add
+from plait._sparse.storage import Commit
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+_NO_TRANSPOSE = _ZERO_BASED = 0
+_ALIGNMENT = 16  # some releases fault on a vector that is only aligned to its elements
+
+
+class Spmv(GpuKernel):
+    """cuSPARSE only ever sees plain products. Transposes and conjugates are copies of ours: its own are slow,
+    unrepeatable or wrong. Its vectors are contiguous and of one type, so others pass through two of ours.
+    """
+
+    exclusive = True  # the buffer
+
+    def __init__(self, gpu: Gpu, library: Library, problem: Problem, algorithm: Algorithm) -> None:
+        self._gpu, self._library, place = gpu, library, problem.place
+        self._shape, self._allocator = problem.shape, place.allocator
+        self._x_dtype, self._dtype = problem.x_dtype, problem.y_dtype
+        self._scalars = np.array([1, 0], self._dtype)
+        self._staging: tuple[Array, Array, Run, Run] | None = None
+        self.description = f"cuSPARSE {library.version}, {algorithm.format.upper()}, {algorithm.constant}"
+        cleanup = ExitStack()
+        weakref.finalize(self, cleanup.close).atexit = False
+
+        with place.working("preparing cuSPARSE") as xp, library.calling() as api:
+            self._csr = OrientedCsr(
+                problem,
+                transpose=problem.transposed and algorithm.format != "csc",
+                conjugate=problem.conjugated,
+                dtype=self._dtype if problem.values.dtype.kind == "c" else real_dtype(self._dtype),
+            )
+            self.workspace_bytes = self._csr.workspace_bytes
+            self._handle = library.take_handle(gpu.index)
+            cleanup.callback(library.give_back, gpu.index, self._handle)
+            matrix = self._describe_matrix(api, place, algorithm.format)
+            cleanup.callback(api.destroy_sp_mat, matrix)
+
+            code = VALUE_CODES[self._dtype]
+            y, x = (xp.zeros(length, self._dtype) for length in self._shape)
+            self._x, self._y = (api.create_dn_vec(len(vector), vector.data.ptr, code) for vector in (x, y))
+            cleanup.callback(api.destroy_dn_vec, self._x)
+            cleanup.callback(api.destroy_dn_vec, self._y)
+            alpha = self._scalars.ctypes.data
+            beta, constant = alpha + self._dtype.itemsize, int(api.SpMVAlg[algorithm.constant])
+            call = self._handle, _NO_TRANSPOSE, alpha, matrix, self._x, beta, self._y, code, constant
+
+            api.set_stream(self._handle, place.stream)
+            self._buffer = xp.empty(max(api.sp_mv_buffer_size(*call), _ALIGNMENT), np.uint8)
+            self.workspace_bytes += self._buffer.nbytes
+            self._call = (*call, self._buffer.data.ptr)
+            self._move_to(place.stream)
+            if not problem.packed_operands or self._x_dtype != self._dtype:
+                self._keep_staging(x, y)
+            place.wait()
+
+    def _describe_matrix(self, api: Any, place: Place, format: str) -> int:
+        pattern, values = self._csr.pattern, self._csr.values
+        self._first = pattern.indptr
+        index_codes = [INDEX_CODES[pattern.indices.dtype]] * 2
+        if format == "coo":
+            self._first, index_codes = expand(place, pattern.indptr, pattern.nnz), index_codes[:1]
+            self.workspace_bytes += self._first.nbytes
+        addresses = (array.data.ptr for array in (self._first, pattern.indices, values))
+        create = getattr(api, f"create_{format}")
+        return create(*self._shape, pattern.nnz, *addresses, *index_codes, _ZERO_BASED, VALUE_CODES[values.dtype])
+
+    def _move_to(self, stream: int) -> None:
+        """cuSPARSE has raced when its phases ran on different streams, so a new stream repeats the preprocessing."""
+        api = self._library.api
+        api.set_stream(self._handle, stream)
+        self._stream = stream
+        if self._gpu.is_capturing(stream):
+            self._stream = -1  # a graph runs where it is launched, after phases that have long finished
+        elif self._library.can_preprocess:
+            api.sp_mv_preprocess(*self._call)
+
+    def _keep_staging(self, x: Array, y: Array) -> tuple[Array, Array, Run, Run]:
+        copy_in = bind_add(self._gpu, self._x_dtype, self._dtype, len(x))
+        self._staging = x, y, copy_in, bind_add(self._gpu, self._dtype, self._dtype, len(y))
+        self.workspace_bytes += x.nbytes + y.nbytes
+        return self._staging
+
+    def _new_staging(self, stream: int) -> tuple[Array, Array, Run, Run]:
+        with self._gpu.working(stream, "a cuSPARSE product on strided or offset vectors", self._allocator):
+            y, x = (self._gpu.xp.empty(length, self._dtype) for length in self._shape)
+        return self._keep_staging(x, y)
+
+    def run(self, x: int, x_stride: int, y: int, y_stride: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
+        size = self._dtype.itemsize
+        x_fits = x_stride == size and not x % _ALIGNMENT and self._x_dtype == self._dtype
+        y_fits = y_stride == size and not y % _ALIGNMENT
+        if x_fits and y_fits:
+            return self._multiply(x, y, alpha, beta, stream)
+        own_x, own_y, copy_in, add_out = self._staging or self._new_staging(stream)
+        if not x_fits:
+            copy_in(x, x_stride, own_x.data.ptr, size, 1.0, 0.0, stream)
+            x = own_x.data.ptr
+        if y_fits:
+            return self._multiply(x, y, alpha, beta, stream)
+        self._multiply(x, own_y.data.ptr, 1.0, 0.0, stream)
+        add_out(own_y.data.ptr, size, y, y_stride, alpha, beta, stream)
+
+    def _multiply(self, x: int, y: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
+        api = self._library.api
+        self._scalars[0], self._scalars[1] = alpha, beta
+        try:
+            api.dn_vec_set_values(self._x, x)
+            api.dn_vec_set_values(self._y, y)
+            if stream != self._stream:
+                self._move_to(stream)
+            api.sp_mv(*self._call)
+        except api.cuSPARSEError as cause:
+            raise self._library.error(cause) from None
+
+    def stage(self, values: Array, place: Place, captured: bool) -> Commit:
+        return self._csr.stage(values, place)

@@ -1,0 +1,69 @@
+"""Checks a matrix's raw arrays as they come in, so that no bad index ever reaches a kernel."""
+
+import operator
+from typing import Any
+
+from plait._errors import InvalidTypeError, InvalidValueError
+from plait._runtime.arrays import Array, Dense
+
+_LARGEST_EXTENT = 2**62
+
+
+def checked_shape(shape: Any) -> tuple[int, int]:
+    try:
+        extents = [operator.index(extent) for extent in shape]
+    except TypeError:
+        raise InvalidTypeError(f"shape={shape!r} is not a pair of integers, (rows, columns)") from None
+    if len(extents) != 2 or min(extents) < 0 or max(extents) > _LARGEST_EXTENT:
+        raise InvalidValueError(f"a matrix's shape is (rows, columns), each from 0 to 2^62, but this is {shape!r}")
+    return extents[0], extents[1]
+
+
+def check_base(base: object) -> None:
+    if base not in (0, 1):
+        raise InvalidValueError(f"base={base!r} is not an index base; use 0, or 1 for arrays that count from one")
+
+
+def check_length(array: Dense, name: str, length: int, why: str) -> None:
+    if array.shape != (length,):
+        raise InvalidValueError(f"{name} has shape {array.shape}, but must have shape ({length},): {why}")
+
+
+def check_index_array(array: Dense, name: str) -> None:
+    if len(array.shape) != 1:
+        raise InvalidValueError(f"{name} has shape {array.shape}, but must be one-dimensional")
+    if array.dtype.kind not in "iu" and array.shape != (0,):
+        raise InvalidTypeError(f"{name} is {array.dtype}, but indices must be integers; convert it with astype")
+
+
+def check_range(indices: Array, name: str, extent: int, axis: str, base: int) -> None:
+    if not len(indices):
+        return
+    low, high = int(indices.min()), int(indices.max())
+    if low >= base and high < extent + base:
+        return
+    position, value = (indices.argmin(), low) if low < base else (indices.argmax(), high)
+    advice = "Check the shape."
+    if base == 0 and low >= 1 and high == extent:
+        advice = "If the indices count from one, pass base=1."
+    elif base == 1 and low == 0:
+        advice = "If the indices count from zero, leave base= away."
+    raise InvalidValueError(
+        f"{name}[{int(position)}] is {value}, outside the matrix's {extent} {axis}, counted from {base}. {advice}"
+    )
+
+
+def check_indptr(indptr: Array, nnz: int, base: int) -> None:
+    first, last = int(indptr[0]), int(indptr[-1])
+    if first != base:
+        advice = f" If the arrays count from {first}, pass base={first}." if first in (0, 1) else ""
+        raise InvalidValueError(f"indptr starts at {first}, but must start at {base}.{advice}")
+    falls = indptr[1:] < indptr[:-1]
+    if len(falls) and falls.any():
+        at = int(falls.argmax())
+        raise InvalidValueError(
+            f"indptr falls from {int(indptr[at])} at [{at}] to {int(indptr[at + 1])} at [{at + 1}], "
+            "but must never fall: it holds where each row (or column) starts"
+        )
+    if last - base != nnz:
+        raise InvalidValueError(f"indptr ends at {last}, but must end at {nnz + base}: indices has {nnz} entries")

@@ -1,0 +1,95 @@
+"""Takes the raw arrays out of other libraries' matrices, unchecked and, where the format allows, uncopied."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import scipy.sparse
+
+from plait._errors import InvalidTypeError, InvalidValueError
+from plait._runtime.arrays import describe, framework_of, refuse_gradient
+from plait._runtime.places import Place
+
+
+@dataclass(frozen=True)
+class RawMatrix:
+    format: Literal["csr", "csc", "coo"]
+    first: Any  # indptr, or the rows
+    second: Any  # indices, or the columns
+    data: Any
+    shape: Any
+    base: int = 0
+
+
+def is_foreign_sparse(source: object) -> bool:
+    return scipy.sparse.issparse(source) or _is_cupy_sparse(source) or _is_torch_sparse(source)
+
+
+def raw_arrays(source: Any) -> RawMatrix:
+    if not is_foreign_sparse(source) and not framework_of(source) and not isinstance(source, list | tuple):
+        raise InvalidTypeError(
+            f"a {type(source).__name__} is not a matrix; pass a sparse matrix of SciPy, CuPy or PyTorch, or a "
+            "dense one. For raw arrays use SparseMatrix.from_csr, and for a file plait.read_matrix."
+        )
+    if not is_foreign_sparse(source):
+        return _from_dense(source)
+    _check_two_dimensions(tuple(source.shape))
+    return _from_torch(source) if _is_torch_sparse(source) else _from_scipy_like(source)
+
+
+def _is_cupy_sparse(source: object) -> bool:
+    module = sys.modules.get("cupyx.scipy.sparse")
+    return module is not None and module.issparse(source)
+
+
+def _is_torch_sparse(source: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.Tensor) and source.layout is not torch.strided
+
+
+def _check_two_dimensions(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2:
+        raise InvalidValueError(f"a matrix has two dimensions, but this has shape {shape}; reshape it first")
+
+
+def _from_scipy_like(source: Any) -> RawMatrix:
+    if source.format in ("csr", "csc"):
+        return RawMatrix(source.format, source.indptr, source.indices, source.data, source.shape)
+    if source.format == "dia" and _is_cupy_sparse(source):
+        source = source.tocsc()
+        return RawMatrix("csc", source.indptr, source.indices, source.data, source.shape)
+    try:
+        source = source.tocoo(copy=False)
+    except ValueError as error:
+        raise InvalidValueError(f"the {source.format.upper()} matrix is not valid: {error}") from None
+    return RawMatrix("coo", source.row, source.col, source.data, source.shape)
+
+
+def _from_torch(tensor: Any) -> RawMatrix:
+    refuse_gradient(tensor)
+    tensor, shape, layout = tensor.detach(), tuple(tensor.shape), str(tensor.layout).removeprefix("torch.")
+    if layout not in ("sparse_csr", "sparse_csc", "sparse_coo") or tensor.dense_dim():
+        raise InvalidTypeError(
+            f"the tensor is {layout} with {tensor.dense_dim()} dense dimensions; plait takes sparse_csr, "
+            "sparse_csc and sparse_coo with none. Convert it with .to_sparse_csr()."
+        )
+    if layout == "sparse_csr":
+        return RawMatrix("csr", tensor.crow_indices(), tensor.col_indices(), tensor.values(), shape)
+    if layout == "sparse_csc":
+        return RawMatrix("csc", tensor.ccol_indices(), tensor.row_indices(), tensor.values(), shape)
+    rows, columns = tensor._indices()  # `indices()` refuses a tensor with duplicates
+    return RawMatrix("coo", rows, columns, tensor._values(), shape)
+
+
+def _from_dense(source: Any) -> RawMatrix:
+    dense = describe(source, "the matrix")
+    _check_two_dimensions(dense.shape)
+    place = Place.on(dense.device, dense)
+    with place.working("reading a dense matrix"):
+        array = place.fetch(dense)
+        rows, columns = array.nonzero()
+        data = array[rows, columns]
+        place.wait()
+    return RawMatrix("coo", rows, columns, data, dense.shape)

@@ -1,0 +1,105 @@
+// Arithmetic that is the same for real and complex numbers, and for operands of mixed type.
+// No kernel includes a header of the CUDA toolkit, so NVRTC alone can compile them.
+#pragma once
+
+using int64 = long long;
+using uint64 = unsigned long long;
+
+template <class Part>
+struct alignas(2 * sizeof(Part)) Complex {
+  Part re, im;
+};
+
+template <class T> struct PartOf { using Type = T; };
+template <class T> struct PartOf<Complex<T>> { using Type = T; };
+template <class T> using Real = typename PartOf<T>::Type;
+template <class T> constexpr bool is_complex = sizeof(T) != sizeof(Real<T>);
+
+template <class T>
+__device__ Real<T> real_part(T number) {
+  if constexpr (is_complex<T>) return number.re;
+  else return number;
+}
+
+template <class T>
+__device__ T from_parts(double re, double im) {
+  if constexpr (is_complex<T>) return {Real<T>(re), Real<T>(im)};
+  else return T(re);
+}
+
+template <class To, class From>
+__device__ To convert(From number) {
+  if constexpr (is_complex<From>) return {Real<To>(number.re), Real<To>(number.im)};
+  else if constexpr (is_complex<To>) return {Real<To>(number), 0};
+  else return To(number);
+}
+
+template <class T>
+__device__ T conjugate_if(bool conjugate, T number) {
+  if constexpr (is_complex<T>) number.im = conjugate ? -number.im : number.im;
+  return number;
+}
+
+template <class Part>
+__device__ Complex<Part> operator+(Complex<Part> a, Complex<Part> b) {
+  return {a.re + b.re, a.im + b.im};
+}
+
+// sum + a * b in the precision of `sum`. A real factor costs, and touches, no imaginary part.
+template <class Sum, class A, class B>
+__device__ Sum multiply_add(A a, B b, Sum sum) {
+  using Part = Real<Sum>;
+  const Part a_re = Part(real_part(a)), b_re = Part(real_part(b));
+  if constexpr (is_complex<Sum>) {
+    sum.re += a_re * b_re;
+    if constexpr (is_complex<A> && is_complex<B>) sum.re -= Part(a.im) * Part(b.im);
+    if constexpr (is_complex<A>) sum.im += Part(a.im) * b_re;
+    if constexpr (is_complex<B>) sum.im += a_re * Part(b.im);
+  } else {
+    sum += a_re * b_re;
+  }
+  return sum;
+}
+
+template <class T>
+__device__ void atomic_add(T* target, T number) {
+  if constexpr (is_complex<T>) {
+    atomicAdd(&target->re, number.re);
+    atomicAdd(&target->im, number.im);
+  } else {
+    atomicAdd(target, number);
+  }
+}
+
+template <int BYTES> struct WordOf;
+template <> struct WordOf<1> { using Type = unsigned char; };
+template <> struct WordOf<2> { using Type = unsigned short; };
+template <> struct WordOf<4> { using Type = unsigned; };
+template <> struct WordOf<8> { using Type = uint64; };
+template <> struct WordOf<16> { using Type = ulonglong2; };
+template <class T> using Word = typename WordOf<sizeof(T)>::Type;
+
+template <class To, class From>
+__device__ To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// For what nothing writes during the kernel, and is read again: x, tables.
+template <class T>
+__device__ T load_cached(const T* address) {
+  return same_bits<T>(__ldg(reinterpret_cast<const Word<T>*>(address)));
+}
+
+// For what is read once: it leaves the caches first, so that x stays in them.
+template <class T>
+__device__ T load_streamed(const T* address) {
+  return same_bits<T>(__ldcs(reinterpret_cast<const Word<T>*>(address)));
+}
+
+// For what another block of this kernel wrote.
+template <class T>
+__device__ T load_fresh(const T* address) {
+  return same_bits<T>(__ldcg(reinterpret_cast<const Word<T>*>(address)));
+}

@@ -1,0 +1,46 @@
+// What the lanes of a warp do together. All 32 lanes must make each call.
+#pragma once
+#include "numbers.cuh"
+
+constexpr int WARP = 32;
+constexpr int BLOCK = 256;  // as in launch.py
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+__device__ inline int lane_index() { return threadIdx.x % WARP; }
+__device__ inline int64 thread_index() { return int64(blockIdx.x) * BLOCK + threadIdx.x; }
+__device__ inline int warp_index() { return blockIdx.x * (BLOCK / WARP) + threadIdx.x / WARP; }
+
+template <class T> __device__ T smaller(T a, T b) { return b < a ? b : a; }
+template <class T> __device__ T larger(T a, T b) { return a < b ? b : a; }
+
+template <class T>
+__device__ T from_lane_at_xor(T number, int distance) {
+  if constexpr (is_complex<T>) return {from_lane_at_xor(number.re, distance), from_lane_at_xor(number.im, distance)};
+  else return __shfl_xor_sync(ALL_LANES, number, distance);
+}
+
+// Every lane gets the sum over its group of `lanes` neighbours (a power of two), added in a fixed order.
+template <class T>
+__device__ T group_sum(T number, int lanes = WARP) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) number = number + from_lane_at_xor(number, distance);
+  return number;
+}
+
+template <class T>
+__device__ T warp_min(T number) {
+  for (int distance = WARP / 2; distance > 0; distance /= 2) number = smaller(number, from_lane_at_xor(number, distance));
+  return number;
+}
+
+// How many of key(0), ..., key(count - 1), which never fall, lie below `target`. A round divides the range by 32.
+template <class Key>
+__device__ int64 count_below(int64 target, int64 count, Key key) {
+  int64 low = 0, high = count;
+  while (low < high) {
+    const int64 step = (high - low + WARP - 1) / WARP;
+    const int64 probe = low + (lane_index() + 1) * step - 1;
+    low += step * __popc(__ballot_sync(ALL_LANES, probe < high && key(probe) < target));
+    high = smaller(high, low + step - 1);
+  }
+  return low;
+}

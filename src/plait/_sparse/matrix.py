@@ -1,0 +1,251 @@
+"""`SparseMatrix`, and `plait.matrix`."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+import scipy.sparse
+
+from plait._errors import InvalidTypeError, InvalidValueError
+from plait._runtime.arrays import Array, DType, describe
+from plait._runtime.devices import CPU, device_name, resolve_device
+from plait._runtime.places import Place
+from plait._runtime.streams import stream_handle
+from plait._sparse import checks
+from plait._sparse.dtypes import check_convertible, is_scalar, matrix_dtype
+from plait._sparse.foreign import RawMatrix, raw_arrays
+from plait._sparse.ingest import ingest
+from plait._sparse.pattern import expand
+from plait._sparse.spmv.automatic import AutomaticProducts
+from plait._sparse.storage import Storage
+from plait._sparse.view import View
+
+
+def matrix(obj: Any, *, device: Any = None, dtype: Any = None, copy: bool = True) -> SparseMatrix:
+    """A `SparseMatrix` from a sparse matrix of SciPy, CuPy, PyTorch or plait, or from a dense array's nonzeros.
+
+    `device=None` leaves it where the data is. With `copy=False` it may share the arrays, which you must not change.
+    """
+    if not isinstance(obj, SparseMatrix):
+        return wrap(ingest(raw_arrays(obj), device, dtype, copy))
+    view = obj._view
+    target, values_dtype = resolve_device(device, view.storage.device), matrix_dtype(view.dtype, dtype)
+    if view.is_plain and not copy and (target, values_dtype) == (view.storage.device, view.dtype):
+        return obj
+    storage = view.storage if view.is_plain else view.materialize(values_dtype)
+    if view.is_plain or target != storage.device:
+        storage = storage.copy_to(Place.on(target), values_dtype)
+    return wrap(storage)
+
+
+def wrap(storage: Storage) -> SparseMatrix:
+    return _showing(View.of(storage), AutomaticProducts())
+
+
+def _showing(view: View, products: AutomaticProducts) -> SparseMatrix:
+    shown = object.__new__(SparseMatrix)
+    shown._view, shown._products = view, products
+    return shown
+
+
+class SparseMatrix:
+    """A sparse matrix on the CPU or a GPU, or a view of one. Make it with `plait.matrix` or a `from_` method."""
+
+    __slots__ = ("__weakref__", "_products", "_view")
+    __array_ufunc__ = None  # so that `x @ A` and `numpy.float64(2) * A` come here
+
+    _view: View
+    _products: AutomaticProducts
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        raise InvalidTypeError("make a SparseMatrix with plait.matrix, or SparseMatrix.from_csr, from_csc or from_coo")
+
+    @staticmethod
+    def from_csr(
+        indptr: Any, indices: Any, data: Any, shape: Any, *, base: int = 0,
+        device: Any = None, dtype: Any = None, copy: bool = True,
+    ) -> SparseMatrix:  # fmt: skip
+        """Row i has the entries indptr[i] to indptr[i + 1], in any order; duplicates are summed."""
+        return wrap(ingest(RawMatrix("csr", indptr, indices, data, shape, base), device, dtype, copy))
+
+    @staticmethod
+    def from_csc(
+        indptr: Any, indices: Any, data: Any, shape: Any, *, base: int = 0,
+        device: Any = None, dtype: Any = None, copy: bool = True,
+    ) -> SparseMatrix:  # fmt: skip
+        """Column j has the entries indptr[j] to indptr[j + 1], in any order; duplicates are summed."""
+        return wrap(ingest(RawMatrix("csc", indptr, indices, data, shape, base), device, dtype, copy))
+
+    @staticmethod
+    def from_coo(
+        rows: Any, cols: Any, data: Any, shape: Any, *, base: int = 0,
+        device: Any = None, dtype: Any = None, copy: bool = True,
+    ) -> SparseMatrix:  # fmt: skip
+        """Entries in any order; duplicates are summed."""
+        return wrap(ingest(RawMatrix("coo", rows, cols, data, shape, base), device, dtype, copy))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._view.shape
+
+    @property
+    def nnz(self) -> int:
+        """The stored entries, zeros among them."""
+        return self._view.storage.pattern.nnz
+
+    @property
+    def dtype(self) -> DType:
+        return self._view.dtype
+
+    @property
+    def device(self) -> str:
+        return device_name(self._view.storage.device)
+
+    # The arrays in canonical order: read-only NumPy arrays on the CPU, CuPy copies on a GPU.
+
+    @property
+    def indptr(self) -> Array:
+        return self._hand_out("indptr", lambda storage, place: storage.pattern.indptr)
+
+    @property
+    def indices(self) -> Array:
+        return self._hand_out("indices", lambda storage, place: storage.pattern.indices)
+
+    @property
+    def row_indices(self) -> Array:
+        return self._hand_out("row_indices", lambda storage, place: expand(place, storage.pattern.indptr, self.nnz))
+
+    @property
+    def values(self) -> Array:
+        return self._hand_out("values", lambda storage, place: storage.values)
+
+    def _hand_out(self, name: str, pick: Any) -> Array:
+        storage = self._own_storage(name)
+        place = Place.on(storage.device)
+        with storage.reading(place, f"reading a matrix's {name}"):
+            array = pick(storage, place)
+            # Through a memoryview, so that the flag cannot be set back.
+            return array.copy() if storage.gpu else np.asarray(memoryview(array).toreadonly())
+
+    def _own_storage(self, wanted: str) -> Storage:
+        if not self._view.is_plain:
+            raise InvalidValueError(
+                f"a view has no arrays of its own, so no `{wanted}`; use the matrix that it was taken from, "
+                "or make a matrix of the view with plait.matrix"
+            )
+        return self._view.storage
+
+    def set_values(self, data: Any, *, stream: Any = None) -> None:
+        """New values in canonical order. Views and plans follow; work queued earlier sees the old ones."""
+        self._change_values(data, "set_values", stream)
+
+    def assemble(self, data: Any, *, stream: Any = None) -> None:
+        """As `set_values`, but in the order that the matrix was built from, duplicates and all."""
+        self._change_values(data, "assemble", stream)
+
+    def _change_values(self, data: Any, method: str, stream: Any) -> None:
+        storage, dense = self._own_storage(method), describe(data, "data")
+        assembling = method == "assemble"
+        if assembling:
+            checks.check_length(dense, "data", storage.assembly.count, "the matrix was built from that many entries")
+        else:
+            why = "one value for each stored entry. For values in the order of construction, use assemble"
+            checks.check_length(dense, "data", self.nnz, why)
+        check_convertible(dense.dtype, storage.dtype)
+        place = Place.on(storage.device, dense, stream=None if stream is None else stream_handle(stream))
+        with storage.lock, place.working("changing a matrix's values"):
+            self._make_writable(place)
+            values = place.fetch(dense).astype(storage.dtype, copy=not storage.gpu)
+            values = storage.assembly.apply(place, values) if assembling else place.xp.ascontiguousarray(values)
+            self._products.before_new_values()
+            storage.stage(values, place)()
+            place.finish_reading(dense)
+
+    def _make_writable(self, place: Place) -> None:
+        storage = self._view.storage
+        with storage.lock:
+            if storage.own_values(place if place.device == storage.device else Place.on(storage.device)):
+                self._products.forget()  # they read the user's array
+
+    def to(self, device: Any) -> SparseMatrix:
+        """This matrix if it is on `device` already, and otherwise a copy there."""
+        if resolve_device(device, self._view.storage.device) == self._view.storage.device:
+            return self
+        return matrix(self, device=device)
+
+    def to_scipy(self) -> Any:
+        """A copy, as a `scipy.sparse.csr_array`."""
+        return scipy.sparse.csr_array(self._csr_copy(CPU), shape=self.shape)
+
+    def to_cupy(self) -> Any:
+        """A copy, as a `cupyx.scipy.sparse.csr_matrix` on the matrix's GPU, or on the current one."""
+        place = Place.on(resolve_device("cuda", self._view.storage.device))
+        import cupyx.scipy.sparse
+
+        with place.working("making a CuPy matrix"):
+            arrays = self._csr_copy(place.device)
+            converted = cupyx.scipy.sparse.csr_matrix(arrays, shape=self.shape)
+        if converted.indices.dtype.itemsize < arrays[1].dtype.itemsize:
+            raise InvalidValueError(f"{self!r} needs 64-bit indices, which this CuPy lacks; use to_torch or to_scipy")
+        return converted
+
+    def to_torch(self) -> Any:
+        """A copy, as a PyTorch CSR tensor on the matrix's device."""
+        import torch
+
+        place = Place.on(self._view.storage.device)
+        with place.working("making a PyTorch tensor"):
+            arrays = self._csr_copy(place.device)
+            place.wait()
+            values, indices, indptr = (torch.from_dlpack(array).clone() for array in arrays)
+            if place.gpu:
+                torch.cuda.current_stream(place.device).synchronize()
+        return torch.sparse_csr_tensor(indptr, indices, values, size=self.shape, check_invariants=False)
+
+    def _csr_copy(self, device: int) -> tuple[Array, Array, Array]:
+        storage = matrix(self, device=device_name(device))._view.storage
+        return storage.values, storage.pattern.indices.copy(), storage.pattern.indptr.copy()
+
+    @property
+    def T(self) -> SparseMatrix:
+        return _showing(self._view.transpose(), self._products)
+
+    @property
+    def H(self) -> SparseMatrix:
+        return _showing(self._view.transpose().conjugate(), self._products)
+
+    def conj(self) -> SparseMatrix:
+        return _showing(self._view.conjugate(), self._products)
+
+    def __mul__(self, factor: Any) -> SparseMatrix:
+        if not is_scalar(factor):
+            raise InvalidTypeError(
+                f"* scales a matrix by a number, but got a {type(factor).__name__}; write @ for a product"
+            )
+        return _showing(self._view.times(factor), self._products)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> SparseMatrix:
+        return self * -1
+
+    def __matmul__(self, x: Any) -> Any:
+        return self._products.multiply(self._view, describe(x, "x"))
+
+    def __rmatmul__(self, x: Any) -> Any:
+        return self._products.multiply(self._view.transpose(), describe(x, "x"))
+
+    def __copy__(self) -> SparseMatrix:
+        return matrix(self)
+
+    def __deepcopy__(self, memo: object) -> SparseMatrix:
+        return matrix(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError("a SparseMatrix cannot be pickled; store A.to_scipy() with scipy.sparse.save_npz")
+
+    def __repr__(self) -> str:
+        kind = "SparseMatrix" if self._view.is_plain else "SparseMatrix view"
+        rows, columns = self.shape
+        return f"<plait.{kind}: {rows} x {columns}, {self.nnz} entries, {self.dtype}, on {self.device}>"

@@ -1,0 +1,113 @@
+"""The one-call product: no analysis at first, and a plan by rule once enough calls have gone by to repay it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from plait._errors import PlaitError
+from plait._runtime.arrays import Dense, DType
+from plait._runtime.devices import CPU
+from plait._runtime.memory import Allocator
+from plait._runtime.places import Place
+from plait._sparse.dtypes import plain_scalar
+from plait._sparse.spmv.operands import PLAIN_REALS, check_shapes, result_dtype, work_device
+from plait._sparse.spmv.product import Product, prepare
+from plait._sparse.view import View
+
+# A rough model of an H100; being off by a factor only moves the call at which the plan is built.
+_BYTES_A_SECOND = 2e12
+_SHORTEST_SECONDS = 3e-6
+_BUILD_SECONDS = 1e-3
+# For a plain and a transposed product: the plan's cost and its saving a call, in products, and the peak
+# memory of building it, in matrices.
+_BUILD_PRODUCTS = (12, 60)
+_SAVED_PRODUCTS = (0.3, 1.0)
+_PEAK_MATRICES = (2, 5)
+# Following new values costs about this many calls' savings.
+_CALLS_TO_REPAY_NEW_VALUES = 10
+
+
+class _Loop:
+    """The calls of one kind on one matrix."""
+
+    def __init__(self, first: Product, calls_to_repay: float) -> None:
+        self.first = self.current = first
+        self.calls = 0
+        self.calls_to_repay = self.plan_at = calls_to_repay
+
+
+class AutomaticProducts:
+    """What a matrix and its views remember between calls."""
+
+    def __init__(self) -> None:
+        self._loops: dict[tuple[Any, ...], _Loop] = {}
+
+    def multiply(
+        self,
+        view: View,
+        x: Dense,
+        y: Dense | None = None,
+        alpha: Any = 1,
+        beta: Any = 0,
+        backend: str = "auto",
+        device: object = None,
+        stream: int | None = None,
+        allocator: Allocator | None = None,
+        deterministic: bool = False,
+    ) -> Any:
+        check_shapes(view, x, y)
+        y_dtype = result_dtype(view, x, y, alpha, beta)
+        work = work_device(device, view.storage.device, x, y)
+        if type(alpha) not in PLAIN_REALS or type(beta) not in PLAIN_REALS:
+            alpha, beta = plain_scalar(alpha, "alpha"), plain_scalar(beta, "beta")
+
+        key = view.transposed, view.conjugated, x.dtype, y_dtype, work, backend, deterministic
+        loop = None if allocator else self._loops.get(key)
+        if loop is None:
+            place = Place.on(work, x, y or x, stream=stream, allocator=allocator)
+            with view.storage.lock:
+                first = prepare(view, place, x.dtype, y_dtype, backend, deterministic=deterministic)
+                loop = _Loop(first, math.inf if deterministic or work == CPU else _calls_to_repay(view))
+                if not allocator:
+                    loop = self._loops.setdefault(key, loop)
+        loop.calls += 1
+        product = loop.current
+        if work != CPU and (loop.calls > loop.plan_at or product is not loop.first):
+            gpu = product.storage.gpu
+            assert gpu
+            if stream is None:
+                stream = (y if y and x.device == CPU else x).framework.current_stream(gpu)
+            if gpu.is_capturing(stream):
+                product = loop.first  # a graph would pin the plan, and the user has no way to close it
+            elif product is loop.first:
+                product = self._plan(loop, view, Place(gpu, stream), x.dtype, y_dtype, backend)
+        return product.run(x, y, alpha * view.scale, beta, stream)
+
+    def _plan(self, loop: _Loop, view: View, place: Place, x_dtype: DType, y_dtype: DType, backend: str) -> Product:
+        assert place.gpu
+        with view.storage.lock:
+            if loop.current is loop.first:
+                loop.plan_at = 2 * loop.calls  # when to try again
+                if place.gpu.free_bytes() > _PEAK_MATRICES[view.transposed] * view.storage.nbytes:
+                    try:
+                        loop.current = prepare(view, place, x_dtype, y_dtype, backend, planned=True)
+                    except PlaitError:
+                        return loop.first
+            return loop.current
+
+    def before_new_values(self) -> None:
+        """Drops the plans that ran too seldom on the old values to be worth updating."""
+        for loop in [*self._loops.values()]:
+            if loop.current is loop.first or loop.calls < _CALLS_TO_REPAY_NEW_VALUES:
+                loop.current, loop.plan_at = loop.first, loop.calls_to_repay
+            loop.calls = 0
+
+    def forget(self) -> None:
+        self._loops = {}
+
+
+def _calls_to_repay(view: View) -> float:
+    seconds = max(view.storage.nbytes / _BYTES_A_SECOND, _SHORTEST_SECONDS)
+    cost = _BUILD_SECONDS + _BUILD_PRODUCTS[view.transposed] * seconds
+    return cost / (_SAVED_PRODUCTS[view.transposed] * seconds)

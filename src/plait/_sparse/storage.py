@@ -1,0 +1,149 @@
+"""A matrix's arrays on one device, and everything that must follow when its values change."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from weakref import WeakSet, WeakValueDictionary
+
+from plait._errors import InvalidValueError
+from plait._runtime.arrays import Array, DType
+from plait._runtime.places import Place
+from plait._sparse.canonical import Assembly
+from plait._sparse.pattern import Pattern
+
+if TYPE_CHECKING:
+    from plait._runtime.ordering import Usage
+
+Commit: TypeAlias = Callable[[], None]
+
+
+class Follower(Protocol):
+    def stage(self, values: Array, place: Place) -> Commit:
+        """Does all that can fail to take new values, and changes nothing. The commit then cannot fail."""
+
+
+class Storage:
+    """On a GPU new values overwrite the old, so that captured graphs see them. On the host they replace the
+    array, so that products need no lock and run side by side.
+    """
+
+    usage: Usage
+
+    def __init__(self, place: Place, pattern: Pattern, values: Array, assembly: Assembly, borrowed: bool = False):
+        """Call while `working` at `place`. `borrowed` values are the user's memory, never to be written."""
+        self.gpu = place.gpu
+        self.device = place.device
+        self.pattern = pattern
+        self.values = values
+        self.dtype: DType = values.dtype
+        self.assembly = assembly
+        self.borrowed = borrowed
+        self.lock = threading.RLock()
+        self.followers: WeakSet[Follower] = WeakSet()
+        self._replicas: WeakValueDictionary[int, Storage] = WeakValueDictionary()
+        self._pooled = not place.allocator
+        if place.gpu:
+            place.wait()  # from here on, any stream may read the arrays
+            self.usage = place.gpu.new_usage()
+            self.usage.leave(place.stream)
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if hasattr(self, "usage") and not is_finalizing():
+            self.usage.retire((self.pattern, self.values, self.assembly), pooled=self._pooled)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.pattern.nbytes + self.values.nbytes)
+
+    @contextmanager
+    def reading(self, place: Place, doing: str) -> Iterator[Any]:
+        """Like `place.working`, in order with changes of the values."""
+        with self.lock, place.working(doing) as xp:
+            if self.gpu:
+                self.usage.enter(place.stream)
+            try:
+                yield xp
+            finally:
+                if self.gpu:
+                    self.usage.leave(place.stream)
+
+    def copy_to(self, target: Place, dtype: DType | None = None) -> Storage:
+        """A matrix of its own with the same values. On the same device it shares the pattern."""
+        here = target if target.device == self.device else Place.on(self.device)
+        pattern, assembly = self.pattern, self.assembly
+        with self.reading(here, "copying a matrix"):
+            values = self.values.astype(dtype or self.dtype, copy=here is target)
+            if here is target:
+                return Storage(here, pattern, values, assembly)
+            arrays = [pattern.indptr, pattern.indices, values, assembly.order, assembly.starts]
+            if self.gpu:
+                arrays = [None if array is None else self.gpu.to_host(array) for array in arrays]
+        with target.working("copying a matrix"):
+            indptr, indices, values, order, starts = map(target.bring, arrays)
+            pattern = replace(pattern, indptr=indptr, indices=indices)
+            return Storage(target, pattern, values, replace(assembly, order=order, starts=starts))
+
+    def on(self, place: Place) -> Storage:
+        """This storage, or a replica on the place's device that follows it for as long as someone holds it."""
+        if place.device == self.device:
+            return self
+        with self.lock:
+            replica = self._replicas.get(place.device)
+            if replica is None:
+                replica = self._replicas[place.device] = self.copy_to(replace(place, allocator=None))
+                replica.lock = self.lock
+            return replica
+
+    def own_values(self, place: Place) -> bool:
+        """Leaves the user's memory, so that the values can be overwritten. Whether `values` is a new array."""
+        with self.lock:
+            if not (self.borrowed and self.gpu) or self.usage.graphs:
+                return False
+            with self.reading(replace(place, allocator=None), "copying a matrix's values"):
+                lent, self.values = self.values, self.values.copy()
+                place.wait()
+            self.borrowed = False
+            self.usage.retire(lent)
+            return True
+
+    def stage(self, values: Array, place: Place) -> Commit:
+        """Call with the lock held, while `working`. On the host the storage takes `values` as its own."""
+        if self.gpu and self.borrowed:
+            raise InvalidValueError(
+                "the values cannot change: a captured CUDA graph reads them from the array that was lent with "
+                "copy=False. Build the matrix with copy=True, or capture a plan."
+            )
+        commits = [follower.stage(values, place) for follower in self.followers]
+        replica_commits = [self._stage_replica(replica, values) for replica in self._replicas.values()]
+
+        def commit() -> None:
+            if self.gpu:
+                self.usage.enter_to_write(place.stream)
+                self.values[...] = values
+            else:
+                self.values, self.borrowed = values, False
+            for follow in commits:
+                follow()
+            if self.gpu:
+                self.usage.leave_written(place.stream)
+            for follow in replica_commits:
+                follow()
+
+        return commit
+
+    def _stage_replica(self, replica: Storage, values: Array) -> Commit:
+        on_host = self.gpu.to_host(values) if self.gpu else values
+        there = Place.on(replica.device)
+        with there.working("changing a matrix's values"):
+            staged = replica.stage(there.bring(on_host), there)
+
+        def commit() -> None:
+            with there.working("changing a matrix's values"):
+                staged()
+
+        return commit

@@ -1,0 +1,1 @@
+"""Times plait's back ends beside other libraries, and checks every result."""

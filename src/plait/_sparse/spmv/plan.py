@@ -26,7 +26,7 @@ class SpmvPlan(Plan):
         self._alpha, self._beta = self._scalar(alpha, "alpha") * scale, self._scalar(beta, "beta")
         self._stream = stream  # the object, not its handle, which keeps the stream alive
 
-    def __call__(self, x: Any, /, *, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:  # type: ignore[override]
+    def __call__(self, x: Any, /, *, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
         """alpha A x + beta out. The scalars and the stream default to the planned ones."""
         source = describe(x, "x")
         if (source.shape, source.dtype, source.device) != self._x_kind:

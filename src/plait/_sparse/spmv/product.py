@@ -1,4 +1,4 @@
-"""A chosen kernel, run on users' arrays: it orders streams, stages what a kernel cannot read, and follows the values."""
+"""A chosen kernel, run on users' arrays: orders streams, stages what a kernel cannot read, follows the values."""
 
 from __future__ import annotations
 

@@ -1,0 +1,12 @@
+"""Output in the form that docs/performance.md holds."""
+
+
+def print_table(headings: list[str], rows: list[list[str]]) -> None:
+    for row in [headings, ["---"] * len(headings), *rows]:
+        print(f"| {' | '.join(row)} |")
+    print()
+
+
+def verdict(name: str, measured: float, at_least: float) -> bool:
+    print(f"{name}: {measured:.2f} (target: at least {at_least}) {'met' if measured >= at_least else 'MISSED'}")
+    return measured >= at_least

@@ -1,0 +1,108 @@
+"""Times contenders on a case: warmed up, taking turns, by the wall clock, with each result checked."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from plait._bench.case import Case
+from plait._bench.contenders import Contender
+from plait._planning.timing import batch_seconds
+
+_ROUNDS = 5
+# Either is long enough for `A @ x` to build its plan.
+_WARM_UP_SECONDS = 0.08
+_WARM_UP_CALLS = 4000
+_BATCH_SECONDS = 0.02
+
+
+@dataclass
+class Result:
+    matrix: str
+    rows: int
+    columns: int
+    nnz: int
+    dtype: str
+    contender: str
+    is_plait: bool
+    detail: str = ""
+    seconds: float | None = None  # None: it did not run, and `detail` says why
+    gigabytes_per_second: float | None = None
+    speedup: float | None = None
+    error: float | None = None  # None beside `correct=False`: a NaN or an infinity where none belongs
+    correct: bool | None = None
+    plan_seconds: float | None = None
+    calls_to_repay: int | None = None
+
+
+def measure(case: Case, contenders: Sequence[Contender]) -> list[Result]:
+    matrix = case.matrix
+    results = [
+        Result(case.name, *matrix.shape, matrix.nnz, str(matrix.dtype), each.name, each.is_plait) for each in contenders
+    ]
+    with ExitStack() as cleanup:
+        running: list[tuple[Result, Callable[[], Any], int, list[float]]] = []
+        for contender, result in zip(contenders, results, strict=True):
+            try:
+                call = _prepare(case, contender, result, cleanup)
+                running.append((result, call, _warm_up(call, case.place.wait), []))
+            except Exception as error:  # whatever another library raises, the rest are still worth timing
+                result.detail = f"{type(error).__name__}: {error}"
+        for _ in range(_ROUNDS):
+            for _, call, calls, timings in running:
+                timings.append(batch_seconds(call, case.place.wait, calls))
+        for result, call, _, timings in running:
+            result.seconds = statistics.median(timings)
+            result.gigabytes_per_second = case.csr_bytes / result.seconds / 1e9
+            deviation = case.error(call())
+            result.error, result.correct = deviation if math.isfinite(deviation) else None, deviation <= case.tolerance
+    _compare(results, [result for each, result in zip(contenders, results, strict=True) if each.is_baseline])
+    return results
+
+
+def _prepare(case: Case, contender: Contender, result: Result, cleanup: ExitStack) -> Callable[[], Any]:
+    if contender.plans:
+        with ExitStack() as rehearsal:  # compiling and loading happen once in a process, so they are left out
+            contender.prepare(case, rehearsal)
+    case.place.wait()
+    start = time.perf_counter()
+    call, result.detail = contender.prepare(case, cleanup)
+    case.place.wait()
+    if contender.plans:
+        result.plan_seconds = time.perf_counter() - start
+    return call
+
+
+def _warm_up(call: Callable[[], Any], wait: Callable[[], None]) -> int:
+    """Gives the number of calls in a batch."""
+    batch_seconds(call, wait, 1)
+    calls = total = 0
+    seconds = _BATCH_SECONDS
+    while total < _WARM_UP_CALLS and total * seconds < _WARM_UP_SECONDS:
+        calls = 2 * calls or 1
+        seconds = batch_seconds(call, wait, calls)
+        total += calls
+    return math.ceil(_BATCH_SECONDS / seconds)
+
+
+def _compare(results: list[Result], baselines: list[Result]) -> None:
+    baseline = min((each.seconds for each in baselines if each.seconds and each.correct), default=None)
+    for result in results:
+        if baseline and result.seconds and result.correct:
+            result.speedup = baseline / result.seconds
+            if result.plan_seconds and result.seconds < baseline:
+                result.calls_to_repay = math.ceil(result.plan_seconds / (baseline - result.seconds))
+
+
+def mean_speedups(results: Iterable[Result]) -> dict[str, float]:
+    """Each contender's geometric mean."""
+    speedups: dict[str, list[float]] = {}
+    for result in results:
+        if result.speedup:
+            speedups.setdefault(result.contender, []).append(result.speedup)
+    return {contender: statistics.geometric_mean(values) for contender, values in speedups.items()}

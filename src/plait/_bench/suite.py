@@ -1,0 +1,68 @@
+"""A run of `plait bench`: which matrices, on which device, with progress."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from plait._bench.case import Case
+from plait._bench.contenders import Contender, everyone
+from plait._bench.matrices import SUITE
+from plait._bench.measure import Result, measure
+from plait._errors import InvalidValueError, OutOfMemoryError
+from plait._runtime.devices import CPU, device_name, resolve_device, why_no_gpu
+from plait._runtime.places import Place
+from plait._sparse.dtypes import matrix_dtype
+from plait._sparse.files import read_matrix
+from plait._sparse.matrix import SparseMatrix, matrix
+
+_HOST_SIZE = 1 / 32
+_GPU_BYTES_AT_SIZE_ONE = 12e9  # generating a matrix, and every contender's copy of it
+
+
+class Suite:
+    def __init__(self, files: Sequence[Path], device: str, dtype: str | None = None, size: float | None = None) -> None:
+        self._place = place = Place.on(resolve_device(device, CPU))
+        self._note = f"No GPU is used: {why_no_gpu()}" if device == "auto" and not place.gpu else ""
+        self._dtype = dtype and matrix_dtype(np.dtype(float), dtype)
+        self.hardware = place.gpu.name if place.gpu else "the CPU"
+        self.baseline = "cuSPARSE" if place.gpu else "SciPy"
+        if files and size:
+            raise InvalidValueError("--size scales the generated matrices, so it cannot go with files")
+        for file in files:  # a mistyped name should not wait for the files before it
+            if not file.is_file():
+                read_matrix(file)
+        self._makers: dict[str, Callable[[], SparseMatrix]] = {
+            file.name if [other.name for other in files].count(file.name) == 1 else str(file): partial(
+                read_matrix, file, device=device_name(place.device), dtype=self._dtype
+            )
+            for file in files
+        } or {name: partial(self._generate, name, size or self._default_size()) for name in SUITE}
+
+    def _default_size(self) -> float:
+        if not self._place.gpu:
+            return _HOST_SIZE
+        size = 1.0
+        while size > _HOST_SIZE and size * _GPU_BYTES_AT_SIZE_ONE > self._place.gpu.free_bytes():
+            size /= 2
+        return size
+
+    def _generate(self, name: str, size: float) -> SparseMatrix:
+        return matrix(SUITE[name](self._place.xp, size), dtype=self._dtype, copy=False)
+
+    def run(self, progress: Console, contenders: Sequence[Contender] = ()) -> list[Result]:
+        gpu, results = self._place.gpu, []
+        if self._note:
+            progress.print(Text(self._note, style="dim"))
+        for number, (name, make) in enumerate(self._makers.items(), 1):
+            progress.print(Text(f"[{number}/{len(self._makers)}] {name}"))
+            try:
+                with gpu.made_current() if gpu else nullcontext():
+                    results += measure(Case(name, make()), contenders or everyone(on_gpu=bool(gpu)))
+            except MemoryError as error:
+                raise OutOfMemoryError(f"not enough memory to time {name}: {error}") from None
+        return results

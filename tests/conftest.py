@@ -1,0 +1,63 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from plait._runtime.devices import why_no_gpu
+from tests.helpers import Target
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
+
+settings.register_profile(
+    "plait", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("plait")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+        if os.environ.get("PLAIT_REQUIRE_GPU") == "1":
+            pytest.fail(f"PLAIT_REQUIRE_GPU=1, but {reason}", pytrace=False)
+        pytest.skip("no GPU")
+
+
+def on_gpu(value):
+    return pytest.param(value, marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["scipy", on_gpu("native"), on_gpu("cusparse")])
+def target(request):
+    """Every back end."""
+    return Target(request.param)
+
+
+@pytest.fixture(params=[on_gpu("native"), on_gpu("cusparse")])
+def gpu_target(request):
+    return Target(request.param)
+
+
+@pytest.fixture(params=["scipy", on_gpu("native")], ids=["cpu", "cuda"])
+def place(request):
+    """Every device, for what does not depend on the back end."""
+    return Target(request.param)
+
+
+@pytest.fixture
+def cupy():
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def workloads():
+    if not os.environ.get("PLAIT_WORKLOADS"):
+        pytest.skip("PLAIT_WORKLOADS is not set")
+    return Path(os.environ["PLAIT_WORKLOADS"])

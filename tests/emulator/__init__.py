@@ -1,0 +1,56 @@
+"""A stand-in for `Gpu` that runs the real CUDA sources on the host, over NumPy arrays."""
+
+import ctypes
+import subprocess
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+
+class EmulatedGpu:
+    xp = np
+    index = 0
+    cache_bytes = 1 << 20
+    resident_threads = 256  # few, so that small matrices get the long slices that large ones get on a GPU
+
+    def __init__(self, folder):
+        self._folder, self._libraries = folder, {}
+
+    def working(self, stream, doing, allocator=None):
+        return nullcontext()
+
+    def wait(self, stream):
+        pass
+
+    def hold_until_done(self, held, stream):
+        pass
+
+    def address(self, array):
+        return array.ctypes.data
+
+    def to_host(self, array):
+        return array
+
+    def launcher(self, kernel, blocks, arguments):
+        if kernel not in self._libraries:
+            self._libraries[kernel] = self._compile(kernel)
+
+        def launch(stream):
+            assert self._libraries[kernel].launch(blocks, ctypes.c_void_p(arguments.address)), "deadlock"
+
+        return launch
+
+    def _compile(self, kernel):
+        library = self._folder / f"{len(self._libraries)}.so"
+        program = f"""
+            #include "cuda_on_host.h"
+            #include "{kernel.source.name}"
+            extern "C" __attribute__((visibility("default"))) int launch(int blocks, void** arguments) {{
+              return emulator::launch(&{kernel.instance}, blocks, arguments);
+            }}
+        """
+        flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-fvisibility=hidden", "-shared", "-fPIC"]
+        includes = ["-I", Path(__file__).parent, "-I", kernel.source.parent]
+        subprocess.run(["g++", *flags, *includes, "-o", library, "-x", "c++", "-"], input=program.encode(), check=True)
+        return ctypes.CDLL(str(library))

@@ -1,0 +1,112 @@
+// Just enough of CUDA to run plait's kernels on the host, so that their logic is tested without a GPU.
+// Each thread of a block is a coroutine that yields at barriers and warp collectives. Blocks run one after
+// another, last first. It shows wrong arithmetic and indexing; races are for compute-sanitizer.
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <utility>
+
+#define __global__
+#define __device__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+struct alignas(16) ulonglong2 { unsigned long long x, y; };
+static struct { unsigned x; } threadIdx, blockIdx;
+
+namespace emulator {
+
+constexpr int THREADS = 256, LANES = 32, STACK = 1 << 16;
+static ucontext_t scheduler, threads[THREADS];
+alignas(16) static char stacks[THREADS][STACK];
+static bool finished[THREADS];
+static long progress;
+static std::function<void()> body;
+
+struct Barrier {
+  int arrived = 0;
+  long round = 0;
+
+  void wait(int members) {
+    ++progress;
+    const long joined = round;
+    if (++arrived == members) arrived = 0, ++round;
+    while (round == joined) swapcontext(&threads[threadIdx.x], &scheduler);
+  }
+};
+static Barrier block_barrier, warp_barriers[THREADS / LANES];
+
+// What each lane of this warp offered. Two sets take turns, since a lane may be one exchange ahead.
+template <class T>
+const T* exchange(T value) {
+  static T offers[2][THREADS];
+  Barrier& barrier = warp_barriers[threadIdx.x / LANES];
+  T* set = offers[barrier.round % 2];
+  set[threadIdx.x] = value;
+  barrier.wait(LANES);
+  return set + threadIdx.x / LANES * LANES;
+}
+
+static void thread_main() {
+  body();
+  finished[threadIdx.x] = true;
+  ++progress;
+}
+
+static bool run_block() {
+  for (int thread = 0; thread < THREADS; ++thread) {
+    getcontext(&threads[thread]);
+    threads[thread].uc_stack = {stacks[thread], 0, STACK};
+    threads[thread].uc_link = &scheduler;
+    makecontext(&threads[thread], thread_main, 0);
+    finished[thread] = false;
+  }
+  for (bool running = true; running;) {
+    const long before = progress;
+    running = false;
+    for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) {
+      if (!finished[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
+      running |= !finished[threadIdx.x];
+    }
+    if (running && progress == before) return false;
+  }
+  return true;
+}
+
+// False if some threads wait at a barrier that others never reach.
+template <class... Parameters, size_t... INDEX>
+bool launch(void (*kernel)(Parameters...), int blocks, void** arguments, std::index_sequence<INDEX...>) {
+  body = [=] { kernel(*static_cast<Parameters*>(arguments[INDEX])...); };
+  for (blockIdx.x = blocks; blockIdx.x-- > 0;)
+    if (!run_block()) return false;
+  return true;
+}
+
+template <class... Parameters>
+bool launch(void (*kernel)(Parameters...), int blocks, void** arguments) {
+  return launch(kernel, blocks, arguments, std::index_sequence_for<Parameters...>());
+}
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::block_barrier.wait(emulator::THREADS); }
+inline void __threadfence() {}
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const bool* votes = emulator::exchange(vote);
+  unsigned bits = 0;
+  for (int lane = 0; lane < emulator::LANES; ++lane) bits |= unsigned(votes[lane]) << lane;
+  return bits;
+}
+
+template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)[lane % emulator::LANES]; }
+template <class T> T __shfl_xor_sync(unsigned all, T value, int mask) { return __shfl_sync(all, value, threadIdx.x ^ mask); }
+template <class T> T __ldg(const T* address) { return *address; }
+template <class T> T __ldcs(const T* address) { return *address; }
+template <class T> T __ldcg(const T* address) { return *address; }
+template <class T> T atomicAdd(T* address, T value) { return std::exchange(*address, *address + value); }

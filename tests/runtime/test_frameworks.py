@@ -1,0 +1,182 @@
+"""Operands and matrices of NumPy, CuPy, PyTorch and JAX."""
+
+import numpy as np
+import pytest
+
+import plait
+from tests.helpers import SMALL, SMALL_X, both_ways, capturing, keep_busy, listed, refused
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+
+
+def torch_for(target):
+    torch = pytest.importorskip("torch")
+    if target.device != "cpu" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch is for the CPU")
+    return torch
+
+
+def jax_for(target):
+    jax = pytest.importorskip("jax")
+    if target.device != "cpu" and jax.default_backend() != "gpu":
+        pytest.skip("this JAX is for the CPU")
+    return jax, jax.devices("cpu" if target.device == "cpu" else "gpu")[0]
+
+
+@both_ways
+def test_tensors_come_back_in_kind(target, planned):
+    torch, a = torch_for(target), target.matrix(SMALL)
+    buffer = torch.tensor([0.0, 1, 0, 2, 0, 3], dtype=torch.float64, device=target.device)
+    x = buffer[1::2]
+    y = target.call(planned, a, x)
+    assert (type(y), y.device, y.tolist()) == (torch.Tensor, x.device, [7, 6, 19])
+    assert (x @ a).tolist() == [13, 6, 17]
+    target.call(planned, a, x, out=buffer[::2])
+    assert buffer.tolist() == [7, 1, 6, 2, 19, 3]
+    assert target.call(planned, a, x, out=x, beta=1).tolist() == [8, 8, 22]
+
+
+def test_lazy_conjugates_and_negations(target):
+    torch, a = torch_for(target), target.matrix(SMALL)
+    x = torch.tensor(SMALL_X * 1j, device=target.device)
+    assert listed(target.multiply(a, x.conj())) == [-7j, -6j, -19j]
+    assert listed(target.multiply(a, x.conj().imag)) == [-7, -6, -19]
+    out = x.clone().conj()
+    assert listed(target.multiply(a, x, out=out, beta=1)) == [6j, 4j, 16j]
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+def test_sparse_tensors(place, layout):
+    torch = torch_for(place)
+    source = torch.tensor(SMALL, device=place.device).to_sparse(layout=getattr(torch, f"sparse_{layout}"))
+    a = plait.matrix(source)
+    assert (a.device, a.to_scipy().toarray().tolist()) == (place.device, SMALL.tolist())
+    assert plait.multiply(source, torch.tensor(SMALL_X, device=place.device)).tolist() == [7, 6, 19]
+    assert plait.matrix(source, device="cpu", dtype=torch.float32).dtype == "float32"
+    back = a.T.to_torch()
+    assert (back.device, back.to_dense().tolist()) == (source.device, SMALL.T.tolist())
+
+
+def test_an_uncoalesced_tensor(place):
+    torch = torch_for(place)
+    a = plait.matrix(torch.sparse_coo_tensor([[1, 0, 1], [0, 1, 0]], [1, 2, 3], (2, 2), device=place.device))
+    assert listed(a.values) == [2, 4]
+
+
+def test_a_gradient_is_never_dropped_silently(place):
+    torch, a = torch_for(place), place.matrix(SMALL)
+    x = torch.tensor(SMALL_X, device=place.device, requires_grad=True)
+    with refused(ValueError, "requires a gradient"):
+        a @ x
+    with refused(ValueError, "requires a gradient"):
+        plait.matrix(torch.tensor(SMALL, device=place.device).to_sparse().requires_grad_())
+    with torch.no_grad():
+        assert (a @ x).tolist() == [7, 6, 19]
+    with torch.inference_mode():
+        assert plait.multiply(a, x, out=torch.empty_like(x)).tolist() == [7, 6, 19]
+
+    saved = torch.ones_like(x)
+    loss = (saved * x).sum()
+    plait.multiply(a, x.detach(), out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_tensors_that_are_refused(place):
+    torch, a = torch_for(place), place.matrix(SMALL)
+    with refused(TypeError, "bfloat16"):
+        a @ torch.ones(3, dtype=torch.bfloat16, device=place.device)
+    with refused(ValueError, "broadcast"):
+        plait.multiply(a, SMALL_X, out=torch.ones(1, dtype=torch.float64, device=place.device).expand(3))
+    with refused(ValueError, "meta"):
+        a @ torch.ones(3, device="meta")
+    with refused(TypeError, "to_sparse_csr"):
+        plait.matrix(torch.eye(4, device=place.device).to_sparse_bsr((2, 2)))
+
+
+@both_ways
+def test_jax_arrays_come_back_in_kind(target, planned):
+    jax, device = jax_for(target)
+    x = jax.device_put(SMALL_X.astype("float32"), device)
+    y = target.call(planned, target.matrix(SMALL, dtype="float32"), x)
+    assert isinstance(y, jax.Array)
+    assert (y.devices(), y.dtype, (y + 1).tolist()) == ({device}, "float32", [8, 7, 20])
+    assert (x @ target.matrix(SMALL, dtype="float32")).tolist() == [13, 6, 17]
+
+
+def test_jax_does_not_round_a_float64_result(place):
+    jax, device = jax_for(place)
+    y = place.matrix([[1 + 2**-40]]) @ jax.device_put(np.ones(1, "float32"), device)
+    assert np.asarray(y).tolist() == [1 + 2**-40]
+
+
+def test_jax_arrays_as_a_matrix_and_its_values(place):
+    jax, device = jax_for(place)
+    rows, data = (jax.device_put(array, device) for array in (np.int32([0, 1]), np.float32([2, 3])))
+    a = plait.SparseMatrix.from_coo(rows, rows, data, (2, 2), copy=False)
+    a.set_values(data * 2)
+    assert (a.device, listed(a.values), data.tolist()) == (place.device, [4, 6], [2, 3])
+
+
+def test_jax_arrays_that_are_refused(place):
+    (jax, device), a = jax_for(place), place.matrix(SMALL, dtype="float32")
+    x = jax.device_put(np.ones(3, "float32"), device)
+    with refused(TypeError, "cannot be written"):
+        plait.multiply(a, x, out=x)
+    with refused(TypeError, "outside jit"):
+        jax.jit(lambda x: a @ x)(x)
+
+
+@both_ways
+def test_elements_that_are_not_aligned(target, planned):
+    xp = target.xp
+    buffers = [xp.zeros(64, "uint8") for _ in range(2)]
+    x, y = (buffer[8:56].view("complex128") for buffer in buffers)
+    buffers[0][8:56] = xp.asarray((SMALL_X * 1j).view("uint8"))
+    target.call(planned, target.matrix(SMALL), x, out=y, beta=1)
+    assert np.frombuffer(bytes(listed(buffers[1][8:56])), "complex128").tolist() == [7j, 6j, 19j]
+
+
+def test_big_endian_vectors(place):
+    out = np.zeros(3, ">f8")
+    assert plait.multiply(place.matrix(SMALL), SMALL_X.astype(">f8"), out=out, beta=1).tolist() == [7, 6, 19]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("explicit", [False, True])
+def test_pytorchs_stream_is_respected(cupy, gpu_target, explicit):
+    torch = torch_for(gpu_target)
+    x, late = torch.zeros(3, dtype=torch.float64, device="cuda"), torch.tensor(SMALL_X, device="cuda")
+    plan, stream = gpu_target.plan(gpu_target.matrix(SMALL), x), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    keep_busy(cupy, cupy.cuda.Stream.from_external(stream))
+    with torch.cuda.stream(stream):
+        x.copy_(late)
+        y = None if explicit else plan(x)
+    y = plan(x, stream=stream) if explicit else y
+    stream.synchronize()
+    assert y.tolist() == [7, 6, 19]
+
+
+@pytest.mark.gpu
+def test_pytorch_captures_a_plan(gpu_target):
+    torch = torch_for(gpu_target)
+    x, y = (torch.ones(3, dtype=torch.float64, device="cuda") for _ in range(2))
+    with gpu_target.plan(gpu_target.matrix(SMALL), x) as plan:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            plan(x, out=y)
+        x.copy_(torch.tensor(SMALL_X))
+        graph.replay()
+        assert y.tolist() == [7, 6, 19]
+
+
+@pytest.mark.gpu
+def test_strided_operands_are_not_copied(cupy):
+    """A capture refuses any copy. Two columns of one array interleave, but do not overlap."""
+    block = cupy.asarray(np.stack([SMALL_X, np.zeros(3)], axis=1))
+    with plait.plan(plait.multiply, plait.matrix(SMALL, device="cuda"), block[:, 0], backend="native") as plan:
+        with capturing(cupy) as graphs:
+            plan(block[:, 0], out=block[::-1, 1])
+        graphs[0].launch()
+    assert listed(block) == [[1, 19], [2, 6], [3, 7]]

@@ -1,0 +1,133 @@
+import gc
+import weakref
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import plait
+from tests.helpers import SMALL, SMALL_X, assert_product, both_ways, keep_busy, listed, refused, with_row_lengths
+
+pytestmark = pytest.mark.gpu
+
+
+class Block:
+    def __init__(self, memory, offset):
+        self.memory, self.ptr = memory, memory.ptr + offset
+
+
+class Tracking:
+    """An allocator that is apart from CuPy's pool."""
+
+    def __init__(self, cupy, offset=0):
+        self._pool, self._offset = cupy.cuda.MemoryPool(), offset
+        self.calls, self.live = 0, weakref.WeakSet()
+
+    def __call__(self, size):
+        self.calls += 1
+        block = Block(self._pool.malloc(size + self._offset), self._offset)
+        self.live.add(block)
+        return block
+
+
+@contextmanager
+def pool_forbidden(cupy):
+    def refuse(size):
+        raise AssertionError(f"{size} bytes were taken from CuPy's pool")
+
+    with cupy.cuda.using_allocator(refuse):
+        yield
+
+
+@pytest.fixture
+def source(rng):
+    return with_row_lengths(rng, [9000] * 3 + [20] * 3000, 10_000)
+
+
+@both_ways
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("offset", [0, 4], ids=["aligned", "misaligned"])
+def test_every_workspace_comes_from_the_allocator(cupy, gpu_target, source, planned, transposed, offset):
+    a, allocator = gpu_target.matrix(source), Tracking(cupy, offset)
+    a, source = (a.T, source.T) if transposed else (a, source)
+    x, y = cupy.ones(2 * a.shape[1])[::2], cupy.zeros(a.shape[0])
+    with pool_forbidden(cupy):
+        gpu_target.call(planned, a, x, out=y, allocator=allocator, deterministic=not planned)
+    assert allocator.calls
+    assert_product(y, source, x)
+
+
+def test_a_plan_holds_its_memory_until_closed_and_asks_for_no_more(cupy, gpu_target, source):
+    allocator, x, y = Tracking(cupy), cupy.ones(source.shape[0]), cupy.zeros(source.shape[1])
+    plan = gpu_target.plan(gpu_target.matrix(source).T, x, allocator=allocator)
+    calls = allocator.calls
+    with pool_forbidden(cupy):
+        plan(x, out=y)
+        plan(x, out=y, stream=cupy.cuda.Stream())
+    assert allocator.calls == calls
+    assert plan.workspace_bytes <= sum(block.memory.mem.size for block in allocator.live) < 1.2 * plan.workspace_bytes
+    plan.close()
+    assert not allocator.live
+
+
+def test_a_workspace_is_held_while_its_work_is_queued(cupy, source):
+    a, allocator, x = plait.matrix(source, device="cuda"), Tracking(cupy), cupy.ones(source.shape[1])
+    plait.multiply(a, x, allocator=allocator).get()
+    keep_busy(cupy, cupy.cuda.Stream.null, 200)
+    y = plait.multiply(a, x, allocator=allocator)
+    assert allocator.live
+    assert_product(y, source, x)
+    a @ x
+    assert not allocator.live
+
+
+def test_an_allocator_that_fails(cupy, gpu_target):
+    def exhausted(size):
+        raise MemoryError("the arena is full")
+
+    a, x = gpu_target.matrix(SMALL), cupy.asarray(SMALL_X)
+    with refused(MemoryError, "the arena is full"):
+        gpu_target.plan(a.T, x, allocator=exhausted)
+    with refused(TypeError, "`ptr`"):
+        gpu_target.plan(a.T, x, allocator=bytearray)
+    assert listed(gpu_target.multiply(a.T, x)) == [13, 6, 17]
+
+
+@contextmanager
+def room_for(cupy, size):
+    pool = cupy.get_default_memory_pool()
+    gc.collect()
+    pool.free_all_blocks()
+    pool.set_limit(pool.total_bytes() + size)
+    try:
+        yield
+    finally:
+        pool.set_limit(0)
+
+
+def test_running_out_is_an_error_and_the_process_goes_on(cupy, rng):
+    rows = 3_000_000
+    arrays = np.arange(rows + 1), np.zeros(rows, int), rng.random(rows)
+    a, x = plait.SparseMatrix.from_csr(*arrays, (rows, 1), device="cuda"), cupy.ones(1)
+    y = cupy.zeros(rows)
+    with cupy.cuda.Stream(), room_for(cupy, 1 << 20):  # a new stream has no free blocks of its own
+        for attempt in (
+            lambda: plait.SparseMatrix.from_csr(*arrays, (rows, 1), device="cuda"),
+            lambda: a @ x,
+            lambda: plait.plan(plait.multiply, a.T, y, backend="native"),
+            lambda: a.set_values(arrays[1]),
+        ):
+            with refused(MemoryError, "ran out of memory on cuda:0"):
+                attempt()
+        plan = plait.plan(plait.multiply, a, x, tune=False)
+    assert "native sliced: failed" in plan.explain()
+    assert listed(plan(x, out=y)) == arrays[2].tolist()
+
+
+def test_plans_leave_nothing_behind(cupy, gpu_target, source):
+    a, x, pool = gpu_target.matrix(source), cupy.ones(source.shape[0]), cupy.get_default_memory_pool()
+    gc.collect()
+    before = pool.used_bytes()
+    for _ in range(20):
+        gpu_target.plan(a.T, x, tune=False)(x)
+    assert pool.used_bytes() <= before

@@ -1,0 +1,43 @@
+"""Every kernel compiles for the oldest and the newest GPU that the installed NVRTC serves. No GPU is needed."""
+
+import re
+
+import numpy as np
+import pytest
+
+from plait._sparse.backends.native.csr import ITEMS
+from plait._sparse.backends.native.sliced import UNROLL
+from plait._sparse.kernels import SOURCES, kernel
+
+pytest.importorskip("cuda.bindings", reason="`make kernels` installs NVRTC and runs these")
+
+from plait._runtime import compiler
+
+I32, I64, U8, F32, F64, C64, C128 = map(np.dtype, ["i4", "i8", "u1", "f4", "f8", "c8", "c16"])
+VALUES = [F32, F64, C64, C128]
+PRODUCTS = [*((each,) * 3 for each in VALUES), (F64, C128, C128), (C64, F64, C128), (F32, np.dtype(bool), C64)]
+
+INSTANCES = [
+    *(kernel("csr_tiles", index, *types, ITEMS) for index in (I32, I64) for types in PRODUCTS),
+    *(kernel("csr_scatter", index, *types) for index in (I32, I64) for types in PRODUCTS),
+    *(kernel("sliced", stored, *types, UNROLL) for types in PRODUCTS for stored in (U8, types[0])),
+    *(kernel("add_vector", x, y) for _, x, y in PRODUCTS),
+    *(kernel("pack_values", stored, value) for value in VALUES for stored in (U8, value)),
+    *(kernel("sum_duplicates", index, value) for index in (I32, I64) for value in VALUES),
+    *(kernel(name, value) for name in ("scale_vector", "find_missing") for value in VALUES),
+    *(kernel(name) for name in ("choose_rows", "measure_slices", "pack_columns")),
+]
+
+
+def test_no_kernel_is_left_out():
+    sources = [path.read_text() for path in INSTANCES[0].source.parent.glob("*.cu")]
+    defined = {name for source in sources for name in re.findall(r"__global__ void \S+\s+(\w+)\(", source)}
+    assert defined == set(SOURCES) == {instance.function for instance in INSTANCES}
+
+
+@pytest.mark.parametrize("which", [0, -1], ids=["oldest", "newest"])
+@pytest.mark.parametrize("instance", INSTANCES, ids=lambda instance: instance.instance)
+def test_compiles(instance, which):
+    name, cubin = compiler.compile_kernel(instance, compiler.architectures()[which])
+    assert cubin.startswith(b"\x7fELF")
+    assert name in cubin

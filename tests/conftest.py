@@ -16,6 +16,13 @@ settings.register_profile(
 settings.load_profile("plait")
 
 
+def pytest_configure():
+    if os.environ.get("PLAIT_TEST_WITHOUT_POOL") and not why_no_gpu():  # for tools/sanitize.sh
+        import cupy
+
+        cupy.cuda.set_allocator(None)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
         if os.environ.get("PLAIT_REQUIRE_GPU") == "1":

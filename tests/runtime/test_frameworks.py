@@ -171,6 +171,36 @@ def test_pytorch_captures_a_plan(gpu_target):
         assert y.tolist() == [7, 6, 19]
 
 
+def test_a_repeated_call_looks_at_its_tensors_again(target):
+    torch, a = torch_for(target), target.matrix(SMALL)
+    x, y = (
+        torch.tensor(SMALL_X + 0j, device=target.device),
+        torch.zeros(3, dtype=torch.complex128, device=target.device),
+    )
+    plan = target.plan(a, x)
+    for call in (lambda x: a @ x, lambda x: plan(x, out=y)):
+        for _ in range(2):
+            assert listed(call(x)) == [7, 6, 19]
+        assert listed(call((1j * x).conj())) == [-7j, -6j, -19j]
+        assert listed(call(x.repeat_interleave(2)[::2])) == [7, 6, 19]
+        with refused(ValueError, "requires a gradient"):
+            call(x.clone().requires_grad_())
+        with refused(ValueError, "shape"):
+            call(x[:2])
+    version = y._version
+    x.set_(2 * x)
+    assert listed(plan(x, out=y)) == [14, 12, 38]
+    assert y._version > version
+
+
+@pytest.mark.gpu
+def test_a_stride_of_more_than_32_bits(cupy):
+    x = cupy.zeros(2**28 + 1)[:: 2**28]
+    x[1] = 2
+    assert listed(plait.multiply(plait.matrix([[1, 3], [0, 5]], device="cuda"), x, out=x[::-1])) == [6, 10]
+    assert listed(plait.matrix([[1, 3]], device="cuda") @ x) == [28]
+
+
 @pytest.mark.gpu
 def test_strided_operands_are_not_copied(cupy):
     """A capture refuses any copy. Two columns of one array interleave, but do not overlap."""

@@ -18,7 +18,7 @@ def kernels_in_use(a):
 
 @pytest.fixture
 def problem(cupy, rng):
-    a = poisson7(cupy, 0.1)
+    a = poisson7(cupy, 0.2)
     return a, cupy.asarray(random_values(rng, a.shape[1]))
 
 

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from plait._sparse.backends.native.csr import ITEMS
-from plait._sparse.backends.native.sliced import UNROLL
+from plait._sparse.backends.native.csr import items_a_thread
+from plait._sparse.backends.native.sliced import UNROLLS
 from plait._sparse.kernels import SOURCES, kernel
 
 pytest.importorskip("cuda.bindings", reason="`make kernels` installs NVRTC and runs these")
@@ -18,9 +18,10 @@ VALUES = [F32, F64, C64, C128]
 PRODUCTS = [*((each,) * 3 for each in VALUES), (F64, C128, C128), (C64, F64, C128), (F32, np.dtype(bool), C64)]
 
 INSTANCES = [
-    *(kernel("csr_tiles", index, *types, ITEMS) for index in (I32, I64) for types in PRODUCTS),
+    *(kernel("csr_tiles", index, *types, items_a_thread(types[2])) for index in (I32, I64) for types in PRODUCTS),
     *(kernel("csr_scatter", index, *types) for index in (I32, I64) for types in PRODUCTS),
-    *(kernel("sliced", stored, *types, UNROLL) for types in PRODUCTS for stored in (U8, types[0])),
+    *(kernel("sliced", stored, *types, UNROLLS[0]) for types in PRODUCTS for stored in (U8, types[0])),
+    *(kernel("sliced", value, value, value, value, UNROLLS[1]) for value in (F32, F64, C64)),
     *(kernel("add_vector", x, y) for _, x, y in PRODUCTS),
     *(kernel("pack_values", stored, value) for value in VALUES for stored in (U8, value)),
     *(kernel("sum_duplicates", index, value) for index in (I32, I64) for value in VALUES),
@@ -31,7 +32,7 @@ INSTANCES = [
 
 def test_no_kernel_is_left_out():
     sources = [path.read_text() for path in INSTANCES[0].source.parent.glob("*.cu")]
-    defined = {name for source in sources for name in re.findall(r"__global__ void \S+\s+(\w+)\(", source)}
+    defined = {name for source in sources for name in re.findall(r"__global__ void [^;{]*?\)\s(\w+)\(", source)}
     assert defined == set(SOURCES) == {instance.function for instance in INSTANCES}
 
 

@@ -205,7 +205,7 @@ def test_what_allocates_or_waits_is_refused_and_the_capture_goes_on(cupy, gpu_ta
 
 @pytest.mark.parametrize("mutable", [False, True])
 def test_values_that_need_another_encoding(cupy, rng, mutable):
-    a = poisson7(cupy, 0.05)
+    a = poisson7(cupy, 0.1)
     x, y, new = cupy.ones(a.shape[1]), cupy.zeros(a.shape[0]), random_values(rng, a.nnz)
     with plait.plan(plait.multiply, a, x, tune=False, mutable=mutable) as plan:
         with capturing(cupy) as graphs:

@@ -12,7 +12,7 @@ Problem = TypeVar("Problem")
 Kernel = TypeVar("Kernel")
 
 # A later candidate must win by more than the noise of a short timing.
-_CLEAR_WIN = 0.98
+_CLEAR_WIN = 0.99
 
 
 @dataclass(frozen=True)

@@ -59,11 +59,21 @@ def beside_captures() -> Iterator[None]:
         cuda.cuThreadExchangeStreamCaptureMode(previous)
 
 
-@contextmanager
-def in_context(context: Any) -> Iterator[None]:
-    """Makes a GPU the current one, for the driver and for CuPy."""
-    check(cuda.cuCtxPushCurrent(context))
-    try:
-        yield
-    finally:
-        cuda.cuCtxPopCurrent()
+class Context:
+    """A GPU's primary context, which CuPy and PyTorch use too."""
+
+    def __init__(self, device: Any, is_default: bool) -> None:
+        self._handle = check(cuda.cuDevicePrimaryCtxRetain(device))
+        self._is_default = is_default
+        self.address = int(self._handle)
+
+    @contextmanager
+    def made_current(self) -> Iterator[None]:
+        # A new thread has no context. Once CuPy has seen one there, it counts on the default GPU's to stay.
+        if self._is_default and not int(check(cuda.cuCtxGetCurrent())):
+            check(cuda.cuCtxSetCurrent(self._handle))
+        check(cuda.cuCtxPushCurrent(self._handle))
+        try:
+            yield
+        finally:
+            cuda.cuCtxPopCurrent()

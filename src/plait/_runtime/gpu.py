@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from cuda.bindings import driver as cuda
 
 from plait._errors import DeviceError, InvalidValueError, OutOfMemoryError, PlaitError
 from plait._runtime import compiler, ordering
-from plait._runtime.driver import beside_captures, check, in_context, is_capturing
+from plait._runtime.driver import Context, beside_captures, check, is_capturing
 from plait._runtime.launch import BLOCK, Arguments, KernelName
 from plait._runtime.memory import Allocator, allocate_aligned, format_bytes
 
@@ -37,6 +37,7 @@ class Gpu:
     xp: Any = cupy
     Event = ordering.Event
     is_capturing = staticmethod(is_capturing)
+    current_context = staticmethod(cupy.cuda.driver.ctxGetCurrent)
     retired = ordering.retired
     release_retired = staticmethod(ordering.release_retired)
 
@@ -55,16 +56,10 @@ class Gpu:
         self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         self.resident_threads = attribute("MULTIPROCESSOR_COUNT") * attribute("MAX_THREADS_PER_MULTIPROCESSOR")
         self.cache_bytes = attribute("L2_CACHE_SIZE")
-        self.context = check(cuda.cuDevicePrimaryCtxRetain(device))
-        self._context_address = int(self.context)
+        self._context = Context(device, is_default=index == 0)
+        self.made_current, self.context_address = self._context.made_current, self._context.address
         self._functions: dict[KernelName, Any] = {}
         self._compiling = threading.Lock()
-
-    def is_current(self) -> bool:
-        return bool(cupy.cuda.driver.ctxGetCurrent() == self._context_address)
-
-    def made_current(self) -> AbstractContextManager[None]:
-        return in_context(self.context)
 
     def current_stream(self) -> int:
         return int(cupy.cuda.get_current_stream(self.index).ptr)
@@ -76,7 +71,7 @@ class Gpu:
         Whatever allocates or waits runs in here, so this is the one place that refuses it during a capture.
         """
         with ExitStack() as stack:
-            stack.enter_context(in_context(self.context))
+            stack.enter_context(self.made_current())
             if is_capturing(stream):
                 raise InvalidValueError(
                     f"{doing} cannot be captured in a CUDA graph, because it allocates or waits. Make a plan "
@@ -129,11 +124,11 @@ class Gpu:
         usage.retire(held)
 
     def new_usage(self) -> ordering.Usage:
-        return ordering.Usage(self.context)
+        return ordering.Usage(self._context)
 
     def free_bytes(self) -> int:
         pool = cupy.get_default_memory_pool()
-        with in_context(self.context), beside_captures():
+        with self.made_current(), beside_captures():
             free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
             return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
 
@@ -141,7 +136,7 @@ class Gpu:
         check(cuda.cuStreamSynchronize(stream))
 
     def wait_for_all_streams(self) -> None:
-        with in_context(self.context):
+        with self.made_current():
             check(cuda.cuCtxSynchronize())
 
     def address(self, array: Any) -> int:
@@ -162,12 +157,14 @@ class Gpu:
 
     def launcher(self, kernel: KernelName, blocks: int, arguments: Arguments) -> Callable[[int], None]:
         """A function of the stream that queues the kernel. The driver copies `arguments` at each launch."""
-        function, launch_kernel = self._function(kernel), cuda.cuLaunchKernel
+        # CuPy's binding is a tenth faster than cuda.bindings', which builds a status object.
+        function, launch_kernel = int(self._function(kernel)), cupy.cuda.driver.launchKernel
 
         def launch(stream: int) -> None:
-            result = launch_kernel(function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, arguments.address, 0)
-            if result[0]:
-                check(result)
+            try:
+                launch_kernel(function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, arguments.address, 0)
+            except cupy.cuda.driver.CUDADriverError as error:
+                raise DeviceError(f"launching {kernel.function} on stream {stream:#x} failed: {error}") from None
 
         return launch
 
@@ -175,7 +172,7 @@ class Gpu:
         with self._compiling:
             if kernel not in self._functions:
                 name, cubin = compiler.cubin_for(kernel, self.architecture)
-                with in_context(self.context), beside_captures():
+                with self.made_current(), beside_captures():
                     module = check(cuda.cuModuleLoadData(cubin))
                     self._functions[kernel] = check(cuda.cuModuleGetFunction(module, name))
             return self._functions[kernel]

@@ -10,7 +10,7 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from plait._runtime.driver import beside_captures, check, in_context
+from plait._runtime.driver import Context, beside_captures, check
 
 _NO_TIMING = int(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 _EXTERNAL = 1  # in a capture: make a graph node that records, or waits for, the event itself at each replay
@@ -47,7 +47,7 @@ class Event:
 class Usage:
     """Which streams have work on some arrays. Its owner's lock guards it."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Context) -> None:
         self.context = context
         self.default_stream_used = False
         self.marks: dict[int, Event] = {}  # after the latest work on each other stream
@@ -127,7 +127,7 @@ class Fence:
         self._default_stream_unmarked = usage.default_stream_used
 
     def passed(self, wait: bool = False) -> bool:
-        with in_context(self._context), beside_captures():
+        with self._context.made_current(), beside_captures():
             if self._default_stream_unmarked:
                 # Touching the default stream would break a blocking stream's capture; this query says so safely.
                 if cuda.cuStreamIsCapturing(0)[0] == cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:

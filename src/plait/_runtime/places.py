@@ -77,7 +77,7 @@ class Place:
 
     def finish_reading(self, dense: Dense) -> None:
         """Call after queueing the last work on what `fetch` gave."""
-        if self.gpu and dense.device != CPU and not dense.framework.has_streams:
+        if self.gpu and dense.device != CPU and not dense.is_stream_ordered:
             self.gpu.hold_until_done(dense.source, self.stream)
 
     def bring(self, array: Array) -> Array:

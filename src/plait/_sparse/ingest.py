@@ -71,7 +71,7 @@ def _must_copy(dense: Dense, place: Place, copy: bool) -> bool:
     if dense.device != place.device:
         return False  # moving it made a copy
     # JAX frees GPU memory without regard to our streams.
-    return copy or (place.device != CPU and not dense.framework.has_streams)
+    return copy or (place.device != CPU and not dense.is_stream_ordered)
 
 
 def _described(raw: RawMatrix, shape: tuple[int, int]) -> tuple[Dense, Dense, Dense]:

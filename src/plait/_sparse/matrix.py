@@ -231,10 +231,10 @@ class SparseMatrix:
         return self * -1
 
     def __matmul__(self, x: Any) -> Any:
-        return self._products.multiply(self._view, describe(x, "x"))
+        return self._products.times(self._view, x)
 
     def __rmatmul__(self, x: Any) -> Any:
-        return self._products.multiply(self._view.transpose(), describe(x, "x"))
+        return self._products.times(self._view.transpose(), x)
 
     def __copy__(self) -> SparseMatrix:
         return matrix(self)

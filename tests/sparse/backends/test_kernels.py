@@ -87,14 +87,14 @@ def rigs(*labels):
 ROW_LENGTHS = {
     "one entry": [1],
     "slice edges": [3] * 33,
-    "runs of empty rows": [0] * 1500 + [2] + [0] * 2100 + [5, 0],
+    "runs of empty rows": [0] * 2500 + [2] + [0] * 4100 + [5, 0],
     "uneven": [*range(70)],
     "around a byte": [254] * 32 + [255] * 32 + [253, 254, 255, 256] * 60,
     "one long row among short": [1] * 200 + [600] + [1] * 200,
-    "around a tile": [895, 896, 897, 1023, 1024, 1025, 0, 2048],
+    "around a tile": [1791, 1792, 1793, 2047, 2048, 2049, 0, 511, 512, 513],
     "around the split": [4096, 4097, 0, 1, 4097, 4097],
     "huge first and last": [20_000, *[2] * 100, 9_000],
-    "more pieces than lanes": [0, 50_000, 0],
+    "more pieces than lanes": [0, 70_000, 0],
 }
 
 

@@ -11,6 +11,9 @@
 // where those do not fit the cache.
 #include "split_rows.cuh"
 
+// Each block searches before it loads, so many must be resident. On Hopper, 5 is 7% slower.
+constexpr int BLOCKS_TO_FIT = 6;
+
 template <class Index, class Value, class In, class Out, int ITEMS>
 struct Tile {
   const Vectors<In, Out>& vectors;
@@ -19,21 +22,24 @@ struct Tile {
   const Value* values;
   bool conjugate;
 
-  // Thread t gets the products of entries first + t, first + t + BLOCK, ...; zero past `count`.
+  // Thread t gets the products of entries first + t, first + t + BLOCK, ... Past `count`, which must be
+  // positive, it gets the last one again: that is cheaper than a branch.
   __device__ void multiply(int64 first, int count, Out (&products)[ITEMS]) const {
+    const Index* tile_indices = indices + first;
+    const Value* tile_values = values + first;
+    keep_in_register(tile_indices);
+    keep_in_register(tile_values);
     Index column[ITEMS];
     Value value[ITEMS];
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
-      const int at = item * BLOCK + threadIdx.x;
-      column[item] = at < count ? load_streamed(indices + first + at) : -1;
-      value[item] = at < count ? load_streamed(values + first + at) : Value{};
+      const unsigned at = smaller<int>(item * BLOCK + threadIdx.x, count - 1);
+      column[item] = load_streamed(tile_indices + at);
+      value[item] = load_streamed(tile_values + at);
     }
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) {
-      const In x = column[item] >= 0 ? vectors.x_at(column[item]) : In{};
-      products[item] = multiply_add(conjugate_if(conjugate, value[item]), x, Out{});
-    }
+    for (int item = 0; item < ITEMS; ++item)
+      products[item] = multiply_add(conjugate_if(conjugate, value[item]), vectors.x_at(column[item]), Out{});
   }
 
   // The sum of entries start .. end, by the whole block. Warp 0 gets it.
@@ -41,9 +47,10 @@ struct Tile {
     __shared__ Out warp_sums[BLOCK / WARP];
     Out sum{}, products[ITEMS];
     for (int64 first = start; first < end; first += BLOCK * ITEMS) {
-      multiply(first, int(smaller<int64>(end - first, BLOCK * ITEMS)), products);
+      const int count = int(smaller<int64>(end - first, BLOCK * ITEMS));
+      multiply(first, count, products);
 #pragma unroll
-      for (int item = 0; item < ITEMS; ++item) sum = sum + products[item];
+      for (int item = 0; item < ITEMS; ++item) sum = item * BLOCK + int(threadIdx.x) < count ? sum + products[item] : sum;
     }
     sum = group_sum(sum);
     __syncthreads();
@@ -67,10 +74,12 @@ struct Tile {
   // `rows` whole rows, whose `count` entries from `first` fit in shared memory.
   __device__ void sum_rows(Index first_row, int rows, Index first, int count) const {
     __shared__ Out staged[BLOCK * ITEMS];
-    Out products[ITEMS];
-    multiply(first, count, products);
+    if (count > 0) {
+      Out products[ITEMS];
+      multiply(first, count, products);
 #pragma unroll
-    for (int item = 0; item < ITEMS; ++item) staged[item * BLOCK + threadIdx.x] = products[item];
+      for (int item = 0; item < ITEMS; ++item) staged[item * BLOCK + threadIdx.x] = products[item];
+    }
     __syncthreads();
 
     int shift = 0;
@@ -101,7 +110,7 @@ struct Tile {
 };
 
 template <class Index, class Value, class In, class Out, int ITEMS>
-__global__ void __launch_bounds__(BLOCK)
+__global__ void __launch_bounds__(BLOCK, BLOCKS_TO_FIT)
 csr_tiles(Vectors<In, Out> vectors, const Index* indptr, const Index* indices, const Value* values, int64 rows,
           bool conjugate, int span, int longest_whole_row, Out* piece_sums, int* arrived) {
   __shared__ Index row_bounds[2], entry_bounds[2];

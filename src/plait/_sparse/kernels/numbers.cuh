@@ -86,6 +86,14 @@ __device__ To same_bits(From from) {
   return to;
 }
 
+// Stops the compiler from deriving an address anew, in 64-bit steps, for each load through it.
+template <class T>
+__device__ void keep_in_register(const T*& address) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+#endif
+}
+
 // For what nothing writes during the kernel, and is read again: x, tables.
 template <class T>
 __device__ T load_cached(const T* address) {

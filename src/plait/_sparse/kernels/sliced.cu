@@ -4,44 +4,51 @@
 // fill the memory bus. `Stored` is `Value`, or a byte that picks from `table`.
 //
 // No atomic adds of values: repeated runs agree bit for bit. Where columns are scattered at random, the time goes
-// into gathering x, and this layout gains little.
+// into gathering x, and this layout gains nothing. `words` and `stored` need one readable element past their ends.
 #include "sliced_layout.cuh"
 #include "split_rows.cuh"
 
+// Nothing here branches: a lane that has ended loads a neighbour's entry and x[0], and drops the product.
 template <int UNROLL, class Column, class Stored, class Value, class In, class Out>
 __device__ Out lane_sum(const Vectors<In, Out>& vectors, const Column* columns, const Stored* stored,
                         const Value* table, int column, int steps, int length, bool conjugate) {
+  keep_in_register(columns);
+  keep_in_register(stored);
   Out sum{};
   Cursor cursor;
-  for (int step = 0; step < steps; step += UNROLL) {
+#pragma unroll 1
+  for (int step = 0, left = length; step < steps; step += UNROLL, left -= UNROLL) {
     Column code[UNROLL];
     Stored entry[UNROLL];
     In x[UNROLL];
 #pragma unroll
     for (int ahead = 0; ahead < UNROLL; ++ahead) {
-      const bool going = step + ahead < length;
-      const int place = cursor.advance(going);
-      code[ahead] = going ? load_streamed(columns + place) : 0;
-      entry[ahead] = going ? load_streamed(stored + place) : Stored{};
+      const unsigned place = cursor.advance(ahead < left);
+      code[ahead] = load_streamed(columns + place);
+      entry[ahead] = load_streamed(stored + place);
     }
 #pragma unroll
     for (int ahead = 0; ahead < UNROLL; ++ahead) {
-      column = sizeof(Column) == 2 ? column + code[ahead] : code[ahead];
-      x[ahead] = step + ahead < length ? vectors.x_at(column) : In{};
+      column = sizeof(Column) == 2 ? int(unsigned(column) + code[ahead]) : code[ahead];
+      x[ahead] = vectors.x_at(ahead < left ? column : 0);
     }
 #pragma unroll
     for (int ahead = 0; ahead < UNROLL; ++ahead) {
       Value value;
-      if constexpr (sizeof(Stored) == 1) value = step + ahead < length ? load_cached(table + entry[ahead]) : Value{};
+      if constexpr (sizeof(Stored) == 1) value = load_cached(table + entry[ahead]);
       else value = entry[ahead];
-      sum = multiply_add(conjugate_if(conjugate, value), x[ahead], sum);
+      const Out next = multiply_add(conjugate_if(conjugate, value), x[ahead], sum);
+      sum = ahead < left ? next : sum;
     }
   }
   return sum;
 }
 
+// Left alone, the compiler takes more registers than the entries in flight need, and fewer warps fit.
+__device__ constexpr int blocks_to_fit(int bytes_in_flight) { return bytes_in_flight <= 32 ? 8 : 5; }
+
 template <class Stored, class Value, class In, class Out, int UNROLL>
-__global__ void __launch_bounds__(BLOCK)
+__global__ void __launch_bounds__(BLOCK, blocks_to_fit(UNROLL * sizeof(Out)))
 sliced(Vectors<In, Out> vectors, const Slice* slices, int slice_count, const Piece* pieces, int piece_count,
        const unsigned char* lengths, const int* words, const Stored* stored, const Value* table, bool conjugate,
        Out* piece_sums, int* arrived) {

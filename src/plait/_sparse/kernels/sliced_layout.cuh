@@ -33,12 +33,13 @@ __device__ inline int lane_length(Piece piece) { return (piece.entries - lane_in
 
 // Walks through a slice, a step at a time. All lanes must call `advance` together.
 struct Cursor {
-  int passed = 0;
+  const unsigned lanes_before = (1u << lane_index()) - 1;
+  unsigned passed = 0;
 
   // This lane's place in the slice at the next step, if it is `going`.
-  __device__ int advance(bool going) {
+  __device__ unsigned advance(bool going) {
     const unsigned lanes = __ballot_sync(ALL_LANES, going);
-    const int place = passed + __popc(lanes & ((1u << lane_index()) - 1));
+    const unsigned place = passed + __popc(lanes & lanes_before);
     passed += __popc(lanes);
     return place;
   }

@@ -7,12 +7,16 @@
 template <class In, class Out>
 struct Vectors {
   const char* x;
-  int64 x_stride;  // in bytes; may be zero or negative
+  int64 x_stride;  // in bytes; may be zero or negative, and fits 32 bits, so that an address is one instruction
   char* y;
   int64 y_stride;
   double alpha_re, alpha_im, beta_re, beta_im;
 
-  __device__ In x_at(int64 index) const { return load_cached(reinterpret_cast<const In*>(x + index * x_stride)); }
+  template <class Index>
+  __device__ In x_at(Index index) const {
+    return load_cached(reinterpret_cast<const In*>(x + int64(index) * int(x_stride)));
+  }
+
   __device__ Out* y_at(int64 index) const { return reinterpret_cast<Out*>(y + index * y_stride); }
 
   template <class T>

@@ -6,13 +6,14 @@ import math
 from typing import Any
 
 from plait._errors import PlaitError
-from plait._runtime.arrays import Dense, DType
+from plait._runtime.arrays import Dense, DType, describe
 from plait._runtime.devices import CPU
 from plait._runtime.memory import Allocator
 from plait._runtime.places import Place
-from plait._sparse.dtypes import plain_scalar
+from plait._sparse.dtypes import plain_scalar, product_dtype
 from plait._sparse.spmv.operands import PLAIN_REALS, check_shapes, result_dtype, work_device
 from plait._sparse.spmv.product import Product, prepare
+from plait._sparse.spmv.shortcut import Shortcut, shortcut_for
 from plait._sparse.view import View
 
 # A rough model of an H100; being off by a factor only moves the call at which the plan is built.
@@ -42,6 +43,26 @@ class AutomaticProducts:
 
     def __init__(self) -> None:
         self._loops: dict[tuple[Any, ...], _Loop] = {}
+        self._shortcuts: dict[tuple[Any, ...], tuple[_Loop, Shortcut]] = {}
+
+    def times(self, view: View, x: Any) -> Any:
+        """`multiply` with no options."""
+        key = view.transposed, view.conjugated, view.dtype, type(x), getattr(x, "dtype", None)
+        if known := self._shortcuts.get(key):
+            loop, shortcut = known
+            if (
+                loop.calls < loop.plan_at
+                and (result := shortcut(loop.current, x, None, view.scale, 0, None)) is not None
+            ):
+                loop.calls += 1
+                return result
+        source = describe(x, "x")
+        result = self.multiply(view, source)
+        if not known:
+            y_dtype = product_dtype(view.dtype, source.dtype)
+            if loop_found := self._loops.get(_key(view, source, y_dtype, view.storage.device, "auto", False)):
+                self._shortcuts[key] = loop_found, shortcut_for(loop_found.first, source)
+        return result
 
     def multiply(
         self,
@@ -62,7 +83,7 @@ class AutomaticProducts:
         if type(alpha) not in PLAIN_REALS or type(beta) not in PLAIN_REALS:
             alpha, beta = plain_scalar(alpha, "alpha"), plain_scalar(beta, "beta")
 
-        key = view.transposed, view.conjugated, x.dtype, y_dtype, work, backend, deterministic
+        key = _key(view, x, y_dtype, work, backend, deterministic)
         loop = None if allocator else self._loops.get(key)
         if loop is None:
             place = Place.on(work, x, y or x, stream=stream, allocator=allocator)
@@ -73,7 +94,7 @@ class AutomaticProducts:
                     loop = self._loops.setdefault(key, loop)
         loop.calls += 1
         product = loop.current
-        if work != CPU and (loop.calls > loop.plan_at or product is not loop.first):
+        if work != CPU and (loop.calls >= loop.plan_at or product is not loop.first):
             gpu = product.storage.gpu
             assert gpu
             if stream is None:
@@ -92,6 +113,7 @@ class AutomaticProducts:
                 if place.gpu.free_bytes() > _PEAK_MATRICES[view.transposed] * view.storage.nbytes:
                     try:
                         loop.current = prepare(view, place, x_dtype, y_dtype, backend, planned=True)
+                        loop.plan_at = math.inf
                     except PlaitError:
                         return loop.first
             return loop.current
@@ -104,7 +126,11 @@ class AutomaticProducts:
             loop.calls = 0
 
     def forget(self) -> None:
-        self._loops = {}
+        self._loops, self._shortcuts = {}, {}
+
+
+def _key(view: View, x: Dense, y_dtype: DType, device: int, backend: str, deterministic: bool) -> tuple[Any, ...]:
+    return view.transposed, view.conjugated, x.dtype, y_dtype, device, backend, deterministic
 
 
 def _calls_to_repay(view: View) -> float:

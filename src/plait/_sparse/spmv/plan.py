@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._planning.plan import Plan
@@ -13,6 +13,7 @@ from plait._runtime.streams import stream_handle
 from plait._sparse.dtypes import Scalar, plain_scalar
 from plait._sparse.spmv.operands import PLAIN_REALS
 from plait._sparse.spmv.product import Product
+from plait._sparse.spmv.shortcut import never, shortcut_for
 
 
 class SpmvPlan(Plan):
@@ -24,26 +25,21 @@ class SpmvPlan(Plan):
         self._y_kind = (product.rows,), product.y_dtype, (y or x).device
         self._scale = scale
         self._alpha, self._beta = self._scalar(alpha, "alpha") * scale, self._scalar(beta, "beta")
-        self._stream = stream  # the object, not its handle, which keeps the stream alive
+        self._stream = stream  # keeps it alive
+        self._stream_handle = None if stream is None else stream_handle(stream)
+        self._shortcut = shortcut_for(product, x) if (y or x).device == x.device else never
 
     def __call__(self, x: Any, /, *, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
         """alpha A x + beta out. The scalars and the stream default to the planned ones."""
-        source = describe(x, "x")
-        if (source.shape, source.dtype, source.device) != self._x_kind:
-            _refuse(source, "x", self._x_kind)
-        target = None
-        if out is not None:
-            target = describe(out, "out")
-            if (target.shape, target.dtype, target.device) != self._y_kind:
-                _refuse(target, "out", self._y_kind)
-        if stream is None:
-            stream = self._stream
+        alpha = self._alpha if alpha is None else self._scalar(alpha, "alpha") * self._scale
+        beta = self._beta if beta is None else self._scalar(beta, "beta")
+        stream = self._stream_handle if stream is None else stream_handle(stream)
+        result = self._shortcut(self._product, x, out, alpha, beta, stream)
+        if result is not None:
+            return result
+        source = _checked(x, "x", self._x_kind)
         return self._product.run(
-            source,
-            target,
-            self._alpha if alpha is None else self._scalar(alpha, "alpha") * self._scale,
-            self._beta if beta is None else self._scalar(beta, "beta"),
-            None if stream is None else stream_handle(stream),
+            source, None if out is None else _checked(out, "out", self._y_kind), alpha, beta, stream
         )
 
     def _scalar(self, value: Any, name: str) -> Scalar:
@@ -84,7 +80,10 @@ class SpmvPlan(Plan):
         return f"<plait.Plan by {self.backend}: {self._product.title}>"
 
 
-def _refuse(found: Dense, name: str, planned: tuple[Any, ...]) -> NoReturn:
+def _checked(array: Any, name: str, planned: tuple[Any, ...]) -> Dense:
+    found = describe(array, name)
+    if (found.shape, found.dtype, found.device) == planned:
+        return found
     shape, dtype, device = planned
     error = InvalidTypeError if (found.shape, found.device) == (shape, device) else InvalidValueError
     raise error(

@@ -16,6 +16,7 @@ from plait._sparse.pattern import Pattern
 from plait._sparse.storage import Commit
 
 Run: TypeAlias = Callable[[int, int, int, int, Scalar, Scalar, int], None]
+LONGEST_X_STRIDE = 2**31
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,5 +76,6 @@ class GpuKernel(Kernel):
     exclusive = False  # whether it writes to its own memory, so that its runs must not overlap
 
     # run(x, x_stride, y, y_stride, alpha, beta, stream) queues the product. x and y are aligned addresses, with
-    # strides in bytes, and do not overlap. One thread calls at a time, with the GPU current, never for an empty y.
+    # strides in bytes (x's below LONGEST_X_STRIDE), and do not overlap.
+    # One thread calls at a time, with the GPU current, never for an empty y.
     run: Run

@@ -13,14 +13,14 @@ import numpy as np
 from plait._errors import InvalidValueError, OutOfMemoryError
 from plait._planning.choice import choose
 from plait._planning.timing import quick_seconds
-from plait._runtime.arrays import Array, Dense, DType
+from plait._runtime.arrays import Array, Dense, DType, StreamFramework
 from plait._runtime.devices import CPU
 from plait._runtime.launch import C_TYPES
 from plait._runtime.places import Place
 from plait._sparse.backends import SPMV_BACKENDS
 from plait._sparse.dtypes import Scalar
 from plait._sparse.spmv.operands import overlap
-from plait._sparse.spmv.problem import GpuKernel, HostKernel, Problem
+from plait._sparse.spmv.problem import LONGEST_X_STRIDE, GpuKernel, HostKernel, Problem
 from plait._sparse.storage import Commit, Storage
 from plait._sparse.view import View
 
@@ -164,67 +164,69 @@ class GpuProduct(Product):
 
     def run(self, x: Dense, y: Dense | None, alpha: Scalar, beta: Scalar, stream: int | None) -> Any:
         gpu = self._gpu
-        if not gpu.is_current():
+        if gpu.current_context() != gpu.context_address:
             with gpu.made_current():
                 return self.run(x, y, alpha, beta, stream)
         if gpu.retired:
             gpu.release_retired()
         if stream is None:
             stream = (y if y and x.device == CPU else x).framework.current_stream(gpu)
-        x_is_ready = (x.address or not x.shape[0]) and x.dtype == self.x_dtype
+        x_is_ready = (x.address or not x.shape[0]) and x.dtype == self.x_dtype and abs(x.stride) < LONGEST_X_STRIDE
         if y:
             y.framework.prepare_to_write(y)
             if x_is_ready and (y.address or not self.rows) and not overlap(x, y):
-                self._queue(x.address, x.stride, y.address, y.stride, alpha, beta, stream)
+                self.queue(x.address, x.stride, y.address, y.stride, alpha, beta, stream)
                 return y.source
         elif beta:
             raise _missing_out(beta)
-        elif x_is_ready and x.address and not gpu.is_capturing(stream):
-            result, address = self._new_result(x, stream)
-            self._queue(x.address, x.stride, address, self.y_dtype.itemsize, alpha, 0.0, stream)
+        elif x_is_ready and isinstance(x.framework, StreamFramework) and x.address and not gpu.is_capturing(stream):
+            result, address = self._new_result(x.framework, stream)
+            self.queue(x.address, x.stride, address, self.y_dtype.itemsize, alpha, 0.0, stream)
             return result
         return self._run_on_copies(x, y, alpha, beta, Place(gpu, stream, self._allocator))
 
-    def _new_result(self, x: Dense, stream: int) -> tuple[Any, int]:
+    def _new_result(self, framework: StreamFramework, stream: int) -> tuple[Any, int]:
         try:
-            return x.framework.empty(self._gpu, self.rows, self.y_dtype, stream)
+            return framework.empty(self._gpu, self.rows, self.y_dtype, stream)
         except MemoryError as error:
             raise self._gpu.out_of_memory("making the result of a product", error) from None
 
     def _run_on_copies(self, x: Dense, y: Dense | None, alpha: Scalar, beta: Scalar, place: Place) -> Any:
-        doing = "a product without out=, or on operands that overlap or must be copied,"
-        with place.working(doing) as xp:
-            source = place.fetch(x).astype(self.x_dtype, copy=False)
-            result = None
-            if y:
-                target = place.fetch(y).copy() if beta else xp.empty(self.rows, self.y_dtype)
-            elif x.device == CPU:
-                target = xp.empty(self.rows, self.y_dtype)
-            elif x.framework.has_streams:
-                result, address = self._new_result(x, place.stream)
-            else:
-                with xp.cuda.using_allocator(xp.get_default_memory_pool().malloc):  # a result is no workspace
+        with place.working("a product without out=, or on operands that overlap or must be copied,") as xp:
+            source = xp.ascontiguousarray(place.fetch(x).astype(self.x_dtype, copy=False))
+
+            def multiply_into(address: int) -> None:
+                self.queue(source.data.ptr, source.itemsize, address, self.y_dtype.itemsize, alpha, beta, place.stream)
+                place.finish_reading(x)
+
+            if not y and x.device != CPU:  # a result is no workspace, so it does not come from the allocator
+                if isinstance(x.framework, StreamFramework):
+                    result, address = self._new_result(x.framework, place.stream)
+                    multiply_into(address)
+                    return result
+                with xp.cuda.using_allocator(xp.get_default_memory_pool().malloc):
                     target = xp.empty(self.rows, self.y_dtype)
-            if result is None:
-                address = target.data.ptr
-            self._queue(source.data.ptr, source.strides[0], address, self.y_dtype.itemsize, alpha, beta, place.stream)
-            place.finish_reading(x)
+            else:
+                target = place.fetch(y).copy() if y and beta else xp.empty(self.rows, self.y_dtype)
+            multiply_into(target.data.ptr)
+            values = target.get() if (y or x).device == CPU else target
+            if not y:
+                return x.framework.adopt(values, x)
+            y.framework.write(y, values)
+            return y.source
 
-            if y:
-                y.framework.write(y, target.get() if y.device == CPU else target)
-                return y.source
-            if result is None:
-                return x.framework.adopt(target.get() if x.device == CPU else target, x)
-            return result
-
-    def _queue(self, x: int, x_stride: int, y: int, y_stride: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
-        with self._lock:
+    def queue(self, x: int, x_stride: int, y: int, y_stride: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
+        """`GpuKernel.run`, in order with all other uses of the matrix and the kernel."""
+        self._lock.acquire()  # quicker than `with`
+        try:
             kernel, usage, turn = self.kernel, self._usage, self._turn
             if not kernel:
                 raise _closed()
             if not self.rows:
                 return
-            capturing = stream != 0 and self._gpu.is_capturing(stream)
+            if not stream and not turn and usage.default_stream_used:  # the stream itself keeps the order
+                return kernel.run(x, x_stride, y, y_stride, alpha, beta, 0)
+            capturing = self._gpu.is_capturing(stream)
             if capturing:
                 self._note_capture()
             else:
@@ -234,8 +236,10 @@ class GpuProduct(Product):
             kernel.run(x, x_stride, y, y_stride, alpha, beta, stream)
             if turn:
                 turn.record(stream, capturing)
-            if stream and not capturing:
+            if not capturing:
                 usage.leave(stream)
+        finally:
+            self._lock.release()
 
     def _note_capture(self) -> None:
         if not self.captured:

@@ -15,7 +15,7 @@ from plait._sparse.backends.cusparse.rules import Algorithm
 from plait._sparse.dtypes import Scalar, real_dtype
 from plait._sparse.pattern import expand
 from plait._sparse.spmv.oriented import OrientedCsr
-from plait._sparse.spmv.problem import GpuKernel, Problem, Run
+from plait._sparse.spmv.problem import GpuKernel, Problem
 from plait._sparse.spmv.vector_kernels import bind_add
 from plait._sparse.storage import Commit
 
@@ -38,7 +38,7 @@ class Spmv(GpuKernel):
         self._shape, self._allocator = problem.shape, place.allocator
         self._x_dtype, self._dtype = problem.x_dtype, problem.y_dtype
         self._scalars = np.array([1, 0], self._dtype)
-        self._staging: tuple[Array, Array, Run, Run] | None = None
+        self._own_x: Array = None
         self.description = f"cuSPARSE {library.version}, {algorithm.format.upper()}, {algorithm.constant}"
         cleanup = ExitStack()
         weakref.finalize(self, cleanup.close).atexit = False
@@ -70,8 +70,12 @@ class Spmv(GpuKernel):
             self.workspace_bytes += self._buffer.nbytes
             self._call = (*call, self._buffer.data.ptr)
             self._move_to(place.stream)
+            self._own_y = y
+            self.workspace_bytes += y.nbytes
+            self._copy_in = bind_add(gpu, self._x_dtype, self._dtype, len(x))
+            self._add_out = bind_add(gpu, self._dtype, self._dtype, len(y))
             if not problem.packed_operands or self._x_dtype != self._dtype:
-                self._keep_staging(x, y)
+                self._keep_x(x)
             place.wait()
 
     def _describe_matrix(self, api: Any, place: Place, format: str) -> int:
@@ -95,31 +99,24 @@ class Spmv(GpuKernel):
         elif self._library.can_preprocess:
             api.sp_mv_preprocess(*self._call)
 
-    def _keep_staging(self, x: Array, y: Array) -> tuple[Array, Array, Run, Run]:
-        copy_in = bind_add(self._gpu, self._x_dtype, self._dtype, len(x))
-        self._staging = x, y, copy_in, bind_add(self._gpu, self._dtype, self._dtype, len(y))
-        self.workspace_bytes += x.nbytes + y.nbytes
-        return self._staging
-
-    def _new_staging(self, stream: int) -> tuple[Array, Array, Run, Run]:
-        with self._gpu.working(stream, "a cuSPARSE product on strided or offset vectors", self._allocator):
-            y, x = (self._gpu.xp.empty(length, self._dtype) for length in self._shape)
-        return self._keep_staging(x, y)
+    def _keep_x(self, x: Array) -> None:
+        self._own_x = x
+        self.workspace_bytes += x.nbytes
 
     def run(self, x: int, x_stride: int, y: int, y_stride: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
         size = self._dtype.itemsize
-        x_fits = x_stride == size and not x % _ALIGNMENT and self._x_dtype == self._dtype
-        y_fits = y_stride == size and not y % _ALIGNMENT
-        if x_fits and y_fits:
-            return self._multiply(x, y, alpha, beta, stream)
-        own_x, own_y, copy_in, add_out = self._staging or self._new_staging(stream)
-        if not x_fits:
-            copy_in(x, x_stride, own_x.data.ptr, size, 1.0, 0.0, stream)
-            x = own_x.data.ptr
-        if y_fits:
-            return self._multiply(x, y, alpha, beta, stream)
-        self._multiply(x, own_y.data.ptr, 1.0, 0.0, stream)
-        add_out(own_y.data.ptr, size, y, y_stride, alpha, beta, stream)
+        if x_stride != size or x % _ALIGNMENT or self._x_dtype != self._dtype:
+            if self._own_x is None:
+                with self._gpu.working(stream, "a cuSPARSE product on a strided or offset x", self._allocator):
+                    self._keep_x(self._gpu.xp.empty(self._shape[1], self._dtype))
+            self._copy_in(x, x_stride, self._own_x.data.ptr, size, 1.0, 0.0, stream)
+            x = self._own_x.data.ptr
+        # With alpha = 0 cuSPARSE skips the product, and so loses a NaN that NumPy would keep.
+        if y_stride == size and not y % _ALIGNMENT and alpha:
+            self._multiply(x, y, alpha, beta, stream)
+        else:
+            self._multiply(x, self._own_y.data.ptr, 1.0, 0.0, stream)
+            self._add_out(self._own_y.data.ptr, size, y, y_stride, alpha, beta, stream)
 
     def _multiply(self, x: int, y: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
         api = self._library.api

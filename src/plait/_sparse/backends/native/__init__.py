@@ -30,7 +30,7 @@ def spmv_candidates(problem: Problem) -> Iterator[Candidate[Kernel] | Declined]:
     if problem.transposed and not problem.planned and not problem.deterministic:
         yield Candidate("scatter", lambda: CsrScatter(gpu, problem))
     # Compression saves memory traffic, of which there is none while the matrix stays in the cache.
-    elif problem.pattern.nbytes + problem.values.nbytes > gpu.cache_bytes // 4:
+    elif problem.pattern.nbytes + problem.values.nbytes > gpu.cache_bytes // 2:
         yield from (sliced, tiles)
     else:
         yield from (tiles, sliced)

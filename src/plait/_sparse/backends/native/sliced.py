@@ -22,7 +22,9 @@ from plait._sparse.storage import Commit
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
-UNROLL = 4
+# Steps whose loads are in flight together. On Hopper the longer gains up to 8% on long rows, and loses 25% on short.
+UNROLLS = 4, 8
+_LONG_ROW = 12
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Sliced(GpuKernel):
         self._gpu, place = gpu, problem.place
         self._x_dtype, self._y_dtype, self._conjugated = problem.x_dtype, problem.y_dtype, problem.conjugated
         pattern, self._order = problem.orientation
+        self._has_long_rows = pattern.nnz >= _LONG_ROW * pattern.shape[0]
         with place.working("building the sliced layout"):
             self._layout = layout = SlicedLayout(gpu, place.stream, pattern)
             self.exclusive = layout.splits_rows
@@ -65,9 +68,10 @@ class Sliced(GpuKernel):
 
     def _new_encoding(self, values: Array, has_table: bool) -> _Encoding:
         xp, layout, scratch = self._gpu.xp, self._layout, self._scratch
-        stored = xp.empty(len(values), np.uint8 if has_table else values.dtype)
+        stored = xp.zeros(len(values) + 1, np.uint8 if has_table else values.dtype)
         table = xp.empty(TABLE_SIZE, values.dtype) if has_table else None
-        name = kernel("sliced", stored.dtype, values.dtype, self._x_dtype, self._y_dtype, UNROLL)
+        deep = self._has_long_rows and not has_table and self._y_dtype.itemsize <= 8
+        name = kernel("sliced", stored.dtype, values.dtype, self._x_dtype, self._y_dtype, UNROLLS[deep])
         shape = layout.slices, layout.slice_count, layout.pieces, layout.piece_count, layout.lengths
         entries = layout.words, stored, table, self._conjugated
         run = bind(self._gpu, name, layout.blocks, *shape, *entries, scratch.sums, scratch.counters)
@@ -97,5 +101,5 @@ class Sliced(GpuKernel):
         values = f"values from a table of {table_size}" if table_size else "values stored in full"
         self.description = (
             f"{layout.slice_count - layout.piece_count} slices of 32 rows and {layout.piece_count} pieces of long "
-            f"rows, {layout.words.nbytes / nnz:.1f} bytes a column, {values}"
+            f"rows, {layout.words[:-1].nbytes / nnz:.1f} bytes a column, {values}"
         )

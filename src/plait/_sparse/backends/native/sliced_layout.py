@@ -13,8 +13,7 @@ from plait._sparse.pattern import Pattern
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
-_FEWEST_STEPS, _MOST_STEPS = 8, 254  # in a slice; a row's length is stored in a byte
-_MOST_PIECE_STEPS = 128
+_FEWEST_STEPS, _MOST_STEPS = 32, 254  # in a slice; a row's length is stored in a byte
 
 
 class SlicedLayout:
@@ -24,7 +23,7 @@ class SlicedLayout:
         self.indptr = pattern.indptr
         # No warp may get more than its share of all steps, or the GPU would idle while it finishes.
         most_steps = min(max(pattern.nnz // gpu.resident_threads, _FEWEST_STEPS), _MOST_STEPS)
-        self.piece_entries = WARP * min(max(most_steps // 2, 2 * _FEWEST_STEPS), _MOST_PIECE_STEPS)
+        self.piece_entries = WARP * (most_steps // 2)
         self.splits_rows = pattern.longest_row > self.piece_entries
 
         self.lengths = xp.empty(blocks_for(rows, WARP) * WARP, np.uint8)
@@ -43,7 +42,7 @@ class SlicedLayout:
             gpu, kernel("measure_slices"), self.blocks, stream, self.struct, pattern.indices, piece_ends, rows, *counts
         )
         entry_ends, word_ends = (xp.cumsum(count, dtype=np.int32) for count in counts)
-        self.words = xp.empty(int(word_ends[-1]), np.int32)
+        self.words = xp.zeros(int(word_ends[-1]) + 1, np.int32)
         packing = pattern.indices, entry_ends, word_ends, self.words
         launch(gpu, kernel("pack_columns"), self.blocks, stream, self.struct, *packing)
 

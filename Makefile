@@ -1,0 +1,56 @@
+# Each target makes the environment that it needs, so Python 3.11+ and make are all that must be there.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The GPU extra that fits the driver: cu13, cu12, or none.
+EXTRA := $(shell $(PYTHON) tools/gpu_extra.py)
+comma := ,
+EXTRAS := plot$(if $(EXTRA),$(comma)$(EXTRA))
+RUNS := $(VENV)/installed-run-$(EXTRA)
+DEVELOPS := $(VENV)/installed-dev-$(EXTRA)
+
+.PHONY: demo test lint kernels installs benchmarks sanitize clean
+
+demo: $(RUNS)
+	$(BIN)/plait bench
+
+test: $(DEVELOPS)
+	$(BIN)/pytest -q
+
+lint: $(DEVELOPS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Compiles every kernel with the oldest NVRTC that plait supports, and the newest of CUDA 12 and of 13.
+kernels:
+	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-12.2 'cuda-bindings==12.*' 'nvidia-cuda-nvrtc-cu12==12.2.*'
+	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-12 'cuda-bindings==12.*' 'nvidia-cuda-nvrtc-cu12'
+	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-13 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'
+
+installs: $(DEVELOPS)
+	tools/check_installs.sh $(BIN)/python
+
+benchmarks: $(DEVELOPS)
+	$(BIN)/python benchmarks/import_time.py
+	$(BIN)/python benchmarks/spmv_large.py
+	$(BIN)/python benchmarks/spmv_real.py
+
+sanitize: $(DEVELOPS)
+	tools/sanitize.sh $(BIN)/python
+
+clean:
+	rm -rf .venv .venv-nvrtc-*
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(RUNS): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS)]'
+	touch $@
+
+$(DEVELOPS): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$(EXTRAS),dev]'
+	touch $@

@@ -1,0 +1,42 @@
+"""Dense arrays of NumPy, CuPy, PyTorch and JAX, read where they lie. No framework is imported for this."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from plait._errors import InvalidTypeError, InvalidValueError
+from plait._runtime.arrays.base import Array, Dense, DType, Framework, StreamFramework
+from plait._runtime.arrays.cupy_arrays import CuPy
+from plait._runtime.arrays.jax_arrays import Jax
+from plait._runtime.arrays.torch_arrays import PyTorch, refuse_gradient
+
+__all__ = ["Array", "DType", "Dense", "StreamFramework", "describe", "framework_of", "refuse_gradient"]
+
+NUMPY = Framework()
+_frameworks: dict[type, Framework] = {np.ndarray: NUMPY}
+_FOREIGN = (("cupy", "ndarray", CuPy), ("torch", "Tensor", PyTorch), ("jax", "Array", Jax))
+
+
+def describe(array: Any, role: str) -> Dense:
+    """`role` names the array in errors."""
+    framework = _frameworks.get(type(array)) or framework_of(array)
+    if framework:
+        return framework.describe(array)
+    if isinstance(array, list | tuple | range) and role != "out":
+        try:
+            return NUMPY.describe(np.asarray(array))
+        except ValueError as error:
+            raise InvalidValueError(f"{role} is not an array of numbers: {error}") from None
+    raise InvalidTypeError(f"{role} is a {type(array).__name__}; pass an array of NumPy, CuPy, PyTorch or JAX")
+
+
+def framework_of(array: Any) -> Framework | None:
+    kind = type(array)
+    if kind not in _frameworks:
+        if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
+            _frameworks[kind] = NUMPY
+        for name, base, framework in _FOREIGN:
+            if (module := sys.modules.get(name)) and isinstance(array, getattr(module, base)):
+                _frameworks[kind] = framework(module)
+    return _frameworks.get(kind)

@@ -1,0 +1,107 @@
+"""What plait needs of an array library, and how NumPy gives it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from plait._errors import InvalidValueError
+from plait._runtime.devices import CPU
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+Array: TypeAlias = Any  # NumPy's or CuPy's
+DType: TypeAlias = np.dtype[Any]
+
+
+class Dense:
+    """What plait knows of a user's array. `address` is 0 unless a kernel can use the memory as it is."""
+
+    __slots__ = ("address", "device", "dtype", "framework", "shape", "source", "stride")
+
+    def __init__(
+        self,
+        framework: Framework,
+        source: Any,
+        shape: tuple[int, ...],
+        dtype: DType,
+        device: int,
+        address: int = 0,
+        stride: int = 0,
+    ) -> None:
+        self.framework = framework
+        self.source = source
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+        self.address = address
+        self.stride = stride  # of a vector, in bytes
+
+    @property
+    def is_stream_ordered(self) -> bool:
+        """Whether its framework keeps its memory until the work queued on the current stream is done."""
+        return self.device != CPU and isinstance(self.framework, StreamFramework)
+
+
+class Framework:
+    """NumPy, and the base of the others. Call all but `describe` and `current_stream` on the GPU that works."""
+
+    def describe(self, array: Any) -> Dense:
+        if not array.dtype.isnative:
+            return Dense(self, array, array.shape, array.dtype.newbyteorder("="), CPU)
+        return Dense(self, array, array.shape, array.dtype, CPU)
+
+    def current_stream(self, gpu: Gpu) -> int:
+        return gpu.current_stream()
+
+    def read(self, dense: Dense) -> Array:
+        """The array as NumPy's or CuPy's, sharing its memory wherever that can be."""
+        return np.asarray(dense.source, dense.dtype)
+
+    def prepare_to_write(self, dense: Dense) -> None:
+        if not dense.source.flags.writeable:
+            raise InvalidValueError("out is read-only; pass an array that can be written, or leave out= away")
+        refuse_repeats(dense.shape, dense.source.strides)
+
+    def write(self, dense: Dense, values: Array) -> None:
+        """Copies in `values`, which are on the same device."""
+        dense.source[...] = values
+
+    def adopt(self, values: Array, like: Dense) -> Any:
+        """`values`, which are on the device of `like`, as an array of this framework."""
+        return values
+
+
+class StreamFramework(Framework, ABC):
+    """One that frees GPU memory in the order of a stream that plait can use.
+
+    The functions that it gives run on every call, so all that can be is worked out beforehand.
+    """
+
+    @abstractmethod
+    def stream_reader(self, gpu: Gpu) -> Callable[[], int]:
+        """Gives the current stream."""
+
+    @abstractmethod
+    def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
+        """Gives the address of a contiguous, aligned vector of just this kind, and 0 for anything else."""
+
+    @abstractmethod
+    def vector_maker(self, gpu: Gpu, length: int, dtype: DType) -> Callable[[], tuple[Any, int]]:
+        """Gives a new vector for work on the current stream, and its address."""
+
+    @abstractmethod
+    def empty(self, gpu: Gpu, length: int, dtype: DType, stream: int) -> tuple[Any, int]:
+        """A new vector for work on `stream`, and its address."""
+
+    def current_stream(self, gpu: Gpu) -> int:
+        return self.stream_reader(gpu)()
+
+
+def refuse_repeats(shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    if any(extent > 1 and not stride for extent, stride in zip(shape, strides, strict=True)):
+        raise InvalidValueError("out is broadcast, so its elements share memory; pass an array of its own")

@@ -1,0 +1,74 @@
+"""CuPy's arrays."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait._runtime.arrays.base import Array, Dense, DType, StreamFramework, refuse_repeats
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+
+class CuPy(StreamFramework):
+    def __init__(self, cupy: Any) -> None:
+        self._ndarray, self._get_current_stream = cupy.ndarray, cupy.cuda.get_current_stream
+
+    def describe(self, array: Any) -> Dense:
+        shape, dtype, memory = array.shape, array.dtype, array.data
+        address, stride = memory.ptr, array.strides[0] if shape else 0
+        if (address | stride) % (dtype.itemsize or 1):
+            address = 0
+        return Dense(self, array, shape, dtype, memory.device_id, address, stride)
+
+    def read(self, dense: Dense) -> Array:
+        if dense.address or len(dense.shape) != 1 or not dense.shape[0]:
+            return dense.source
+        return self._bytes(dense.source).copy().view(dense.dtype)[:, 0]
+
+    def prepare_to_write(self, dense: Dense) -> None:
+        if not dense.stride:
+            refuse_repeats(dense.shape, (0,))
+
+    def write(self, dense: Dense, values: Array) -> None:
+        self._bytes(dense.source)[...] = self._bytes(values)
+
+    def _bytes(self, vector: Any) -> Array:
+        # Even CuPy's own kernels fault on a misaligned element.
+        return self._ndarray((len(vector), vector.itemsize), np.uint8, vector.data, (vector.strides[0], 1))
+
+    def stream_reader(self, gpu: Gpu) -> Callable[[], int]:
+        get_current_stream, device = self._get_current_stream, gpu.index
+        return lambda: get_current_stream(device).ptr
+
+    def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
+        ndarray, shape, size, strides, device = self._ndarray, (length,), dtype.itemsize, (dtype.itemsize,), gpu.index
+        # A CuPy array never changes its memory or its dtype, so the one seen last needs no second look.
+        last: tuple[Callable[[], Any], int] = (lambda: None, 0)
+
+        def address_of(array: Any) -> int:
+            nonlocal last
+            seen, address = last
+            if seen() is array is not None:
+                return address
+            if type(array) is ndarray and array.shape == shape and array.dtype is dtype and array.strides == strides:
+                memory = array.data
+                if memory.device_id == device and not (address := memory.ptr) % size:
+                    last = weakref.ref(array), address
+                    return address
+            return 0
+
+        return address_of
+
+    def vector_maker(self, gpu: Gpu, length: int, dtype: DType) -> Callable[[], tuple[Any, int]]:
+        ndarray, shape = self._ndarray, (length,)
+        return lambda: (vector := ndarray(shape, dtype), vector.data.ptr)
+
+    def empty(self, gpu: Gpu, length: int, dtype: DType, stream: int) -> tuple[Any, int]:
+        with nullcontext() if stream == gpu.current_stream() else gpu.cupy_stream(stream):
+            return self.vector_maker(gpu, length, dtype)()

@@ -1,0 +1,123 @@
+"""PyTorch's dense tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait._errors import InvalidTypeError, InvalidValueError
+from plait._runtime.arrays.base import Array, Dense, DType, StreamFramework, refuse_repeats
+from plait._runtime.devices import CPU, open_gpu
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+
+class PyTorch(StreamFramework):
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        # Without this, a backward pass that saved `out` would use its new values without a word.
+        self._note_write = torch.autograd.graph.increment_version
+        names = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+        self._to_numpy = {getattr(torch, name): np.dtype(name) for name in names.split()}
+        self._from_numpy = {dtype: own for own, dtype in self._to_numpy.items()}
+
+    def describe(self, array: Any) -> Dense:
+        dtype = self._to_numpy.get(array.dtype)
+        if dtype is None or array.layout is not self._torch.strided:
+            raise InvalidTypeError(
+                f"a dense tensor of a type that NumPy has was expected, but this is {array.layout}, {array.dtype}; "
+                "convert it with .to_dense() or .float()"
+            )
+        refuse_gradient(array)
+        shape = tuple(array.shape)
+        if not array.is_cuda:
+            if not array.is_cpu:
+                raise InvalidValueError(f"the tensor is on {array.device}; plait works on the CPU and NVIDIA GPUs")
+            return Dense(self, array, shape, dtype, CPU)
+        address = 0 if array.is_conj() or array.is_neg() else array.data_ptr()
+        stride = array.stride()[0] * dtype.itemsize if shape else 0
+        return Dense(self, array, shape, dtype, array.get_device(), address, stride)
+
+    def read(self, dense: Dense) -> Array:
+        tensor = dense.source
+        if dense.device == CPU:
+            return tensor.numpy(force=True)
+        strides = tuple(stride * dense.dtype.itemsize for stride in tensor.stride())
+        array = open_gpu(dense.device).array_at(tensor.data_ptr(), dense.shape, dense.dtype, strides, tensor)
+        return self._apply_lazy_signs(tensor, array)
+
+    def _apply_lazy_signs(self, tensor: Any, array: Array) -> Array:
+        array = array.conj() if tensor.is_conj() else array
+        return -array if tensor.is_neg() else array
+
+    def prepare_to_write(self, dense: Dense) -> None:
+        if not dense.stride:
+            refuse_repeats(dense.shape, dense.source.stride())
+        self._note_write(dense.source)
+
+    def write(self, dense: Dense, values: Array) -> None:
+        tensor = dense.source
+        if dense.device == CPU:
+            tensor.copy_(self._torch.from_numpy(values))
+        else:
+            memory = open_gpu(dense.device).array_at(
+                tensor.data_ptr(), dense.shape, dense.dtype, (dense.stride,), tensor
+            )
+            memory[...] = self._apply_lazy_signs(tensor, values)
+
+    def adopt(self, values: Array, like: Dense) -> Any:
+        return self._torch.from_numpy(values)
+
+    def stream_reader(self, gpu: Gpu) -> Callable[[], int]:
+        return partial(self._torch._C._cuda_getCurrentRawStream, gpu.index)  # the public call outlasts a launch
+
+    def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
+        tensor, strided, own_dtype = self._torch.Tensor, self._torch.strided, self._from_numpy[dtype]
+        shape, device, is_real = (length,), self._torch.device("cuda", gpu.index), dtype.kind != "c"
+        note_write = self._note_write
+
+        def address_of(array: Any) -> int:
+            if (
+                type(array) is tensor
+                and array.dtype is own_dtype
+                and array.layout is strided
+                and array.shape == shape
+                and array.device == device
+                and array.is_contiguous()
+                and not (array.requires_grad or array.is_neg())
+                and (is_real or not array.is_conj())
+            ):
+                if writing:
+                    note_write(array)
+                return array.data_ptr()
+            return 0
+
+        return address_of
+
+    def vector_maker(self, gpu: Gpu, length: int, dtype: DType) -> Callable[[], tuple[Any, int]]:
+        empty, own_dtype, device = self._torch.empty, self._from_numpy[dtype], self._torch.device("cuda", gpu.index)
+        return lambda: (vector := empty(length, dtype=own_dtype, device=device), vector.data_ptr())
+
+    def empty(self, gpu: Gpu, length: int, dtype: DType, stream: int) -> tuple[Any, int]:
+        cuda, other_stream = self._torch.cuda, None
+        if stream != self.current_stream(gpu):
+            other_stream = cuda.ExternalStream(stream, gpu.index) if stream else cuda.default_stream(gpu.index)
+        try:
+            with nullcontext() if other_stream is None else cuda.stream(other_stream):
+                return self.vector_maker(gpu, length, dtype)()
+        except cuda.OutOfMemoryError as error:
+            raise MemoryError(str(error).partition(". GPU")[0]) from None
+
+
+def refuse_gradient(tensor: Any) -> None:
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise InvalidValueError(
+            "the tensor requires a gradient, which plait does not compute; pass tensor.detach(), "
+            "or call under torch.no_grad()"
+        )

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+import scipy.io
+from typer.testing import CliRunner
+
+import plait
+from plait._bench import contenders, suite
+from plait._bench.matrices import SUITE
+from plait._cli.main import app
+from tests.helpers import random_sparse
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
+
+
+@pytest.fixture
+def file(tmp_path, rng):
+    path = tmp_path / "[bold] $a_b^.mtx"
+    scipy.io.mmwrite(path, random_sparse(rng, (40, 30), "complex128"))
+    return path
+
+
+def test_json(place, file):
+    run = bench(file, "--json", "--device", place.device)
+    assert run.exit_code == 0
+    assert "[1/1]" in run.stderr
+    results = {result["contender"]: result for result in json.loads(run.stdout)["results"]}
+    expected = ["plait scipy", "plait A @ x"]
+    expected += ["SciPy"] if place.device == "cpu" else ["plait native", "plait cusparse", "cuSPARSE CSR_ALG1", "CuPy"]
+    for name in expected:
+        result = results[name]
+        assert (result["matrix"], result["rows"], result["correct"]) == (file.name, 40, True), result
+        assert result["seconds"] > 0 and result["speedup"] > 0 and result["error"] < 1e-14
+
+
+def test_table_and_chart(file, tmp_path):
+    pytest.importorskip("matplotlib")
+    run = bench(file, "--device", "cpu", "--plot", tmp_path / "chart.png")
+    for text in (file.name, "GB/s", "speed-up", "error", "plan time", "calls to repay", "over SciPy"):
+        assert text in run.stdout
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_generated_matrices(place, monkeypatch):
+    monkeypatch.setattr(suite, "everyone", lambda on_gpu: [contenders.PLAN])
+    run = bench("--size", 0.001, "--dtype", "float32", "--json", "--device", place.device)
+    results = json.loads(run.stdout)["results"]
+    assert [(each["matrix"], each["dtype"], each["correct"]) for each in results] == [
+        (name, "float32", True) for name in SUITE
+    ]
+
+
+def test_a_wrong_result_is_a_problem(file, monkeypatch):
+    monkeypatch.setattr(plait.SparseMatrix, "__matmul__", lambda a, x: a.to_scipy() @ x * (1 + 1e-9))
+    run = bench(file, "--device", "cpu")
+    assert run.exit_code == 1
+    assert "WRONG" in run.stdout
+    assert "wrong results from plait A @ x" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.mtx"], "absent.mtx: there is no such file"),
+        ([__file__], "test_bench.py: a Matrix Market file"),
+        (["--device", "tpu"], "not a device"),
+        (["--dtype", "int8"], "not supported"),
+        (["--plot", "chart.xyz"], "must end in"),
+        (["--plot", "absent/chart.png"], "no folder"),
+    ],
+)
+def test_wrong_use(arguments, message):
+    run = bench(*arguments)
+    assert (run.exit_code, run.stdout) == (2, "")
+    assert message in run.stderr

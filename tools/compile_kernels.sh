@@ -1,0 +1,10 @@
+#!/bin/sh
+# Usage: compile_kernels.sh PYTHON VENV REQUIREMENT...
+# Runs the tests that need NVRTC in an environment of their own, since one holds a single CUDA major.
+set -eu
+python=$1 venv=$2
+shift 2
+[ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
+"$venv/bin/pip" install --quiet --upgrade --editable . pytest hypothesis "$@"
+"$venv/bin/python" -c 'import plait._runtime.compiler as c; print("architectures:", *c.architectures())'
+"$venv/bin/pytest" -q tests/runtime/test_compiler.py tests/sparse/test_kernels_compile.py

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -79,24 +80,25 @@ class PyTorch(StreamFramework):
 
     def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
         tensor, strided, own_dtype = self._torch.Tensor, self._torch.strided, self._from_numpy[dtype]
-        shape, device, is_real = (length,), self._torch.device("cuda", gpu.index), dtype.kind != "c"
+        device, is_real = self._torch.device("cuda", gpu.index), dtype.kind != "c"
         note_write = self._note_write
+        last: tuple[Callable[[], Any], int] = (lambda: None, 0)
 
         def address_of(array: Any) -> int:
-            if (
-                type(array) is tensor
-                and array.dtype is own_dtype
-                and array.layout is strided
-                and array.shape == shape
-                and array.device == device
-                and array.is_contiguous()
-                and not (array.requires_grad or array.is_neg())
-                and (is_real or not array.is_conj())
-            ):
-                if writing:
-                    note_write(array)
-                return array.data_ptr()
-            return 0
+            nonlocal last
+            seen, address = last
+            # The same tensor on the same memory may have been reshaped in place, but is still on its device.
+            if not (seen() is array is not None and array.data_ptr() == address):
+                if type(array) is not tensor or array.layout is not strided or array.device != device or array.is_neg():
+                    return 0
+                last = weakref.ref(array), (address := array.data_ptr())
+            if array.dtype is not own_dtype or array.numel() != length or array.stride() != (1,) or array.requires_grad:
+                return 0
+            if not is_real and array.is_conj():
+                return 0
+            if writing:
+                note_write(array)
+            return address
 
         return address_of
 

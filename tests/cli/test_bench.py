@@ -57,7 +57,14 @@ def test_a_wrong_result_is_a_problem(file, monkeypatch):
     run = bench(file, "--device", "cpu")
     assert run.exit_code == 1
     assert "WRONG" in run.stdout
-    assert "wrong results from plait A @ x" in run.stderr
+    assert "wrong results or failures from plait A @ x" in run.stderr
+
+
+def test_a_failure_of_plait_is_a_problem(file, monkeypatch):
+    monkeypatch.setattr(plait.SparseMatrix, "__matmul__", lambda a, x: 1 / 0)
+    run = bench(file, "--device", "cpu")
+    assert run.exit_code == 1
+    assert "plait A @ x did not run: ZeroDivisionError" in run.stdout
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import plait
 from tests.helpers import SMALL, SMALL_X, both_ways, capturing, keep_busy, listed, refused
@@ -74,6 +75,10 @@ def test_a_gradient_is_never_dropped_silently(place):
         assert (a @ x).tolist() == [7, 6, 19]
     with torch.inference_mode():
         assert plait.multiply(a, x, out=torch.empty_like(x)).tolist() == [7, 6, 19]
+
+    a @ x.detach()
+    with torch.autograd.forward_ad.dual_level(), refused(ValueError, "requires a gradient"):
+        a @ torch.autograd.forward_ad.make_dual(x.detach(), x.detach())
 
     saved = torch.ones_like(x)
     loss = (saved * x).sum()
@@ -159,12 +164,26 @@ def test_pytorchs_stream_is_respected(cupy, gpu_target, explicit):
 
 
 @pytest.mark.gpu
+def test_the_stream_is_outs_where_x_has_none(cupy, gpu_target):
+    torch, (jax, device) = torch_for(gpu_target), jax_for(gpu_target)
+    a, x = gpu_target.matrix(SMALL, dtype="float32"), jax.device_put(SMALL_X.astype("float32"), device)
+    y, stream = gpu_target.multiply(a, x, out=torch.zeros(3, device="cuda")), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    keep_busy(cupy, cupy.cuda.Stream.from_external(stream), 100)
+    with torch.cuda.stream(stream):
+        y.fill_(1)
+        assert gpu_target.multiply(a, x, out=y, beta=1).tolist() == [8, 7, 20]
+
+
+@pytest.mark.gpu
 def test_pytorch_captures_a_plan(gpu_target):
     torch = torch_for(gpu_target)
     x, y = (torch.ones(3, dtype=torch.float64, device="cuda") for _ in range(2))
     with gpu_target.plan(gpu_target.matrix(SMALL), x) as plan:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
+            with refused(ValueError, "cannot be captured"):
+                gpu_target.multiply(scipy.sparse.csr_array(SMALL), x, out=y, device="cuda")
             plan(x, out=y)
         x.copy_(torch.tensor(SMALL_X))
         graph.replay()

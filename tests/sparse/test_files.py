@@ -172,10 +172,13 @@ def test_bad_npz(read):
         (saved(scipy.sparse.save_npz, scipy.sparse.csr_array(SMALL))[:-40], "truncated"),
         (saved(np.savez, a=SMALL), "no sparse matrix"),
         (saved(np.savez, format="csr"), "not as scipy.sparse.save_npz writes it"),
+        (saved(np.savez, **fields | {"indices": [0.7]}), "must be integers"),
+        (saved(np.savez, **fields | {"indices": [0, 1], "data": [1, 2]}), "must end at 2"),
+        (saved(np.savez, format="dia", shape=(2, 2), offsets=[2**32], data=[[1, 2]]), "its offsets are not"),
         (saved(np.savez, **fields), r"indices\[0\] is 5"),
         (saved(np.savez, **fields | {"data": np.array([None])}), "allow_pickle"),
     ]:
-        with refused(ValueError, f"a.npz: .*{cause}"):
+        with refused((ValueError, TypeError), f"a.npz: .*{cause}"):
             read(content, "a.npz")
 
 

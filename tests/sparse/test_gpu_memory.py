@@ -70,6 +70,16 @@ def test_a_plan_holds_its_memory_until_closed_and_asks_for_no_more(cupy, gpu_tar
     assert not allocator.live
 
 
+def test_what_belongs_to_the_matrix_does_not_come_from_the_allocator(cupy, gpu_target):
+    allocator, x = Tracking(cupy), cupy.asarray(SMALL_X)
+    lent, on_host = plait.matrix(plait.matrix(SMALL).to_cupy(), copy=False), plait.matrix(SMALL)
+    for a in (lent, on_host):
+        with gpu_target.plan(a, x, allocator=allocator, device="cuda"):
+            other = gpu_target.plan(a, x, device="cuda")
+        assert not allocator.live
+        assert listed(other(x)) == [7, 6, 19]
+
+
 def test_a_workspace_is_held_while_its_work_is_queued(cupy, source):
     a, allocator, x = plait.matrix(source, device="cuda"), Tracking(cupy), cupy.ones(source.shape[1])
     plait.multiply(a, x, allocator=allocator).get()

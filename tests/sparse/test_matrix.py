@@ -149,6 +149,16 @@ def test_copies_keep_the_order_of_assembly(place, duplicate):
     assert other is a or listed(a.values) == [2, 4]
 
 
+@pytest.mark.parametrize("view", ["plain", "conj", "scaled"])
+def test_a_copy_shares_nothing_that_was_lent(place, view):
+    arrays = place.array([0, 1, 2], "int32"), place.array([1, 0], "int32"), place.array([1j, 2])
+    shown = VIEWS[view][0](SparseMatrix.from_csr(*arrays, (2, 2), copy=False))
+    other = plait.matrix(shown)
+    for array in arrays:
+        array[...] = 0
+    assert other.to_scipy().toarray().tolist() == VIEWS[view][1](np.array([[0, 1j], [2, 0]])).tolist()
+
+
 @pytest.mark.gpu
 def test_to_cupy():
     assert plait.matrix(SMALL).T.to_cupy().get().toarray().tolist() == SMALL.T.tolist()
@@ -200,6 +210,8 @@ def test_bad_coordinates(place):
         SparseMatrix.from_csc([0, 1, 1, 1], [2], [1], (2, 3), device=place.device)
     with refused(MemoryError, "memory"):
         SparseMatrix.from_coo([0], [0], [1], (10**14, 1), device=place.device)
+    with refused(MemoryError, "a result of"):
+        SparseMatrix.from_coo([0], [0], [1], (1, 2**62), device=place.device).T @ [1]
 
 
 @pytest.mark.parametrize("format", ["csr", "csc", "coo", "bsr"])
@@ -221,5 +233,11 @@ def test_what_is_no_matrix():
         SparseMatrix(SMALL)
     with refused(TypeError, "write @"):
         plait.matrix(SMALL) * SMALL_X
+    with refused(TypeError, "not a dense array"):
+        np.dot(plait.matrix(SMALL), SMALL_X)
+    with refused(ValueError, "LIL matrix is not valid"):
+        damaged = scipy.sparse.lil_array(SMALL)
+        damaged.data[0].pop()
+        plait.matrix(damaged)
     with refused(TypeError, "save_npz"):
         pickle.dumps(plait.matrix(SMALL))

@@ -7,7 +7,8 @@ import pytest
 import scipy.sparse
 
 import plait
-from tests.helpers import SMALL, SMALL_X, VIEWS, assert_product, listed, random_sparse, random_values, refused
+from plait._bench.matrices import poisson7
+from tests.helpers import SMALL, SMALL_X, VIEWS, assert_product, host, listed, random_sparse, random_values, refused
 
 
 def test_it_keeps_the_planned_scalars_and_never_out(target):
@@ -46,6 +47,26 @@ def test_it_refuses_other_operands(target):
 def test_only_operations_are_planned():
     with refused(TypeError, "plait.multiply"):
         plait.plan(plait.matrix(SMALL), SMALL_X)
+    with refused(TypeError, "arguments of multiply.*'gamma'"):
+        plait.plan(plait.multiply, plait.matrix(SMALL), SMALL_X, gamma=1)
+
+
+def test_closing_frees_the_copy_of_a_foreign_matrix(target):
+    with target.plan(scipy.sparse.csr_array(SMALL), SMALL_X, device=target.device) as plan:
+        storage = weakref.ref(plan._product._storage)
+    assert storage() is None
+
+
+@pytest.mark.parametrize("method", ["set_values", "assemble"])
+@pytest.mark.parametrize("step", [2, -1])
+def test_new_values_may_be_strided(target, rng, method, step):
+    source = poisson7(target.xp, 0.01 if target.device == "cpu" else 0.1).to_scipy()  # large enough to be sliced
+    a, x = target.matrix(source), target.array(random_values(rng, source.shape[1]))
+    plan = target.plan(a, x, tune=False)
+    data = target.array(random_values(rng, 2 * a.nnz))[::step][: a.nnz]
+    getattr(a, method)(data)
+    source.data = host(data).copy()
+    assert_product(plan(x), source, x)
 
 
 def test_closing(target):

@@ -40,7 +40,7 @@ try:
     loaded = toolchain.load_nvidia_dynamic_lib("cusparse", cuda={cuda})
     assert loaded is toolchain.load_nvidia_dynamic_lib("cusparse", cuda={cuda})
     print(json.dumps([loaded.abs_path, str(loaded.version), loaded.found_via]))
-except toolchain.DynamicLibNotFoundError as error:
+except RuntimeError as error:
     print(json.dumps(str(error)))
 """
         kept = {name: value for name, value in os.environ.items() if name in ("PATH", "PYTHONPATH")}

@@ -12,6 +12,7 @@ from typing import Any
 
 from plait._bench.case import Case
 from plait._bench.contenders import Contender
+from plait._errors import InvalidValueError
 from plait._planning.timing import batch_seconds
 
 _ROUNDS = 5
@@ -53,6 +54,8 @@ def measure(case: Case, contenders: Sequence[Contender]) -> list[Result]:
                 running.append((result, call, _warm_up(call, case.place.wait), []))
             except Exception as error:  # whatever another library raises, the rest are still worth timing
                 result.detail = f"{type(error).__name__}: {error}"
+                if contender.is_plait and not isinstance(error, InvalidValueError):  # which is how a back end declines
+                    result.correct = False
         for _ in range(_ROUNDS):
             for _, call, calls, timings in running:
                 timings.append(batch_seconds(call, case.place.wait, calls))

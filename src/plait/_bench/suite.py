@@ -34,7 +34,7 @@ class Suite:
         if files and size:
             raise InvalidValueError("--size scales the generated matrices, so it cannot go with files")
         for file in files:  # a mistyped name should not wait for the files before it
-            if not file.is_file():
+            if not file.exists():
                 read_matrix(file)
         self._makers: dict[str, Callable[[], SparseMatrix]] = {
             file.name if [other.name for other in files].count(file.name) == 1 else str(file): partial(

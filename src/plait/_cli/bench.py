@@ -54,7 +54,7 @@ def bench(
         except OSError as error:
             _fail(f"{plot}: {error.strerror}", 2)
     if wrong := [f"{each.contender} on {each.matrix}" for each in results if each.correct is False]:
-        _fail(f"wrong results from {', '.join(wrong)}", 1)
+        _fail(f"wrong results or failures from {', '.join(wrong)}", 1)
 
 
 def _check_chart(path: Path) -> None:

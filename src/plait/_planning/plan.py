@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -67,4 +68,8 @@ def plan(
             f"plan takes one of plait's operations first, but got a {type(operation).__name__}; "
             "write plait.plan(plait.multiply, A, x)"
         )
+    try:
+        inspect.signature(operation).bind(*operands, **options)
+    except TypeError as error:
+        raise InvalidTypeError(f"plan takes the arguments of {operation.__name__}: {error}") from None
     return _planners[operation](*operands, tune=tune, mutable=mutable, **options)

@@ -6,11 +6,12 @@ import importlib.metadata
 import importlib.util
 import re
 import threading
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
 from plait import toolchain
-from plait._errors import DeviceError, InvalidValueError, PlaitError
+from plait._errors import DeviceError, InvalidValueError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
@@ -49,7 +50,7 @@ def resolve_device(asked: object, data_device: int) -> int:
 def why_no_gpu() -> str | None:
     try:
         open_gpu()
-    except PlaitError as error:
+    except (DeviceError, OutOfMemoryError, toolchain.DynamicLibNotFoundError) as error:
         return str(error)
     return None
 
@@ -87,7 +88,10 @@ def _prepare_packages() -> None:
     from plait._runtime.driver import start_driver
 
     start_driver(major)
-    toolchain.load_nvidia_dynamic_lib("nvrtc", cuda=major)  # before CuPy picks a copy of its own
+    # Both before CuPy picks copies of its own. Without cuSPARSE, its back end declines and says why.
+    toolchain.load_nvidia_dynamic_lib("nvrtc", cuda=major)
+    with suppress(toolchain.DynamicLibNotFoundError):
+        toolchain.load_nvidia_dynamic_lib("cusparse", cuda=major)
     try:
         import cupy
     except ImportError as error:

@@ -68,16 +68,11 @@ class Gpu:
     def working(self, stream: int, doing: str, allocator: Allocator | None = None) -> Iterator[None]:
         """Sends CuPy's work to this GPU and `stream`, and its allocations to `allocator`.
 
-        Whatever allocates or waits runs in here, so this is the one place that refuses it during a capture.
+        Whatever allocates or waits runs in here, and so is refused during a capture.
         """
         with ExitStack() as stack:
             stack.enter_context(self.made_current())
-            if is_capturing(stream):
-                raise InvalidValueError(
-                    f"{doing} cannot be captured in a CUDA graph, because it allocates or waits. Make a plan "
-                    "before the capture, and call it with out= and GPU operands that are laid out as planned "
-                    "and do not overlap."
-                )
+            self.refuse_capture(stream, doing)
             stack.enter_context(beside_captures())
             if stream != self.current_stream():
                 stack.enter_context(self.cupy_stream(stream))
@@ -93,6 +88,13 @@ class Gpu:
                     raise
                 ordering.release_retired(wait=True)
                 raise self.out_of_memory(doing, error) from None
+
+    def refuse_capture(self, stream: int, doing: str) -> None:
+        if is_capturing(stream):
+            raise InvalidValueError(
+                f"{doing} cannot be captured in a CUDA graph, because it allocates or waits. Make a plan before the "
+                "capture, and call it with out= and GPU operands that are laid out as planned and do not overlap."
+            )
 
     def out_of_memory(self, doing: str, error: Exception) -> OutOfMemoryError:
         return OutOfMemoryError(

@@ -10,12 +10,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait._errors import OutOfMemoryError, PlaitError
-from plait._runtime.arrays import Array, Dense
+from plait._runtime.arrays import Array, Dense, StreamFramework
 from plait._runtime.devices import CPU, open_gpu
 from plait._runtime.memory import Allocator, require_host_memory
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
+
+
+def operands_stream(gpu: Gpu, *operands: Dense | None) -> int:
+    """The current stream of the first operand on this GPU whose framework has one; failing that, CuPy's."""
+    for operand in operands:
+        if operand and operand.device == gpu.index and isinstance(operand.framework, StreamFramework):
+            return operand.framework.current_stream(gpu)
+    return gpu.current_stream()
 
 
 @dataclass(frozen=True)
@@ -27,15 +35,13 @@ class Place:
     allocator: Allocator | None = None
 
     @classmethod
-    def on(cls, device: int, *operands: Dense, stream: int | None = None, allocator: Allocator | None = None) -> Place:
-        """Without a `stream`, that of the first operand that is on the GPU, and failing one, CuPy's."""
+    def on(
+        cls, device: int, *operands: Dense | None, stream: int | None = None, allocator: Allocator | None = None
+    ) -> Place:
         if device == CPU:
             return cls()
         gpu = open_gpu(device)
-        if stream is None:
-            frameworks = [operand.framework for operand in operands if operand.device == device]
-            stream = frameworks[0].current_stream(gpu) if frameworks else gpu.current_stream()
-        return cls(gpu, stream, allocator)
+        return cls(gpu, operands_stream(gpu, *operands) if stream is None else stream, allocator)
 
     @property
     def device(self) -> int:

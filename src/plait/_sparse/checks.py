@@ -1,6 +1,7 @@
 """Checks a matrix's raw arrays as they come in, so that no bad index ever reaches a kernel."""
 
 import operator
+from numbers import Integral
 from typing import Any
 
 from plait._errors import InvalidTypeError, InvalidValueError
@@ -20,7 +21,7 @@ def checked_shape(shape: Any) -> tuple[int, int]:
 
 
 def check_base(base: object) -> None:
-    if base not in (0, 1):
+    if not isinstance(base, Integral) or base not in (0, 1):
         raise InvalidValueError(f"base={base!r} is not an index base; use 0, or 1 for arrays that count from one")
 
 

@@ -30,7 +30,7 @@ def matrix_dtype(found: DType, asked: Any) -> DType:
         return dtype
     try:
         dtype = np.dtype(str(asked).removeprefix("torch.") if type(asked).__module__ == "torch" else asked)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         raise InvalidTypeError(f"dtype={asked!r} is not a dtype; use {VALUE_NAMES}") from None
     if dtype not in VALUE_TYPES:
         raise InvalidTypeError(f"dtype={dtype} is not supported; use {VALUE_NAMES}")

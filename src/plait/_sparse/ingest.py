@@ -48,7 +48,7 @@ def ingest(
             return array
 
         first_indices, second_indices = (
-            (array - raw.base).astype(indices_dtype, copy=False) if raw.base else own(array, dense, indices_dtype)
+            (array - 1).astype(indices_dtype, copy=False) if raw.base else own(array, dense, indices_dtype)
             for array, dense in zip(arrays, (first, second), strict=True)
         )
         if raw.format == "csr":

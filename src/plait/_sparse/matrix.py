@@ -157,7 +157,7 @@ class SparseMatrix:
         with storage.lock, place.working("changing a matrix's values"):
             self._make_writable(place)
             values = place.fetch(dense).astype(storage.dtype, copy=not storage.gpu)
-            values = storage.assembly.apply(place, values) if assembling else place.xp.ascontiguousarray(values)
+            values = place.xp.ascontiguousarray(storage.assembly.apply(place, values) if assembling else values)
             self._products.before_new_values()
             storage.stage(values, place)()
             place.finish_reading(dense)
@@ -205,7 +205,7 @@ class SparseMatrix:
 
     def _csr_copy(self, device: int) -> tuple[Array, Array, Array]:
         storage = matrix(self, device=device_name(device))._view.storage
-        return storage.values, storage.pattern.indices.copy(), storage.pattern.indptr.copy()
+        return storage.values, storage.pattern.indices, storage.pattern.indptr
 
     @property
     def T(self) -> SparseMatrix:
@@ -235,6 +235,9 @@ class SparseMatrix:
 
     def __rmatmul__(self, x: Any) -> Any:
         return self._products.times(self._view.transpose(), x)
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise InvalidTypeError("a SparseMatrix is not a dense array; write A @ x, or A.to_scipy().toarray()")
 
     def __copy__(self) -> SparseMatrix:
         return matrix(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from plait._errors import InvalidTypeError
@@ -42,8 +43,8 @@ def _plan_multiply(
     check_shapes(view, source, target)
     y_dtype = result_dtype(view, source, target, alpha, beta)
     work = work_device(device, view.storage.device, source, target)
-    place = Place.on(work, source, target or source, stream=handle, allocator=allocator)
-    with place.working("making a plan"):
+    place = Place.on(work, source, target, stream=handle, allocator=allocator)
+    with replace(place, allocator=None).working("making a plan"):  # what belongs to the matrix is no workspace
         sparse._make_writable(place)
         product = prepare(
             view,
@@ -118,5 +119,8 @@ def _operands(
         work = work_device(device, data_device(raw), source, target)
         # On a GPU the kernel writes `out` as it reads the matrix, and `out` may be the matrix's own array.
         copy = copy or (work != CPU and target is not None)
+        place = Place.on(work, source, target, stream=stream)
+        if place.gpu:  # the matrix is read on its own framework's stream, which may not be the one that captures
+            place.gpu.refuse_capture(place.stream, "a product with another library's matrix")
         sparse = wrap(ingest(raw, device_name(work), None, copy, stream, allocator))
     return sparse.T if flipped else sparse, source, target

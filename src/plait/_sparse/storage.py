@@ -73,16 +73,19 @@ class Storage:
                     self.usage.leave(place.stream)
 
     def copy_to(self, target: Place, dtype: DType | None = None) -> Storage:
-        """A matrix of its own with the same values. On the same device it shares the pattern."""
+        """A matrix of its own, with the same values and order of assembly."""
         here = target if target.device == self.device else Place.on(self.device)
         pattern, assembly = self.pattern, self.assembly
-        with self.reading(here, "copying a matrix"):
-            values = self.values.astype(dtype or self.dtype, copy=here is target)
+
+        def copied(array: Array) -> Array:
             if here is target:
-                return Storage(here, pattern, values, assembly)
+                return array.copy()
+            return self.gpu.to_host(array) if self.gpu else array  # bringing it to the GPU copies it
+
+        with self.reading(here, "copying a matrix"):
+            values = self.values.astype(dtype or self.dtype, copy=False)
             arrays = [pattern.indptr, pattern.indices, values, assembly.order, assembly.starts]
-            if self.gpu:
-                arrays = [None if array is None else self.gpu.to_host(array) for array in arrays]
+            arrays = [None if array is None else copied(array) for array in arrays]
         with target.working("copying a matrix"):
             indptr, indices, values, order, starts = map(target.bring, arrays)
             pattern = replace(pattern, indptr=indptr, indices=indices)

@@ -44,13 +44,13 @@ class View:
     def materialize(self, dtype: DType) -> Storage:
         """A new storage, on the same device, that holds what this view stands for."""
         place = Place.on(self.storage.device)
-        if self.is_plain:
-            return self.storage.copy_to(place, dtype)
         with self.storage.reading(place, "copying a view"):
             pattern, values = self.storage.pattern, self.storage.values
             if self.transposed:
                 pattern, order = pattern.transposed(place)
                 values = values[order]
+            else:
+                pattern = replace(pattern, indptr=pattern.indptr.copy(), indices=pattern.indices.copy())
             values = (values.conj() if self.conjugated else values).astype(self.dtype)
             if self.scale != 1:
                 values *= self.scale

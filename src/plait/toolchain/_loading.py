@@ -24,6 +24,10 @@ class DynamicLibUnknownError(DynamicLibNotFoundError):
     """The name is not one that plait knows."""
 
 
+class _OverrideConflictError(PlaitError, RuntimeError):
+    """Not a missing library, so no caller takes it as a reason to go on without one."""
+
+
 @dataclass(frozen=True)
 class LoadedDL:
     """A library that this process has loaded. `version` is None where the library cannot tell it."""
@@ -79,7 +83,7 @@ def _copies(library: Library, builds: list[Build]) -> list[tuple[Build, Copy]]:
         if present := loaded_path(build):
             override = override_path(library, build)
             if override and os.path.realpath(override) != os.path.realpath(present):
-                raise DynamicLibNotFoundError(
+                raise _OverrideConflictError(
                     f"{library.override_variable} asks for {override}, but this process has already loaded "
                     f"{present}. Load {library.name} through plait before importing what loaded it, "
                     "or unset the variable."

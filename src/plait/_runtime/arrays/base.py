@@ -48,15 +48,12 @@ class Dense:
 
 
 class Framework:
-    """NumPy, and the base of the others. Call all but `describe` and `current_stream` on the GPU that works."""
+    """NumPy, and the base of the others. For an array on a GPU, call all but `describe` while `working` there."""
 
     def describe(self, array: Any) -> Dense:
         if not array.dtype.isnative:
             return Dense(self, array, array.shape, array.dtype.newbyteorder("="), CPU)
         return Dense(self, array, array.shape, array.dtype, CPU)
-
-    def current_stream(self, gpu: Gpu) -> int:
-        return gpu.current_stream()
 
     def read(self, dense: Dense) -> Array:
         """The array as NumPy's or CuPy's, sharing its memory wherever that can be."""

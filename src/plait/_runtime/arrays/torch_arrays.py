@@ -81,7 +81,7 @@ class PyTorch(StreamFramework):
     def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
         tensor, strided, own_dtype = self._torch.Tensor, self._torch.strided, self._from_numpy[dtype]
         device, is_real = self._torch.device("cuda", gpu.index), dtype.kind != "c"
-        note_write = self._note_write
+        note_write, forward = self._note_write, self._torch.autograd.forward_ad
         last: tuple[Callable[[], Any], int] = (lambda: None, 0)
 
         def address_of(array: Any) -> int:
@@ -94,7 +94,7 @@ class PyTorch(StreamFramework):
                 last = weakref.ref(array), (address := array.data_ptr())
             if array.dtype is not own_dtype or array.numel() != length or array.stride() != (1,) or array.requires_grad:
                 return 0
-            if not is_real and array.is_conj():
+            if forward._current_level >= 0 or (not is_real and array.is_conj()):
                 return 0
             if writing:
                 note_write(array)
@@ -118,7 +118,10 @@ class PyTorch(StreamFramework):
 
 
 def refuse_gradient(tensor: Any) -> None:
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+    torch = sys.modules["torch"]
+    forward = torch.autograd.forward_ad
+    has_tangent = forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None
+    if has_tangent or (tensor.requires_grad and torch.is_grad_enabled()):
         raise InvalidValueError(
             "the tensor requires a gradient, which plait does not compute; pass tensor.detach(), "
             "or call under torch.no_grad()"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any
 
 from plait._errors import PlaitError
 from plait._runtime.arrays import Dense, DType, describe
-from plait._runtime.devices import CPU
+from plait._runtime.devices import CPU, open_gpu
 from plait._runtime.memory import Allocator
-from plait._runtime.places import Place
+from plait._runtime.places import Place, operands_stream
 from plait._sparse.dtypes import plain_scalar, product_dtype
 from plait._sparse.spmv.operands import PLAIN_REALS, check_shapes, result_dtype, work_device
 from plait._sparse.spmv.product import Product, prepare
@@ -83,40 +84,38 @@ class AutomaticProducts:
         if type(alpha) not in PLAIN_REALS or type(beta) not in PLAIN_REALS:
             alpha, beta = plain_scalar(alpha, "alpha"), plain_scalar(beta, "beta")
 
+        gpu, capturing = None if work == CPU else open_gpu(work), False
+        if gpu:
+            stream = operands_stream(gpu, x, y) if stream is None else stream
+            capturing = gpu.is_capturing(stream)
+        if capturing:
+            allocator = None  # nothing may be allocated, and the graph needs a product that the matrix keeps
+
         key = _key(view, x, y_dtype, work, backend, deterministic)
         loop = None if allocator else self._loops.get(key)
         if loop is None:
-            place = Place.on(work, x, y or x, stream=stream, allocator=allocator)
             with view.storage.lock:
+                place = Place(gpu, stream or 0, allocator)
                 first = prepare(view, place, x.dtype, y_dtype, backend, deterministic=deterministic)
-                loop = _Loop(first, math.inf if deterministic or work == CPU else _calls_to_repay(view))
+                loop = _Loop(first, _calls_to_repay(view) if gpu and not deterministic else math.inf)
                 if not allocator:
                     loop = self._loops.setdefault(key, loop)
         loop.calls += 1
-        product = loop.current
-        if work != CPU and (loop.calls >= loop.plan_at or product is not loop.first):
-            gpu = product.storage.gpu
-            assert gpu
-            if stream is None:
-                stream = (y if y and x.device == CPU else x).framework.current_stream(gpu)
-            if gpu.is_capturing(stream):
-                product = loop.first  # a graph would pin the plan, and the user has no way to close it
-            elif product is loop.first:
-                product = self._plan(loop, view, Place(gpu, stream), x.dtype, y_dtype, backend)
+        if loop.calls >= loop.plan_at and not capturing:
+            self._plan(loop, view, Place(gpu, stream or 0), x.dtype, y_dtype, backend)
+        # A graph would pin the plan, and the user has no way to close it.
+        product = loop.first if capturing else loop.current
         return product.run(x, y, alpha * view.scale, beta, stream)
 
-    def _plan(self, loop: _Loop, view: View, place: Place, x_dtype: DType, y_dtype: DType, backend: str) -> Product:
+    def _plan(self, loop: _Loop, view: View, place: Place, x_dtype: DType, y_dtype: DType, backend: str) -> None:
         assert place.gpu
-        with view.storage.lock:
-            if loop.current is loop.first:
-                loop.plan_at = 2 * loop.calls  # when to try again
-                if place.gpu.free_bytes() > _PEAK_MATRICES[view.transposed] * view.storage.nbytes:
-                    try:
-                        loop.current = prepare(view, place, x_dtype, y_dtype, backend, planned=True)
-                        loop.plan_at = math.inf
-                    except PlaitError:
-                        return loop.first
-            return loop.current
+        with view.storage.lock, suppress(PlaitError):  # the first product still works
+            if loop.calls < loop.plan_at:  # another thread was quicker
+                return
+            loop.plan_at = 2 * loop.calls  # when to try again
+            if place.gpu.free_bytes() > _PEAK_MATRICES[view.transposed] * view.storage.nbytes:
+                loop.current = prepare(view, place, x_dtype, y_dtype, backend, planned=True)
+                loop.plan_at = math.inf
 
     def before_new_values(self) -> None:
         """Drops the plans that ran too seldom on the old values to be worth updating."""

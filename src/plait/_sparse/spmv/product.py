@@ -16,7 +16,7 @@ from plait._planning.timing import quick_seconds
 from plait._runtime.arrays import Array, Dense, DType, StreamFramework
 from plait._runtime.devices import CPU
 from plait._runtime.launch import C_TYPES
-from plait._runtime.places import Place
+from plait._runtime.places import Place, operands_stream
 from plait._sparse.backends import SPMV_BACKENDS
 from plait._sparse.dtypes import Scalar
 from plait._sparse.spmv.operands import overlap
@@ -31,6 +31,7 @@ def prepare(
     view: View, place: Place, x_dtype: DType, y_dtype: DType, backend: str, *, tune: bool = False, **traits: bool
 ) -> Product:
     """`traits` are the flags of `Problem`."""
+    place.require_memory(view.shape[0] * y_dtype.itemsize, f"a result of {view.shape[0]} elements")
     with view.storage.lock:  # the values must not change between the kernel's reading and its following them
         storage = view.storage.on(place)
         kernel_x_dtype = x_dtype if x_dtype in C_TYPES else np.dtype(np.float32)
@@ -54,7 +55,9 @@ class Product(ABC):
     kernel: Any = None  # None once closed
 
     def __init__(self, storage: Storage, problem: Problem, backend: str, tune: bool) -> None:
-        self.storage = storage
+        self._storage: Storage | None = storage  # until closed: it may be a copy that nothing else holds
+        self._lock = storage.lock
+        self.gpu = storage.gpu
         self.rows = problem.shape[0]
         self.x_dtype, self.y_dtype = problem.x_dtype, problem.y_dtype
         self.title = str(problem)
@@ -89,9 +92,10 @@ class Product(ABC):
         return commit
 
     def close(self) -> None:
-        with self.storage.lock:
-            self.storage.followers.discard(self)
-            self.kernel = None
+        with self._lock:
+            if self._storage:
+                self._storage.followers.discard(self)
+            self.kernel = self._storage = None
 
 
 class HostProduct(Product):
@@ -133,7 +137,7 @@ class GpuProduct(Product):
         place = problem.place
         assert place.gpu
         self._gpu = gpu = place.gpu
-        self._usage, self._lock = storage.usage, storage.lock
+        self._usage = storage.usage
         # In a capture, only a kernel that needs no preparation can be built, and that reads nothing.
         capturing = gpu.is_capturing(place.stream)
         with gpu.made_current(), nullcontext() if capturing else storage.reading(place, "preparing a product"):
@@ -170,7 +174,7 @@ class GpuProduct(Product):
         if gpu.retired:
             gpu.release_retired()
         if stream is None:
-            stream = (y if y and x.device == CPU else x).framework.current_stream(gpu)
+            stream = operands_stream(gpu, x, y)
         x_is_ready = (x.address or not x.shape[0]) and x.dtype == self.x_dtype and abs(x.stride) < LONGEST_X_STRIDE
         if y:
             y.framework.prepare_to_write(y)

@@ -21,7 +21,7 @@ def never(product: Product, x: Any, out: Any, alpha: Scalar, beta: Scalar, strea
 
 def shortcut_for(product: Product, like: Dense) -> Shortcut:
     """For contiguous GPU vectors of the type and shape of `like`, which the product has accepted."""
-    gpu = product.storage.gpu
+    gpu = product.gpu
     framework, rows, y_dtype = like.framework, product.rows, product.y_dtype
     if (
         not gpu

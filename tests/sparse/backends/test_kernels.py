@@ -9,11 +9,13 @@ import pytest
 import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from plait._planning.choice import Declined
 from plait._runtime.devices import open_gpu
 from plait._runtime.places import Place
 from plait._sparse.backends import SPMV_BACKENDS
+from plait._sparse.backends.cusparse import rules
 from plait._sparse.pattern import Pattern
 from plait._sparse.spmv.problem import Problem
 from tests.emulator import EmulatedGpu
@@ -132,6 +134,17 @@ def test_types_transposed_and_conjugated(rig, rng, dtype, x_dtype, few_values):
     if few_values:
         matrix.data = rng.choice(matrix.data[:5], matrix.nnz)
     rig.check(rng, matrix, x_dtype, transposed=True, conjugated=matrix.dtype.kind == "c")
+
+
+@rigs("cusparse csr_alg2")
+@pytest.mark.parametrize(
+    ("dtype", "x_dtype"), [("float64", "float64"), ("float32", "complex64"), ("float64", "complex64")]
+)
+def test_the_ways_around_old_cusparse_bugs(rig, rng, monkeypatch, dtype, x_dtype):
+    for bug in ("_MIXED_TYPES_FIXED", "_LOST_BETA_FIXED"):
+        monkeypatch.setattr(rules, bug, Version("99"))
+    for lengths in ([1], [*range(40)]):
+        rig.check(rng, with_row_lengths(rng, lengths, 50, dtype), x_dtype)
 
 
 @rigs("native csr", "native scatter", *CUSPARSE)

@@ -1,4 +1,4 @@
-"""cuSPARSE's SpMV algorithms, and when each must not run."""
+"""cuSPARSE's SpMV algorithms, when each must not run, and what each must be spared."""
 
 from dataclasses import dataclass
 
@@ -23,10 +23,11 @@ ALGORITHMS = (
     Algorithm("csc", "csc", "CSR_ALG1", repeatable=False),  # a transpose, read from the matrix's own arrays
 )
 
-# The first release of cuSPARSE without each bug, from NVIDIA's release notes.
+# The first release of cuSPARSE that is known to be free of each bug.
 _MIXED_TYPES_FIXED = Version("12.6.3")  # CUDA 13.0.1
 _CSC_FAULT_FIXED = Version("12.8.2")  # CUDA 13.3.1
 _LARGE_COUNTS_FIXED = Version("12.8")  # seen failing in 12.5.4 and working in 12.8
+_LOST_BETA_FIXED = Version("12.6.3")  # 12.1.2's CSR_ALG2 drops beta y for a matrix of one entry
 
 
 def why_not(algorithm: Algorithm, problem: Problem, version: Version) -> str | None:
@@ -34,8 +35,14 @@ def why_not(algorithm: Algorithm, problem: Problem, version: Version) -> str | N
         return "its last bits change from run to run"
     if algorithm.format == "csc" and version < _CSC_FAULT_FIXED:
         return f"CSC products can fault before cuSPARSE {_CSC_FAULT_FIXED}, and this is {version}"
-    if problem.values.dtype.kind != problem.y_dtype.kind and version < _MIXED_TYPES_FIXED:
-        return f"products of mixed types can be wrong before cuSPARSE {_MIXED_TYPES_FIXED}, and this is {version}"
     if problem.pattern.nnz >= 2**31 and version < _LARGE_COUNTS_FIXED:
         return f"2^31 entries or more can fail before cuSPARSE {_LARGE_COUNTS_FIXED}, and this is {version}"
     return None
+
+
+def mixes_real_and_complex(version: Version) -> bool:
+    return version >= _MIXED_TYPES_FIXED
+
+
+def keeps_beta(algorithm: Algorithm, version: Version) -> bool:
+    return algorithm.constant != "CSR_ALG2" or version >= _LOST_BETA_FIXED

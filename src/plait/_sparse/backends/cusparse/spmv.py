@@ -11,7 +11,7 @@ import numpy as np
 from plait._runtime.arrays import Array
 from plait._runtime.places import Place
 from plait._sparse.backends.cusparse.library import INDEX_CODES, VALUE_CODES, Library
-from plait._sparse.backends.cusparse.rules import Algorithm
+from plait._sparse.backends.cusparse.rules import Algorithm, keeps_beta, mixes_real_and_complex
 from plait._sparse.dtypes import Scalar, real_dtype
 from plait._sparse.pattern import expand
 from plait._sparse.spmv.oriented import OrientedCsr
@@ -29,6 +29,7 @@ _ALIGNMENT = 16  # some releases fault on a vector that is only aligned to its e
 class Spmv(GpuKernel):
     """cuSPARSE only ever sees plain products. Transposes and conjugates are copies of ours: its own are slow,
     unrepeatable or wrong. Its vectors are contiguous and of one type, so others pass through two of ours.
+    Where it cannot mix types, a real matrix takes the two parts of a complex x in turn.
     """
 
     exclusive = True  # the buffer
@@ -36,7 +37,12 @@ class Spmv(GpuKernel):
     def __init__(self, gpu: Gpu, library: Library, problem: Problem, algorithm: Algorithm) -> None:
         self._gpu, self._library, place = gpu, library, problem.place
         self._shape, self._allocator = problem.shape, place.allocator
-        self._x_dtype, self._dtype = problem.x_dtype, problem.y_dtype
+        self._keeps_beta = keeps_beta(algorithm, library.version)
+        is_real = problem.values.dtype.kind != "c"
+        self._by_parts = is_real and problem.y_dtype.kind == "c" and not mixes_real_and_complex(library.version)
+        self._dtype = real_dtype(problem.y_dtype) if self._by_parts else problem.y_dtype  # of cuSPARSE's vectors
+        self._splits_x = self._by_parts and problem.x_dtype.kind == "c"
+        self._x_dtype = real_dtype(problem.x_dtype) if self._splits_x else problem.x_dtype
         self._scalars = np.array([1, 0], self._dtype)
         self._own_x: Array = None
         self.description = f"cuSPARSE {library.version}, {algorithm.format.upper()}, {algorithm.constant}"
@@ -48,7 +54,7 @@ class Spmv(GpuKernel):
                 problem,
                 transpose=problem.transposed and algorithm.format != "csc",
                 conjugate=problem.conjugated,
-                dtype=self._dtype if problem.values.dtype.kind == "c" else real_dtype(self._dtype),
+                dtype=real_dtype(self._dtype) if is_real else self._dtype,
             )
             self.workspace_bytes = self._csr.workspace_bytes
             self._handle = library.take_handle(gpu.index)
@@ -73,8 +79,8 @@ class Spmv(GpuKernel):
             self._own_y = y
             self.workspace_bytes += y.nbytes
             self._copy_in = bind_add(gpu, self._x_dtype, self._dtype, len(x))
-            self._add_out = bind_add(gpu, self._dtype, self._dtype, len(y))
-            if not problem.packed_operands or self._x_dtype != self._dtype:
+            self._add_out = bind_add(gpu, self._dtype, problem.y_dtype, len(y))
+            if not problem.packed_operands or problem.x_dtype != self._dtype:
                 self._keep_x(x)
             place.wait()
 
@@ -104,6 +110,11 @@ class Spmv(GpuKernel):
         self.workspace_bytes += x.nbytes
 
     def run(self, x: int, x_stride: int, y: int, y_stride: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
+        self._run_part(x, x_stride, y, y_stride, alpha, beta, stream)
+        if self._splits_x:
+            self._run_part(x + self._x_dtype.itemsize, x_stride, y, y_stride, 1j * alpha, 1.0, stream)
+
+    def _run_part(self, x: int, x_stride: int, y: int, y_stride: int, alpha: Scalar, beta: Scalar, stream: int) -> None:
         size = self._dtype.itemsize
         if x_stride != size or x % _ALIGNMENT or self._x_dtype != self._dtype:
             if self._own_x is None:
@@ -112,7 +123,8 @@ class Spmv(GpuKernel):
             self._copy_in(x, x_stride, self._own_x.data.ptr, size, 1.0, 0.0, stream)
             x = self._own_x.data.ptr
         # With alpha = 0 cuSPARSE skips the product, and so loses a NaN that NumPy would keep.
-        if y_stride == size and not y % _ALIGNMENT and alpha:
+        takes_scalars = alpha and (self._keeps_beta or not beta) and not self._by_parts
+        if takes_scalars and y_stride == size and not y % _ALIGNMENT:
             self._multiply(x, y, alpha, beta, stream)
         else:
             self._multiply(x, self._own_y.data.ptr, 1.0, 0.0, stream)

@@ -5,7 +5,9 @@ set -eu
 # With no pool, each array is an allocation of its own, so that a read past its end shows.
 export PLAIT_REQUIRE_GPU=1 PLAIT_TEST_WITHOUT_POOL=1
 for tool in memcheck racecheck; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 "$1" -m pytest -q -m gpu -k 'not (test_kernels and cusparse)' \
+    # racecheck reports hazards inside cuSPARSE's own kernels, which are not ours to mend.
+    others=$([ "$tool" = memcheck ] || echo --kernel-name-exclude kns=cusparse)
+    compute-sanitizer --tool "$tool" $others --error-exitcode 1 "$1" -m pytest -q -m gpu -k 'not (test_kernels and cusparse)' \
         tests/sparse/backends/test_kernels.py tests/sparse/test_multiply.py::test_views \
         tests/sparse/test_multiply.py::test_against_dense tests/sparse/test_multiply.py::test_no_entries \
         tests/sparse/test_matrix.py::test_raw_arrays_in_any_order_with_duplicates

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait._bench.matrices import poisson7
+from plait._bench.matrices import poisson7, social
 from plait._runtime.devices import open_gpu
 from tests.helpers import assert_product, capturing, random_values
 
@@ -44,6 +44,13 @@ def test_the_plan_follows_rare_changes_and_gives_way_to_frequent_ones(problem, r
         a.set_values(random_values(rng, a.nnz))
         assert_product(a @ x, a.to_scipy(), x)
         assert kernels_in_use(a) == [expected]
+
+
+def test_a_power_law_graph_stays_on_the_tiles(cupy):
+    a = social(cupy, 1 / 8)
+    x = cupy.ones(a.shape[1])
+    assert_product(loop(lambda: a @ x), a.to_scipy(), x)
+    assert kernels_in_use(a) == ["csr"]
 
 
 def test_no_plan_when_deterministic(problem):

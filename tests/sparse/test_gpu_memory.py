@@ -91,6 +91,25 @@ def test_a_workspace_is_held_while_its_work_is_queued(cupy, source):
     assert not allocator.live
 
 
+def test_a_plan_in_a_reference_cycle_outlasts_its_queued_work(cupy, gpu_target, source):
+    allocator, stream, x = Tracking(cupy), cupy.cuda.Stream(non_blocking=True), cupy.ones(source.shape[0])
+    cycle = [gpu_target.plan(gpu_target.matrix(source).T, x, allocator=allocator)]
+    cycle.append(cycle)
+    y = cycle[0](x)
+    held = len(allocator.live)
+    cupy.cuda.Device().synchronize()
+    gc.collect()
+    keep_busy(cupy, stream, 1000)
+    cycle[0](x, out=y, beta=1, stream=stream)
+    del cycle
+    gc.collect()
+    assert stream.done or len(allocator.live) == held
+    stream.synchronize()
+    assert_product(y, source.T, x, alpha=2)
+    gpu_target.matrix(SMALL)
+    assert not allocator.live
+
+
 def test_an_allocator_that_fails(cupy, gpu_target):
     def exhausted(size):
         raise MemoryError("the arena is full")
@@ -129,8 +148,8 @@ def test_running_out_is_an_error_and_the_process_goes_on(cupy, rng):
         ):
             with refused(MemoryError, "ran out of memory on cuda:0"):
                 attempt()
-        plan = plait.plan(plait.multiply, a, x, tune=False)
-    assert "native sliced: failed" in plan.explain()
+        plan = plait.plan(plait.multiply, a, x)
+    assert "Chosen: native csr" in plan.explain()
     assert listed(plan(x, out=y)) == arrays[2].tolist()
 
 

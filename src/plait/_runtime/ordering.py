@@ -5,7 +5,9 @@ is marked with an event at once and the handle is never used later.
 """
 
 import sys
+import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -98,16 +100,26 @@ class Usage:
         if self.graphs:
             check(cuda.cuStreamSynchronize(stream))
 
-    def retire(self, held: object, *, pooled: bool = False, wait: bool = False) -> None:
-        """Keeps `held` alive until the work queued so far is done. Later calls into plait let go of it.
-
-        `pooled` memory is reused in stream order, which is enough if only the default stream ever used it.
-        """
-        if pooled and not self._other_streams_used:
-            return
+    def retire(self, held: object, *, wait: bool = False) -> None:
+        """Keeps `held` alive until the work queued so far is done. Later calls into plait let go of it."""
         fence = Fence(self)
         if not fence.passed(wait):
             retired.append((fence, held))
+
+    def retire_after(self, owner: object, held: object, pooled: bool) -> Callable[[], object]:
+        """Retires `held` when `owner` is gone. Gives a function that cancels that.
+
+        `__del__` would not do: in a reference cycle, the events and the memory may be finalised before their owner.
+        `pooled` memory is reused in stream order, which is enough if only the default stream ever used it.
+        """
+
+        def retire() -> None:
+            if not pooled or self._other_streams_used:
+                self.retire(held)
+
+        finalizer = weakref.finalize(owner, retire)
+        finalizer.atexit = False
+        return finalizer.detach
 
     def _new_mark(self, stream: int) -> Event:
         self._other_streams_used = True

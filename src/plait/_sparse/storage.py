@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,18 +42,15 @@ class Storage:
         self.dtype: DType = values.dtype
         self.assembly = assembly
         self.borrowed = borrowed
+        self._pooled = not place.allocator
         self.lock = threading.RLock()
         self.followers: WeakSet[Follower] = WeakSet()
         self._replicas: WeakValueDictionary[int, Storage] = WeakValueDictionary()
-        self._pooled = not place.allocator
         if place.gpu:
             place.wait()  # from here on, any stream may read the arrays
             self.usage = place.gpu.new_usage()
             self.usage.leave(place.stream)
-
-    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if hasattr(self, "usage") and not is_finalizing():
-            self.usage.retire((self.pattern, self.values, self.assembly), pooled=self._pooled)
+            self._cancel_retirement = self.usage.retire_after(self, (pattern, values, assembly), self._pooled)
 
     @property
     def nbytes(self) -> int:
@@ -111,6 +107,8 @@ class Storage:
                 lent, self.values = self.values, self.values.copy()
                 place.wait()
             self.borrowed = False
+            self._cancel_retirement()
+            self.usage.retire_after(self, (self.pattern, self.values, self.assembly), self._pooled)
             self.usage.retire(lent)
             return True
 

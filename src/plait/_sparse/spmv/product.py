@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from dataclasses import replace
@@ -146,10 +145,7 @@ class GpuProduct(Product):
             self._turn = gpu.Event() if self.kernel.exclusive else None
             if self._turn:
                 self._turn.record(place.stream)
-
-    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if self.kernel and not is_finalizing():
-            self._usage.retire(self.kernel, pooled=not self._allocator)
+        self._cancel_retirement = self._usage.retire_after(self, self.kernel, pooled=not place.allocator)
 
     def _timer(self, problem: Problem) -> Any:
         place, (rows, columns) = problem.place, problem.shape
@@ -260,6 +256,7 @@ class GpuProduct(Product):
                 self._gpu.wait_for_all_streams()
                 self._usage.graphs -= 1
                 _kept_for_graphs.discard(self)
+            self._cancel_retirement()
             self._usage.retire(self.kernel, wait=True)
             super().close()
             self._gpu.release_retired()

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from plait._errors import OutOfMemoryError
 from plait._planning.choice import Candidate, Declined
+from plait._runtime.launch import WARP
 from plait._sparse.backends.native.csr import CsrScatter, CsrTiles
 from plait._sparse.backends.native.sliced import Sliced
 from plait._sparse.spmv.problem import Kernel, Problem
@@ -29,8 +31,24 @@ def spmv_candidates(problem: Problem) -> Iterator[Candidate[Kernel] | Declined]:
 
     if problem.transposed and not problem.planned and not problem.deterministic:
         yield Candidate("scatter", lambda: CsrScatter(gpu, problem))
-    # Compression saves memory traffic, of which there is none while the matrix stays in the cache.
-    elif problem.pattern.nbytes + problem.values.nbytes > gpu.cache_bytes // 2:
+    elif problem.planned and _slicing_pays(problem, gpu.cache_bytes):
         yield from (sliced, tiles)
     else:
         yield from (tiles, sliced)
+
+
+def _slicing_pays(problem: Problem, cache_bytes: int) -> bool:
+    # Compression saves memory traffic, of which there is none while the matrix stays in the cache.
+    if problem.pattern.nbytes + problem.values.nbytes <= cache_bytes // 2:
+        return False
+    # Each row far longer than the mean gets a warp of its own. Where most slices have one, tiles balance better.
+    try:
+        pattern, _ = problem.orientation
+        rows = pattern.shape[0]
+        with problem.place.working("looking at the row lengths") as xp:
+            outliers = int(xp.count_nonzero(xp.diff(pattern.indptr) > 2 * pattern.nnz // rows + 16))
+    except OutOfMemoryError:
+        if problem.deterministic:
+            raise
+        return False
+    return 2 * outliers < rows / WARP

@@ -1,4 +1,4 @@
-"""NVIDIA's cuSPARSE. Nothing of it is imported or loaded until a GPU product asks."""
+"""NVIDIA's cuSPARSE. Its bindings are not imported until a GPU product asks."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -10,7 +10,7 @@ EXTRAS := plot$(if $(EXTRA),$(comma)$(EXTRA))
 RUNS := $(VENV)/installed-run-$(EXTRA)
 DEVELOPS := $(VENV)/installed-dev-$(EXTRA)
 
-.PHONY: demo test lint kernels installs benchmarks sanitize clean
+.PHONY: demo test lint kernels libraries installs benchmarks sanitize clean
 
 demo: $(RUNS)
 	$(BIN)/plait bench
@@ -23,12 +23,19 @@ lint: $(DEVELOPS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/plait compat --check pyproject.toml --strict
 
 # Compiles every kernel with the oldest NVRTC that plait supports, and the newest of CUDA 12 and of 13.
 kernels:
 	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-12.2 'cuda-bindings==12.*' 'nvidia-cuda-nvrtc-cu12==12.2.*'
 	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-12 'cuda-bindings==12.*' 'nvidia-cuda-nvrtc-cu12'
 	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-13 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'
+
+# Loads NVIDIA's real wheels, and compares with cuda-pathfinder. It downloads about 1.5 GB, and needs no GPU.
+libraries:
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/pip install --quiet --upgrade --editable '.[cu13-tensor]' 'cuda-toolkit[crt]' pytest hypothesis
+	PLAIT_REQUIRE_WHEELS=1 .venv-libraries/bin/pytest -q tests/toolchain/test_real_wheels.py
 
 installs: $(DEVELOPS)
 	tools/check_installs.sh $(BIN)/python
@@ -42,7 +49,7 @@ sanitize: $(DEVELOPS)
 	tools/sanitize.sh $(BIN)/python
 
 clean:
-	rm -rf .venv .venv-nvrtc-*
+	rm -rf .venv .venv-*
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

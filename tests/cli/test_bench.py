@@ -2,7 +2,7 @@ import json
 
 import pytest
 import scipy.io
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import plait
 from plait._bench import contenders, suite

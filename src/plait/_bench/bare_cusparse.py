@@ -11,7 +11,8 @@ from plait._sparse.backends.cusparse.library import INDEX_CODES, VALUE_CODES, op
 
 
 def bare_cusparse(case: Case, cleanup: ExitStack, algorithm: str) -> tuple[Callable[[], Any], str]:
-    library, storage = open_library(), case.matrix._view.storage
+    assert case.place.gpu
+    library, storage = open_library(case.place.gpu.architecture), case.matrix._view.storage
     api, pattern, y = library.api, storage.pattern, case.poisoned_result()
     code, index_code = VALUE_CODES[storage.dtype], INDEX_CODES[pattern.indices.dtype]
     handle = library.take_handle(storage.device)

@@ -1,15 +1,15 @@
 """The entry point."""
 
-import typer
+import click
 
 from plait._cli.bench import bench
+from plait._cli.compat import compat
+from plait._cli.doctor import doctor
+from plait._cli.locate import locate
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(bench)
 
-
-@app.callback()
-def main() -> None:
+@click.group(commands=[bench, compat, doctor, locate])
+def app() -> None:
     """Sparse linear algebra on NVIDIA GPUs and the CPU.
 
     Exit status: 0 fine, 1 a problem was found, 2 wrong use or unreadable input.

@@ -10,19 +10,18 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from plait import toolchain
 from plait._errors import DeviceError
-from plait._runtime.devices import cuda_major
+from plait._runtime.devices import cuda_major, load_library
 from plait._runtime.launch import KernelName
+from plait.toolchain._compat.policy import OLDEST_ARCHITECTURE
 
-OLDEST_ARCHITECTURE = 70
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 @cache
 def architectures() -> list[int]:
     """What both plait and this NVRTC support, oldest first: 90 is sm_90."""
-    toolchain.load_nvidia_dynamic_lib("nvrtc", cuda=cuda_major())
+    load_library("nvrtc", None)
     return sorted(sm for sm in _check(nvrtc.nvrtcGetSupportedArchs()) if sm >= OLDEST_ARCHITECTURE)
 
 

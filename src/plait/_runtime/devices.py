@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from plait import toolchain
 from plait._errors import DeviceError, InvalidValueError, OutOfMemoryError
+from plait.toolchain._compat import policy
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
@@ -66,7 +67,9 @@ def open_gpu(index: int | None = None) -> Gpu:
         if index is None:
             index = current_index()
         if index not in _gpus:
-            _gpus[index] = Gpu(index)
+            gpu = Gpu(index)
+            _enforce(policy.refusal_of_gpu(cuda_major(), gpu.architecture))
+            _gpus[index] = gpu
         return _gpus[index]
 
 
@@ -77,7 +80,20 @@ def cuda_major() -> int:
         major = int(importlib.metadata.version("cuda-bindings").split(".")[0])
     except importlib.metadata.PackageNotFoundError:
         raise DeviceError(f"a GPU was asked for, but cuda-bindings is not installed. {_INSTALL_ADVICE}") from None
+    _enforce(policy.refusal_of_cuda(major))
     return major
+
+
+def load_library(name: str, architecture: int | None) -> toolchain.LoadedDL:
+    """A copy that is within plait's policy, for this environment's CUDA and, if given, for a GPU."""
+    major = cuda_major()
+    version = policy.versions_for(name, major, architecture)
+    return toolchain.load_nvidia_dynamic_lib(name, version=version, cuda=major, sm=architecture)
+
+
+def _enforce(refusal: str | None) -> None:
+    if refusal:
+        raise DeviceError(f"a GPU was asked for, but {refusal} `plait doctor` says what to install.")
 
 
 @cache
@@ -87,11 +103,15 @@ def _prepare_packages() -> None:
     major = cuda_major()
     from plait._runtime.driver import start_driver
 
-    start_driver(major)
+    driver_major, architectures = start_driver()
+    _enforce(policy.refusal_of_driver(major, driver_major))
+    refusals = {architecture: policy.refusal_of_gpu(major, architecture) for architecture in architectures}
+    newest = max(architectures, key=lambda architecture: (not refusals[architecture], architecture))
+    _enforce(refusals[newest])
     # Both before CuPy picks copies of its own. Without cuSPARSE, its back end declines and says why.
-    toolchain.load_nvidia_dynamic_lib("nvrtc", cuda=major)
+    load_library("nvrtc", newest)
     with suppress(toolchain.DynamicLibNotFoundError):
-        toolchain.load_nvidia_dynamic_lib("cusparse", cuda=major)
+        load_library("cusparse", newest)
     try:
         import cupy
     except ImportError as error:

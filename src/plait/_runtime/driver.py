@@ -8,8 +8,6 @@ from cuda.bindings import driver as cuda
 
 from plait._errors import DeviceError, OutOfMemoryError
 
-_FIRST_DRIVER = {12: 525, 13: 580}
-
 
 def check(result: tuple[Any, ...]) -> Any:
     """What a driver call returned beside its status."""
@@ -21,7 +19,8 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
-def start_driver(cuda_major: int) -> None:
+def start_driver() -> tuple[int, list[int]]:
+    """The newest CUDA major that the driver serves, and each GPU's architecture."""
     advice = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or pass device='cpu' or device='auto'."
     try:
         (status,) = cuda.cuInit(0)
@@ -29,13 +28,17 @@ def start_driver(cuda_major: int) -> None:
         raise DeviceError(f"a GPU was asked for, but there is no NVIDIA driver (libcuda.so.1). {advice}") from error
     if status:
         raise DeviceError(f"a GPU was asked for, but the driver finds none that it can use ({status.name}). {advice}")
-    driver_major = check(cuda.cuDriverGetVersion()) // 1000
-    if driver_major < cuda_major:
-        raise DeviceError(
-            f"the installed packages are for CUDA {cuda_major}, but the driver goes up to CUDA {driver_major}. "
-            f"Install plait's cu{driver_major} extra in a new environment, "
-            f"or driver {_FIRST_DRIVER.get(cuda_major, 'a newer one')} or later."
-        )
+    devices = (check(cuda.cuDeviceGet(index)) for index in range(check(cuda.cuDeviceGetCount())))
+    return check(cuda.cuDriverGetVersion()) // 1000, [architecture_of(device) for device in devices]
+
+
+def attribute(device: Any, name: str) -> int:
+    key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cuda.cuDeviceGetAttribute(key, device)))
+
+
+def architecture_of(device: Any) -> int:
+    return 10 * attribute(device, "COMPUTE_CAPABILITY_MAJOR") + attribute(device, "COMPUTE_CAPABILITY_MINOR")
 
 
 def is_capturing(stream: int) -> bool:

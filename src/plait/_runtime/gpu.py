@@ -14,7 +14,7 @@ from cuda.bindings import driver as cuda
 
 from plait._errors import DeviceError, InvalidValueError, OutOfMemoryError, PlaitError
 from plait._runtime import compiler, ordering
-from plait._runtime.driver import Context, beside_captures, check, is_capturing
+from plait._runtime.driver import Context, architecture_of, attribute, beside_captures, check, is_capturing
 from plait._runtime.launch import BLOCK, Arguments, KernelName
 from plait._runtime.memory import Allocator, allocate_aligned, format_bytes
 
@@ -46,16 +46,13 @@ class Gpu:
         if index >= count:
             raise DeviceError(f"cuda:{index} was asked for, but the GPUs here are cuda:0 to cuda:{count - 1}")
         device = check(cuda.cuDeviceGet(index))
-
-        def attribute(name: str) -> int:
-            key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(check(cuda.cuDeviceGetAttribute(key, device)))
-
         self.index = index
         self.name: str = check(cuda.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
-        self.architecture = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        self.resident_threads = attribute("MULTIPROCESSOR_COUNT") * attribute("MAX_THREADS_PER_MULTIPROCESSOR")
-        self.cache_bytes = attribute("L2_CACHE_SIZE")
+        self.architecture = architecture_of(device)
+        self.resident_threads = attribute(device, "MULTIPROCESSOR_COUNT") * attribute(
+            device, "MAX_THREADS_PER_MULTIPROCESSOR"
+        )
+        self.cache_bytes = attribute(device, "L2_CACHE_SIZE")
         self._context = Context(device, is_default=index == 0)
         self.made_current, self.context_address = self._context.made_current, self._context.address
         self._functions: dict[KernelName, Any] = {}

@@ -1,135 +1,145 @@
-"""Loads one copy of a library, after those that it needs, and checks it."""
+"""Loads the best copy of a library that the loader accepts, after those that it needs."""
 
-import contextlib
 import ctypes
-import glob
-import os
-import sys
 import threading
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from plait._errors import PlaitError
-from plait.toolchain._catalogue import Build, Library, catalogue
-from plait.toolchain._search import ALREADY_LOADED, Copy, installed_copies, loaded_path, override_path
+from plait.toolchain import _host as host
+from plait.toolchain import _process as process
+from plait.toolchain._catalogue import Library, library_named
+from plait.toolchain._errors import DynamicLibNotFoundError
+from plait.toolchain._search import checks, places
+from plait.toolchain._search.choice import Chooser, Request, Verdict
+from plait.toolchain._search.copies import Copy
+from plait.toolchain._search.inventory import Inventory
 
 
-class DynamicLibNotFoundError(PlaitError, RuntimeError):
-    """No usable copy of the library was found."""
-
-
-class DynamicLibUnknownError(DynamicLibNotFoundError):
-    """The name is not one that plait knows."""
-
-
-class _OverrideConflictError(PlaitError, RuntimeError):
-    """Not a missing library, so no caller takes it as a reason to go on without one."""
-
-
-@dataclass(frozen=True)
+@dataclass
 class LoadedDL:
-    """A library that this process has loaded. `version` is None where the library cannot tell it."""
+    """A library that this process has loaded. `version` and `cuda_major` are None where nothing tells them."""
 
     abs_path: str
     was_already_loaded_from_elsewhere: bool
     _handle_uint: int
     found_via: str
-    version: Version | None
+    version: Version | None = None
+    cuda_major: int | None = None
 
 
 _lock = threading.RLock()
-_loaded: dict[tuple[str, int | None], LoadedDL] = {}
+_results: dict[str, LoadedDL] = {}  # by real path
 
 
-def load_nvidia_dynamic_lib(libname: str, *, cuda: int | None = None) -> LoadedDL:
-    """Load "cusparse", "nvrtc" or "nvJitLink", built for CUDA major `cuda` (by default the newest found).
+@cache
+def load_nvidia_dynamic_lib(
+    libname: str,
+    *,
+    version: str | SpecifierSet | None = None,
+    cuda: int | str | None = None,
+    sm: str | int | None = None,
+) -> LoadedDL:
+    """Load one of NVIDIA's libraries, such as "cutensor", with all that it needs.
 
-    A copy that the process already has is adopted and checked. `PLAIT_<NAME>_PATH` names the file, or its folder.
+    `version` is a range such as ">=2.3", `cuda` a CUDA major, and `sm` a GPU that the copy must serve, such as "9.0".
+    A copy that the process already has is adopted and checked. `PLAIT_<NAME>_PATH` names a file, or its folder.
     """
-    if libname not in catalogue():
-        raise DynamicLibUnknownError(f"plait knows no library {libname!r}; it knows {', '.join(catalogue())}")
+    library, request = library_named(libname), Request.parse(version, cuda, sm)
     with _lock:
-        if (libname, cuda) not in _loaded:
-            _loaded[libname, cuda] = _load(catalogue()[libname], cuda)
-        return _loaded[libname, cuda]
+        return _Loading(library, request).run()
 
 
-def _load(library: Library, cuda: int | None) -> LoadedDL:
-    if sys.platform != "linux":
-        raise DynamicLibNotFoundError(f"plait loads {library.name} on Linux only, and this is {sys.platform}")
-    builds = [build for build in library.builds if cuda in (None, build.cuda)]
-    if not builds:
-        raise DynamicLibNotFoundError(f"{library.name} for CUDA {cuda} was asked for; plait supports CUDA 12 and 13")
-    failures: list[str] = []
-    for build, copy in _copies(library, builds):
+class _Loading:
+    def __init__(self, library: Library, request: Request) -> None:
+        self._library, self._request = library, request
+        self._failures: dict[str, str] = {}  # by real path
+        self._known_to_loader: set[str] = set()
+        self._unknown_to_loader: dict[str, str] = {}
+
+    def run(self) -> LoadedDL:
+        # Each round rules out a file or a name, and looks afresh, because a failed load may leave libraries behind.
+        while True:
+            inventory = Inventory()
+            chooser = Chooser(inventory, self._request, self._failures, self._known_to_loader)
+            chooser.refuse_conflicting_override(self._library)
+            if best := chooser.best(self._library):
+                if result := self._open(best):
+                    return result
+                continue
+            verdicts = list(chooser.verdicts(self._library))
+            if not any(self._ask_loader(file) for file in self._unseen_files(verdicts, inventory)):
+                from plait.toolchain._advice import failure_message  # it brings the resolver
+
+                said = list(self._unknown_to_loader.values())
+                raise DynamicLibNotFoundError(failure_message(self._library, self._request, verdicts, inventory, said))
+
+    def _open(self, verdict: Verdict) -> LoadedDL | None:
+        handles: dict[Copy, ctypes.CDLL] = {}
+        with ExitStack() as undo:
+            for copy in verdict.load_order:
+                try:
+                    handles[copy] = _handle(copy, undo)
+                except OSError as error:
+                    self._failures[copy.real_path] = f"the loader says: {error}"
+                    return None
+            results = {copy: _describe(copy, handle, verdict.cuda_major) for copy, handle in handles.items()}
+            result = results[verdict.copy]
+            if rejection := checks.wrong_version(verdict.copy, result.version, self._request.version):
+                self._failures[verdict.copy.real_path] = rejection.text
+                return None
+            undo.pop_all()
+        for copy, each in results.items():
+            process.opened[each.abs_path] = copy.library
+            _results[copy.real_path] = each
+        return result
+
+    def _unseen_files(self, verdicts: list[Verdict], inventory: Inventory) -> list[str]:
+        """Names that no place has. The loader may know of more places, and if not, it says what is missing."""
+        if verdicts:
+            return [file for each in verdicts if each.rejection and (file := each.rejection.unseen_file)]
+        if host.SYSTEM != "linux":
+            return []
+        majors = [self._request.cuda] if self._request.cuda else list(inventory.majors_in_process)
+        names = [f"lib{self._library.stem}.so.{abi}" for abi in reversed(self._library.abis)]
+        return [name for name in names if not majors or self._library.cuda_of(name) in (None, *majors)]
+
+    def _ask_loader(self, file: str) -> bool:
+        if file in self._known_to_loader or file in self._unknown_to_loader:
+            return False
         try:
-            handle = _open(library, build, copy)
+            process.open_file(file)
         except OSError as error:
-            failures.append(f"{copy.path} ({copy.source}): {error}")
-            continue
-        # It cannot be unloaded, and a second copy would be worse than none: an unfit one ends the search.
-        return _checked(library, builds, copy, handle)
-    raise DynamicLibNotFoundError(
-        f"no usable {library.name} was found. Tried:\n  "
-        + "\n  ".join(dict.fromkeys(failures))
-        + f"\nTry `pip install {builds[0].wheel}`, or set {library.override_variable} to the library's file."
-    )
+            self._unknown_to_loader[file] = str(error)
+            return False
+        self._known_to_loader.add(file)
+        return True
 
 
-def _copies(library: Library, builds: list[Build]) -> list[tuple[Build, Copy]]:
-    for build in builds:
-        if present := loaded_path(build):
-            override = override_path(library, build)
-            if override and os.path.realpath(override) != os.path.realpath(present):
-                raise _OverrideConflictError(
-                    f"{library.override_variable} asks for {override}, but this process has already loaded "
-                    f"{present}. Load {library.name} through plait before importing what loaded it, "
-                    "or unset the variable."
-                )
-            return [(build, Copy(present, ALREADY_LOADED))]
-    overrides = [(build, Copy(path, "override")) for build in builds if (path := override_path(library, build))]
-    found = overrides or [(build, copy) for build in builds for copy in installed_copies(build)]
-    # What the system's loader finds may be of any major, so it comes after every copy with a known path.
-    return sorted(found, key=lambda entry: not os.path.isabs(entry[1].path))
+def _handle(copy: Copy, undo: ExitStack) -> ctypes.CDLL:
+    if copy.is_loaded:
+        if copy.real_path not in _results:  # whoever loaded it may have left these out
+            for path in copy.companions if not copy.damage else ():
+                with suppress(OSError):
+                    process.open_file(path)
+        return process.adopt(copy.path, copy.file)
+    for path in (*copy.companions, copy.path):
+        handle = process.open_file(path, deep_bind=copy.library.deep_bind)
+        undo.callback(process.close, handle)
+    return handle
 
 
-def _open(library: Library, build: Build, copy: Copy) -> ctypes.CDLL:
-    for name in library.needs:
-        # Newer releases drop some needs; where one is really missing, the loader's own message names it.
-        with contextlib.suppress(DynamicLibNotFoundError):
-            load_nvidia_dynamic_lib(name, cuda=build.cuda)
-    if folder := os.path.dirname(copy.path):
-        for pattern in library.companions:
-            for name in glob.glob(pattern, root_dir=folder):
-                ctypes.CDLL(os.path.join(folder, name))
-    return ctypes.CDLL(copy.path, mode=os.RTLD_NOW | os.RTLD_GLOBAL)
-
-
-def _checked(library: Library, builds: list[Build], copy: Copy, handle: ctypes.CDLL) -> LoadedDL:
-    path = copy.path if os.path.isabs(copy.path) else next(filter(None, map(loaded_path, builds)), copy.path)
-    advice = f"Try `pip install {builds[0].wheel}`, and check {library.override_variable} if it is set."
-    try:
-        version = _version(library.name, handle)
-    except AttributeError:
-        raise DynamicLibNotFoundError(f"{path} ({copy.source}) is not {library.name}. {advice}") from None
-    if version is not None and not any(version in SpecifierSet(build.versions) for build in builds):
-        majors = " or ".join(str(build.cuda) for build in builds)
-        raise DynamicLibNotFoundError(
-            f"{library.name} for CUDA {majors} was asked for, but {path} ({copy.source}) is version {version}, "
-            f"which belongs to another CUDA. {advice}"
-        )
-    return LoadedDL(path, copy.source == ALREADY_LOADED, handle._handle, copy.source, version)
-
-
-def _version(name: str, handle: ctypes.CDLL) -> Version | None:
-    numbers = [ctypes.c_int() for _ in range(3 if name == "cusparse" else 2)]
-    if name == "cusparse":  # cusparseGetVersion needs a GPU
-        for part, number in enumerate(numbers):
-            handle.cusparseGetProperty(part, ctypes.byref(number))
-    elif name == "nvJitLink" and not hasattr(handle, "nvJitLinkVersion"):  # early CUDA 12 releases lack it
-        return None
-    else:
-        getattr(handle, f"{name}Version")(*map(ctypes.byref, numbers))
-    return Version(".".join(str(number.value) for number in numbers))
+def _describe(copy: Copy, handle: ctypes.CDLL, cuda: int | None) -> LoadedDL:
+    if copy.real_path in _results:
+        return _results[copy.real_path]
+    version, answer = copy.version, process.ask_version(copy.library, handle)
+    if answer:
+        # The disk often tells more numbers, and cuTENSOR 2.8.1 answers 2.8.0; otherwise the library knows best.
+        compared = 2 if copy.package else len(answer.release)
+        if not version or version.release[:compared] != answer.release[:compared]:
+            version = answer
+    cuda = None if copy.library.kind == "driver" else cuda
+    return LoadedDL(copy.path, copy.is_loaded, handle._handle, places.found_via(copy.source), version, cuda)

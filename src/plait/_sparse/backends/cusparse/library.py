@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 from packaging.version import Version
 
-from plait import toolchain
 from plait._errors import DeviceError, OutOfMemoryError
-from plait._runtime.devices import cuda_major
+from plait._runtime.devices import load_library
 
 # cudaDataType_t and cusparseIndexType_t
 VALUE_CODES = {np.dtype("float32"): 0, np.dtype("float64"): 1, np.dtype("complex64"): 4, np.dtype("complex128"): 5}
 INDEX_CODES = {np.dtype("int32"): 2, np.dtype("int64"): 3}
-_OLDEST = Version("12.1.1")  # CUDA 12.2
 
 
 @dataclass(frozen=True)
@@ -51,11 +49,10 @@ class Library:
 
 
 @cache
-def open_library() -> Library:
-    loaded = toolchain.load_nvidia_dynamic_lib("cusparse", cuda=cuda_major())
-    assert loaded.version
-    if loaded.version < _OLDEST:
-        raise DeviceError(f"{loaded.abs_path} is cuSPARSE {loaded.version}; plait needs {_OLDEST} (CUDA 12.2) or later")
+def open_library(architecture: int) -> Library:
+    loaded = load_library("cusparse", architecture)
+    if not loaded.version:  # the guards against its bugs go by version
+        raise DeviceError(f"{loaded.abs_path} does not tell its version, so it is not a cuSPARSE that plait can use")
     try:
         from nvmath.bindings import cusparse  # it calls the copy that is loaded
 

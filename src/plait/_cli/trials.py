@@ -1,0 +1,75 @@
+"""The back ends' part of `plait doctor`. A mismatched library can give zeros with no error, so each is run."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+from plait.toolchain._compat import policy
+from plait.toolchain._doctor.child import ChildError, run_in_child
+from plait.toolchain._doctor.diagnosis import Diagnosis
+from plait.toolchain._doctor.findings import ERROR, INFO, OK, WARNING, Finding
+
+_ON_GPU = ["cupy", "cuda.bindings"]
+# Each back end's Python packages and NVIDIA's libraries. Asking the back ends would import what may be broken.
+BACKENDS = {
+    "scipy": (["numpy", "scipy"], []),
+    "native": (_ON_GPU, ["nvrtc"]),
+    "cusparse": ([*_ON_GPU, "nvmath"], ["nvrtc", "cusparse"]),
+}
+_MATRIX, _VECTOR, _PRODUCT = [[1.0, 0, 2], [0, 3, 0], [4, 0, 5]], [1.0, 2, 3], [7.0, 6, 19]
+
+
+def backend_findings(diagnosis: Diagnosis, trial: bool) -> Iterator[Finding]:
+    # One GPU of each architecture stands for the others.
+    first_of = {gpu.architecture: index for index, gpu in reversed(list(enumerate(diagnosis.driver.gpus)))}
+    gpus = sorted(index for sm, index in first_of.items() if not policy.refusal_of_gpu(diagnosis.cuda, sm))
+    cuda = diagnosis.cuda or policy.cuda_for(diagnosis.driver.cuda // 1000, diagnosis.driver.architectures) or 12
+    install = f'pip install "plait[cu{cuda}]"'
+    loaded = {finding.component for finding in diagnosis.findings if finding.severity == OK}
+
+    def examine(backend: str) -> Finding:
+        (modules, libraries), name = BACKENDS[backend], f"{backend} back end"
+        missing = [module for module in modules if not _is_installed(module)]
+        missing += (library for library in libraries if library not in loaded)
+        if libraries and not gpus:
+            return Finding(INFO, name, "not usable: there is no GPU that it can run on")
+        if missing:
+            fix = install if libraries else f"pip install {' '.join(missing)}"
+            return Finding(WARNING if libraries else ERROR, name, f"not usable: it needs {', '.join(missing)}", fix)
+        if not (trial and gpus):
+            return Finding(OK, name, "all that it needs is there; it was not run")
+        devices = [f"cuda:{index}" for index in gpus] if libraries else ["cpu"]
+        if fault := next(filter(None, (_fault(backend, device) for device in devices)), None):
+            return Finding(ERROR, name, fault, install.replace("install", "install --upgrade --upgrade-strategy eager"))
+        return Finding(OK, name, f"a product on {' and '.join(devices)} gave the right value")
+
+    with ThreadPoolExecutor() as pool:
+        yield from pool.map(examine, BACKENDS)
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ImportError:  # of its parent
+        return False
+
+
+def _fault(backend: str, device: str) -> str | None:
+    try:
+        answer = run_in_child(_multiply, backend, device, seconds=120)
+    except ChildError as error:
+        return f"a product on {device} {error}"
+    if isinstance(answer, str):
+        return f"a product on {device} failed: {answer}"
+    return (
+        None if answer == _PRODUCT else f"a product on {device} gave {answer} with no error, where {_PRODUCT} is right"
+    )
+
+
+def _multiply(backend: str, device: str) -> list[float] | str:
+    import plait
+
+    try:
+        return plait.multiply(plait.matrix(_MATRIX, device=device), _VECTOR, backend=backend).tolist()
+    except plait.PlaitError as error:
+        return str(error)

@@ -1,0 +1,1 @@
+"""Which versions work together, offline, from the release data."""

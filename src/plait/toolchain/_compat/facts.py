@@ -1,0 +1,104 @@
+"""The rows of facts.csv: what each release needs of another, and the evidence for it."""
+
+import csv
+import os
+from functools import cache
+from typing import NamedTuple
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from plait.toolchain._catalogue import DATA
+from plait.toolchain._versions import admits
+
+# Each comes before those that it needs. The newest working set is the newest in this order.
+COMPONENTS = {
+    "cuquantum": "cuQuantum",
+    "cutensornet": "cuTensorNet",
+    "custatevec": "cuStateVec",
+    "cutensor": "cuTENSOR",
+    "cusparse": "cuSPARSE",
+    "cuda": "CUDA",
+    "nvjitlink": "nvJitLink",
+}
+MACHINE = {"sm": "SM", "driver": "driver", "gcc": "gcc"}
+TITLES = COMPONENTS | MACHINE
+NEEDS, SHIPS, FAILS_WITH = "needs", "ships", "fails with"
+
+
+class Fact(NamedTuple):
+    component: str
+    first: str
+    last: str
+    relation: str
+    on: str
+    range: str
+    enforced_by: str
+    evidence: str
+
+    def covers(self, version: Version) -> bool:
+        last = numbers(self.last)
+        release = (*version.release, 0, 0)
+        return numbers(self.first) <= release and release[: len(last)] <= last
+
+    def allows(self, other: Version | None) -> bool:
+        """`other` is None where that component is not installed."""
+        if other is None:
+            return self.relation != NEEDS
+        return admits(_specifiers(self.range), other) != (self.relation == FAILS_WITH)
+
+    @property
+    def claim(self) -> str:
+        """Its sentence, less the subject's name."""
+        if self.on == self.component:
+            return f"must be {self.range}, as the wheels are"
+        releases = self.first if self.first == self.last else f"{self.first} to {self.last}"
+        bounds = self.range.removeprefix("==").removesuffix(".*")
+        return f"{releases} {self.relation} {TITLES[self.on]} {bounds}"
+
+    def __str__(self) -> str:
+        return f"{TITLES[self.component]} {self.claim} [{self.evidence}]"
+
+
+@cache
+def numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
+@cache
+def line_of(cuda: int) -> Version:
+    """A version to which only the facts about that whole CUDA major apply."""
+    return Version(f"{cuda}.99")
+
+
+def cuda_of_driver(release: Version) -> int:
+    """The newest known CUDA major that a driver serves."""
+    return max((int(fact.first) for fact in facts_about("cuda", "driver") if fact.allows(release)), default=10)
+
+
+@cache
+def _specifiers(text: str) -> SpecifierSet:
+    return SpecifierSet(text)
+
+
+def read_table(file: str) -> list[dict[str, str]]:
+    with open(os.path.join(DATA, file), encoding="utf-8", newline="") as lines:
+        return list(csv.DictReader(line for line in lines if not line.startswith("#")))
+
+
+@cache
+def facts() -> list[Fact]:
+    return [Fact(**row) for row in read_table("facts.csv")]
+
+
+@cache
+def facts_about(component: str, on: str) -> list[Fact]:
+    return [fact for fact in facts() if fact.component == component and fact.on == on]
+
+
+def broken_fact(component: str, version: Version | None, on: str, other: Version | None) -> Fact | None:
+    """A fact that this pair goes against. Where a version is not known, none does."""
+    if not version or not other:
+        return None
+    about = reversed(facts_about(component.lower(), on.lower()))  # the later row is the stricter
+    return next((fact for fact in about if fact.covers(version) and not fact.allows(other)), None)

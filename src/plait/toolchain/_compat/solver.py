@@ -1,0 +1,96 @@
+"""A small constraint solver. A variable's possible values are the bits of an integer; a higher bit is preferred."""
+
+from collections.abc import Iterable, Iterator
+from itertools import combinations
+from typing import NamedTuple, TypeVar
+
+Domains = dict[str, int]
+_Key = TypeVar("_Key")
+
+
+class Rule(NamedTuple):
+    """If `subject` has one of the values `covered`, `target` has one of `allowed`. The two may be one variable."""
+
+    subject: str
+    covered: int
+    target: str
+    allowed: int
+
+
+def bits(mask: int) -> Iterator[int]:
+    """Each by itself, highest first."""
+    while mask:
+        yield (bit := 1 << mask.bit_length() - 1)
+        mask ^= bit
+
+
+class Solver:
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        # For each pair of variables, what each of the subject's values leaves to the target.
+        self._supports: dict[tuple[str, str], dict[int, int]] = {}
+        for rule in rules:
+            supports = self._supports.setdefault((rule.subject, rule.target), {})
+            for bit in bits(rule.covered):
+                supports[bit] = supports.get(bit, -1) & rule.allowed
+
+    def narrowed(self, domains: Domains) -> Domains | None:
+        """Less the values that have no partner under some rule, or None if that empties a variable."""
+        domains, before = dict(domains), None
+        while domains != before:
+            before = dict(domains)
+            for (subject, target), supports in self._supports.items():
+                kept, partners, theirs = 0, 0, domains[target]
+                for bit in bits(domains[subject]):
+                    if found := supports.get(bit, -1) & (bit if subject == target else theirs):
+                        kept, partners = kept | bit, partners | found
+                if not kept:
+                    return None
+                domains[subject], domains[target] = kept, partners
+        return domains if all(domains.values()) else None
+
+    def best(self, domains: Domains) -> Domains | None:
+        """The solution with the highest values, earlier variables first."""
+        if not (narrowed := self.narrowed(domains)):
+            return None
+        name = next((name for name, mask in narrowed.items() if mask.bit_count() > 1), None)
+        if name is None:
+            return narrowed
+        return next(filter(None, (self.best(narrowed | {name: bit}) for bit in bits(narrowed[name]))), None)
+
+    def usable(self, domains: Domains, hub: str) -> Domains:
+        """The values that are in some solution. Every cycle among the rules must pass through `hub`."""
+        found = dict.fromkeys(domains, 0)
+        domains = self.narrowed(domains) or found.copy()
+        for bit in bits(domains[hub]):
+            for name, mask in (self.narrowed(domains | {hub: bit}) or {}).items():
+                found[name] |= mask
+        return found
+
+
+def smallest_conflict(groups: dict[_Key, list[Rule]], domains: Domains) -> list[_Key]:
+    """The fewest groups of rules that have no solution. All of them together must have none."""
+    # A conflict has a member that each solution breaks. So try the smallest set that has one for every solution
+    # seen so far: it is either a conflict, or gives one more solution.
+    broken_by_solutions: list[set[_Key]] = []
+    while True:
+        suspects = [key for key in groups if any(key in broken for broken in broken_by_solutions)]
+        trials = (keys for size in range(len(suspects) + 1) for keys in combinations(suspects, size))
+        trial = next(keys for keys in trials if not any(broken.isdisjoint(keys) for broken in broken_by_solutions))
+        solution = _solve(groups, trial, domains)
+        if not solution:
+            return list(trial)
+        kept = list(trial)
+        for key in groups:  # the fewer a solution breaks, the more it tells
+            if key not in kept and (
+                found := solution if _keeps(solution, groups[key]) else _solve(groups, [*kept, key], domains)
+            ):
+                kept, solution = [*kept, key], found
+        broken_by_solutions.append(groups.keys() - kept)
+
+
+def _solve(groups: dict[_Key, list[Rule]], keys: Iterable[_Key], domains: Domains) -> Domains | None:
+    return Solver(rule for key in keys for rule in groups[key]).best(domains)
+
+
+def _keeps(solution: Domains, rules: Iterable[Rule]) -> bool:
+    return all(solution[rule.target] & rule.allowed for rule in rules if solution[rule.subject] & rule.covered)

@@ -1,0 +1,1 @@
+"""What is installed, what is broken, and how to mend it."""

@@ -1,0 +1,27 @@
+"""The toolchain's whole diagnosis. `plait doctor` adds the back ends' trials."""
+
+from typing import NamedTuple
+
+from plait.toolchain._doctor.driver import Driver, driver_findings, read_driver
+from plait.toolchain._doctor.findings import Finding
+from plait.toolchain._doctor.libraries import installed_cuda, library_findings
+from plait.toolchain._doctor.wheels import framework_findings, wheel_findings
+from plait.toolchain._search.inventory import Inventory
+
+
+class Diagnosis(NamedTuple):
+    findings: list[Finding]
+    driver: Driver
+    cuda: int | None  # the major of what is installed
+
+
+def diagnose() -> Diagnosis:
+    inventory, driver = Inventory(), read_driver()
+    cuda = installed_cuda(inventory)
+    findings = [
+        *driver_findings(driver, cuda),
+        *framework_findings(inventory),
+        *wheel_findings(inventory, cuda),
+        *library_findings(inventory, cuda, driver.architectures),
+    ]
+    return Diagnosis(findings, driver, cuda)

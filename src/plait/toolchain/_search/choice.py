@@ -1,0 +1,225 @@
+"""Ranks the copies of a library, and finds for each a set of what it needs in which all fit together."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from packaging.specifiers import SpecifierSet
+
+from plait.toolchain._catalogue import Library
+from plait.toolchain._errors import OverrideConflictError
+from plait.toolchain._search import checks
+from plait.toolchain._search.checks import Cause, Rejection
+from plait.toolchain._search.copies import Copy, Need
+from plait.toolchain._search.inventory import Inventory
+from plait.toolchain._versions import parse_architecture, parse_cuda_major, parse_range
+
+_Chosen = dict[str, Copy]
+
+
+class Request(NamedTuple):
+    version: SpecifierSet | None = None
+    cuda: int | None = None
+    architecture: int | None = None
+
+    @staticmethod
+    def parse(version: object = None, cuda: object = None, sm: object = None) -> "Request":
+        return Request(
+            None if version is None else parse_range(version, "version"),
+            None if cuda is None else parse_cuda_major(cuda),
+            None if sm is None else parse_architecture(sm),
+        )
+
+
+class Verdict(NamedTuple):
+    copy: Copy
+    rejection: Rejection | None
+    load_order: Sequence[Copy] = ()  # what it needs, then itself
+
+    @property
+    def cuda_major(self) -> int | None:
+        """cuTENSORMg, for one, has the major of what it links to."""
+        return next(filter(None, (copy.cuda_major for copy in (self.copy, *self.load_order))), None)
+
+
+class Chooser:
+    """`failures` are the files that the loader has refused; `known_to_loader` the names that it alone has found."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        request: Request,
+        failures: dict[str, str] | None = None,
+        known_to_loader: set[str] | None = None,
+    ) -> None:
+        self._inventory, self._request = inventory, request
+        self._failures, self._known_to_loader = failures or {}, known_to_loader or set()
+        self._rejections: dict[Copy, Rejection | None] = {}
+        self._mismatches: dict[tuple[Copy, Copy], str | None] = {}
+
+    def verdicts(self, library: Library) -> Iterator[Verdict]:
+        """Best first, were none rejected. Each is judged only when it is asked for."""
+        for copy in sorted(self._inventory.copies(library), key=self._rank):
+            rejection = self._shadowed(copy) or self._unwanted(copy) or self._rejection(copy)
+            chosen = None if rejection else self._complete({library.name: copy}, _pending(copy))
+            if chosen:
+                yield Verdict(copy, None, _in_load_order(copy, chosen))
+            else:
+                text = "each library that it needs is there, but no set of them fits together"
+                yield Verdict(copy, rejection or Rejection(Cause.MISMATCHED, text, copy))
+
+    def best(self, library: Library) -> Verdict | None:
+        return next((verdict for verdict in self.verdicts(library) if not verdict.rejection), None)
+
+    def _rank(self, copy: Copy) -> tuple[bool, ...]:
+        return tuple(map(bool, self.drawbacks(copy)))
+
+    def drawbacks(self, copy: Copy) -> list[str | None]:
+        """What puts a usable copy behind one from a later place, weightiest first; None for each that does not."""
+        inventory, major = self._inventory, copy.cuda_major
+        frameworks = {} if self._request.cuda else inventory.frameworks
+        is_stranger = major and frameworks and major not in frameworks.values()
+        is_too_new = major and inventory.driver_cuda and major > inventory.driver_cuda
+        kin = [each for each in inventory.loaded if each.library.wheel == copy.library.wheel]
+        return [
+            "another copy is loaded"
+            if not copy.is_loaded and any(each.library is copy.library for each in kin)
+            else None,
+            f"the installed {' and '.join(frameworks)} need another CUDA major" if is_stranger else None,
+            f"the driver goes up to CUDA {inventory.driver_cuda}" if is_too_new else None,
+            f"{kin[0].path} is loaded from another install" if kin and not _has_kin(copy, kin) else None,
+            "its version is known only once it is loaded" if self._request.version and not copy.version else None,
+        ]
+
+    def _unwanted(self, copy: Copy) -> Rejection | None:
+        """What counts against the library that was asked for, but not against those that it needs."""
+        version, cuda, _ = self._request
+        if copy.damage and not copy.is_loaded:
+            return None
+        if rejection := checks.wrong_cuda(copy, cuda, self._inventory.majors_in_process):
+            return rejection  # it says more than the version that follows from it
+        if version is not None:
+            return checks.wrong_version(copy, copy.version, version)
+        named = copy.library.cuda_of(copy.file)
+        if named and (named == cuda or named in self._inventory.majors_in_process):
+            return None
+        return None if self._inventory.overrides(copy.library) else checks.unasked_interface(copy)
+
+    def _rejection(self, copy: Copy) -> Rejection | None:
+        if copy not in self._rejections:
+            self._rejections[copy] = None  # for libraries that need each other
+            self._rejections[copy] = (
+                self._shadowed(copy)
+                or self._broken(copy)
+                or checks.wrong_cuda(copy, self._request.cuda, self._inventory.majors_in_process)
+                or checks.wrong_gpu(copy, self._request.architecture)
+                or next(filter(None, (self._unmet(copy, need) for need in copy.needs if need.file)), None)
+                or (None if copy.is_loaded else checks.unmet_system_need(copy, self._inventory, self._known_to_loader))
+            )
+        return self._rejections[copy]
+
+    def _shadowed(self, copy: Copy) -> Rejection | None:
+        library = copy.library
+        overrides = self._inventory.overrides(library)
+        if overrides and copy.real_path not in [override.real_path for override in overrides]:
+            return Rejection(Cause.SHADOWED, f"{library.override_variable} names another copy", copy)
+        for loaded in self._inventory.loaded:
+            if not copy.is_loaded and loaded.library is library and loaded.is_called(copy.file):
+                return Rejection(Cause.SHADOWED, f"this process has already loaded {loaded.path}", copy)
+        return None
+
+    def _broken(self, copy: Copy) -> Rejection | None:
+        if copy.real_path in self._failures:
+            return Rejection(Cause.SYSTEM, self._failures[copy.real_path], copy)
+        return Rejection(Cause.DAMAGED, copy.damage, copy) if copy.damage and not copy.is_loaded else None
+
+    def _unmet(self, user: Copy, need: Need) -> Rejection | None:
+        if any(self._providers(user, need, ())):
+            return None
+        copies = self._inventory.copies(need.library, user)
+        named = [copy for copy in copies if _answers(copy, need) or copy.damage]
+        if user.is_loaded and not any(copy.is_loaded for copy in named):  # the loader has met this need somehow
+            return None
+        if not named:
+            others = "".join(f"; {copy} is for CUDA {copy.cuda_major}" for copy in copies if copy.cuda_major)
+            others = f" (it is built for CUDA {user.cuda_major}{others})" if others and user.cuda_major else ""
+            text = f"it needs {need.file}, which was not found{others}"
+            return Rejection(Cause.MISSING, text, user, need.library, unseen_file=need.file)
+        objections = {copy: self._objection(user, need, copy) for copy in named}
+        lines = "".join(f"\n{copy}: {objection.text}" for copy, objection in objections.items())
+        first = min(objections.values(), key=lambda objection: objection.cause is Cause.SHADOWED)
+        return first._replace(text=f"it needs {need.file}, and no copy of that fits:" + lines.replace("\n", "\n    "))
+
+    def _objection(self, user: Copy, need: Need, provider: Copy) -> Rejection:
+        rejection = self._rejection(provider)
+        if rejection and rejection.cause in (Cause.SHADOWED, Cause.DAMAGED):
+            return rejection
+        if mismatch := self._mismatch(user, provider):
+            return Rejection(Cause.MISMATCHED, mismatch, user, need.library)
+        assert rejection
+        return rejection
+
+    def _mismatch(self, user: Copy, provider: Copy) -> str | None:
+        if (user, provider) not in self._mismatches:
+            self._mismatches[user, provider] = checks.mismatch(user, provider)
+        return self._mismatches[user, provider]
+
+    def _providers(self, user: Copy, need: Need, chosen: Collection[Copy]) -> Iterator[Copy]:
+        def rank(copy: Copy) -> tuple[bool, bool]:
+            return not _has_kin(copy, (*chosen, *self._inventory.loaded)), copy.folder != user.folder
+
+        for copy in sorted(self._inventory.copies(need.library, user), key=rank):
+            if _answers(copy, need) and not self._rejection(copy) and not self._mismatch(user, copy):
+                yield copy
+
+    def _complete(self, chosen: _Chosen, pending: list[tuple[Copy, Need]]) -> _Chosen | None:
+        """Adds a provider for each pending need, and goes back on a choice that a later need cannot live with."""
+        if not pending:
+            return chosen
+        (user, need), *rest = pending
+        is_optional = not need.file or user.is_loaded
+        if settled := chosen.get(need.library.name):
+            fits = _answers(settled, need) and not self._mismatch(user, settled)
+            return self._complete(chosen, rest) if fits or is_optional else None
+        majors = {copy.cuda_major for copy in chosen.values()} - {None}
+        for provider in self._providers(user, need, chosen.values()):
+            is_of_the_set = not majors or provider.cuda_major in (None, *majors)
+            extended = chosen | {need.library.name: provider}
+            if is_of_the_set and (found := self._complete(extended, rest + _pending(provider))):
+                return found
+        return self._complete(chosen, rest) if is_optional else None
+
+    def refuse_conflicting_override(self, library: Library) -> None:
+        overrides = self._inventory.overrides(library)
+        for loaded in self._inventory.loaded:
+            if overrides and loaded.library is library and self._shadowed(loaded):
+                raise OverrideConflictError(
+                    f"{library.override_variable} asks for {overrides[0].path}, but this process has already loaded "
+                    f"{loaded.path}. Load {library.name} through plait before importing what loaded it, "
+                    "or unset the variable."
+                )
+
+
+def _pending(copy: Copy) -> list[tuple[Copy, Need]]:
+    return [(copy, need) for need in copy.needs]
+
+
+def _answers(copy: Copy, need: Need) -> bool:
+    return copy.is_called(need.file) if need.file else not checks.unasked_interface(copy)
+
+
+def _has_kin(copy: Copy, others: Collection[Copy]) -> bool:
+    """Parts of one product, such as cuBLAS and cuBLASLt, work only with those of their own release."""
+    return any(other.folder == copy.folder and other.library.wheel == copy.library.wheel for other in others)
+
+
+def _in_load_order(copy: Copy, chosen: _Chosen) -> list[Copy]:
+    waiting, order = dict(chosen), []
+
+    def visit(name: str) -> None:
+        if member := waiting.pop(name, None):
+            for need in member.needs:
+                visit(need.library.name)
+            order.append(member)
+
+    visit(copy.library.name)
+    return order

@@ -1,0 +1,112 @@
+"""What pip and conda have recorded about the files that they installed."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from plait.toolchain._binaries.base import UnreadableError, reading
+from plait.toolchain._catalogue import Library
+from plait.toolchain._search.places import Disk, site_folders
+from plait.toolchain._versions import leading_version
+
+_CUDA_SUFFIX = re.compile(r"-(?:cu|cuda)(1[0-9])x?$")
+
+
+class Package(NamedTuple):
+    installer: str  # "pip" or "conda"
+    name: str
+    version: Version
+    cuda_major: int | None
+    record: str  # the installer's list of its files
+
+    @property
+    def family(self) -> str:
+        """Its name without the CUDA major."""
+        return _CUDA_SUFFIX.sub("", self.name)
+
+    def recorded_sizes(self) -> dict[str, int | None]:
+        rows = (line.rsplit(",", 2) for line in read_text(self.record).splitlines())
+        return {row[0]: int(row[2]) if re.fullmatch("[0-9]{1,18}", row[2]) else None for row in rows if len(row) == 3}
+
+
+def read_text(path: str) -> str:
+    """A file's text, or nothing if it cannot be read."""
+    with suppress(UnreadableError), reading(path) as file:
+        return file.read(0, file.size).decode(errors="replace")
+    return ""
+
+
+def cuda_suffix(wheel: str) -> int | None:
+    match = _CUDA_SUFFIX.search(wheel)
+    return int(match[1]) if match else None
+
+
+def wheels_in(disk: Disk, site: str, prefix: str = "") -> Iterator[Package]:
+    """The wheels whose names start with `prefix`. importlib.metadata alone would take longer than a whole search."""
+    for entry in sorted(name for name in disk.names(site) if name.endswith(".dist-info")):
+        name, _, rest = entry.removesuffix(".dist-info").rpartition("-")
+        name = name.lower().replace("_", "-")
+        if name.startswith(prefix) and (version := leading_version(rest)):
+            yield Package("pip", name, version, cuda_suffix(name), os.path.join(site, entry, "RECORD"))
+
+
+def twins_of(wheel: Package) -> list[Package]:
+    """It, and the same wheel for other CUDA majors beside it."""
+    site = os.path.dirname(os.path.dirname(wheel.record))
+    return [each for each in wheels_in(Disk(), site, wheel.family) if each.family == wheel.family]
+
+
+def owners(disk: Disk, library: Library, path: str) -> list[Package]:
+    """The packages that may have written this file. Wheels overwrite each other, so its size must be theirs."""
+    parts = path.split(os.sep)
+    found: list[Package] = []
+    for depth in range(len(parts) - 1, max(len(parts) - 7, 0), -1):
+        root, relative = os.sep.join(parts[:depth]) or os.sep, "/".join(parts[depth:])
+        if relative.startswith(tuple(f"{folder}/" for folder in library.folders)):
+            wheels = (wheel for wheel in wheels_in(disk, root, library.wheel) if wheel.family == library.wheel)
+            found += (wheel for wheel in wheels if _wrote(wheel, relative, path))
+        elif library.conda and parts[depth] in ("lib", "targets", "Library", "nvvm"):
+            found += _conda_owners(disk, library, root, relative)
+    return found
+
+
+def _wrote(wheel: Package, relative: str, path: str) -> bool:
+    sizes = wheel.recorded_sizes()
+    if not sizes:  # distributions remove the record, to keep pip away
+        return True
+    return relative in sizes and sizes[relative] in (None, size_of(path))
+
+
+def size_of(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return -1
+
+
+def _conda_owners(disk: Disk, library: Library, prefix: str, relative: str) -> Iterator[Package]:
+    for record in disk.matching(os.path.join(prefix, "conda-meta"), f"{library.conda}-[0-9]*.json"):
+        text = read_text(record)
+        version = leading_version(os.path.basename(record)[len(library.conda) + 1 :])
+        if version and (f'"{relative}"' in text or '"files"' not in text):
+            cuda = re.search(r'"(?:cuda-version|cudatoolkit) [>=]*(1[0-9])', text)
+            yield Package("conda", library.conda, version, int(cuda[1]) if cuda else None, record)
+
+
+def installed_frameworks(disk: Disk) -> dict[str, int]:
+    """The CUDA major of each installed package that will load libraries of its own choice."""
+    found: dict[str, int] = {}
+    for site in site_folders():
+        for wheel in wheels_in(disk, site, "cu"):
+            if wheel.family == "cupy" and wheel.cuda_major:
+                found.setdefault("CuPy", wheel.cuda_major)
+            elif wheel.name == "cuda-bindings":
+                found.setdefault("cuda-bindings", wheel.version.major)
+        built_for = read_text(os.path.join(site, "torch", "version.py")) if "torch" in disk.names(site) else ""
+        if match := re.search(r"^cuda\b.*= *['\"](1[0-9])\.", built_for, re.MULTILINE):
+            found.setdefault("PyTorch", int(match[1]))
+    return found

@@ -1,0 +1,13 @@
+import shutil
+import sys
+
+import pytest
+
+from tests.toolchain.world import World
+
+
+@pytest.fixture
+def world(tmp_path):
+    if sys.platform != "linux" or not shutil.which("gcc"):
+        pytest.skip("needs gcc on Linux")
+    return World(tmp_path / "world")

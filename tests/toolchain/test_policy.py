@@ -47,6 +47,14 @@ def test_a_cusparse_below_the_floor_is_passed_over(world):
     assert start(world, 12, 12, [80], "devices.load_library('cusparse', 80).abs_path") == str(good)
 
 
+def test_cutensor_is_chosen_before_cupy_can_take_the_first(world):
+    world.nvrtc(world.toolkit_folder("cuda_nvrtc", 12), "12.4")
+    world.cublas_wheel(12)
+    unfit, fit = world.cutensor_wheel("2.2.0", 12), world.cutensor(world.root / "usr/lib", "2.1.0", 12)
+    mapped = start(world, 12, 12, [70], "devices.why_no_gpu() and mapped()")
+    assert (str(fit) in mapped, str(unfit) in mapped) == (True, False)
+
+
 def test_the_docs_hold_the_generated_matrix():
     assert support_matrix.table() in (Path(__file__).parents[2] / "docs" / "installing.md").read_text()
 

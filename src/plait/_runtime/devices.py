@@ -108,10 +108,11 @@ def _prepare_packages() -> None:
     refusals = {architecture: policy.refusal_of_gpu(major, architecture) for architecture in architectures}
     newest = max(architectures, key=lambda architecture: (not refusals[architecture], architecture))
     _enforce(refusals[newest])
-    # Both before CuPy picks copies of its own. Without cuSPARSE, its back end declines and says why.
+    # Before CuPy takes the first copies that it sees. Only NVRTC is needed: a back end without its library declines.
     load_library("nvrtc", newest)
-    with suppress(toolchain.DynamicLibNotFoundError):
-        load_library("cusparse", newest)
+    for name in ("cusparse", "cutensor"):
+        with suppress(toolchain.DynamicLibNotFoundError):
+            load_library(name, newest)
     try:
         import cupy
     except ImportError as error:

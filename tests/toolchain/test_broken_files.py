@@ -144,3 +144,9 @@ def test_the_reader_agrees_with_pyelftools():
                 for each in versions
             }
             assert set(binary.needed_versions.values()) == pairs
+
+
+def test_an_empty_entry_of_the_loaders_path_is_the_current_folder(world):
+    path = world.cutensor(world.top / "here", "2.5.0", 13)
+    path.write_bytes(path.read_bytes()[:4096])
+    assert "truncated" in world.value("load('cutensor')", f"os.chdir({str(path.parent)!r})", LD_LIBRARY_PATH="/none:")

@@ -68,11 +68,11 @@ def test_wheels_written_over_each_other_then_one_uninstalled(healthy):
     path = healthy.cutensor_wheel("2.9.0", 12, source="char larger[9999] = {1};")
     problem = next(each for each in healthy.doctor() if "written over" in each["message"])
     assert problem["message"].endswith("they are now cutensor-cu12's")
-    assert problem["fix"] == "pip uninstall -y cutensor-cu12 cutensor-cu13 && pip install cutensor-cu13"
+    assert problem["fix"] == "pip uninstall -y cutensor-cu12 cutensor-cu13 && pip install cutensor-cu13==2.5.0"
     assert "Try: pip uninstall -y cutensor-cu12 cutensor-cu13 && " in healthy.value("load('cutensor')")
     path.unlink()
     (healthy.site / "cutensor_cu12-2.9.0.dist-info").rename(healthy.top / "uninstalled")
-    assert healthy.problems()["cutensor"]["fix"] == "pip install --force-reinstall --no-deps cutensor-cu13"
+    assert healthy.problems()["cutensor"]["fix"] == "pip install --force-reinstall --no-deps cutensor-cu13==2.5.0"
 
 
 def test_cutensornet_above_its_cutensor(healthy):
@@ -84,9 +84,10 @@ def test_cutensornet_above_its_cutensor(healthy):
 
 def test_a_gpu_that_the_toolkit_dropped(healthy):
     healthy.driver("580.65.06", 13000, [70])
+    assert healthy.problems().keys() == {"gpu", "cutensor"}  # and not each part of the toolkit
     problem = healthy.problems()["gpu"]
     assert "CUDA 13 does not serve SM 7.0" in problem["message"]
-    assert problem["fix"].endswith("install '.[cu12]'")
+    assert problem["fix"].endswith('install ".[cu12]"')
 
 
 def test_an_old_gpu_beside_a_new_one_is_a_warning(healthy):
@@ -119,7 +120,7 @@ def test_a_driver_that_does_not_start(healthy, start, message):
 def test_a_release_below_plaits_floor(world):
     world.record("cupy-cuda12x", "14.2.0")
     world.nvrtc(world.site / "nvidia/cuda_nvrtc/lib", "12.1")
-    assert world.problems()["nvrtc"]["fix"] == 'pip install "nvidia-cuda-nvrtc-cu12>=12.2,<13"'
+    assert world.problems()["nvrtc"]["fix"] == "pip install --upgrade nvidia-cuda-nvrtc-cu12"
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,7 @@ def test_a_broken_copy_ahead_of_a_good_one_is_a_warning(healthy):
     healthy.cutensor(healthy.top / "env/lib", "2.5.0", 13)
     findings = [each for each in healthy.doctor(CONDA_PREFIX=healthy.top / "env") if each["component"] == "cutensor"]
     assert [each["severity"] for each in findings] == ["ok", "warning"]
-    assert findings[1]["fix"] == "pip install --force-reinstall --no-deps cutensor-cu13"
+    assert findings[1]["fix"] == "pip install --force-reinstall --no-deps cutensor-cu13==2.5.0"
 
 
 @pytest.mark.parametrize(
@@ -165,6 +166,73 @@ def test_the_trial_checks_the_value(healthy, product, severity, message):
         True,
     )
     assert "not usable: it needs" in findings["cusparse back end"]["message"]
+
+
+def test_a_truncated_wheel_is_reinstalled_as_it_was(world):
+    world.cublas_wheel(12)
+    world.cutensor_wheel("2.0.2", 12).write_bytes(b"\x7fELF")
+    command = "pip install --force-reinstall --no-deps cutensor-cu12==2.0.2"
+    assert world.problems()["cutensor"]["fix"] == command
+    assert world.value("load('cutensor')").endswith(command)
+
+
+def test_a_wheel_that_lost_files(world):
+    light = world.cublas_wheel(12)
+    files = [
+        world.build(light.with_name("libcublas.so.12"), links=[light]),
+        world.build(light.with_name("libalt.so.12")),
+    ]
+    world.record("nvidia-cublas-cu12", "12.4.5.8", light, *files)
+    files[1].unlink()
+    assert not world.problems()
+    light.unlink()
+    fixes = {name: problem["fix"] for name, problem in world.problems().items()}
+    command = "pip install --force-reinstall --no-deps nvidia-cublas-cu12==12.4.5.8"
+    assert fixes == {"nvidia-cublas": command, "cublas": command}
+
+
+def test_twin_wheels_without_records(healthy):
+    healthy.record("cutensor-cu12", "2.5.0")
+    for record in healthy.site.glob("cutensor*/RECORD"):
+        record.unlink()
+    assert "written over each other" in healthy.problems()["cutensor"]["message"]
+
+
+def test_a_stub_that_hides_the_driver(world):
+    stub = world.build(world.top / "cuda/lib64/stubs/libcuda.so.1")
+    assert not world.problems(LD_LIBRARY_PATH=stub.parent)
+    world.driver("580.65.06", 13000, [90])
+    problem = world.problems(LD_LIBRARY_PATH=stub.parent)["driver"]
+    assert (f"takes {stub} " in problem["message"], problem["fix"]) == (True, "unset LD_LIBRARY_PATH")
+
+
+def test_one_stray_copy_is_the_one_to_blame(world):
+    world.driver("550.54.14", 12040, [90])
+    world.record("nvidia-cublas-cu12", "12.4.5.8", world.cublas_wheel(12))
+    world.cublas_lt(world.cutensor(world.top / "a/lib", "2.5.0", 13).parent, 13)
+    problems = world.problems(CUTENSOR_ROOT=world.top / "a")
+    assert {name: each["fix"] for name, each in problems.items()} == {
+        "cutensor": "pip install cutensor-cu12==2.9.0 nvidia-cublas-cu12"
+    }
+
+
+def test_a_machines_own_toolkit_is_no_problem(world):
+    world.driver("580.65.06", 13000, [70])
+    for major in (11, 13):
+        world.build(world.root / f"usr/local/cuda-{major}.0/lib64/libcudart.so.{major}")
+    finding = by_component(world.doctor())["cudart"]
+    assert (finding["severity"], "nvidia-cuda-runtime-cu12" in finding["fix"]) == ("info", True)
+
+
+def test_cuda_11_wheels(world):
+    world.record("nvidia-cublas-cu11", "11.11.3.6", world.cublas_wheel(11))
+    (problem,) = world.problems().values()
+    assert "CUDA 11 is refused" in problem["message"]
+
+
+def test_nvrtc_without_its_builtins(healthy):
+    (healthy.site / "nvidia/cu13/lib/libnvrtc-builtins.so.13.0").unlink()
+    assert "nvrtc-builtins" in by_component(healthy.doctor())["nvrtc"]["message"]
 
 
 @pytest.mark.gpu

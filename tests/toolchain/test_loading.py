@@ -257,3 +257,58 @@ def test_the_gpus_that_a_copy_has_code_for(world, code, served, unserved):
     assert [reason and "no code for this GPU" in reason for reason in rejected] == [None] * len(served) + [True] * len(
         unserved
     )
+
+
+def test_the_environments_wheels_outrank_the_machines_toolkit(world):
+    world.record("cutensor-cu12", "2.2.0")
+    runtimes = [world.build(world.root / f"usr/local/cuda-{n}.0/lib64/libcudart.so.{n}") for n in (13, 12)]
+    assert world.value("load('cudart').abs_path") == str(runtimes[1])
+
+
+def test_nvvm_has_the_major_of_its_wheel(world):
+    old = world.build(world.site / "nvidia/cuda_nvcc/nvvm/lib64/libnvvm.so.4")
+    world.record("nvidia-cuda-nvcc-cu12", "12.4.131", old)
+    assert "it is built for CUDA 12" in world.value("load('nvvm', cuda=13)")
+    old.unlink()
+    assert world.value("load('nvvm', cuda=12)").endswith("pip install nvidia-cuda-nvcc-cu12")
+
+
+def test_cutensor_1_and_2_never_share_a_process(world):
+    world.cublas_wheel(12)
+    old, _ = (world.cutensor(world.site / "cutensor/lib", each, 12, headers=False) for each in ("1.7.0", "2.2.0"))
+    assert f"has already loaded {old}" in loads(world, "version='>=2'", "load('cutensor', version='<2')")
+
+
+def test_cuda_11_is_not_taken_under_a_name_that_cuda_12_has_too(world):
+    blas = world.cublas_lt(world.root / "usr/lib", 11)
+    solver = world.build(blas.with_name("libcusolver.so.11"), links=[blas])
+    assert "it is part of CUDA 11, and is taken only when asked for with cuda=11" in world.value("load('cusolver')")
+    assert world.value("load('cusolver', cuda=11).abs_path") == str(solver)
+
+
+def test_an_override_holds_for_a_dependency(world):
+    folder = world.site / "nvidia/cu13/lib"
+    world.versioned(folder / "libcusparse.so.12", "cusparse", "12.9.8")
+    linker, other = world.nvjitlink(folder, "13.5"), world.nvjitlink(world.top / "other", "13.5")
+    assert world.value("load('cusparse')", PLAIT_NVJITLINK_PATH="/typo").endswith("Try: unset PLAIT_NVJITLINK_PATH")
+    error = world.value("load('cusparse')", f"ctypes.CDLL({str(linker)!r})", PLAIT_NVJITLINK_PATH=other)
+    assert error.startswith("OverrideConflictError")
+
+
+def test_only_what_a_copy_links_to_tells_its_major(world):
+    world.cublas_wheel(13)
+    world.build(world.site / "nvidia/cudnn/lib/libcudnn.so.9")
+    assert world.value("locate('cudnn')[0].cuda_major, load('cudnn').cuda_major") == [None, None]
+
+
+def test_advice_stays_within_the_range_and_with_the_installer(world):
+    prefix = world.top / "env"
+    world.header(prefix / "conda-meta", "cuda-version-13.2-0.json")
+    world.cublas_lt(world.cutensor(prefix / "lib", "2.5.0", 13).parent, 13)
+    advice = [
+        loads(world, f"version='>={floor}'", CONDA_PREFIX=prefix).rpartition("Try: ")[2] for floor in (2.6, 2.8, 3)
+    ]
+    assert advice[0].startswith("conda install -c conda-forge cutensor=2.6.0")
+    assert advice[1].startswith("pip install cutensor-cu13==2.9.0")
+    assert advice[2].startswith('plait compat "cutensor>=3"')
+    assert "Try: conda install" in world.value("load('cutensornet')", CONDA_PREFIX=prefix)

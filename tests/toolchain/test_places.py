@@ -119,6 +119,7 @@ def test_headers_without_a_usable_library(world):
     found = world.value("[toolchain.locate_nvidia_header_directory(name) for name in ('cutensor', 'cutlass', 'nccl')]")
     assert [each and each["abs_path"] for each in found] == [str(world.site / "cutensor/include"), str(cutlass), None]
     assert found[0]["found_via"] == "site-packages"
+    assert world.value("headers('cutensor', cuda=12)") is None
 
 
 def test_toolkit_headers_are_of_the_major_in_use(world):

@@ -19,6 +19,7 @@ _host.SYSTEM = os.environ.get("WORLD_SYSTEM", _host.SYSTEM)
 _host.MACHINE = os.environ.get("WORLD_MACHINE", _host.MACHINE)
 real_sites, real_places, real_open = places.site_folders, places.places, _process.open_file
 places.site_folders = lambda: [folder for folder in real_sites() if folder.startswith(top)]
+places.conda_prefixes = lambda real=places.conda_prefixes: [each for each in real() if each.startswith(top)]
 places.places = lambda *arguments: (place for place in real_places(*arguments) if place.path.startswith(top))
 
 

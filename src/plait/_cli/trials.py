@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
+from plait.toolchain._advice import install_plait, new_environment
 from plait.toolchain._compat import policy
 from plait.toolchain._doctor.child import ChildError, run_in_child
 from plait.toolchain._doctor.diagnosis import Diagnosis
@@ -23,8 +24,10 @@ def backend_findings(diagnosis: Diagnosis, trial: bool) -> Iterator[Finding]:
     # One GPU of each architecture stands for the others.
     first_of = {gpu.architecture: index for index, gpu in reversed(list(enumerate(diagnosis.driver.gpus)))}
     gpus = sorted(index for sm, index in first_of.items() if not policy.refusal_of_gpu(diagnosis.cuda, sm))
-    cuda = diagnosis.cuda or policy.cuda_for(diagnosis.driver.cuda // 1000, diagnosis.driver.architectures) or 12
-    install = f'pip install "plait[cu{cuda}]"'
+    cuda = max(
+        diagnosis.cuda or policy.cuda_for(diagnosis.driver.cuda // 1000, diagnosis.driver.architectures) or 0, 12
+    )
+    install = install_plait(cuda)
     loaded = {finding.component for finding in diagnosis.findings if finding.severity == OK}
 
     def examine(backend: str) -> Finding:
@@ -40,7 +43,7 @@ def backend_findings(diagnosis: Diagnosis, trial: bool) -> Iterator[Finding]:
             return Finding(OK, name, "all that it needs is there; it was not run")
         devices = [f"cuda:{index}" for index in gpus] if libraries else ["cpu"]
         if fault := next(filter(None, (_fault(backend, device) for device in devices)), None):
-            return Finding(ERROR, name, fault, install.replace("install", "install --upgrade --upgrade-strategy eager"))
+            return Finding(ERROR, name, fault, new_environment(cuda))
         return Finding(OK, name, f"a product on {' and '.join(devices)} gave the right value")
 
     with ThreadPoolExecutor() as pool:

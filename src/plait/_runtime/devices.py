@@ -101,6 +101,8 @@ def _prepare_packages() -> None:
     if importlib.util.find_spec("cupy") is None:
         raise DeviceError(f"a GPU was asked for, but CuPy is not installed. {_INSTALL_ADVICE}")
     major = cuda_major()
+    with suppress(toolchain.DynamicLibNotFoundError):  # so that a stub on LD_LIBRARY_PATH cannot stand in for it
+        toolchain.load_nvidia_dynamic_lib("cuda")
     from plait._runtime.driver import start_driver
 
     driver_major, architectures = start_driver()

@@ -12,6 +12,7 @@ from plait.toolchain._errors import DynamicLibNotAvailableError, DynamicLibUnkno
 
 DATA = os.path.join(os.path.dirname(__file__), "_data")
 CUDA_MAJORS = (12, 13)
+FIRST_WITHOUT_SUFFIX = 13  # the toolkit's wheels end in -cu12 and the like before it
 _TOOLKIT_FOLDER = "nvidia/cu13"
 _SHARED_OBJECT = re.compile(r"lib(.+?)\.so(?:\.([0-9]{1,6})(?:\.[0-9]{1,6})*)?")
 
@@ -27,6 +28,7 @@ class Library(NamedTuple):
     cuda_from: Mapping[str, str] | None = None
     dll: str = ""
     wheel: str = ""
+    older_wheel: str = ""
     conda: str = ""
     suffixed: bool = True
     folders: Sequence[str] = ()
@@ -42,6 +44,10 @@ class Library(NamedTuple):
     @property
     def override_variable(self) -> str:
         return f"PLAIT_{self.name.upper()}_PATH"
+
+    @property
+    def wheels(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.wheel, self.older_wheel)))
 
     @property
     def is_available(self) -> bool:
@@ -64,8 +70,8 @@ class Library(NamedTuple):
         return abi if self.abis is CUDA_MAJORS else (self.cuda_by_abi or {}).get(str(abi))
 
     def wheel_for(self, cuda: int) -> str:
-        has_suffix = cuda < 13 if self.kind == "toolkit" else self.suffixed
-        return f"{self.wheel}-cu{cuda}" if has_suffix else self.wheel
+        has_suffix = cuda < FIRST_WITHOUT_SUFFIX if self.kind == "toolkit" else self.suffixed
+        return f"{self.older_wheel or self.wheel}-cu{cuda}" if has_suffix else self.wheel
 
     def _match(self, file: str) -> re.Match[str] | None:
         if host.SYSTEM == "win32":

@@ -97,9 +97,11 @@ def headers_for(verdict: Verdict, header: Header, inventory: Inventory) -> Locat
 def _search(
     header: Header, majors: list[int], inventory: Inventory
 ) -> Iterator[tuple[LocatedHeaderDir, Version | None]]:
+    copies = inventory.copies(header.library) if header.library and majors else []
+    of_installs = {copy.include_dir: copy.cuda_major for copy in copies}
     for place in places.places(inventory.disk, header.folders, header.library):
         for folder in map(os.path.realpath, header_folders(inventory.disk, place, header)):
-            major = cuda_of_folder(inventory.disk, folder, toolkit=header.toolkit)
+            major = of_installs.get(folder) or cuda_of_folder(inventory.disk, folder, toolkit=header.toolkit)
             if not major and header.toolkit and place.source == places.WHEEL:
                 major = 12  # the layout with a folder for each wheel
             if not (majors and major) or major in majors:

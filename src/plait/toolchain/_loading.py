@@ -14,6 +14,7 @@ from plait.toolchain import _process as process
 from plait.toolchain._catalogue import Library, library_named
 from plait.toolchain._errors import DynamicLibNotFoundError
 from plait.toolchain._search import checks, places
+from plait.toolchain._search.checks import Cause
 from plait.toolchain._search.choice import Chooser, Request, Verdict
 from plait.toolchain._search.copies import Copy
 from plait.toolchain._search.inventory import Inventory
@@ -56,7 +57,7 @@ def load_nvidia_dynamic_lib(
 class _Loading:
     def __init__(self, library: Library, request: Request) -> None:
         self._library, self._request = library, request
-        self._failures: dict[str, str] = {}  # by real path
+        self._failures: dict[str, tuple[Cause, str]] = {}  # by real path
         self._known_to_loader: set[str] = set()
         self._unknown_to_loader: dict[str, str] = {}
 
@@ -84,12 +85,15 @@ class _Loading:
                 try:
                     handles[copy] = _handle(copy, undo)
                 except OSError as error:
-                    self._failures[copy.real_path] = f"the loader says: {error}"
+                    self._failures[copy.real_path] = Cause.DAMAGED, f"the loader says: {error}"
                     return None
-            results = {copy: _describe(copy, handle, verdict.cuda_major) for copy, handle in handles.items()}
+            results = {
+                copy: _describe(copy, handle, verdict.cuda_major if copy is verdict.copy else copy.cuda_major)
+                for copy, handle in handles.items()
+            }
             result = results[verdict.copy]
             if rejection := checks.wrong_version(verdict.copy, result.version, self._request.version):
-                self._failures[verdict.copy.real_path] = rejection.text
+                self._failures[verdict.copy.real_path] = rejection.cause, rejection.text
                 return None
             undo.pop_all()
         for copy, each in results.items():
@@ -141,5 +145,4 @@ def _describe(copy: Copy, handle: ctypes.CDLL, cuda: int | None) -> LoadedDL:
         compared = 2 if copy.package else len(answer.release)
         if not version or version.release[:compared] != answer.release[:compared]:
             version = answer
-    cuda = None if copy.library.kind == "driver" else cuda
     return LoadedDL(copy.path, copy.is_loaded, handle._handle, places.found_via(copy.source), version, cuda)

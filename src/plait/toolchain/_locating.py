@@ -85,9 +85,9 @@ class Survey:
         return import_library(path, self._library) or path if host.SYSTEM == "win32" else path
 
     def fix(self) -> str:
-        from plait.toolchain._advice import mend  # it brings the resolver
+        from plait.toolchain._advice import Adviser  # it brings the resolver
 
-        return mend(self._library, self._request, self._verdicts, self._inventory)
+        return Adviser(self._inventory, self._request).mend(self._library, self._verdicts)
 
     def failure(self) -> str:
         from plait.toolchain._advice import failure_message

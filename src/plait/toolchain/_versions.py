@@ -20,6 +20,7 @@ _COMPARISONS = {
 }
 _NUMBERS = r"[0-9]{1,6}(?:\.[0-9]{1,6}){0,3}"
 _LONGEST_RANGE = 500
+OLDEST_DRIVER = 100  # a lower number is not a driver's release
 
 
 def dotted(numbers: tuple[int, ...]) -> Version:

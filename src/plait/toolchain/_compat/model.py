@@ -10,10 +10,16 @@ from plait.toolchain._compat.facts import COMPONENTS, TITLES, Fact, facts
 from plait.toolchain._compat.releases import releases, shipping_facts
 from plait.toolchain._compat.solver import Domains, Rule, Solver, smallest_conflict
 from plait.toolchain._errors import InvalidRequestError
-from plait.toolchain._versions import capability, dotted, driver_release, parse_architecture, parse_version
+from plait.toolchain._versions import (
+    OLDEST_DRIVER,
+    capability,
+    dotted,
+    driver_release,
+    parse_architecture,
+    parse_version,
+)
 
 _Values = tuple[Version | None, ...]
-_OLDEST_DRIVER = 100  # below this, it is the CUDA version that nvidia-smi prints beside the driver's
 
 
 class Machine(NamedTuple):
@@ -28,7 +34,7 @@ class Machine(NamedTuple):
             None if driver is None else parse_version(driver, "driver", "580.65.06"),
             None if gcc is None else parse_version(gcc, "gcc", "13.2"),
         )
-        if machine.driver and machine.driver.major < _OLDEST_DRIVER:
+        if machine.driver and machine.driver.major < OLDEST_DRIVER:  # nvidia-smi prints a CUDA version beside it
             raise InvalidRequestError(f"driver={driver!r} is not a driver's release; write one like 580.65.06")
         return machine
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from plait.toolchain._catalogue import libraries
+from plait.toolchain._catalogue import FIRST_WITHOUT_SUFFIX, libraries
 from plait.toolchain._compat.facts import COMPONENTS
 
 _OTHER_NAMES = {
@@ -32,7 +32,7 @@ def package_named(name: str) -> PackageName | None:
     family, cuda = (suffixed[1], int(suffixed[2])) if suffixed else (name, None)
     toolkit_wheels = (library.wheel for library in libraries().values() if library.kind == "toolkit")
     if not cuda and family in toolkit_wheels:
-        cuda = 13  # the toolkit's wheels lost their suffix then
+        cuda = FIRST_WITHOUT_SUFFIX
     component = family if family in COMPONENTS else _OTHER_NAMES.get(family)
     loads_cuda = family == "cupy" or any(library.wheel == family for library in libraries().values())
     return PackageName(component, cuda, family) if component or (cuda and loads_cuda) else None

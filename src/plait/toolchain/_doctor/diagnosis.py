@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from plait.toolchain._doctor.driver import Driver, driver_findings, read_driver
+from plait.toolchain._doctor.driver import Driver, driver_findings, false_driver_findings, read_driver
 from plait.toolchain._doctor.findings import Finding
 from plait.toolchain._doctor.libraries import installed_cuda, library_findings
-from plait.toolchain._doctor.wheels import framework_findings, wheel_findings
+from plait.toolchain._doctor.wheels import cuda_findings, wheel_findings
 from plait.toolchain._search.inventory import Inventory
 
 
@@ -19,8 +19,9 @@ def diagnose() -> Diagnosis:
     inventory, driver = Inventory(), read_driver()
     cuda = installed_cuda(inventory)
     findings = [
+        *false_driver_findings(inventory),
         *driver_findings(driver, cuda),
-        *framework_findings(inventory),
+        *cuda_findings(inventory, cuda),
         *wheel_findings(inventory, cuda),
         *library_findings(inventory, cuda, driver.architectures),
     ]

@@ -1,21 +1,34 @@
 """The driver and the GPUs, as the driver itself reports them."""
 
 import ctypes
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from plait.toolchain._advice import drop_from_loader_path, new_environment
+from plait.toolchain._catalogue import libraries
 from plait.toolchain._compat import policy
 from plait.toolchain._doctor.child import ChildError, run_in_child
 from plait.toolchain._doctor.findings import ERROR, INFO, OK, WARNING, Finding
 from plait.toolchain._errors import DynamicLibNotFoundError
 from plait.toolchain._loading import load_nvidia_dynamic_lib
+from plait.toolchain._search import places
+from plait.toolchain._search.inventory import Inventory
 from plait.toolchain._versions import capability, driver_release
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # in CUdevice_attribute
 _STUB, _NO_DEVICE = 34, 100
+# By cuInit's status: the cause, and what mends it.
 _START_FAILURES = {
-    803: "its library and its kernel module are of different releases, as after an upgrade with no reboot",
-    804: "a cuda-compat package is in the way, and this GPU does not support one",
+    802: (
+        "the system is not ready, as when Fabric Manager is not running",
+        "sudo systemctl start nvidia-fabricmanager",
+    ),
+    803: (
+        "its library and its kernel module are of different releases",
+        "sudo reboot  # after an upgrade; in a container, remove the cuda-compat package",
+    ),
+    804: ("a cuda-compat package is in the way, and this GPU does not support one", "remove the cuda-compat package"),
 }
 
 
@@ -74,8 +87,8 @@ def _ask_driver() -> dict[str, Any]:
 def driver_findings(driver: Driver, cuda: int | None) -> Iterator[Finding]:
     """`cuda` is the major of what is installed."""
     if driver.failure or driver.status not in (0, _STUB, _NO_DEVICE):
-        cause = driver.failure or _START_FAILURES.get(driver.status, f"cuInit returns {driver.status}")
-        advice = "remove cuda-compat from LD_LIBRARY_PATH" if driver.status == 804 else "sudo reboot"
+        other = driver.failure or f"cuInit returns {driver.status}", "reinstall the driver; `nvidia-smi` may say more"
+        cause, advice = _START_FAILURES.get(driver.status, other)
         yield Finding(ERROR, "driver", f"the driver does not start: {cause}", advice)
         return
     if not driver.cuda:
@@ -108,6 +121,14 @@ def _gpu_findings(driver: Driver, cuda: int | None) -> Iterator[Finding]:
             yield Finding(OK, "gpu", message)
 
 
-def new_environment(cuda: int) -> str:
-    """Wheels of two CUDA majors cannot share one."""
-    return f"python -m venv .venv-cu{cuda} && .venv-cu{cuda}/bin/pip install '.[cu{cuda}]'"
+def false_driver_findings(inventory: Inventory) -> Iterator[Finding]:
+    """Stubs and broken files that the loader takes for the driver. plait passes over them; nothing else does."""
+    library = libraries()["cuda"]
+    found = inventory.copies(library) if library.is_available else []
+    # The loader tries no other processor's file, no dangling link, and not the name that only linkers use.
+    copies = [c for c in found if not c.is_foreign and os.path.exists(c.path) and not c.path.endswith(".so")]
+    # Without a driver, a stub is how programs get linked in a container's build.
+    if not all(copy.is_stub for copy in copies) and (first := copies[0]).damage:
+        is_by_variable = first.source == places.loader_variable()
+        advice = drop_from_loader_path(os.path.dirname(first.path)) if is_by_variable else "reinstall the driver"
+        yield Finding(ERROR, "driver", f"the loader takes {first} for the driver, but {first.damage}", advice)

@@ -1,20 +1,19 @@
 """Each library that plait or its neighbours use: which copy wins, whether it loads, and what is in its way."""
 
 import os
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from plait._errors import PlaitError
 from plait.toolchain import _host as host
-from plait.toolchain._advice import fix, mend
-from plait.toolchain._catalogue import Library, libraries
+from plait.toolchain._advice import Adviser, drop_from_loader_path
+from plait.toolchain._catalogue import CUDA_MAJORS, Library, libraries
 from plait.toolchain._compat import policy
 from plait.toolchain._doctor.child import ChildError, run_in_child
 from plait.toolchain._doctor.findings import ERROR, INFO, OK, WARNING, Finding
 from plait.toolchain._loading import load_nvidia_dynamic_lib
 from plait.toolchain._search import checks, places
-from plait.toolchain._search.checks import Cause
+from plait.toolchain._search.checks import Cause, Rejection
 from plait.toolchain._search.choice import Chooser, Request, Verdict
 from plait.toolchain._search.copies import Copy
 from plait.toolchain._search.inventory import Inventory
@@ -29,66 +28,63 @@ def _examined() -> list[Library]:
     return [libraries()[name] for name in _NAMES.split() if libraries()[name].is_available]
 
 
+def _is_wanted(copy: Copy) -> bool:
+    """Someone installed it on purpose. A machine's own toolkit may well be for another CUDA than this environment."""
+    return copy.source in _PART_OF_THE_ENVIRONMENT or copy.library.kind == "separate"
+
+
 def installed_cuda(inventory: Inventory) -> int | None:
-    """The environment's CUDA major: that of its frameworks, or else of the libraries that would load."""
-    if inventory.frameworks:
-        return inventory.frameworks.get("cuda-bindings") or next(iter(inventory.frameworks.values()))
+    """The CUDA major of the environment's packages, or else of the libraries that would load."""
+    if inventory.environment_cuda:
+        return inventory.environment_cuda
     chooser = Chooser(inventory, Request())
-    usable = [verdict.copy for library in reversed(_examined()) if (verdict := chooser.best(library))]
-    own = (copy for copy in usable if copy.source in _PART_OF_THE_ENVIRONMENT or copy.library.kind == "separate")
-    return next((copy.cuda_major for copy in own if copy.cuda_major), None)
+    usable = (verdict.copy for library in reversed(_examined()) if (verdict := chooser.best(library)))
+    return next((copy.cuda_major for copy in usable if _is_wanted(copy) and copy.cuda_major), None)
 
 
 def library_findings(inventory: Inventory, cuda: int | None, architectures: list[int]) -> Iterator[Finding]:
-    # Libraries are chosen for the newest GPU. plait's floors hold for the version; the GPU is judged by itself.
-    requests = {library.name: _request(library, cuda, max(architectures, default=None)) for library in _examined()}
+    requests = {library.name: _request(library, cuda, architectures) for library in _examined()}
     verdicts = {name: list(Chooser(inventory, each).verdicts(libraries()[name])) for name, each in requests.items()}
-    best = {name: next((each for each in found if not each.rejection), None) for name, found in verdicts.items()}
-    # A toolkit that only happens to be on this machine sets no major for the others.
-    majors = {verdict.copy.cuda_major for verdict in best.values() if verdict} - {None}
-    loads = {name: requests[name] for name, verdict in best.items() if verdict}
-    outcomes: dict[str, Any] = {}
-    for major in majors if len(majors) > 1 else [None]:
-        batch = {n: r for n, r in loads.items() if major is None or _major(best[n]) in (major, None)}
-        outcomes |= _load_in_child(batch)
+    best = {name: usable[0] for name, found in verdicts.items() if (usable := [v for v in found if not v.rejection])}
+    outcomes: dict[str, dict[str, str]] = {}
+    for major in {verdict.cuda_major or cuda for verdict in best.values()}:  # a process can load only one
+        outcomes |= _load_in_child({n: requests[n] for n, each in best.items() if (each.cuda_major or cuda) == major})
 
-    unusable_wheels: set[str] = set()
-    for name, request in requests.items():
-        library, verdict = libraries()[name], best[name]
-        if not verdict:
-            if library.wheel not in unusable_wheels:  # its other libraries would only repeat it
-                yield _unusable(library, request, verdicts[name], inventory)
-            unusable_wheels.add(library.wheel)
-        elif "error" in outcomes[name]:
-            advice = f"pip install --force-reinstall --no-deps {library.wheel_for(_major(verdict) or 13)}"
-            yield Finding(
-                ERROR, name, outcomes[name]["error"].rpartition("\nTry: ")[0] or outcomes[name]["error"], advice
-            )
+    adviser = Adviser(inventory, Request(None, cuda, max(architectures, default=None)))
+    told: set[tuple[str, str]] = set()
+    for library in _examined():
+        name = library.name
+        if name not in best:
+            finding = _unusable(library, verdicts[name], adviser)
+            if (library.wheel, finding.severity) not in told:  # a wheel's other libraries would only repeat it
+                yield finding
+            told.add((library.wheel, finding.severity))
+        elif failure := outcomes[name].get("error"):
+            copy = best[name].copy
+            message = failure.rpartition("\nTry: ")[0] or f"{copy}: {failure}"
+            yield Finding(ERROR, name, message, adviser.fix(Rejection(Cause.DAMAGED, failure, copy)))
         else:
             yield Finding(OK, name, outcomes[name]["loaded"])
-            yield from _passed_over(verdicts[name], verdict, request)
-            yield from _stale_providers(verdict, inventory)
-            for architecture in architectures[:-1]:
-                if rejection := checks.wrong_gpu(verdict.copy, architecture):
-                    advice = fix(rejection, request._replace(architecture=architecture))
-                    yield Finding(WARNING, name, f"{verdict.copy}: {rejection.text}", advice)
+            yield from _passed_over(verdicts[name], best[name], adviser)
+            yield from _shortcomings(best[name].copy, architectures[:-1], inventory)
+            yield from _stale_providers(best[name].copy, inventory)
 
 
-def _major(verdict: Verdict | None) -> int | None:
-    return verdict.cuda_major if verdict else None
-
-
-def _request(library: Library, cuda: int | None, architecture: int | None) -> Request:
-    is_limited = cuda and not policy.refusal_of_cuda(cuda) and library.name in _UNDER_POLICY
-    return Request(policy.versions_for(library.name, cuda, None) if cuda and is_limited else None, cuda, architecture)
+def _request(library: Library, cuda: int | None, architectures: list[int]) -> Request:
+    """Libraries are chosen for the newest GPU."""
+    architecture = max(architectures, default=None)
+    if not cuda:
+        return Request(architecture=architecture)
+    if architecture and library.kind == "toolkit" and policy.refusal_of_gpu(cuda, architecture):
+        architecture = None  # that is one finding, and not one for each part of the toolkit
+    is_limited = cuda >= CUDA_MAJORS[0] and library.name in _UNDER_POLICY
+    return Request(policy.versions_for(library.name, cuda, None) if is_limited else None, cuda, architecture)
 
 
 def _load_in_child(requests: dict[str, Request]) -> dict[str, dict[str, str]]:
-    listed = {
-        name: [each.version and str(each.version), each.cuda, each.architecture] for name, each in requests.items()
-    }
+    listed = {name: [str(each.version or "") or None, each.cuda, each.architecture] for name, each in requests.items()}
     try:
-        return run_in_child(_load_each, listed, seconds=60) if listed else {}
+        return run_in_child(_load_each, listed, seconds=60)
     except ChildError as error:
         if len(requests) == 1:
             return {name: {"error": f"loading it {error}"} for name in requests}
@@ -108,44 +104,51 @@ def _load_each(requests: dict[str, list[Any]]) -> dict[str, dict[str, str]]:
     return outcomes
 
 
-def _unusable(library: Library, request: Request, verdicts: list[Verdict], inventory: Inventory) -> Finding:
-    advice = mend(library, request, verdicts, inventory)
-    if not verdicts:
+def _unusable(library: Library, verdicts: list[Verdict], adviser: Adviser) -> Finding:
+    advice = adviser.mend(library, verdicts)
+    rejected = {each.copy: each.rejection for each in verdicts if each.rejection}
+    if not rejected:
         return Finding(INFO, library.name, "not installed", advice)
-    lines = (f"{each.copy}: {each.rejection.text}" for each in verdicts if each.rejection)
-    # A machine's own toolkit may well be for another CUDA than this environment.
-    is_bystander = library.kind == "toolkit" and all(
-        each.copy.source not in _PART_OF_THE_ENVIRONMENT and each.rejection.cause in (Cause.CUDA, Cause.VERSION)
-        for each in verdicts
-        if each.rejection
+    is_other_toolkit = all(
+        not _is_wanted(copy) and rejection.cause in (Cause.CUDA, Cause.VERSION, Cause.GPU)
+        for copy, rejection in rejected.items()
     )
-    return Finding(INFO if is_bystander else ERROR, library.name, "\n".join(["no copy is usable:", *lines]), advice)
+    lines = ["no copy is usable:", *(f"{copy}: {rejection.text}" for copy, rejection in rejected.items())]
+    return Finding(INFO if is_other_toolkit else ERROR, library.name, "\n".join(lines), advice)
 
 
-def _passed_over(verdicts: list[Verdict], best: Verdict, request: Request) -> Iterator[Finding]:
+def _passed_over(verdicts: list[Verdict], best: Verdict, adviser: Adviser) -> Iterator[Finding]:
     """Broken copies ahead of the one that plait takes. Programs that take the first will take them."""
     for copy, rejection, _ in verdicts[: verdicts.index(best)]:
         if rejection and rejection.cause not in (Cause.SHADOWED, Cause.CUDA):
             message = f"plait passes over {copy}, which other programs may take: {rejection.text}"
-            yield Finding(WARNING, copy.library.name, message, fix(rejection, request))
+            yield Finding(WARNING, copy.library.name, message, adviser.fix(rejection))
 
 
-def _stale_providers(verdict: Verdict, inventory: Inventory) -> Iterator[Finding]:
+def _shortcomings(copy: Copy, older_gpus: list[int], inventory: Inventory) -> Iterator[Finding]:
+    if copy.library.companion and not copy.companions:
+        rejection = Rejection(Cause.DAMAGED, f"{copy.library.companion}, which it opens later, is not beside it", copy)
+        advice = Adviser(inventory, Request()).fix(rejection)
+        yield Finding(WARNING, copy.library.name, f"{copy}: {rejection.text}", advice)
+    for architecture in older_gpus if copy.library.kind == "separate" else ():
+        if dropped := checks.wrong_gpu(copy, architecture):
+            advice = Adviser(inventory, Request(architecture=architecture)).fix(dropped)
+            yield Finding(WARNING, copy.library.name, f"{copy}: {dropped.text}", advice)
+
+
+def _stale_providers(user: Copy, inventory: Inventory) -> Iterator[Finding]:
     """What the loader would give this copy when PyTorch or JAX loads it, with no preloading by plait."""
-    user, variable = verdict.copy, places.loader_variable()
     for library, file in user.needs if host.SYSTEM == "linux" else ():
         tried = inventory.left_to_loader(user, file) if file else ()
-        path, source = next((each for each in tried if os.path.exists(each[0])), ("", ""))
-        if source != variable:
+        present = (Copy(inventory.disk, library, path, source) for path, source in tried if os.path.exists(path))
+        winner = next((copy for copy in present if not copy.is_foreign), None)
+        if not winner or winner.source != places.loader_variable():
             continue
-        winner = Copy(inventory.disk, library, path, source)
-        if (fault := winner.damage or checks.mismatch(user, winner)) and not winner.is_foreign:
-            stale = os.path.dirname(path)
-            kept = [entry for entry in os.environ[variable].split(":") if entry and os.path.abspath(entry) != stale]
+        if fault := winner.damage or checks.mismatch(user, winner):
             yield Finding(
                 ERROR,
                 library.name,
-                f"a stale {library.title} wins on {variable}, and {user.label} cannot use it. plait loads the right "
-                f"one first, but PyTorch and JAX may not.\n{path}: {fault}",
-                f"export {variable}={shlex.quote(':'.join(kept))}" if kept else f"unset {variable}",
+                f"a stale {library.title} wins on {winner.source}, and {user.label} cannot use it. plait loads the "
+                f"right one first, but PyTorch and JAX may not.\n{winner.path}: {fault}",
+                drop_from_loader_path(os.path.dirname(winner.path)),
             )

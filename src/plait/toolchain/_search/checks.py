@@ -64,13 +64,14 @@ def wrong_version(copy: Copy, version: Version | None, asked: SpecifierSet | Non
 def unasked_interface(copy: Copy) -> Rejection | None:
     """A program that names no version expects the usual functions, and another ABI has others."""
     library, abi = copy.library, copy.library.abi_of(copy.file)
-    if abi is None or not library.abis or abi in library.abis:
+    major = copy.cuda_major if library.kind == "toolkit" else None
+    if major and major not in CUDA_MAJORS:
+        what, how = f"it is part of CUDA {major}", f"cuda={major}"
+    elif abi is not None and library.abis and abi not in library.abis:
+        what, how = f"it has interface {abi}, not {' or '.join(map(str, library.abis))}", f"version='=={abi}.*'"
+    else:
         return None
-    how = f"cuda={major}" if (major := library.cuda_of(copy.file)) else f"version='=={abi}.*'"
-    usual = " or ".join(map(str, library.abis))
-    return Rejection(
-        Cause.VERSION, f"it has interface {abi}, not {usual}, and is taken only when asked for with {how}", copy
-    )
+    return Rejection(Cause.VERSION, f"{what}, and is taken only when asked for with {how}", copy)
 
 
 def wrong_gpu(copy: Copy, architecture: int | None) -> Rejection | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
-from plait.toolchain._catalogue import Library
+from plait.toolchain._catalogue import Library, libraries
 from plait.toolchain._errors import OverrideConflictError
 from plait.toolchain._search import checks
 from plait.toolchain._search.checks import Cause, Rejection
@@ -38,7 +38,10 @@ class Verdict(NamedTuple):
     @property
     def cuda_major(self) -> int | None:
         """cuTENSORMg, for one, has the major of what it links to."""
-        return next(filter(None, (copy.cuda_major for copy in (self.copy, *self.load_order))), None)
+        linked = (
+            each for each in self.load_order if any(need.file and each.is_called(need.file) for need in self.copy.needs)
+        )
+        return next(filter(None, (copy.cuda_major for copy in (self.copy, *linked))), None)
 
 
 class Chooser:
@@ -48,7 +51,7 @@ class Chooser:
         self,
         inventory: Inventory,
         request: Request,
-        failures: dict[str, str] | None = None,
+        failures: dict[str, tuple[Cause, str]] | None = None,
         known_to_loader: set[str] | None = None,
     ) -> None:
         self._inventory, self._request = inventory, request
@@ -76,16 +79,20 @@ class Chooser:
     def drawbacks(self, copy: Copy) -> list[str | None]:
         """What puts a usable copy behind one from a later place, weightiest first; None for each that does not."""
         inventory, major = self._inventory, copy.cuda_major
-        frameworks = {} if self._request.cuda else inventory.frameworks
-        is_stranger = major and frameworks and major not in frameworks.values()
+        expected = {} if self._request.cuda else inventory.frameworks
+        is_stranger = major and expected and major not in expected.values()
+        installed = {package.cuda_major for package in inventory.packages}
         is_too_new = major and inventory.driver_cuda and major > inventory.driver_cuda
         kin = [each for each in inventory.loaded if each.library.wheel == copy.library.wheel]
         return [
             "another copy is loaded"
             if not copy.is_loaded and any(each.library is copy.library for each in kin)
             else None,
-            f"the installed {' and '.join(frameworks)} need another CUDA major" if is_stranger else None,
+            f"the installed {' and '.join(expected)} need another CUDA major" if is_stranger else None,
             f"the driver goes up to CUDA {inventory.driver_cuda}" if is_too_new else None,
+            "NVIDIA's other packages are for another CUDA major"
+            if major and installed and major not in installed
+            else None,
             f"{kin[0].path} is loaded from another install" if kin and not _has_kin(copy, kin) else None,
             "its version is known only once it is loaded" if self._request.version and not copy.version else None,
         ]
@@ -99,8 +106,8 @@ class Chooser:
             return rejection  # it says more than the version that follows from it
         if version is not None:
             return checks.wrong_version(copy, copy.version, version)
-        named = copy.library.cuda_of(copy.file)
-        if named and (named == cuda or named in self._inventory.majors_in_process):
+        # Asking for a CUDA major asks for the toolkit's interface under it, but not for an older cuTENSOR.
+        if copy.library.kind == "toolkit" and copy.cuda_major and (cuda or self._inventory.majors_in_process):
             return None
         return None if self._inventory.overrides(copy.library) else checks.unasked_interface(copy)
 
@@ -112,10 +119,13 @@ class Chooser:
                 or self._broken(copy)
                 or checks.wrong_cuda(copy, self._request.cuda, self._inventory.majors_in_process)
                 or checks.wrong_gpu(copy, self._request.architecture)
-                or next(filter(None, (self._unmet(copy, need) for need in copy.needs if need.file)), None)
+                or next(filter(None, (self._unmet(copy, need) for need in copy.needs if self._is_required(need))), None)
                 or (None if copy.is_loaded else checks.unmet_system_need(copy, self._inventory, self._known_to_loader))
             )
         return self._rejections[copy]
+
+    def _is_required(self, need: Need) -> bool:
+        return bool(need.file or self._inventory.overrides(need.library))
 
     def _shadowed(self, copy: Copy) -> Rejection | None:
         library = copy.library
@@ -123,13 +133,17 @@ class Chooser:
         if overrides and copy.real_path not in [override.real_path for override in overrides]:
             return Rejection(Cause.SHADOWED, f"{library.override_variable} names another copy", copy)
         for loaded in self._inventory.loaded:
-            if not copy.is_loaded and loaded.library is library and loaded.is_called(copy.file):
+            # Another ABI exports the same names, so it counts too. Another major is judged as such.
+            is_rival = loaded.library is library and (
+                loaded.is_called(copy.file) or loaded.cuda_major == copy.cuda_major
+            )
+            if is_rival and not copy.is_loaded:
                 return Rejection(Cause.SHADOWED, f"this process has already loaded {loaded.path}", copy)
         return None
 
     def _broken(self, copy: Copy) -> Rejection | None:
         if copy.real_path in self._failures:
-            return Rejection(Cause.SYSTEM, self._failures[copy.real_path], copy)
+            return Rejection(*self._failures[copy.real_path], copy)
         return Rejection(Cause.DAMAGED, copy.damage, copy) if copy.damage and not copy.is_loaded else None
 
     def _unmet(self, user: Copy, need: Need) -> Rejection | None:
@@ -147,7 +161,10 @@ class Chooser:
         objections = {copy: self._objection(user, need, copy) for copy in named}
         lines = "".join(f"\n{copy}: {objection.text}" for copy, objection in objections.items())
         first = min(objections.values(), key=lambda objection: objection.cause is Cause.SHADOWED)
-        return first._replace(text=f"it needs {need.file}, and no copy of that fits:" + lines.replace("\n", "\n    "))
+        return first._replace(
+            text=f"it needs {need.file or need.library.title}, and no copy of that fits:"
+            + lines.replace("\n", "\n    ")
+        )
 
     def _objection(self, user: Copy, need: Need, provider: Copy) -> Rejection:
         rejection = self._rejection(provider)
@@ -176,7 +193,7 @@ class Chooser:
         if not pending:
             return chosen
         (user, need), *rest = pending
-        is_optional = not need.file or user.is_loaded
+        is_optional = not self._is_required(need) or user.is_loaded
         if settled := chosen.get(need.library.name):
             fits = _answers(settled, need) and not self._mismatch(user, settled)
             return self._complete(chosen, rest) if fits or is_optional else None
@@ -197,6 +214,8 @@ class Chooser:
                     f"{loaded.path}. Load {library.name} through plait before importing what loaded it, "
                     "or unset the variable."
                 )
+        for name in library.uses:
+            self.refuse_conflicting_override(libraries()[name])
 
 
 def _pending(copy: Copy) -> list[tuple[Copy, Need]]:

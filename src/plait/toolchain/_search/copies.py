@@ -16,9 +16,9 @@ from plait.toolchain._binaries.elf import Symbols, read_symbols
 from plait.toolchain._binaries.fatbin import Target, read_targets
 from plait.toolchain._catalogue import Library, headers, libraries, library_of_file
 from plait.toolchain._search.layouts import cuda_of_folder, header_folder_beside, header_version
-from plait.toolchain._search.packages import Package, owners
+from plait.toolchain._search.packages import Package, claimants
 from plait.toolchain._search.places import LOADED, Disk
-from plait.toolchain._versions import dotted, leading_version
+from plait.toolchain._versions import OLDEST_DRIVER, dotted, leading_version
 
 
 class Need(NamedTuple):
@@ -37,6 +37,7 @@ class Copy:
         self.real_path = os.path.realpath(path)
         self.folder = os.path.dirname(self.real_path)
         self.is_loaded = source == LOADED
+        self.is_stub = os.path.basename(self.folder) == "stubs"
 
     def __str__(self) -> str:
         return f"{self.path} ({self.source})"
@@ -71,7 +72,7 @@ class Copy:
                 read_binary(path)
             except UnreadableError as error:
                 return f"it opens {path}, but {error}"
-        return "it is a stub, made only for linking" if os.path.basename(self.folder) == "stubs" else None
+        return "it is a stub, made only for linking" if self.is_stub else None
 
     @cached_property
     def file(self) -> str:
@@ -115,17 +116,30 @@ class Copy:
         return next((os.path.realpath(folder) for folder in found if folder), None)
 
     @cached_property
+    def _claims(self) -> dict[Package, bool]:
+        claims = claimants(self._disk, self.library, self.real_path) or claimants(self._disk, self.library, self.path)
+        # The file outranks any wheel's record of it.
+        return {
+            package: is_whole
+            and (package.installer == "conda" or len({package.cuda_major, self._linked_cuda} - {None}) < 2)
+            for package, is_whole in claims.items()
+        }
+
+    @property
     def package(self) -> Package | None:
-        found = owners(self._disk, self.library, self.real_path) or owners(self._disk, self.library, self.path)
-        if self._linked_cuda:  # the file outranks any record of it
-            found = [
-                each for each in found if each.installer == "conda" or each.cuda_major in (None, self._linked_cuda)
-            ]
-        return max(found, key=lambda package: package.version, default=None)
+        """The one that wrote this file."""
+        return self.claimant if self.claimant and self._claims[self.claimant] else None
+
+    @cached_property
+    def claimant(self) -> Package | None:
+        """The one that wrote this file, or else one that lists it."""
+        return max(self._claims, key=lambda package: (self._claims[package], package.version), default=None)
 
     @cached_property
     def version(self) -> Version | None:
         for version in filter(None, self._version_clues()):
+            if self.library.kind == "driver" and version.major < OLDEST_DRIVER:  # WSL's file is libcuda.so.1.1
+                return None
             # Outside the toolkit, a fourth number is a build's and belongs to no release's name.
             return dotted(version.release[:3]) if self.library.kind == "separate" else version
         return None

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -13,7 +14,7 @@ from plait.toolchain._compat.facts import cuda_of_driver
 from plait.toolchain._search import places
 from plait.toolchain._search.copies import Copy
 from plait.toolchain._search.layouts import library_folders
-from plait.toolchain._search.packages import installed_frameworks
+from plait.toolchain._search.packages import Package, installed_frameworks, installed_packages
 from plait.toolchain._search.places import Disk, Place
 
 
@@ -42,6 +43,17 @@ class Inventory:
     @cached_property
     def frameworks(self) -> dict[str, int]:
         return installed_frameworks(self.disk)
+
+    @cached_property
+    def packages(self) -> list[Package]:
+        return installed_packages(self.disk)
+
+    @cached_property
+    def environment_cuda(self) -> int | None:
+        """The CUDA major of this process, or else of its frameworks, or else of most of NVIDIA's packages."""
+        settled = [*self.majors_in_process, self.frameworks.get("cuda-bindings"), *self.frameworks.values()]
+        votes = Counter(package.cuda_major for package in self.packages)
+        return next(filter(None, [*settled, *(major for major, _ in votes.most_common())]), None)
 
     @cached_property
     def driver_cuda(self) -> int | None:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from plait.toolchain._binaries.base import UnreadableError, reading
-from plait.toolchain._catalogue import Library
-from plait.toolchain._search.places import Disk, site_folders
+from plait.toolchain._catalogue import FIRST_WITHOUT_SUFFIX, Library, libraries
+from plait.toolchain._search.places import Disk, conda_prefixes, site_folders
 from plait.toolchain._versions import leading_version
 
 _CUDA_SUFFIX = re.compile(r"-(?:cu|cuda)(1[0-9])x?$")
@@ -22,6 +22,7 @@ class Package(NamedTuple):
     version: Version
     cuda_major: int | None
     record: str  # the installer's list of its files
+    pin: str  # the requirement that installs it again
 
     @property
     def family(self) -> str:
@@ -45,13 +46,15 @@ def cuda_suffix(wheel: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def wheels_in(disk: Disk, site: str, prefix: str = "") -> Iterator[Package]:
+def wheels_in(disk: Disk, site: str, prefix: str | tuple[str, ...] = "") -> Iterator[Package]:
     """The wheels whose names start with `prefix`. importlib.metadata alone would take longer than a whole search."""
     for entry in sorted(name for name in disk.names(site) if name.endswith(".dist-info")):
         name, _, rest = entry.removesuffix(".dist-info").rpartition("-")
         name = name.lower().replace("_", "-")
         if name.startswith(prefix) and (version := leading_version(rest)):
-            yield Package("pip", name, version, cuda_suffix(name), os.path.join(site, entry, "RECORD"))
+            yield Package(
+                "pip", name, version, cuda_suffix(name), os.path.join(site, entry, "RECORD"), f"{name}=={rest}"
+            )
 
 
 def twins_of(wheel: Package) -> list[Package]:
@@ -60,25 +63,21 @@ def twins_of(wheel: Package) -> list[Package]:
     return [each for each in wheels_in(Disk(), site, wheel.family) if each.family == wheel.family]
 
 
-def owners(disk: Disk, library: Library, path: str) -> list[Package]:
-    """The packages that may have written this file. Wheels overwrite each other, so its size must be theirs."""
+def claimants(disk: Disk, library: Library, path: str) -> dict[Package, bool]:
+    """The packages that list this file, and whether it is still theirs. Wheels overwrite each other; the size tells."""
     parts = path.split(os.sep)
-    found: list[Package] = []
+    found: dict[Package, bool] = {}
     for depth in range(len(parts) - 1, max(len(parts) - 7, 0), -1):
         root, relative = os.sep.join(parts[:depth]) or os.sep, "/".join(parts[depth:])
         if relative.startswith(tuple(f"{folder}/" for folder in library.folders)):
-            wheels = (wheel for wheel in wheels_in(disk, root, library.wheel) if wheel.family == library.wheel)
-            found += (wheel for wheel in wheels if _wrote(wheel, relative, path))
+            for wheel in wheels_in(disk, root, library.wheels):
+                # Distributions remove the record, to keep pip away.
+                sizes = (wheel.recorded_sizes() or {relative: None}) if wheel.family in library.wheels else {}
+                if relative in sizes:
+                    found[wheel] = sizes[relative] in (None, size_of(path))
         elif library.conda and parts[depth] in ("lib", "targets", "Library", "nvvm"):
-            found += _conda_owners(disk, library, root, relative)
+            found |= dict.fromkeys(_conda_owners(disk, library, root, relative), True)
     return found
-
-
-def _wrote(wheel: Package, relative: str, path: str) -> bool:
-    sizes = wheel.recorded_sizes()
-    if not sizes:  # distributions remove the record, to keep pip away
-        return True
-    return relative in sizes and sizes[relative] in (None, size_of(path))
 
 
 def size_of(path: str) -> int:
@@ -94,7 +93,26 @@ def _conda_owners(disk: Disk, library: Library, prefix: str, relative: str) -> I
         version = leading_version(os.path.basename(record)[len(library.conda) + 1 :])
         if version and (f'"{relative}"' in text or '"files"' not in text):
             cuda = re.search(r'"(?:cuda-version|cudatoolkit) [>=]*(1[0-9])', text)
-            yield Package("conda", library.conda, version, int(cuda[1]) if cuda else None, record)
+            yield Package(
+                "conda", library.conda, version, int(cuda[1]) if cuda else None, record, f"{library.conda}={version}"
+            )
+
+
+def installed_packages(disk: Disk) -> list[Package]:
+    """NVIDIA's wheels, each with its CUDA major, and conda's record of that major."""
+    kinds = {wheel: library.kind for library in libraries().values() for wheel in library.wheels}
+    found = []
+    for site in site_folders():
+        for wheel in wheels_in(disk, site, ("nvidia-", "cu")):
+            if wheel.family in kinds and (wheel.cuda_major or kinds[wheel.family] == "toolkit"):
+                found.append(wheel._replace(cuda_major=wheel.cuda_major or FIRST_WITHOUT_SUFFIX))
+    for prefix in conda_prefixes():
+        for record in disk.matching(os.path.join(prefix, "conda-meta"), "cuda-version-1[0-9].*.json"):
+            if version := leading_version(os.path.basename(record).removeprefix("cuda-version-")):
+                found.append(
+                    Package("conda", "cuda-version", version, version.major, record, f"cuda-version={version}")
+                )
+    return found
 
 
 def installed_frameworks(disk: Disk) -> dict[str, int]:

@@ -94,7 +94,8 @@ def loader_variable() -> str:
 
 
 def loader_folders() -> list[str]:
-    return [os.path.abspath(entry) for entry in os.environ.get(loader_variable(), "").split(os.pathsep) if entry]
+    value = os.environ.get(loader_variable())
+    return [os.path.abspath(entry) for entry in value.split(os.pathsep)] if value else []  # an empty entry means "."
 
 
 def default_folders() -> list[str]:
@@ -118,7 +119,8 @@ def places(disk: Disk, wheel_folders: Sequence[str], library: Library | None) ->
         return
     for site in site_folders():
         yield from (Place(WHEEL, os.path.join(site, *folder.split("/"))) for folder in wheel_folders)
-    yield from _conda_places()
+    for prefix in conda_prefixes():
+        yield Place(CONDA, os.path.join(prefix, "Library") if host.SYSTEM == "win32" else prefix)
     for name in (*(library.roots if library else ()), *TOOLKIT_VARIABLES):
         yield from (Place(name, root) for root in _variable(name))
     yield from _loader_places(disk, library)
@@ -135,11 +137,10 @@ def _variable(name: str) -> list[str]:
     return [os.path.abspath(os.path.expanduser(value))] if value else []
 
 
-def _conda_places() -> Iterator[Place]:
+def conda_prefixes() -> list[str]:
     # An environment that was never activated, as under a notebook's kernel, sets no variable.
     own = [prefix for prefix in (sys.prefix, sys.base_prefix) if os.path.isdir(os.path.join(prefix, "conda-meta"))]
-    for prefix in (*_variable("CONDA_PREFIX"), *own):
-        yield Place(CONDA, os.path.join(prefix, "Library") if host.SYSTEM == "win32" else prefix)
+    return list(dict.fromkeys([*_variable("CONDA_PREFIX"), *own]))
 
 
 def _loader_places(disk: Disk, library: Library | None) -> Iterator[Place]:

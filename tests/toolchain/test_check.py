@@ -52,9 +52,9 @@ def test_plaits_own_extras():
 @pytest.mark.parametrize(
     ("lines", "options", "example", "tighter"),
     [
-        (LOOSE, [], {"cusparse": "12.5.10.65", "nvjitlink": "12.8.93"}, ["nvidia-nvjitlink-cu12>=12.9,<13"]),
-        (["nvidia-cusparse-cu12==12.3.1.170"], [], {"nvjitlink": "12.3.101"}, ["nvidia-nvjitlink-cu12>=12.4,<13"]),
-        (["cutensor-cu12>=1.6", "cutensornet-cu12>=2.9"], [], {"cutensor": "2.3.0"}, ["cutensor-cu12>=2.3.1,<3"]),
+        (LOOSE, [], {"cusparse": "12.5.10.65", "nvjitlink": "12.8.93"}, ["nvidia-nvjitlink-cu12>=12.9"]),
+        (["nvidia-cusparse-cu12==12.3.1.170"], [], {"nvjitlink": "12.3.101"}, ["nvidia-nvjitlink-cu12>=12.4"]),
+        (["cutensor-cu12>=1.6", "cutensornet-cu12>=2.9"], [], {"cutensor": "2.3.0"}, ["cutensor-cu12>=2.3.1"]),
         (
             ["cutensor-cu12<2.3", "cuquantum-cu12>=24.11"],
             [],
@@ -63,6 +63,20 @@ def test_plaits_own_extras():
         ),
         (["cutensor-cu12>=2.0"], ["--sm", "7.0"], {}, ["cutensor-cu12>=2.0,<2.1"]),
         (["cutensor-cu12", "cuda-toolkit>=12.4"], [], {"cuda": "13.5.1"}, ["cuda-toolkit>=12.4,<13"]),
+        (["cuda-toolkit[cusparse]>=12.4,<12.9"], [], {"cuda": "12.8.1"}, ["nvidia-nvjitlink-cu12>=12.8,<13"]),
+        (
+            ["cuquantum-python-cu12==24.11.0", "cutensor-cu12==2.0.2"],
+            ["--sm", "7.0"],
+            {"custatevec": "1.16.0"},
+            ["custatevec-cu12>=1.7,<1.10"],
+        ),
+        (["nvidia-cusparse-cu12==12.1.0.106", "nvidia-nvjitlink-cu12==12.1.105"], ["--sm", "12.0"], {}, []),
+        (
+            ["cutensor-cu12>=1.6,<2.10; os_name != 'x'", "cutensornet-cu12>=2.9"],
+            [],
+            {},
+            ['cutensor-cu12>=2.3.1,<2.10; os_name != "x"'],
+        ),
         (["cutensor-cu13"], ["--driver", "550"], {"cutensor": "2.9.0"}, []),
         (["cutensor-cu12==2.0.2"], ["--cuda", "13"], {"cutensor": "2.0.2"}, []),
     ],
@@ -82,6 +96,14 @@ def test_ranges_that_let_a_broken_set_in(check, lines, options, example, tighter
         ["cuda-toolkit[cusparse,nvjitlink]>=12.2"],
         ["cuda-toolkit[cusparse]>=13.2.1"],
         ["cuquantum-python-cu12>=25.3"],
+        ["cuquantum-python-cu12==26.9.0", "cutensornet-cu12==2.16.0", "custatevec-cu12==1.16.0"],
+        ["cuquantum-python-cu12==25.3.0.post0", "custatevec-cu12==1.9.0.post0"],
+        ["cuquantum-cu12>=24.11", "cutensornet-cu12>=2.6"],
+        ["nvidia-cusparse-cu11==11.7.5.86", "cupy-cuda11x"],
+        ["cuda-toolkit[all]==11.8.0"],
+        ["cuda-toolkit[cusparse,nvjitlink]==12.5.1", "nvidia-cusparse-cu12==12.4.1.24"],
+        ["cupy-cuda13x", "nvidia-nccl-cu12"],
+        ["cutensor-cu12 @ https://example.org/cutensor.whl", "cupy-cuda12x"],
         ["cutensornet-cu12==2.4.0.post1"],
         ["cutensor-cu12; python_version < '3.12'", "cutensor-cu13; python_version >= '3.12'"],
     ],
@@ -93,7 +115,7 @@ def test_ranges_that_are_safe(check, lines):
 def test_a_pair_that_the_installer_keeps_apart_is_a_note(check):
     found = check(["cutensor-cu13>=2.3.1", "cutensornet-cu13"])
     assert found["ok"]
-    assert [note.partition(" ")[0] for note in found["notes"] if "wheel of" not in note] == ["cuTensorNet", "cuTENSOR"]
+    assert [note.partition(" ")[0] for note in found["notes"]] == ["cuTensorNet", "cuTENSOR"]
     assert "cannot load without cuBLAS" in found["notes"][-1]
 
 
@@ -103,6 +125,8 @@ def test_a_pair_that_the_installer_keeps_apart_is_a_note(check):
         (["cupy-cuda12x", "cutensor-cu13"], "cupy-cuda12x is for CUDA 12 and cutensor-cu13 is for CUDA 13"),
         (["cutensor-cu12", "nvidia-cublas"], "nvidia-cublas is for CUDA 13"),
         (["cutensor-cu12==2.1.0"], "PyPI has cutensor-cu12 1.6.2, 1.7.0, 2.0.0, 2.0.1, 2.0.2, 2.2.0"),
+        (["cupy-cuda117", "cutensor-cu12"], "cupy-cuda117 is for CUDA 11"),
+        (["cutensornet-cu12==2.4.0"], "2.3.0, 2.4.0.post1, 2.5.0"),
         (["cutensor-cu13<2.3"], "PyPI has cutensor-cu13 2.3.0"),
         (["cutensor-cu12==2.2.0", "cutensornet-cu12==2.14.0"], "needs cuTENSOR"),
     ],
@@ -113,9 +137,44 @@ def test_lists_that_never_work(check, lines, reason):
     assert reason in " ".join(found["reasons"])
 
 
-def test_an_unknown_version(check):
-    assert check(["cutensor-cu13==2.12.0"])["unknown"] == ["cutensor"]
-    assert [check(["cutensor-cu13==2.12.0"], *options)["ok"] for options in ([], ["--strict"])] == [True, False]
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("cutensor-cu13==2.12.0", "cutensor"),
+        ("cuquantum-cu13==26.11.0", "cuquantum"),
+        ("nvidia-cusparse-cu11==11.7.4.91", "cusparse"),
+        ("cuda-toolkit[cusparse,nvjitlink]==13.6.0", "cuda"),
+        ("cuda-toolkit[all]==14.0.0", "cuda"),
+        ("cutensor-cu14", "cuda"),
+    ],
+)
+def test_an_unknown_version(check, line, name):
+    assert check(line)["unknown"] == [name]
+    assert [check(line, *options)["ok"] for options in ([], ["--strict"])] == [True, False]
+
+
+def test_an_unknown_release_is_not_judged_as_a_known_one(check):
+    found = check(environment("cutensornet", "cutensor>2.9"), name="environment.yml")
+    assert (found["ok"], found["unknown"]) == (True, ["cutensor"])
+
+
+def test_the_machines_toolkit_is_one_that_serves_it(check):
+    assert check("cutensor-cu12==2.8.0", "--cuda", "12", "--sm", "12.0")["ok"]
+    assert not check("cutensor-cu12==2.8.0", "--cuda", "12.4", "--sm", "12.0")["ok"]
+
+
+def test_what_was_not_checked_is_named(check):
+    assert check(["cutensr-cu12", "cutensor-cuda12", "numpy"])["notes"] == [
+        "Not checked: cutensr-cu12, cutensor-cuda12."
+    ]
+
+
+def test_extras_that_all_include_each_other(check):
+    extras = (f"e{n} = ['cupy-cuda12x', 'x[{','.join(f'e{other}' for other in range(30))}]']" for n in range(30))
+    assert (
+        len(check(["[project]", "name = 'x'", "[project.optional-dependencies]", *extras], name="x.toml")["groups"])
+        == 30
+    )
 
 
 @given(data=st.data(), options=st.sampled_from([[], ["--sm", "7.0"]]))
@@ -142,7 +201,7 @@ def test_the_tighter_ranges_pass(tmp_path_factory, data, options):
         "\r\n".join(LOOSE).encode("utf-16"),
         "# caf\xe9\n".encode("latin-1") + "\n".join(LOOSE).encode(),
         "\n  NVIDIA_cuSPARSE_cu12 >= 12.3   # why\n\n\tnvidia-nvjitlink-cu12 (>=12.4)",
-        f"{LOOSE[0]} \\\n    --hash=sha256:00\n    # via torch\n{LOOSE[1]} ; sys_platform == 'linux'\\",
+        f"{LOOSE[0]} \\\n    --hash=sha256:00\n    # via torch\n{LOOSE[1]}\\",
         "\n".join(["--extra-index-url https://example.org", "-e .", "./x[y]", "git+https://example.org/a", *LOOSE]),
         "-r 'sub folder/base.txt'\n--constraint=pins.txt\n-r requirements.txt",
     ],
@@ -195,17 +254,20 @@ def test_conda_environments(check):
         return check(environment(*dependencies), *options, name="environment.yml")
 
     assert found("cuda-version=12.4", "libcusparse", "cutensor")["ok"]
-    assert found("cutensor", "cuda-version>=12", options=["--sm", "7.0"])["tighter"] == [
-        "cutensor>=1.6.2,<2.2",
-        "cuda-version>=12.0,<13",
-    ]
-    assert found("cuda-version>=12", "pip", "pip:\n    - cutensor-cu12")["tighter"] == ["cuda-version>=12.0,<13"]
+    assert found("libcusparse=11.7.5.86")["ok"]
+    assert found("cuda-version=12", "cuquantum")["tighter"] == ["cuquantum>=24.3", "cutensor>=2.5"]
+    assert found("cutensornet=2.16", "cutensor")["best"]["cutensor"] == "2.9.0"
+    assert found("libcusparse=12.1", options=["--sm", "12.0"])["best"] == {}
+    assert found("cutensor", "cuda-version>=12", options=["--sm", "7.0"])["tighter"] == ["cutensor>=1.6.2,<2.2"]
+    assert found("cuda-version>=12", "pip", "pip:\n    - cutensor-cu12")["tighter"] == ["cuda-version>=12,<13"]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("requirements.txt", "numpy\ncutensor-cu12=2.2", "line 2: 'cutensor-cu12=2.2' is not a requirement"),
+        ("requirements.txt", "cutensor-cu12===foo", "is not a requirement"),
+        ("requirements.txt", "cutensor-cu12=>2 ; platform_version == 'a/b'", "is not a requirement"),
         ("requirements.txt", "-r gone.txt", "gone.txt: No such file"),
         ("requirements.txt", "-r https://example.org/r.txt", "only local files"),
         ("requirements.txt", b"#" * (5 << 20), "larger than 4 MiB"),

@@ -114,6 +114,8 @@ def test_the_smallest_conflict():
         ("cutensor", {"cuda": 14}, ["cutensor", "cuda"]),
         ("cutensor", {"sm": "13.0"}, ["sm"]),
         ("cutensor", {"gcc": 17}, ["gcc"]),
+        ("cusparse==12.5.11", {}, ["cusparse"]),
+        ("cusparse", {"cuda": "11.2"}, ["cusparse", "cuda"]),
         ("cutensor>=2.9", {}, []),
     ],
 )
@@ -124,6 +126,8 @@ def test_newer_than_the_data_is_unknown(requirement, machine, unknown):
 
 
 def test_what_is_known_still_counts_beside_an_unknown():
+    assert "does not fit here: cuTENSOR 2.3.0 to 2.9.0 needs SM >=7.5" in resolve(["cutensor>=2.10"], sm=70).notes[-1]
+    assert allowed(resolve(["cuda"], gcc=17), "cuda") == ["13.5.0", "13.5.1"]
     assert reasons("cutensor", cuda="13.6", driver="550")[-1] == "CUDA 13 needs driver >=580"
     assert reasons("cutensor==3.0.0", "cutensornet==2.16.0")[-1].endswith("needs cuTENSOR >=2.3.1,<3")
 
@@ -137,6 +141,10 @@ def test_as_people_type_it(text):
 
 def test_wheel_names_and_post_releases():
     assert best("nvidia-cusparse-cu12")["cusparse"] == "12.5.10.65"
+    assert best("cuda-toolkit[all]==12.4") == {"cuda": "12.4.1"}
+    assert resolve(["cuquantum-python-cu12"]).pip.startswith(
+        "pip install cuquantum-python-cu12==26.9.0 cutensornet-cu12==2.16.0"
+    )
     assert best("cusparse==12.6.3")["cusparse"] == "12.6.3.3"
     assert "cutensornet-cu12==2.4.0.post1" in resolve(["cutensornet==2.4.0"]).pip
 
@@ -149,6 +157,7 @@ def test_wheel_names_and_post_releases():
         (["cutensor"] * 33, {}, "the limit is 32"),
         ([], {"sm": "hopper"}, "not a GPU architecture"),
         ([], {"driver": "12.4"}, "not a driver's release"),
+        ([], {"cuda": 124}, "not a CUDA version"),
         ([], {"gcc": "clang"}, "not a version"),
     ],
 )
@@ -196,7 +205,7 @@ def test_against_trying_every_set(floor, cap, machine):
         for name in choices:
             assert allowed(found, name) == list(map(str, sorted({each[name] for each in working})))
         for name, version in re.findall(r"(cutensor\w*)-cu\d+==(\S+)", found.pip):
-            assert version in [release.wheel for release in releases()[name].values()]
+            assert version in [wheel for release in releases()[name].values() for wheel in release.wheels]
 
 
 @given(

@@ -68,7 +68,8 @@ def _report(found: Resolution, strict: bool, as_json: bool) -> bool:
     elif found.ok:
         rows = [("", "newest", "allowed")]
         rows += ((name, str(found.best.get(name, "unknown")), allowed) for name, allowed in report["allowed"].items())
-        show("\n".join(f"{name:<13}{best:<12}{allowed}".rstrip() for name, best, allowed in rows))
+        width = max(13, *(len(name) + 2 for name in found.allowed))
+        show("\n".join(f"{name:<{width}}{best:<12}{allowed}".rstrip() for name, best, allowed in rows))
         show("\n".join(["", *filter(None, [found.pip, found.conda, *found.notes])]))
     else:
         show("Nothing fits. These conflict:")
@@ -92,7 +93,7 @@ def _report_audits(path: Path, audits: Mapping[str, Audit], strict: bool, as_jso
 
 def _show_audit(name: str, audit: Audit) -> None:
     if audit.ok:
-        show(f"{name}: {'no known problem' if audit.unknown else 'every set that it can install works'}")
+        show(f"{name}: no known problem")
     elif audit.example:
         example = ", ".join(f"{component} {version}" for component, version in audit.example.items())
         show(f"{name}: it allows a set that cannot work, such as {example}")

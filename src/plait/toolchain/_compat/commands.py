@@ -24,7 +24,7 @@ def package_name(component: str, installer: str, cuda: int) -> str:
 
 def pip_line(chosen: Mapping[str, Version]) -> str:
     cuda = chosen["cuda"]
-    pins = {name: releases()[name][version].wheel for name, version in chosen.items() if name != "cuda"}
+    pins = {name: releases()[name][version].wheels[0] for name, version in chosen.items() if name != "cuda"}
     # NVIDIA's wheels do not declare the toolkit's libraries that they need.
     for name in [used for user in pins for used in _used_by(user)]:
         if shipped := toolkits()[cuda].get(name):

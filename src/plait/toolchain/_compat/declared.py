@@ -12,13 +12,15 @@ from packaging.markers import Marker, UndefinedComparison, UndefinedEnvironmentN
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from plait.toolchain._compat.names import PackageName, package_named
+from plait.toolchain._compat.releases import releases
 from plait.toolchain._errors import InvalidRequestError
-from plait.toolchain._versions import parse_range
+from plait.toolchain._versions import admits, dotted, parse_range
 
 _LARGEST_FILE = 1 << 22
-_MOST_FILES = 100
+_MOST_INCLUDES = 100
 _NAME = r"[A-Za-z0-9][\w.-]*"
 _PLATFORMS = [
     {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix", "platform_machine": "x86_64"},
@@ -37,6 +39,22 @@ class Declaration(NamedTuple):
     extras: frozenset[str] = frozenset()
     marker: Marker | None = None
     installs: bool = True  # a constraint only limits what something else installs
+
+    @property
+    def component(self) -> str:
+        return self.package.component
+
+    def admits(self, version: Version) -> bool:
+        if self.package.family == "cuda-version":  # whose versions have two numbers
+            version = dotted(version.release[:2])
+        if self.installer == "conda":
+            return any(admits(allowed, version) for allowed in self.ranges)
+        release = releases()[self.component].get(version)
+        return any(self.ranges[0].filter(release.wheels if release and release.wheels else [str(version)]))
+
+    @property
+    def has_ceiling(self) -> bool:
+        return not self.admits(max(version for version, each in releases()[self.component].items() if each.wheels))
 
 
 Groups = dict[str, list[Declaration]]
@@ -69,9 +87,10 @@ def _read(path: Path) -> str:
 
 def _by_platform(group: str, declared: list[Declaration]) -> Iterator[tuple[str, list[Declaration]]]:
     """Markers make several sets of one group."""
+    extra = group.removeprefix("extra ")
     distinct: dict[tuple[Declaration, ...], str] = {}
     for platform, python in itertools.product(_PLATFORMS, _PYTHONS):
-        environment = platform | {"python_version": python, "python_full_version": f"{python}.0", "extra": ""}
+        environment = platform | {"python_version": python, "python_full_version": f"{python}.0", "extra": extra}
         try:
             kept = tuple(each for each in declared if not each.marker or each.marker.evaluate(environment))
         except (UndefinedComparison, UndefinedEnvironmentName) as error:
@@ -85,9 +104,9 @@ def _by_platform(group: str, declared: list[Declaration]) -> Iterator[tuple[str,
 def _parse_pip(text: str, where: str) -> Requirement | None:
     """None for an address or a path."""
     try:
-        return Requirement(text)
+        return Requirement(text.replace("===", "=="))
     except InvalidRequirement as error:
-        if re.search(r"[/\\]|^\.|\.(whl|zip|tar\.gz)$", text):
+        if re.search(r"[/\\]|^\.|\.(whl|zip|tar\.gz)$", text.partition(";")[0].strip()):
             return None
         raise InvalidRequestError(
             f"{where}: {text[:80]!r} is not a requirement: {str(error).splitlines()[0]}"
@@ -96,8 +115,10 @@ def _parse_pip(text: str, where: str) -> Requirement | None:
 
 def _from_pip(requirement: Requirement | None, *, installs: bool = True) -> Iterator[Declaration]:
     if requirement and (package := package_named(requirement.name)):
+        if requirement.url:  # its version is not declared
+            package = package._replace(component="")
         extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
-        name, specifier = requirement.name + extras, SpecifierSet(str(requirement.specifier).replace("===", "=="))
+        name, specifier = requirement.name + extras, requirement.specifier
         yield Declaration(
             "pip",
             name,
@@ -114,8 +135,8 @@ def _requirements_file(path: Path, seen: set[Path], *, installs: bool = True) ->
     if path.resolve() in seen:
         return
     seen.add(path.resolve())
-    if len(seen) > _MOST_FILES:
-        raise InvalidRequestError(f"{path}: more than {_MOST_FILES} files include each other")
+    if len(seen) > _MOST_INCLUDES:
+        raise InvalidRequestError(f"{path}: more than {_MOST_INCLUDES} files include each other")
     started = ""
     for number, line in enumerate([*_read(path).splitlines(), ""], start=1):
         line = started + re.sub(r"(^|\s)#.*", "", line).strip()
@@ -172,35 +193,40 @@ class _Project:
                 )
 
     def groups(self) -> Groups:
-        base = list(self._expanded("dependencies", set()))
+        base = list(self._expanded("dependencies", None, set()))
         found = {"dependencies": base}
         for name in self._lists:
-            own = [each for each in self._expanded(name, set()) if name == "build" or each not in base]
+            own = [each for each in self._expanded(name, None, set()) if name == "build" or each not in base]
             if own:
                 found[name] = own if name == "build" else base + own
         return found
 
-    def _expanded(self, name: str, seen: set[str]) -> Iterator[Declaration]:
-        if name in seen:
+    def _expanded(
+        self, name: str, marker: Marker | None, seen: set[tuple[str, Marker | None]]
+    ) -> Iterator[Declaration]:
+        """`marker` is the condition under which another list includes this one."""
+        if {(name, marker), (name, None)} & seen:
             return
-        seen.add(name)
+        seen.add((name, marker))
         where = f"{self._path}, {name}"
+        if len(seen) > _MOST_INCLUDES:
+            raise InvalidRequestError(f"{where}: more than {_MOST_INCLUDES} lists include each other")
         if not isinstance(entries := self._lists.get(name, []), list):
             raise InvalidRequestError(f"{where} must be a list of requirements")
         for entry in entries:
             if isinstance(entry, dict) and "include-group" in entry:
-                yield from self._expanded(f"group {canonicalize_name(str(entry['include-group']))}", seen)
+                yield from self._expanded(f"group {canonicalize_name(str(entry['include-group']))}", marker, seen)
             elif (requirement := _parse_pip(str(entry), where)) and canonicalize_name(requirement.name) == self._name:
                 for extra in sorted(requirement.extras):
-                    included = self._expanded(f"extra {canonicalize_name(extra)}", seen.copy())
-                    yield from (_only_if(requirement.marker, each) for each in dict.fromkeys(included))
+                    yield from self._expanded(
+                        f"extra {canonicalize_name(extra)}", _both(marker, requirement.marker), seen
+                    )
             else:
-                yield from _from_pip(requirement)
+                yield from (each._replace(marker=_both(marker, each.marker)) for each in _from_pip(requirement))
 
 
-def _only_if(marker: Marker | None, declared: Declaration) -> Declaration:
-    both = Marker(f"({marker}) and ({declared.marker})") if marker and declared.marker else marker or declared.marker
-    return declared._replace(marker=both)
+def _both(first: Marker | None, second: Marker | None) -> Marker | None:
+    return Marker(f"({first}) and ({second})") if first and second and first != second else first or second
 
 
 def _environment(path: Path) -> Iterator[Declaration]:
@@ -227,6 +253,9 @@ def _environment(path: Path) -> Iterator[Declaration]:
 def _from_conda(text: str, where: str) -> Iterator[Declaration]:
     match = re.fullmatch(rf"({_NAME})\s*(.*)", text.rpartition("::")[2].strip())
     if not match or not (package := package_named(match[1])):
+        return
+    if not package.component:
+        yield Declaration("conda", match[1], package, (), text.strip())
         return
     bracketed = re.search(r"\[.*version\s*=\s*(?:'([^']*)'|\"([^\"]*)\"|([^,\]]*))", match[2])
     version = "".join(filter(None, bracketed.groups())) if bracketed else match[2].partition("[")[0]

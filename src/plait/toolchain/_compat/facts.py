@@ -13,6 +13,7 @@ from plait.toolchain._versions import admits
 
 # Each comes before those that it needs. The newest working set is the newest in this order.
 COMPONENTS = {
+    "cuquantum-python": "cuQuantum Python",
     "cuquantum": "cuQuantum",
     "cutensornet": "cuTensorNet",
     "custatevec": "cuStateVec",
@@ -21,6 +22,7 @@ COMPONENTS = {
     "cuda": "CUDA",
     "nvjitlink": "nvJitLink",
 }
+TOOLKIT = ("cuda", "cusparse", "nvjitlink")
 MACHINE = {"sm": "SM", "driver": "driver", "gcc": "gcc"}
 TITLES = COMPONENTS | MACHINE
 NEEDS, SHIPS, FAILS_WITH = "needs", "ships", "fails with"

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 from packaging.version import Version
 
-from plait.toolchain._compat.facts import COMPONENTS, TITLES, Fact, facts
+from plait.toolchain._compat.facts import COMPONENTS, SHIPS, TITLES, Fact, facts
 from plait.toolchain._compat.releases import releases, shipping_facts
 from plait.toolchain._compat.solver import Domains, Rule, Solver, smallest_conflict
 from plait.toolchain._errors import InvalidRequestError
@@ -59,12 +60,16 @@ class Model:
         for subject, target in _all_tables():
             if target in self.values:
                 self.rules |= _rules(subject, self.values[subject], target, self.values[target])
+        for fact, rule in self.rules.items():
+            if fact.relation == SHIPS and fact.on in unknown:  # which toolkits it goes with is unknown too
+                self.rules[fact] = rule._replace(allowed=rule.allowed | 1)
 
     def mask(self, name: str, wanted: Callable[[Version], object]) -> int:
         return _mask(value and wanted(value) for value in self.values[name])
 
-    def only(self, name: str, wanted: Callable[[Version], object]) -> Rule:
-        return Rule(name, self.domains[name], name, self.mask(name, wanted))
+    def only(self, name: str, wanted: Callable[[Version], object], *, or_absent: bool = False) -> Rule:
+        absent = self.absent(name) if or_absent and name != "cuda" else 0
+        return Rule(name, self.domains[name], name, self.mask(name, wanted) | absent)
 
     def absent(self, name: str) -> int:
         return 1 << self.values[name].index(None)
@@ -131,10 +136,15 @@ def _rules(subject: str, its_values: _Values, target: str, their_values: _Values
 
 
 def _claims(table: list[Fact]) -> str:
-    first, last = table[0], table[-1]
-    if len(table) > 2 and all(fact.range.startswith("==") and fact.first == fact.last for fact in table):
-        return f"{first.first} to {last.last} {first.relation} {TITLES[first.on]} {first.range[2:]} to {last.range[2:]}"
-    return "; ".join(fact.claim for fact in table)
+    """A run of releases that each pin another is told by its ends."""
+    whole = _all_tables().get((table[0].component, table[0].on), [])
+    if not all(fact.range.startswith("==") and fact.first == fact.last and fact in whole for fact in table):
+        return "; ".join(fact.claim for fact in table)
+    runs = [list(run) for is_in, run in groupby(whole, table.__contains__) if is_in]
+    return "; ".join(
+        run[0]._replace(last=run[-1].last).claim + (f" to {run[-1].range[2:]}" if run[0].range != run[-1].range else "")
+        for run in runs
+    )
 
 
 def _tables(rows: Iterable[Fact]) -> dict[tuple[str, str], list[Fact]]:

@@ -10,7 +10,6 @@ _OTHER_NAMES = {
     "cuda-toolkit": "cuda",
     "cuda-version": "cuda",
     "cudatoolkit": "cuda",
-    "cuquantum-python": "cuquantum",
     "libcusparse": "cusparse",
     "libcusparse-dev": "cusparse",
     "libnvjitlink": "nvjitlink",
@@ -21,18 +20,22 @@ _OTHER_NAMES = {
 
 
 class PackageName(NamedTuple):
-    component: str | None  # None for a package of which only the CUDA major matters
+    """With neither a component nor a major, it is one that plait knows nothing of."""
+
+    component: str
     cuda: int | None
     family: str  # its name without the major
 
 
 def package_named(name: str) -> PackageName | None:
+    """None for a package that has nothing to do with CUDA."""
     name = re.sub(r"[-_.]+", "-", name).lower()
-    suffixed = re.fullmatch(r"(.+)-(?:cu|cuda)(1[0-9])x?", name)
+    suffixed = re.fullmatch(r"(.+)-cu(1[0-9])", name) or re.fullmatch(r"(cupy)-cuda(1[0-9])[0-9x]", name)
     family, cuda = (suffixed[1], int(suffixed[2])) if suffixed else (name, None)
-    toolkit_wheels = (library.wheel for library in libraries().values() if library.kind == "toolkit")
-    if not cuda and family in toolkit_wheels:
-        cuda = FIRST_WITHOUT_SUFFIX
-    component = family if family in COMPONENTS else _OTHER_NAMES.get(family)
-    loads_cuda = family == "cupy" or any(library.wheel == family for library in libraries().values())
-    return PackageName(component, cuda, family) if component or (cuda and loads_cuda) else None
+    component = family if family in COMPONENTS else _OTHER_NAMES.get(family, "")
+    if any(library.wheel == family for library in libraries().values() if library.kind == "toolkit"):
+        return PackageName(component, cuda or FIRST_WITHOUT_SUFFIX, family)
+    if component or (family == "cupy" and cuda):
+        return PackageName(component, cuda, family)
+    # Others' majors do not count: XGBoost brings NCCL for CUDA 12 into any environment, and does no harm by it.
+    return PackageName("", None, family) if re.search(r"-cu(da)?1[0-9]|^cuda-(python|bindings)$", name) else None

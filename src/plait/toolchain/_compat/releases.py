@@ -7,19 +7,16 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from plait.toolchain._compat.facts import COMPONENTS, SHIPS, Fact, read_table
+from plait.toolchain._compat.facts import COMPONENTS, SHIPS, TOOLKIT, Fact, read_table
 from plait.toolchain._versions import dotted, witnesses
-
-# These get new patches of old minors, and new minors of old majors.
-_MAINTAINED = ("cuda", "cusparse", "nvjitlink")
 
 
 class Release(NamedTuple):
-    wheel: str  # its version on PyPI, or nothing
+    wheels: list[str]  # its versions on PyPI, post-releases included
     on_conda: bool
 
     def comes_from(self, installer: str) -> bool:
-        return bool(self.wheel) if installer == "pip" else self.on_conda
+        return bool(self.wheels) if installer == "pip" else self.on_conda
 
 
 @cache
@@ -32,8 +29,8 @@ def releases() -> dict[str, dict[Version, Release]]:
     """Each component's, oldest first."""
     found: dict[str, dict[Version, Release]] = {name: {} for name in COMPONENTS}
     for row in read_table("releases.csv"):
-        found[row["component"]][Version(row["version"])] = Release(row["wheel"], row["conda"] == "yes")
-    found["cuda"] = {version: Release(str(version), row["conda"] == "yes") for version, row in toolkits().items()}
+        found[row["component"]][Version(row["version"])] = Release(row["wheel"].split(), row["conda"] == "yes")
+    found["cuda"] = {version: Release([str(version)], row["conda"] == "yes") for version, row in toolkits().items()}
     return found
 
 
@@ -51,7 +48,8 @@ def beyond_the_data(component: str, asked: SpecifierSet) -> Version | None:
     """A version in the range that may exist although plait does not know it. A gap between releases is not one."""
     known = list(releases()[component])
     for version in _edges(asked, known):
-        lines = (version.release[:length] for length in ((2, 1, 0) if component in _MAINTAINED else (0,)))
+        # The toolkit gets new patches of old minors, and new minors of old majors.
+        lines = (version.release[:length] for length in ((2, 1, 0) if component in TOOLKIT else (0,)))
         peers = next(found for line in lines if (found := [v for v in known if v.release[: len(line)] == line]))
         if version > peers[-1] or version < known[0]:
             return version
@@ -73,7 +71,7 @@ def range_of(component: str, allowed: Collection[Version], asked: SpecifierSet) 
         clauses.append(f"<{_boundary(known[last], known[last + 1], shortest=1)}")
     elif not any(witnesses(asked & f">{known[last]}")):
         clauses.append(f"<={known[last]}")
-    elif component != "cuquantum":  # whose first number is a year
+    elif not component.startswith("cuquantum"):  # whose first number is a year
         clauses.append(f"<{known[last].major + 1}")
     return SpecifierSet(",".join(clauses))
 

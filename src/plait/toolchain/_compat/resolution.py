@@ -9,13 +9,13 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from plait.toolchain._compat.commands import conda_line, pip_line
-from plait.toolchain._compat.facts import COMPONENTS, TITLES, facts_about, numbers
+from plait.toolchain._compat.facts import COMPONENTS, TITLES, TOOLKIT, facts_about, numbers
 from plait.toolchain._compat.model import Machine, Model
 from plait.toolchain._compat.names import package_named
 from plait.toolchain._compat.releases import beyond_the_data, range_of, releases
 from plait.toolchain._compat.solver import Domains, Rule, Solver
 from plait.toolchain._errors import InvalidRequestError
-from plait.toolchain._versions import admits, dotted, parse_range
+from plait.toolchain._versions import admits, dotted, parse_range, witnesses
 
 _MOST_REQUIREMENTS = 32
 
@@ -60,7 +60,7 @@ def resolve(
 
 
 def _parse_requirement(text: str) -> list[Demand]:
-    match = re.fullmatch(r"\s*([A-Za-z][\w-]*)\s*(.*?)\s*", text, re.DOTALL)
+    match = re.fullmatch(r"\s*([A-Za-z][\w-]*)\s*(?:\[[\w, -]*\])?\s*(.*?)\s*", text, re.DOTALL)
     package = package_named(match[1]) if match else None
     if not match or not package or not package.component:
         raise InvalidRequestError(
@@ -78,6 +78,8 @@ def cuda_demand(given: object) -> Demand:
     """Nobody means 12.4.0 alone by CUDA 12.4, nor 12.0.0 by CUDA 12."""
     text = str(given).strip()
     allowed = parse_range(re.sub(r"(==|<=|>|!=)\s*([0-9]+(?:\.[0-9]+)?)\s*(?=,|$)", _whole_line, text), "cuda")
+    if all(version.major >= 100 for version in witnesses(allowed)) and any(witnesses(allowed)):
+        raise InvalidRequestError(f"cuda={text!r} is not a CUDA version; write one like 12 or 12.4")
     return Demand("cuda", allowed, f"CUDA {text.removeprefix('==')} was asked for")
 
 
@@ -106,9 +108,9 @@ def _resolve(demands: list[Demand], machine: Machine, *, whole_stack: bool) -> R
         wanted = {demand.text: model.only(demand.name, partial(admits, demand.range)) for demand in demands}
         rules = [*model.rules.values(), *wanted.values()]
         if Solver(rules).best(model.domains):
-            notes = _add_what_can_run(model, rules) if whole_stack else []
+            notes = _add_what_can_run(model, rules) if whole_stack else _doubts(beyond, demands, machine)
             found = describe(model, Solver(rules), model.domains, asked, machine)
-            return replace(found, notes=notes + found.notes)
+            return replace(found, notes=found.notes + notes)
     return Resolution(False, unknown=list(beyond), reasons=model.conflict(wanted, model.rules))
 
 
@@ -119,8 +121,18 @@ def _no_such_release(name: str, demands: list[Demand]) -> list[str]:
     return [*model.conflict(wanted, {}), f"{TITLES[name]} has no such release; it has {known}"]
 
 
+def _doubts(beyond: dict[str, Version], demands: list[Demand], machine: Machine) -> list[str]:
+    """Floors seldom fall, so what rules out the newest known release may well rule out a later one."""
+    newest = {name: last for name, version in beyond.items() if version > (last := max(releases()[name]))}
+    if not newest or len(newest) < len(beyond):
+        return []
+    pins = [Demand(name, SpecifierSet(f"=={version}"), f"{name} {version}") for name, version in newest.items()]
+    found = _resolve([*(each for each in demands if each.name not in newest), *pins], machine, whole_stack=False)
+    return [] if found.ok else [f"The newest known release does not fit here: {found.reasons[-1]}."]
+
+
 def _add_what_can_run(model: Model, rules: list[Rule]) -> list[str]:
-    notes = []
+    notes = ["These ranges are for all of the libraries together. One that is named alone may have a wider range."]
     for name in ("cusparse", "cutensor", "cutensornet", "custatevec", "cuquantum"):
         present = model.only(name, releases()[name].__contains__)
         if Solver([*rules, present]).best(model.domains):
@@ -135,23 +147,32 @@ def describe(
 ) -> Resolution:
     """The working sets within `domains`, of which there must be one."""
     chosen = model.installed(solver.best(domains) or {})
-    usable = solver.usable(domains, hub="cuda")
+    # These two both need cuTensorNet and cuStateVec, which closes a cycle.
+    usable = solver.usable(
+        domains, ["cuda", *(["cuquantum"] if {"cuquantum", "cuquantum-python"} <= chosen.keys() else [])]
+    )
     best = {name: version for name, version in chosen.items() if version in releases()[name]}
+    if "cuda" not in best:  # then what it ships is not known either
+        best = {name: version for name, version in best.items() if name not in TOOLKIT}
     allowed = {name: asked.get(name, SpecifierSet()) for name in chosen}
     for name in best:
         known = [version for version in model.versions(name, usable[name]) if version in releases()[name]]
         allowed[name] = range_of(name, known, allowed[name])
 
     unknown = [name for name in chosen if name not in best] + _unknown_parts(machine, chosen["cuda"])
-    notes = [f"plait's data does not reach this {TITLES[name]}, so it is unknown, not broken." for name in unknown]
+    notes = list(map(unknown_note, unknown))
     lines = {}
     for installer, line in (("pip", pip_line), ("conda", partial(conda_line, asked=asked))):
         offered = _available(model, installer, asked)
         found = solver.best({name: mask & offered.get(name, mask) for name, mask in domains.items()})
         lines[installer] = line(model.installed(found)) if found else ""
-    if lacking := [f"{TITLES[name]} {best[name]}" for name in best if not releases()[name][best[name]].wheel]:
+    if lacking := [f"{TITLES[name]} {best[name]}" for name in best if not releases()[name][best[name]].wheels]:
         notes.append(f"There is no wheel of {', '.join(lacking)}.")
     return Resolution(True, best, allowed, unknown, [], lines["pip"], lines["conda"], notes)
+
+
+def unknown_note(name: str) -> str:
+    return f"plait's data does not reach this {TITLES[name]}, so it is unknown, not broken."
 
 
 def _available(model: Model, installer: str, asked: dict[str, SpecifierSet]) -> dict[str, int]:

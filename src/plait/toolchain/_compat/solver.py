@@ -57,12 +57,13 @@ class Solver:
             return narrowed
         return next(filter(None, (self.best(narrowed | {name: bit}) for bit in bits(narrowed[name]))), None)
 
-    def usable(self, domains: Domains, hub: str) -> Domains:
-        """The values that are in some solution. Every cycle among the rules must pass through `hub`."""
-        found = dict.fromkeys(domains, 0)
-        domains = self.narrowed(domains) or found.copy()
-        for bit in bits(domains[hub]):
-            for name, mask in (self.narrowed(domains | {hub: bit}) or {}).items():
+    def usable(self, domains: Domains, hubs: list[str]) -> Domains:
+        """The values that are in some solution. Every cycle among the rules must pass through one of `hubs`."""
+        found, narrowed = dict.fromkeys(domains, 0), self.narrowed(domains)
+        if not narrowed or not hubs:
+            return narrowed or found
+        for bit in bits(narrowed[hubs[0]]):
+            for name, mask in self.usable(narrowed | {hubs[0]: bit}, hubs[1:]).items():
                 found[name] |= mask
         return found
 

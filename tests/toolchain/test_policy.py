@@ -51,8 +51,9 @@ def test_cutensor_is_chosen_before_cupy_can_take_the_first(world):
     world.nvrtc(world.toolkit_folder("cuda_nvrtc", 12), "12.4")
     world.cublas_wheel(12)
     unfit, fit = world.cutensor_wheel("2.2.0", 12), world.cutensor(world.root / "usr/lib", "2.1.0", 12)
+    multi = world.build(fit.with_name("libcutensorMg.so.2"), links=[fit])  # CuPy's binding links to it too
     mapped = start(world, 12, 12, [70], "devices.why_no_gpu() and mapped()")
-    assert (str(fit) in mapped, str(unfit) in mapped) == (True, False)
+    assert [str(path) in mapped for path in (fit, multi, unfit)] == [True, True, False]
 
 
 def test_the_docs_hold_the_generated_matrix():

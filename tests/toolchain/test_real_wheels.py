@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,9 @@ from tests.toolchain.test_locate_command import EXAMPLE
 INSTALLED = {each.name: each.version for each in importlib.metadata.distributions()}
 CUDA = next((cuda for cuda in (13, 12) if f"cutensornet-cu{cuda}" in INSTALLED), None)
 pytestmark = pytest.mark.skipif(not CUDA and not os.environ.get("PLAIT_REQUIRE_WHEELS"), reason="needs a tensor extra")
+seen_by_pathfinder = pytest.mark.skipif(
+    not Path(sysconfig.get_path("purelib"), "cuquantum").is_dir(), reason="cuda-pathfinder looks only in site-packages"
+)
 
 
 @pytest.mark.parametrize("name", ["cutensor", "cutensornet"])
@@ -37,12 +41,14 @@ print(json.dumps([before, loaded.abs_path == best.path, loaded.cuda_major, str(l
     assert Path(toolchain.find_nvidia_header_directory(name), f"{name}.h").is_file()
 
 
+@seen_by_pathfinder
 @pytest.mark.parametrize("name", ["cutensorMg", "cutensornet", "cusparse", "nvrtc", "curand", "cusolverMg", "cudart"])
 def test_the_same_file_as_cuda_pathfinder(name):
     program = f"import {{}} as m; got = m.load_nvidia_dynamic_lib({name!r}); print(got.abs_path, got.found_via)"
     assert run_python(program.format("plait.toolchain")) == run_python(program.format("cuda.pathfinder"))
 
 
+@seen_by_pathfinder
 def test_the_same_headers_as_cuda_pathfinder():
     from cuda import pathfinder
 

@@ -1,11 +1,11 @@
 """`plait doctor`, beyond the cases of test_reports.py."""
 
 import json
+import subprocess
+import sys
 
 import pytest
-from click.testing import CliRunner
 
-from plait._cli.main import app
 from plait._sparse.backends import SPMV_BACKENDS
 
 
@@ -237,7 +237,7 @@ def test_nvrtc_without_its_builtins(healthy):
 
 @pytest.mark.gpu
 def test_on_this_machine():
-    done = CliRunner().invoke(app, ["doctor", "--json"], catch_exceptions=False)
+    done = subprocess.run([sys.executable, "-m", "plait", "doctor", "--json"], capture_output=True)
     findings = by_component(json.loads(done.stdout)["findings"])
     assert all("gave the right value" in findings[f"{name} back end"]["message"] for name in SPMV_BACKENDS), findings
     assert findings["gpu"]["severity"] == findings["driver"]["severity"] == "ok"

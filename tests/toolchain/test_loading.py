@@ -45,6 +45,11 @@ def test_the_major_of_an_imported_framework(world, both, framework):
     assert f"this process has CUDA 12 ({framework})" in loads(world, "version='>=2.3'", before)
 
 
+def test_a_framework_outranks_what_else_the_process_has_loaded(world, both):
+    before = f"from types import SimpleNamespace as N; {FRAMEWORKS['CuPy']}; ctypes.CDLL({both[13][1]!r})"
+    assert world.value("load('nccl')", before).endswith("pip install nvidia-nccl-cu12")
+
+
 def test_installed_frameworks_and_the_driver_are_preferences(world, both):
     world.driver("550.54.14", 12040)
     assert loads(world) == sorted(both[12])

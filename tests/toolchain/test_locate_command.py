@@ -12,6 +12,14 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "cmake"
 needs_cmake = pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 
 
+def plait_program(folder):
+    """The command, also where the package is only on PYTHONPATH."""
+    program = folder / "plait"
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m plait "$@"')
+    program.chmod(0o755)
+    return program
+
+
 def test_every_copy_and_why_one_wins(world):
     world.cublas_wheel(12)
     old = world.cutensor_wheel("2.0.2", 12)
@@ -59,9 +67,7 @@ def test_the_example_builds_and_stops_when_refused(world):
     toolkit = world.cublas_wheel(13).parent
     world.build(toolkit / "libcudart.so.13")
     world.header(toolkit.parent / "include", "cuda_runtime.h")
-    plait = world.top / "plait"
-    plait.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m plait "$@"')
-    plait.chmod(0o755)
+    plait = plait_program(world.top)
 
     def cmake(*arguments):
         environment = world.environment(CUTENSOR_ROOT=root)

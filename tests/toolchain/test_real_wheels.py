@@ -13,7 +13,7 @@ import pytest
 
 from plait import toolchain
 from tests.helpers import run_python
-from tests.toolchain.test_locate_command import EXAMPLE
+from tests.toolchain.test_locate_command import EXAMPLE, plait_program
 
 INSTALLED = {each.name: each.version for each in importlib.metadata.distributions()}
 CUDA = next((cuda for cuda in (13, 12) if f"cutensornet-cu{cuda}" in INSTALLED), None)
@@ -66,9 +66,7 @@ def test_the_doctor_finds_no_problem():
 def test_the_cmake_example(tmp_path):
     if toolchain.find_nvidia_header_directory("nvcc") is None and "nvidia-cuda-crt" not in INSTALLED:
         pytest.skip("the runtime's headers need those of the compiler")
-    subprocess.run(
-        ["cmake", "-S", EXAMPLE, "-B", tmp_path, f"-DPLAIT={Path(sys.executable).with_name('plait')}"], check=True
-    )
+    subprocess.run(["cmake", "-S", EXAMPLE, "-B", tmp_path, f"-DPLAIT={plait_program(tmp_path)}"], check=True)
     subprocess.run(["cmake", "--build", tmp_path], check=True)
     _, headers, _, library = subprocess.check_output([tmp_path / "print_version"], text=True).split()
     assert headers == f"{library},"

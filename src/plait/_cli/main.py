@@ -1,5 +1,8 @@
 """The entry point."""
 
+import atexit
+import gc
+
 import click
 
 from plait._cli.bench import bench
@@ -14,3 +17,4 @@ def app() -> None:
 
     Exit status: 0 fine, 1 a problem was found, 2 wrong use or unreadable input.
     """
+    atexit.register(gc.freeze)  # collecting garbage at exit would take a tenth of a short command's time

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from plait.toolchain._errors import InvalidRequestError
 
+Numbers = tuple[int, ...]
 _COMPARISONS = {
     "<": operator.lt,
     "<=": operator.le,
@@ -34,16 +35,24 @@ def leading_version(text: str) -> Version | None:
 
 def admits(allowed: SpecifierSet, version: Version) -> bool:
     """Like `in`, but a fourth number, the build, counts only where both sides give it: 12.6.3.3 is `==12.6.3`."""
-    return all(_holds(clause.operator, clause.version, version.release) for clause in allowed)
+    return bool(admitted(allowed, [version.release]))
 
 
-@cache
-def _holds(comparison: str, bound: str, found: tuple[int, ...]) -> bool:
+def admitted(allowed: SpecifierSet, releases: list[Numbers]) -> list[Numbers]:
+    """Those that the range `admits`."""
+    for clause in allowed:
+        releases = _passing(clause.operator, clause.version, releases)
+    return releases
+
+
+def _passing(comparison: str, bound: str, releases: list[Numbers]) -> list[Numbers]:
     numbers = _release(bound.removesuffix(".*"))
     if comparison == "~=":
-        return _holds(">=", bound, found) and (*found, 0, 0)[: len(numbers) - 1] == numbers[:-1]
-    length = len(numbers) if bound.endswith("*") else max(3, min(len(found), len(numbers)))
-    return _COMPARISONS[comparison]((*found, 0, 0)[:length], (*numbers, 0, 0)[:length])
+        return _passing("==", f"{dotted(numbers[:-1])}.*", _passing(">=", bound, releases))
+    longest = len(numbers) if bound.endswith("*") else max(3, len(numbers))
+    compare, numbers = _COMPARISONS[comparison], (*numbers, 0, 0)[:longest]
+    padded = ((found + (0,) * (3 - len(found)))[:longest] for found in releases)
+    return [found for found, cut in zip(releases, padded, strict=True) if compare(cut, numbers[: len(cut)])]
 
 
 @cache

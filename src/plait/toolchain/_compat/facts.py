@@ -2,6 +2,7 @@
 
 import csv
 import os
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from plait.toolchain._catalogue import DATA
-from plait.toolchain._versions import admits
+from plait.toolchain._versions import admitted
 
 # Each comes before those that it needs. The newest working set is the newest in this order.
 COMPONENTS = {
@@ -39,15 +40,21 @@ class Fact(NamedTuple):
     evidence: str
 
     def covers(self, version: Version) -> bool:
-        last = numbers(self.last)
-        release = (*version.release, 0, 0)
-        return numbers(self.first) <= release and release[: len(last)] <= last
+        return self.covered([version])[0]
+
+    def covered(self, versions: Sequence[Version | None]) -> list[bool]:
+        first, last = numbers(self.first), numbers(self.last)
+        padded = ((*version.release, 0, 0) if version else () for version in versions)
+        return [first <= release and release[: len(last)] <= last for release in padded]
 
     def allows(self, other: Version | None) -> bool:
-        """`other` is None where that component is not installed."""
-        if other is None:
-            return self.relation != NEEDS
-        return admits(_specifiers(self.range), other) != (self.relation == FAILS_WITH)
+        return self.allowed([other])[0]
+
+    def allowed(self, others: Sequence[Version | None]) -> list[bool]:
+        """None stands for that component not being installed."""
+        within = set(admitted(_specifiers(self.range), [other.release for other in others if other]))
+        is_fault = self.relation == FAILS_WITH
+        return [(other.release in within) != is_fault if other else self.relation != NEEDS for other in others]
 
     @property
     def claim(self) -> str:
@@ -98,6 +105,17 @@ def facts_about(component: str, on: str) -> list[Fact]:
     return [fact for fact in facts() if fact.component == component and fact.on == on]
 
 
+def with_dependencies(roots: dict[str, str]) -> dict[str, str]:
+    """Each component that may end up installed. One that is pulled in has the value of what needs it."""
+    found = dict(roots)
+    for name in COMPONENTS:
+        for other in COMPONENTS if name in found else ():
+            if other != "cuda" and any(fact.relation == NEEDS for fact in facts_about(name, other)):
+                found.setdefault(other, found[name])
+    return found
+
+
+@cache
 def broken_fact(component: str, version: Version | None, on: str, other: Version | None) -> Fact | None:
     """A fact that this pair goes against. Where a version is not known, none does."""
     if not version or not other:

@@ -7,7 +7,17 @@ from packaging.version import Version
 
 from plait.toolchain._compat.commands import package_name
 from plait.toolchain._compat.declared import Declaration
-from plait.toolchain._compat.facts import COMPONENTS, MACHINE, NEEDS, SHIPS, TOOLKIT, Fact, broken_fact, facts, line_of
+from plait.toolchain._compat.facts import (
+    COMPONENTS,
+    MACHINE,
+    NEEDS,
+    SHIPS,
+    TOOLKIT,
+    Fact,
+    broken_fact,
+    line_of,
+    with_dependencies,
+)
 from plait.toolchain._compat.model import Machine, Model
 from plait.toolchain._compat.releases import beyond_the_data, releases, toolkits
 from plait.toolchain._compat.resolution import Demand
@@ -27,7 +37,6 @@ class Installs:
         toolkit = next((version for each, version in beyond.items() if each.component == "cuda"), None)
         if cuda and not any(admits(cuda.range, version) for version in releases()["cuda"]):
             toolkit = beyond_the_data("cuda", cuda.range)
-        self.model = model = Model(machine, {"cuda": toolkit} if toolkit else {})
 
         known = [each for each in declared if each.component and each.component not in self.unknown]
         self._extras = {extra for each in known if each.component == "cuda" for extra in each.extras}
@@ -35,7 +44,8 @@ class Installs:
         is_whole_toolkit = any((each.name, each.installer) == ("cuda-toolkit", "conda") for each in known)
         if (is_whole_toolkit or self._extras & _WITH_CUSPARSE) and "cuda" in self._roots and not toolkit:
             self._roots.setdefault("cusparse", self._roots["cuda"])
-        self.installers = {name: by for name, by in _with_dependencies(self._roots).items() if name not in self.unknown}
+        self.installers = {name: by for name, by in with_dependencies(self._roots).items() if name not in self.unknown}
+        self.model = model = Model(machine, {"cuda": toolkit} if toolkit else {}, self.installers)
         self._rules = {fact: rule for fact, rule in model.rules.items() if fact.on not in self.unknown}
         self.declared = [each for each in known if each.component in self.installers]
 
@@ -46,7 +56,7 @@ class Installs:
             self._required[wheels] = model.only("cuda", lambda version: version.major == major)
         self.enforced = dict(self._enforced_rules())
         self.installer = Solver(self.enforced.values())
-        self.working = Solver([*self._required.values(), *self.enforced.values()])
+        self.working = Solver((self._required | self.enforced).values())
         self._scope = {name: model.absent(name) for name in COMPONENTS if name not in (*self.installers, "cuda")}
         self._scope |= {name: model.mask(name, bool) for name in self._roots}
         self.domains = Solver(self._demands.values()).narrowed(model.domains | self._scope) or {}
@@ -180,13 +190,3 @@ def _beyond_the_data(declared: Declaration) -> Version | None:
         return None
     later = (version for allowed in declared.ranges for version in witnesses(allowed & f">{offered[-1]}"))
     return next(later, None) or beyond_the_data(declared.component, declared.ranges[0])
-
-
-def _with_dependencies(roots: dict[str, str]) -> dict[str, str]:
-    """Each component that may end up installed, and its installer."""
-    found = dict(roots)
-    for name in COMPONENTS:
-        for fact in facts() if name in found else ():
-            if fact.component == name and fact.relation == NEEDS and fact.on in COMPONENTS and fact.on != "cuda":
-                found.setdefault(fact.on, found[name])
-    return found

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from plait.toolchain._compat.facts import COMPONENTS, SHIPS, TITLES, Fact, facts
+from plait.toolchain._compat.facts import COMPONENTS, SHIPS, TITLES, Fact, facts, with_dependencies
 from plait.toolchain._compat.releases import releases, shipping_facts
 from plait.toolchain._compat.solver import Domains, Rule, Solver, smallest_conflict
 from plait.toolchain._errors import InvalidRequestError
@@ -46,7 +46,9 @@ class Machine(NamedTuple):
 class Model:
     """A library's last value is None, for not installed, so that a solution has it only where it must."""
 
-    def __init__(self, machine: Machine, unknown: Mapping[str, Version]) -> None:
+    def __init__(self, machine: Machine, unknown: Mapping[str, Version], wanted: Iterable[str]) -> None:
+        """It has the facts about the toolkit, the `wanted` components, and what those need."""
+        subjects = with_dependencies(dict.fromkeys(["cuda", *wanted], ""))
         self._machine = machine
         self.values: dict[str, _Values] = {}
         for name in COMPONENTS:
@@ -58,7 +60,7 @@ class Model:
         self.domains: Domains = {name: (1 << len(values)) - 1 for name, values in self.values.items()}
         self.rules: dict[Fact, Rule] = {}
         for subject, target in _all_tables():
-            if target in self.values:
+            if subject in subjects and target in self.values:
                 self.rules |= _rules(subject, self.values[subject], target, self.values[target])
         for fact, rule in self.rules.items():
             if fact.relation == SHIPS and fact.on in unknown:  # which toolkits it goes with is unknown too
@@ -125,12 +127,7 @@ def _all_tables() -> dict[tuple[str, str], list[Fact]]:
 @lru_cache
 def _rules(subject: str, its_values: _Values, target: str, their_values: _Values) -> dict[Fact, Rule]:
     return {
-        fact: Rule(
-            subject,
-            _mask(each and fact.covers(each) for each in its_values),
-            target,
-            _mask(map(fact.allows, their_values)),
-        )
+        fact: Rule(subject, _mask(fact.covered(its_values)), target, _mask(fact.allowed(their_values)))
         for fact in _all_tables()[subject, target]
     }
 

@@ -18,6 +18,7 @@ from plait.toolchain._errors import InvalidRequestError
 from plait.toolchain._versions import admits, dotted, parse_range, witnesses
 
 _MOST_REQUIREMENTS = 32
+_WHOLE_STACK = ("cusparse", "cutensor", "cutensornet", "custatevec", "cuquantum")
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def _resolve(demands: list[Demand], machine: Machine, *, whole_stack: bool) -> R
         later = {name: beyond_the_data(name, asked.get(name, SpecifierSet())) for name in COMPONENTS}
         attempts.append({name: version for name, version in later.items() if version})
     for unknown in attempts:
-        model = Model(machine, unknown)
+        model = Model(machine, unknown, _WHOLE_STACK if whole_stack else asked)
         wanted = {demand.text: model.only(demand.name, partial(admits, demand.range)) for demand in demands}
         rules = [*model.rules.values(), *wanted.values()]
         if Solver(rules).best(model.domains):
@@ -115,7 +116,7 @@ def _resolve(demands: list[Demand], machine: Machine, *, whole_stack: bool) -> R
 
 
 def _no_such_release(name: str, demands: list[Demand]) -> list[str]:
-    model = Model(Machine(), {})
+    model = Model(Machine(), {}, [])
     wanted = {each.text: model.only(name, partial(admits, each.range)) for each in demands if each.name == name}
     known = ", ".join(map(str, releases()[name]))
     return [*model.conflict(wanted, {}), f"{TITLES[name]} has no such release; it has {known}"]
@@ -133,7 +134,7 @@ def _doubts(beyond: dict[str, Version], demands: list[Demand], machine: Machine)
 
 def _add_what_can_run(model: Model, rules: list[Rule]) -> list[str]:
     notes = ["These ranges are for all of the libraries together. One that is named alone may have a wider range."]
-    for name in ("cusparse", "cutensor", "cutensornet", "custatevec", "cuquantum"):
+    for name in _WHOLE_STACK:
         present = model.only(name, releases()[name].__contains__)
         if Solver([*rules, present]).best(model.domains):
             rules.append(present)

@@ -26,26 +26,30 @@ def bits(mask: int) -> Iterator[int]:
 
 class Solver:
     def __init__(self, rules: Iterable[Rule]) -> None:
-        # For each pair of variables, what each of the subject's values leaves to the target.
-        self._supports: dict[tuple[str, str], dict[int, int]] = {}
+        # For each pair of variables, the subject's values in classes, by what they leave to the target.
+        self._classes: dict[tuple[str, str], dict[int, int]] = {}
         for rule in rules:
-            supports = self._supports.setdefault((rule.subject, rule.target), {})
-            for bit in bits(rule.covered):
-                supports[bit] = supports.get(bit, -1) & rule.allowed
+            split: dict[int, int] = {}
+            for left, values in self._classes.get((rule.subject, rule.target), {-1: -1}).items():
+                for key, part in ((left & rule.allowed, values & rule.covered), (left, values & ~rule.covered)):
+                    if part:
+                        split[key] = split.get(key, 0) | part
+            self._classes[rule.subject, rule.target] = split
 
     def narrowed(self, domains: Domains) -> Domains | None:
         """Less the values that have no partner under some rule, or None if that empties a variable."""
         domains, before = dict(domains), None
         while domains != before:
             before = dict(domains)
-            for (subject, target), supports in self._supports.items():
-                kept, partners, theirs = 0, 0, domains[target]
-                for bit in bits(domains[subject]):
-                    if found := supports.get(bit, -1) & (bit if subject == target else theirs):
-                        kept, partners = kept | bit, partners | found
+            for (subject, target), classes in self._classes.items():
+                kept, partners, ours, theirs = 0, 0, domains[subject], domains[target]
+                for left, values in classes.items():
+                    if values & ours and (found := left & theirs & (values if subject == target else -1)):
+                        kept, partners = kept | values, partners | found
                 if not kept:
                     return None
-                domains[subject], domains[target] = kept, partners
+                domains[subject] &= kept
+                domains[target] &= partners
         return domains if all(domains.values()) else None
 
     def best(self, domains: Domains) -> Domains | None:

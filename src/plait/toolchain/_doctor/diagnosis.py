@@ -1,5 +1,6 @@
 """The toolchain's whole diagnosis. `plait doctor` adds the back ends' trials."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from plait.toolchain._doctor.driver import Driver, driver_findings, false_driver_findings, read_driver
@@ -16,13 +17,16 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose() -> Diagnosis:
-    inventory, driver = Inventory(), read_driver()
-    cuda = installed_cuda(inventory)
+    with ThreadPoolExecutor(1) as pool:  # starting the driver takes up to a second
+        starting = pool.submit(read_driver)
+        inventory = Inventory()
+        cuda = installed_cuda(inventory)
+        of_packages = [*cuda_findings(inventory, cuda), *wheel_findings(inventory, cuda)]
+        driver = starting.result()
     findings = [
         *false_driver_findings(inventory),
         *driver_findings(driver, cuda),
-        *cuda_findings(inventory, cuda),
-        *wheel_findings(inventory, cuda),
+        *of_packages,
         *library_findings(inventory, cuda, driver.architectures),
     ]
     return Diagnosis(findings, driver, cuda)

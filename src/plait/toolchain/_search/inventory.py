@@ -36,9 +36,10 @@ class Inventory:
 
     @cached_property
     def majors_in_process(self) -> dict[int, str]:
-        """Each CUDA major that this process is committed to, and what committed it."""
+        """Each CUDA major that this process is committed to, and what committed it. A framework's is first."""
         files = {copy.cuda_major: copy.path for copy in reversed(self.loaded) if copy.cuda_major}
-        return files | {major: name for name, major in process.imported_frameworks().items()}
+        frameworks = {major: name for name, major in process.imported_frameworks().items()}
+        return frameworks | {major: path for major, path in files.items() if major not in frameworks}
 
     @cached_property
     def frameworks(self) -> dict[str, int]:

@@ -39,6 +39,15 @@ endif()
 
 add_executable(print_version print_version.cpp)
 target_include_directories(print_version SYSTEM PRIVATE "${CUTENSOR_INCLUDE_DIR}" "${CUDART_INCLUDE_DIR}")
+# The runtime's wheel lacks these headers. Under CUDA 12 they are in a folder of their own.
+find_path(CRT_INCLUDE_DIR crt/host_config.h
+  HINTS "${CUDART_INCLUDE_DIR}" "${CUDART_INCLUDE_DIR}/../../cuda_nvcc/include" NO_DEFAULT_PATH
+)
+if(CRT_INCLUDE_DIR)
+  target_include_directories(print_version SYSTEM PRIVATE "${CRT_INCLUDE_DIR}")
+else()
+  message(WARNING "crt/host_config.h is missing: pip install nvidia-cuda-crt, or for CUDA 12 nvidia-cuda-nvcc-cu12")
+endif()
 target_link_libraries(print_version PRIVATE "${CUTENSOR_LIBRARY}" ${CUTENSOR_DEPENDENCIES})
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # The program names each dependency itself, by an RPATH, so that no copy on LD_LIBRARY_PATH can replace one.

@@ -64,7 +64,7 @@ def test_the_doctor_finds_no_problem():
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 def test_the_cmake_example(tmp_path):
-    if toolchain.find_nvidia_header_directory("nvcc") is None and "nvidia-cuda-crt" not in INSTALLED:
+    if not {"nvidia-cuda-crt", "nvidia-cuda-nvcc-cu12"} & INSTALLED.keys():
         pytest.skip("the runtime's headers need those of the compiler")
     subprocess.run(["cmake", "-S", EXAMPLE, "-B", tmp_path, f"-DPLAIT={plait_program(tmp_path)}"], check=True)
     subprocess.run(["cmake", "--build", tmp_path], check=True)

@@ -46,7 +46,7 @@ def admitted(allowed: SpecifierSet, releases: list[Numbers]) -> list[Numbers]:
 
 
 def _passing(comparison: str, bound: str, releases: list[Numbers]) -> list[Numbers]:
-    numbers = _release(bound.removesuffix(".*"))
+    numbers = release_of(bound.removesuffix(".*"))
     if comparison == "~=":
         return _passing("==", f"{dotted(numbers[:-1])}.*", _passing(">=", bound, releases))
     longest = len(numbers) if bound.endswith("*") else max(3, len(numbers))
@@ -56,7 +56,7 @@ def _passing(comparison: str, bound: str, releases: list[Numbers]) -> list[Numbe
 
 
 @cache
-def _release(version: str) -> tuple[int, ...]:
+def release_of(version: str) -> Numbers:
     return Version(version).release
 
 
@@ -64,7 +64,7 @@ def witnesses(allowed: SpecifierSet) -> Iterator[Version]:
     """Versions in the range, one at each of its edges. There are none if the range is empty."""
     edges: set[tuple[int, ...]] = {(0,)}
     for clause in allowed:
-        bound = _release(clause.version.removesuffix(".*"))
+        bound = release_of(clause.version.removesuffix(".*"))
         padded = (*bound, 0, 0)[: max(3, len(bound))]
         edges |= {bound, (*padded[:-1], padded[-1] + 1), (*bound[:-1], bound[-1] + 1)}
     return (version for edge in sorted(edges) if admits(allowed, version := dotted(edge)))

@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from plait.toolchain._catalogue import DATA
-from plait.toolchain._versions import admitted
+from plait.toolchain._versions import admitted, release_of
 
 # Each comes before those that it needs. The newest working set is the newest in this order.
 COMPONENTS = {
@@ -43,7 +43,7 @@ class Fact(NamedTuple):
         return self.covered([version])[0]
 
     def covered(self, versions: Sequence[Version | None]) -> list[bool]:
-        first, last = numbers(self.first), numbers(self.last)
+        first, last = release_of(self.first), release_of(self.last)
         padded = ((*version.release, 0, 0) if version else () for version in versions)
         return [first <= release and release[: len(last)] <= last for release in padded]
 
@@ -67,11 +67,6 @@ class Fact(NamedTuple):
 
     def __str__(self) -> str:
         return f"{TITLES[self.component]} {self.claim} [{self.evidence}]"
-
-
-@cache
-def numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")))
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
+from itertools import product
 
 from packaging.version import Version
 
@@ -65,7 +66,7 @@ class Installs:
         model, major = self.model, self.major
         for each in self.declared:
             yield f"{each.text} is declared", model.only(each.component, each.admits, or_absent=True)
-        for name in self.installers.keys() - {"cuda"}:
+        for name in (name for name in self.installers if name != "cuda"):
             yield self._offer(name), model.only(name, partial(self._is_offered, name), or_absent=True)
         if self._cuda:
             asked = model.only("cuda", partial(admits, self._cuda.range))
@@ -161,13 +162,15 @@ class Installs:
             name = each.component
             # Without a ceiling elsewhere, the newest release only waits for the others to catch up.
             has_ceiling = any(other.has_ceiling for other in self.declared if other.component not in (name, "cuda"))
-            for bit in bits(self.domains[name] & ~usable[name] & self.model.mask(name, bool)):
-                for fact, rule in rules.items() if has_ceiling or bit < usable[name] else ():
-                    pair = {rule.subject, rule.target}
-                    others = Solver(other for other in rules.values() if name not in (other.subject, other.target))
-                    against = _against(rule, usable | {name: bit}) if name in pair else None
-                    if against and (solution := others.best(against)):
-                        return fact, solution
+            unusable = self.domains[name] & ~usable[name] & self.model.mask(name, bool)
+            useless = [bit for bit in bits(unusable) if has_ceiling or bit < usable[name]]
+            if not useless:
+                continue
+            its_own = {fact: rule for fact, rule in rules.items() if name in (rule.subject, rule.target)}
+            others = Solver(rule for fact, rule in rules.items() if fact not in its_own)
+            for bit, (fact, rule) in product(useless, its_own.items()):
+                if (against := _against(rule, usable | {name: bit})) and (solution := others.best(against)):
+                    return fact, solution
         return None
 
     def is_safe(self) -> bool:

@@ -9,13 +9,13 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from plait.toolchain._compat.commands import conda_line, pip_line
-from plait.toolchain._compat.facts import COMPONENTS, TITLES, TOOLKIT, facts_about, numbers
+from plait.toolchain._compat.facts import COMPONENTS, TITLES, TOOLKIT, facts_about
 from plait.toolchain._compat.model import Machine, Model
 from plait.toolchain._compat.names import package_named
 from plait.toolchain._compat.releases import beyond_the_data, range_of, releases
 from plait.toolchain._compat.solver import Domains, Rule, Solver
 from plait.toolchain._errors import InvalidRequestError
-from plait.toolchain._versions import admits, dotted, parse_range, witnesses
+from plait.toolchain._versions import admits, dotted, parse_range, release_of, witnesses
 
 _MOST_REQUIREMENTS = 32
 _WHOLE_STACK = ("cusparse", "cutensor", "cutensornet", "custatevec", "cuquantum")
@@ -87,7 +87,7 @@ def cuda_demand(given: object) -> Demand:
 def _whole_line(clause: re.Match[str]) -> str:
     if clause[1] in ("==", "!="):
         return f"{clause[0].strip()}.*"
-    *start, last = numbers(clause[2])
+    *start, last = release_of(clause[2])
     return ("<" if clause[1] == "<=" else ">=") + str(dotted((*start, last + 1)))
 
 
@@ -192,6 +192,6 @@ def _unknown_parts(machine: Machine, toolkit: Version) -> list[str]:
     for name in ("sm", "gcc"):
         ceilings = (fact for fact in facts_about("cuda", name) if "<" in fact.range)
         version = machine.given().get(name)
-        if version and not any(numbers(fact.first) <= toolkit.release and fact.allows(version) for fact in ceilings):
+        if version and not any(release_of(fact.first) <= toolkit.release and fact.allows(version) for fact in ceilings):
             found.append(name)
     return found

@@ -96,8 +96,9 @@ def driver_findings(driver: Driver, cuda: int | None) -> Iterator[Finding]:
         return
     level = driver.cuda // 1000
     message = f"driver {driver.release or 'of unknown release'}, for CUDA up to {level}.{driver.cuda % 1000 // 10}"
-    if refusal := policy.refusal_of_driver(max(cuda or 12, 12), level):
-        upgrade = f"install driver {policy.first_driver(max(cuda or 12, 12)) or 'of a later release'} or later"
+    needed = max(cuda or 12, 12)
+    if refusal := policy.refusal_of_driver(needed, level):
+        upgrade = f"install driver {policy.first_driver(needed) or 'of a later release'} or later"
         advice = f"{new_environment(level)}  # or {upgrade}" if level >= 12 else upgrade
         yield Finding(ERROR if cuda else WARNING, "driver", f"{message}: {refusal}", advice)
     else:

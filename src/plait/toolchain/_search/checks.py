@@ -16,14 +16,14 @@ from plait.toolchain._versions import admits, capability, shown, witnesses
 
 
 class Cause(Enum):
-    DAMAGED = auto()
+    DAMAGED = auto()  # by its file, or by the loader's word
     SHADOWED = auto()  # by a loaded copy, or by an override
     VERSION = auto()
     CUDA = auto()
     GPU = auto()
     MISSING = auto()  # something that it links to
     MISMATCHED = auto()  # something that it links to is there, in a version that does not fit
-    SYSTEM = auto()  # the loader, or a library that is not NVIDIA's
+    SYSTEM = auto()  # a library that is not NVIDIA's
 
 
 class Rejection(NamedTuple):

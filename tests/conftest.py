@@ -1,4 +1,6 @@
 import os
+import platform
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from plait._runtime.devices import why_no_gpu
+from tests.emulator import EmulatedGpu
 from tests.helpers import Target
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
@@ -49,6 +52,13 @@ def gpu_target(request):
 def place(request):
     """Every device, for what does not depend on the back end."""
     return Target(request.param)
+
+
+@pytest.fixture(scope="session")
+def emulated_gpu(tmp_path_factory):
+    if platform.system() != "Linux" or not shutil.which("g++"):
+        pytest.skip("emulating kernels needs g++ on Linux")
+    return EmulatedGpu(tmp_path_factory.mktemp("kernels"))
 
 
 @pytest.fixture

@@ -24,6 +24,97 @@ VIEWS = {
 }
 
 
+def triangle(dense, side, unit_diagonal=False):
+    part = (np.tril if side == "lower" else np.triu)(dense).copy()
+    if unit_diagonal:
+        np.fill_diagonal(part, 1)
+    return part
+
+
+def mirrored(dense, side, hermitian=False):
+    strict = np.tril(dense, -1) if side == "lower" else np.triu(dense, 1)
+    diagonal = np.diag(np.diag(dense))
+    return strict + (strict.conj().T + diagonal.real if hermitian else strict.T + diagonal)
+
+
+SIDES = ("lower", "upper")
+TRIANGLES = {
+    **{
+        f"{'unit ' * unit}{side}": (
+            lambda a, side=side, unit=unit: a.triangle(side, unit_diagonal=unit),
+            lambda dense, side=side, unit=unit: triangle(dense, side, unit),
+        )
+        for side in SIDES
+        for unit in (False, True)
+    },
+    "lower of T": (lambda a: a.T.triangle("lower"), lambda dense: triangle(dense.T, "lower")),
+    "H of scaled unit": (
+        lambda a: (2j * a.triangle("upper", unit_diagonal=True)).H,
+        lambda dense: (2j * triangle(dense, "upper", True)).conj().T,
+    ),
+    "unit of scaled H": (
+        lambda a: ((0.5 + 0.25j) * a.H).triangle("lower", unit_diagonal=True),
+        lambda dense: triangle((0.5 + 0.25j) * dense.conj().T, "lower", True),
+    ),
+    "diagonal": (lambda a: a.triangle("lower").triangle("upper"), lambda dense: np.diag(np.diag(dense))),
+    "upper of hermitian": (
+        lambda a: a.hermitian("lower").triangle("upper"),
+        lambda dense: triangle(mirrored(dense, "lower", True), "upper"),
+    ),
+}
+# For square matrices.
+PARTS = {
+    **TRIANGLES,
+    **{
+        f"{kind} {side}": (
+            lambda a, kind=kind, side=side: getattr(a, kind)(side),
+            lambda dense, kind=kind, side=side: mirrored(dense, side, kind == "hermitian"),
+        )
+        for kind in ("symmetric", "hermitian")
+        for side in SIDES
+    },
+    "hermitian of scaled T": (
+        lambda a: ((1 + 2j) * a.T).hermitian("upper"),
+        lambda dense: mirrored((1 + 2j) * dense.T, "upper", True),
+    ),
+    "conj of symmetric": (lambda a: -a.symmetric("upper").conj(), lambda dense: -mirrored(dense, "upper").conj()),
+}
+EVERY_VIEW = {**VIEWS, **PARTS}
+
+
+def viewed(name, a, source):
+    """A view, and the dense matrix that it stands for."""
+    shown, dense = EVERY_VIEW[name]
+    return shown(a), dense(source.toarray().astype("complex128"))
+
+
+def positions(name, source):
+    """Where that view stores an entry."""
+    marks = source.copy().astype("complex128")
+    marks.data[:] = 1 + 0.3j
+    return EVERY_VIEW[name][1](marks.toarray()) != 0
+
+
+def padded(array, before=0, after=3):
+    """The same matrix, as a slice of a wider one."""
+    xp = np if isinstance(array, np.ndarray) else sys.modules["cupy"]
+    wide = xp.full((array.shape[0], before + array.shape[1] + after), np.nan, array.dtype)
+    part = wide[:, before : before + array.shape[1]]
+    part[...] = array
+    return part
+
+
+LAYOUTS = {
+    "row-major": lambda array: array.copy(),
+    "column-major": lambda array: array.T.copy().T,
+    "padded rows": padded,
+    "padded columns": lambda array: padded(array.T).T,
+    "offset": lambda array: padded(array, before=1),
+    "strided": lambda array: array.repeat(2, 0).repeat(3, 1)[::2, ::3],
+    "reversed": lambda array: array[::-1, ::-1].copy()[::-1, ::-1],
+}
+
+
 @dataclass(frozen=True)
 class Target:
     """A back end, and its device."""
@@ -54,11 +145,16 @@ class Target:
     def plan(self, *operands, **options):
         return plait.plan(plait.multiply, *operands, backend=self.backend, **options)
 
-    def call(self, planned, a, x, **options):
+    def run(self, planned, operation, *operands, **options):
+        """Any operation, as one call or through a plan."""
         if not planned:
-            return self.multiply(a, x, **options)
-        with self.plan(a, x, **options) as plan:
-            return plan(x, out=options.get("out"))
+            return operation(*operands, backend=self.backend, **options)
+        with plait.plan(operation, *operands, backend=self.backend, **options) as plan:
+            dense = [each for each in operands if not hasattr(each, "nnz")]
+            return plan(*dense, out=options.get("out"))
+
+    def call(self, planned, a, x, **options):
+        return self.run(planned, plait.multiply, a, x, **options)
 
 
 both_ways = pytest.mark.parametrize("planned", [False, True], ids=["one call", "plan"])
@@ -99,7 +195,30 @@ def assert_product(found, matrix, x, alpha=1, beta=0, old=0):
     magnitude = abs(alpha) * (abs(matrix) @ abs(x)) + abs(beta * old)
     assert found.shape == expected.shape
     wrong = ~(abs(found - expected) <= 32 * np.finfo(found.dtype).eps * magnitude)
-    assert not wrong.any(), f"rows {np.flatnonzero(wrong)[:8]}: {found[wrong][:8]} for {expected[wrong][:8]}"
+    assert not wrong.any(), f"at {np.argwhere(wrong)[:8].tolist()}: {found[wrong][:8]} for {expected[wrong][:8]}"
+
+
+def assert_sparse(found, expected, stored, magnitude=None):
+    """`stored` says where the entries must be, and `magnitude` is the sum of each one's terms' sizes."""
+    assert found.shape == expected.shape
+    rows, columns = stored.nonzero()
+    assert (listed(found.row_indices), listed(found.indices)) == (rows.tolist(), columns.tolist())
+    bound = 32 * np.finfo(found.dtype).eps * (abs(expected) if magnitude is None else magnitude)[rows, columns]
+    assert (abs(host(found.values) - expected[rows, columns]) <= bound).all()
+
+
+def solvable(rng, size, dtype="float64", density=0.144):
+    """Well conditioned in either triangle, with its own diagonal or a unit one."""
+    off_diagonal = random_sparse(rng, (size, size), dtype, density) / (2 + 2 * density * size)
+    return (off_diagonal + scipy.sparse.diags_array(2 + random_values(rng, size, dtype) / 2)).astype(dtype).tocsr()
+
+
+def assert_solution(found, dense, b, alpha=1):
+    """By the residual of each element, as substitution bounds it."""
+    found, b = host(found), alpha * host(b).astype(np.complex128)
+    assert found.shape == b.shape
+    bound = 32 * np.finfo(found.dtype).eps * (abs(dense) @ abs(found) + abs(b))
+    assert (abs(dense @ found.astype(np.complex128) - b) <= bound).all()
 
 
 @contextmanager

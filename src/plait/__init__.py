@@ -4,7 +4,20 @@ from importlib import import_module as _import_module
 
 from plait._errors import PlaitError
 
-__all__ = ["PlaitError", "Plan", "SparseMatrix", "matrix", "multiply", "plan", "read_matrix", "toolchain"]
+__all__ = [
+    "PlaitError",
+    "Plan",
+    "SparseMatrix",
+    "add",
+    "as_linear_operator",
+    "matrix",
+    "multiply",
+    "plan",
+    "read_matrix",
+    "sampled_multiply",
+    "toolchain",
+    "triangular_solve",
+]
 
 # Each name is imported on first use, so that `import plait` loads neither NumPy nor CUDA.
 _HOMES = {
@@ -13,6 +26,10 @@ _HOMES = {
     "SparseMatrix": "plait._sparse.matrix",
     "matrix": "plait._sparse.matrix",
     "multiply": "plait._sparse.operations",
+    "triangular_solve": "plait._sparse.operations",
+    "sampled_multiply": "plait._sparse.operations",
+    "add": "plait._sparse.operations",
+    "as_linear_operator": "plait._sparse.linear_operator",
     "read_matrix": "plait._sparse.files",
 }
 
@@ -21,8 +38,9 @@ if TYPE_CHECKING:
     from plait import toolchain
     from plait._planning.plan import Plan, plan
     from plait._sparse.files import read_matrix
+    from plait._sparse.linear_operator import as_linear_operator
     from plait._sparse.matrix import SparseMatrix, matrix
-    from plait._sparse.operations import multiply
+    from plait._sparse.operations import add, multiply, sampled_multiply, triangular_solve
 del TYPE_CHECKING
 
 

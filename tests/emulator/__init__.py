@@ -20,6 +20,9 @@ class EmulatedGpu:
     def working(self, stream, doing, allocator=None):
         return nullcontext()
 
+    def making_results(self):
+        return nullcontext()
+
     def wait(self, stream):
         pass
 

@@ -93,7 +93,20 @@ bool launch(void (*kernel)(Parameters...), int blocks, void** arguments) {
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::block_barrier.wait(emulator::THREADS); }
+inline void __syncwarp() { emulator::exchange(0); }
 inline void __threadfence() {}
+
+inline bool __syncthreads_or(bool vote) {
+  static bool any;
+  any = false;
+  __syncthreads();
+  any |= vote;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  return result;
+}
+
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
@@ -106,6 +119,11 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 
 template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)[lane % emulator::LANES]; }
 template <class T> T __shfl_xor_sync(unsigned all, T value, int mask) { return __shfl_sync(all, value, threadIdx.x ^ mask); }
+template <class T> T __shfl_up_sync(unsigned all, T value, int distance) {
+  const int lane = threadIdx.x % emulator::LANES;
+  return __shfl_sync(all, value, lane < distance ? lane : lane - distance);
+}
+inline unsigned atomicOr(unsigned* address, unsigned bits) { return std::exchange(*address, *address | bits); }
 template <class T> T __ldg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
 template <class T> T __ldcg(const T* address) { return *address; }

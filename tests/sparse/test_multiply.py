@@ -202,9 +202,9 @@ def test_gpu_operands_of_cpu_work_name_both_places(cupy):
 @pytest.mark.parametrize(
     ("x", "options", "kind", "message"),
     [
-        (np.ones(2), {}, ValueError, r"shape \(2, 3\) takes a vector of shape \(3,\).*\(2,\).*\.T"),
-        (np.ones((3, 1)), {}, ValueError, "one-dimensional"),
-        (np.array(["a", "b", "c"]), {}, TypeError, "the vector is <U1"),
+        (np.ones(2), {}, ValueError, r"shape \(2, 3\) times an array of shape \(2,\).*must be 3.*\.T"),
+        (np.ones((3, 1, 1)), {}, ValueError, "one or two dimensions"),
+        (np.array(["a", "b", "c"]), {}, TypeError, "the dense operand is <U1"),
         (np.ma.ones(3), {}, TypeError, "MaskedArray"),
         ("abc", {}, TypeError, "x is a str"),
         (SMALL_X, {"out": np.ones(3)}, ValueError, r"out has shape \(3,\)"),

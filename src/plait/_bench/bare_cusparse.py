@@ -31,7 +31,7 @@ def bare_cusparse(case: Case, cleanup: ExitStack, algorithm: str) -> tuple[Calla
     buffer = case.place.xp.empty(max(api.sp_mv_buffer_size(*call), 16), np.uint8)
     cleanup.callback(lambda: (scalars, buffer))  # alive until then
     call += (buffer.data.ptr,)
-    if library.can_preprocess:
+    if library.exports("cusparseSpMV_preprocess"):
         api.sp_mv_preprocess(*call)
     sp_mv = api.sp_mv
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from plait._bench.bare_cusparse import bare_cusparse
 from plait._bench.case import Case
 from plait._planning.plan import plan
-from plait._sparse.backends import SPMV_BACKENDS
+from plait._sparse.backends import SPARSE_BACKENDS
 from plait._sparse.matrix import matrix
 from plait._sparse.operations import multiply
 
@@ -100,6 +100,6 @@ def everyone(on_gpu: bool) -> list[Contender]:
         Contender(f"plait {backend}", partial(_planned_on_host, backend=backend), is_plait=True)
         if backend in _HOST_BACKENDS
         else planned_with(f"plait {backend}", backend=backend)
-        for backend in SPMV_BACKENDS
+        for backend in SPARSE_BACKENDS
     ]
     return [*backends, OPERATOR, *BARE_CUSPARSE, CUPY, *pytorch, Contender("nvmath", _nvmath)]

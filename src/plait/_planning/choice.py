@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
@@ -19,6 +19,7 @@ _CLEAR_WIN = 0.99
 class Candidate(Generic[Kernel]):
     name: str
     build: Callable[[], Kernel]
+    last_resort: bool = False  # right, but likely slow here: by rule, every other back end goes first
 
 
 @dataclass(frozen=True)
@@ -58,34 +59,48 @@ def choose(
     notes: list[str] = []
     failure: PlaitError | None = None
     best: tuple[float, Kernel, str, str] | None = None
-    for backend in backends if asked == "auto" else [asked]:
-        if best and not seconds_of:
-            notes.append(f"{backend}: not tried")
+
+    def is_settled() -> bool:
+        return bool(best) and not seconds_of
+
+    for backend, offer in _offers(problem, backends if asked == "auto" else {asked: backends[asked]}, is_settled):
+        label = f"{backend} {offer.name if offer else ''}".rstrip()
+        if isinstance(offer, Declined):
+            notes.append(f"{label}: declined: {offer.reason}")
             continue
-        for offer in backends[backend](problem):
-            label = f"{backend} {offer.name}".rstrip()
-            if isinstance(offer, Declined):
-                notes.append(f"{label}: declined: {offer.reason}")
-                continue
-            if best and not seconds_of:
-                notes.append(f"{label}: not tried")
-                continue
-            try:
-                kernel = offer.build()
-                seconds = seconds_of(kernel) if seconds_of else 0.0
-            except (OutOfMemoryError, RuntimeError) as error:
-                if not isinstance(error, PlaitError) or repeatable:
-                    raise
-                # Its traceback would keep the candidate's arrays alive.
-                failure = type(error)(str(error))
-                notes.append(f"{label}: failed: {error}")
-                continue
-            notes.append(f"{label}: {seconds * 1e6:.1f} us" if seconds_of else f"{label}: taken by rule")
-            if not best or seconds < _CLEAR_WIN * best[0]:
-                best = seconds, kernel, backend, offer.name
-            del kernel
+        if not offer or is_settled():
+            notes.append(f"{label}: not tried")
+            continue
+        try:
+            kernel = offer.build()
+            seconds = seconds_of(kernel) if seconds_of else 0.0
+        except (OutOfMemoryError, RuntimeError) as error:
+            if not isinstance(error, PlaitError) or repeatable:
+                raise
+            # Its traceback would keep the candidate's arrays alive.
+            failure = type(error)(str(error))
+            notes.append(f"{label}: failed: {error}")
+            continue
+        notes.append(f"{label}: {seconds * 1e6:.1f} us" if seconds_of else f"{label}: taken by rule")
+        if not best or seconds < _CLEAR_WIN * best[0]:
+            best = seconds, kernel, backend, offer.name
+        del kernel
     if not best:
         kind = type(failure) if failure else InvalidValueError
         advice = "" if asked == "auto" else "\nbackend='auto' takes any back end that can."
         raise kind(f"backend={asked!r} cannot compute {problem}:\n  " + "\n  ".join(notes) + advice)
     return best[1], Choice(best[2], best[3], tuple(notes))
+
+
+def _offers(
+    problem: Problem, backends: Mapping[str, Backend[Problem, Kernel]], is_settled: Callable[[], bool]
+) -> Iterator[tuple[str, Candidate[Kernel] | Declined | None]]:
+    """None stands for a back end that was not asked, since asking may load its library."""
+    last_resorts = []
+    for backend, offers_for in backends.items():
+        for offer in [None] if is_settled() else offers_for(problem):
+            if isinstance(offer, Candidate) and offer.last_resort:
+                last_resorts.append((backend, offer))
+            else:
+                yield backend, offer
+    yield from last_resorts

@@ -5,9 +5,14 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
-from plait._errors import InvalidTypeError
+from plait._errors import InvalidTypeError, InvalidValueError
+from plait._planning.choice import Choice
+from plait._runtime.arrays import Dense, describe
+from plait._runtime.devices import device_name
+from plait._runtime.memory import format_bytes
+from plait._runtime.streams import stream_handle
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
@@ -44,10 +49,77 @@ class Plan(ABC):
         self.close()
 
 
+class Prepared(Protocol):
+    """What a `ChosenPlan` runs."""
+
+    title: str
+    choice: Choice
+    kernel: Any  # None once closed
+
+    @property
+    def workspace_bytes(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class ChosenPlan(Plan):
+    """A plan that holds the one kernel that `choose` picked."""
+
+    def __init__(self, prepared: Prepared, stream: Any) -> None:
+        self._prepared = prepared
+        self._stream = stream  # keeps it alive
+        self._stream_handle = None if stream is None else stream_handle(stream)
+
+    @property
+    def backend(self) -> str:
+        return self._prepared.choice.backend
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._prepared.workspace_bytes
+
+    def explain(self) -> str:
+        prepared, kernel = self._prepared, self._prepared.kernel
+        return "\n".join(
+            [
+                prepared.title,
+                f"Chosen: {self.backend} {prepared.choice.name}: {kernel.description if kernel else 'closed'}",
+                f"Workspace: {format_bytes(self.workspace_bytes)}",
+                "Candidates:",
+                *(f"  {note}" for note in prepared.choice.notes),
+            ]
+        )
+
+    def close(self) -> None:
+        self._prepared.close()
+
+    def __repr__(self) -> str:
+        return f"<plait.Plan by {self.backend}: {self._prepared.title}>"
+
+
+def closed_plan() -> InvalidValueError:
+    return InvalidValueError("the plan is closed; make a new one with plait.plan")
+
+
+def as_planned(array: Any, name: str, planned: tuple[Any, ...]) -> Dense:
+    """`planned` is a shape, a dtype and a device."""
+    found = describe(array, name)
+    if (found.shape, found.dtype, found.device) == planned:
+        return found
+    shape, dtype, device = planned
+    error = InvalidTypeError if (found.shape, found.device) == (shape, device) else InvalidValueError
+    raise error(
+        f"the plan takes {name} of shape {shape}, {dtype}, on {device_name(device)}, but this has shape "
+        f"{found.shape}, is {found.dtype}, and is on {device_name(found.device)}. Convert it, or make another plan."
+    )
+
+
 _planners: dict[Callable[..., Any], Callable[..., Plan]] = {}
 
 
 def planned_by(planner: Callable[..., Plan]) -> Callable[[Operation], Operation]:
+    """The planner gets all the operation's arguments by name, and `tune` and `mutable`."""
+
     def register(operation: Operation) -> Operation:
         _planners[operation] = planner
         return operation
@@ -69,7 +141,8 @@ def plan(
             "write plait.plan(plait.multiply, A, x)"
         )
     try:
-        inspect.signature(operation).bind(*operands, **options)
+        bound = inspect.signature(operation).bind(*operands, **options)
     except TypeError as error:
         raise InvalidTypeError(f"plan takes the arguments of {operation.__name__}: {error}") from None
-    return _planners[operation](*operands, tune=tune, mutable=mutable, **options)
+    bound.apply_defaults()
+    return _planners[operation](**bound.arguments, tune=tune, mutable=mutable)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,8 @@ from plait._runtime import compiler, ordering
 from plait._runtime.driver import Context, architecture_of, attribute, beside_captures, check, is_capturing
 from plait._runtime.launch import BLOCK, Arguments, KernelName
 from plait._runtime.memory import Allocator, allocate_aligned, format_bytes
+
+_usual_allocator: ContextVar[Allocator | None] = ContextVar("usual_allocator", default=None)  # while a user's stands in
 
 
 def current_index() -> int:
@@ -76,6 +79,8 @@ class Gpu:
             if allocator:
                 blocks: list[object] = []
                 stack.callback(self.hold_until_done, blocks, stream)
+                if not _usual_allocator.get():
+                    stack.callback(_usual_allocator.reset, _usual_allocator.set(cupy.cuda.get_allocator()))
                 stack.enter_context(cupy.cuda.using_allocator(partial(self._from_allocator, allocator, blocks)))
             ordering.release_retired()
             try:
@@ -85,6 +90,11 @@ class Gpu:
                     raise
                 ordering.release_retired(wait=True)
                 raise self.out_of_memory(doing, error) from None
+
+    def making_results(self) -> AbstractContextManager[None]:
+        """Within `working`: a result is no workspace, so it does not come from the allocator."""
+        usual = _usual_allocator.get()
+        return cupy.cuda.using_allocator(usual) if usual else nullcontext()
 
     def refuse_capture(self, stream: int, doing: str) -> None:
         if is_capturing(stream):

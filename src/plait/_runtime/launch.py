@@ -1,6 +1,7 @@
 """Naming an instance of a kernel template, and laying out its arguments. Nothing here needs CUDA."""
 
 import ctypes
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,6 +53,11 @@ def blocks_for(work: int, per_block: int = BLOCK) -> int:
     return -(-work // per_block)
 
 
+def lanes_for(work: float, fewest: int = 1) -> int:
+    """The size of a group that gives each piece of `work` a lane, as far as a warp can: a power of two."""
+    return min(max(1 << (math.ceil(work) - 1).bit_length() if work > 1 else 1, fewest), WARP)
+
+
 class Arguments:
     """A kernel's arguments as the driver takes them: an array of pointers to each.
 
@@ -71,11 +77,13 @@ class Arguments:
 
 
 def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:
-    """Lays out arrays (as their addresses), None (as null), integers, and lists of those (as structs)."""
+    """Lays out arrays (as their addresses), None (as null), integers, doubles, and lists of those (as structs)."""
 
     def field(value: Any) -> int:
         if value is None:
             return 0
+        if isinstance(value, float):
+            return struct.unpack("<q", struct.pack("<d", value))[0]
         return value if isinstance(value, int) else gpu.address(value)
 
     return Arguments([[*map(field, each)] if isinstance(each, list) else [field(each)] for each in arguments])

@@ -29,6 +29,13 @@ def require_host_memory(needed: int, what: str) -> None:
         )
 
 
+def require_within_limit(needed: int, limit: int | None, what: str) -> None:
+    if limit is not None and needed > limit:
+        raise OutOfMemoryError(
+            f"{what} needs {format_bytes(needed)}, which is more than memory_limit={limit}; raise it"
+        )
+
+
 def allocate_aligned(allocator: Allocator, size: int) -> tuple[int, object]:
     """An aligned address with `size` bytes behind it, and the object that keeps them."""
     address, block = _allocate(allocator, size)

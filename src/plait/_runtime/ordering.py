@@ -100,6 +100,10 @@ class Usage:
         if self.graphs:
             check(cuda.cuStreamSynchronize(stream))
 
+    def share(self) -> None:
+        """Call when the arrays get another owner, whose streams this one does not see."""
+        self._other_streams_used = True
+
     def retire(self, held: object, *, wait: bool = False) -> None:
         """Keeps `held` alive until the work queued so far is done. Later calls into plait let go of it."""
         fence = Fence(self)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from plait._errors import OutOfMemoryError, PlaitError
-from plait._runtime.arrays import Array, Dense, StreamFramework
+from plait._runtime.arrays import Array, Dense, DType, StreamFramework
 from plait._runtime.devices import CPU, open_gpu
 from plait._runtime.memory import Allocator, require_host_memory
 
@@ -64,6 +64,11 @@ class Place:
             if isinstance(error, PlaitError):
                 raise
             raise OutOfMemoryError(f"{doing} ran out of memory: {error}") from None
+
+    def result(self, shape: int | tuple[int, ...], dtype: DType) -> Array:
+        """A new array that is no workspace. Call while `working`."""
+        with self.gpu.making_results() if self.gpu else nullcontext():
+            return self.xp.empty(shape, dtype)
 
     def wait(self) -> None:
         if self.gpu:

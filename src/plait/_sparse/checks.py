@@ -5,7 +5,9 @@ from numbers import Integral
 from typing import Any
 
 from plait._errors import InvalidTypeError, InvalidValueError
-from plait._runtime.arrays import Array, Dense
+from plait._runtime.arrays import Array, Dense, describe, framework_of
+from plait._runtime.devices import device_name
+from plait._sparse.dtypes import VALUE_NAMES, VALUE_TYPES
 
 _LARGEST_EXTENT = 2**62
 
@@ -28,6 +30,26 @@ def check_base(base: object) -> None:
 def check_length(array: Dense, name: str, length: int, why: str) -> None:
     if array.shape != (length,):
         raise InvalidValueError(f"{name} has shape {array.shape}, but must have shape ({length},): {why}")
+
+
+def checked_live_values(data: Any, nnz: int, device: int) -> Dense:
+    """For `with_values`, which must be able to read the array where it lies."""
+    if not framework_of(data):
+        raise InvalidTypeError(f"data is a {type(data).__name__}; pass an array of NumPy, CuPy, PyTorch or JAX")
+    dense = describe(data, "data")
+    check_length(dense, "data", nnz, "one value for each stored entry, in canonical order")
+    if dense.dtype not in VALUE_TYPES:
+        raise InvalidTypeError(f"data is {dense.dtype}, and with_values does not convert it; pass {VALUE_NAMES}")
+    if dense.device != device:
+        raise InvalidValueError(
+            f"the matrix is on {device_name(device)}, but data is on {device_name(dense.device)}; "
+            "move one of them, since with_values reads data where it lies"
+        )
+    if dense.is_stream_ordered and nnz and not dense.address:
+        raise InvalidValueError(
+            "data is misaligned, or a lazy conjugate or negation, which a kernel cannot read; copy it"
+        )
+    return dense
 
 
 def check_index_array(array: Dense, name: str) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import DType
+from plait._runtime.launch import C_TYPES
 
 Scalar: TypeAlias = complex  # Python's int, float or complex
 
@@ -55,8 +56,13 @@ def real_dtype(dtype: DType) -> DType:
 @cache
 def product_dtype(matrix: DType, vector: DType) -> DType:
     if vector.kind not in "biufc" or (dtype := np.result_type(matrix, vector)) not in VALUE_TYPES:
-        raise InvalidTypeError(f"the vector is {vector}; pass integers, float16, {VALUE_NAMES}")
+        raise InvalidTypeError(f"the dense operand is {vector}; pass integers, float16, {VALUE_NAMES}")
     return dtype
+
+
+def kernel_dtype(dtype: DType) -> DType:
+    """What a dense operand must be converted to before a kernel can read it."""
+    return dtype if dtype in C_TYPES else np.dtype(np.float32)
 
 
 def is_scalar(value: object) -> bool:

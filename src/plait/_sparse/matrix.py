@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,11 +14,11 @@ from plait._runtime.devices import CPU, device_name, resolve_device
 from plait._runtime.places import Place
 from plait._runtime.streams import stream_handle
 from plait._sparse import checks
+from plait._sparse.dense_result.automatic import AutomaticProducts
 from plait._sparse.dtypes import check_convertible, is_scalar, matrix_dtype
 from plait._sparse.foreign import RawMatrix, raw_arrays
 from plait._sparse.ingest import ingest
 from plait._sparse.pattern import expand
-from plait._sparse.spmv.automatic import AutomaticProducts
 from plait._sparse.storage import Storage
 from plait._sparse.view import View
 
@@ -34,9 +35,7 @@ def matrix(obj: Any, *, device: Any = None, dtype: Any = None, copy: bool = True
     if view.is_plain and not copy and (target, values_dtype) == (view.storage.device, view.dtype):
         return obj
     storage = view.storage if view.is_plain else view.materialize(values_dtype)
-    if view.is_plain or target != storage.device:
-        storage = storage.copy_to(Place.on(target), values_dtype)
-    return wrap(storage)
+    return wrap(storage.copy_to(storage.place() if target == storage.device else Place.on(target), values_dtype))
 
 
 def wrap(storage: Storage) -> SparseMatrix:
@@ -47,6 +46,13 @@ def _showing(view: View, products: AutomaticProducts) -> SparseMatrix:
     shown = object.__new__(SparseMatrix)
     shown._view, shown._products = view, products
     return shown
+
+
+@cache
+def _operations() -> Any:
+    from plait._sparse import operations  # not at the top, since it makes matrices
+
+    return operations
 
 
 class SparseMatrix:
@@ -92,7 +98,11 @@ class SparseMatrix:
     @property
     def nnz(self) -> int:
         """The stored entries, zeros among them."""
-        return self._view.storage.pattern.nnz
+        return self._view.count_entries()
+
+    @property
+    def ndim(self) -> int:
+        return 2
 
     @property
     def dtype(self) -> DType:
@@ -122,7 +132,7 @@ class SparseMatrix:
 
     def _hand_out(self, name: str, pick: Any) -> Array:
         storage = self._own_storage(name)
-        place = Place.on(storage.device)
+        place = storage.place()
         with storage.reading(place, f"reading a matrix's {name}"):
             array = pick(storage, place)
             # Through a memoryview, so that the flag cannot be set back.
@@ -136,6 +146,31 @@ class SparseMatrix:
             )
         return self._view.storage
 
+    def _settable_storage(self, wanted: str) -> Storage:
+        storage = self._own_storage(wanted)
+        if storage.live:
+            raise InvalidValueError(
+                f"this matrix reads the array that was given to with_values, so it cannot be used for `{wanted}`; "
+                "write to that array"
+            )
+        return storage
+
+    def with_values(self, data: Any) -> SparseMatrix:
+        """A second matrix on this pattern that reads `data` at every call, for values that others update in place."""
+        storage = self._own_storage("with_values")
+        dense = checks.checked_live_values(data, storage.pattern.nnz, storage.device)
+        place = Place.on(storage.device, dense)
+        with storage.lock, place.working("with_values"):
+            return wrap(storage.sibling(place, dense.framework.read(dense), live=dense))
+
+    def astype(self, dtype: Any) -> SparseMatrix:
+        """A copy with values of that type."""
+        return matrix(self, dtype=np.float64 if dtype is None else dtype)
+
+    def diagonal(self) -> Array:
+        """A new NumPy or CuPy array, with zeros where nothing is stored."""
+        return self._view.diagonal()
+
     def set_values(self, data: Any, *, stream: Any = None) -> None:
         """New values in canonical order. Views and plans follow; work queued earlier sees the old ones."""
         self._change_values(data, "set_values", stream)
@@ -145,7 +180,7 @@ class SparseMatrix:
         self._change_values(data, "assemble", stream)
 
     def _change_values(self, data: Any, method: str, stream: Any) -> None:
-        storage, dense = self._own_storage(method), describe(data, "data")
+        storage, dense = self._settable_storage(method), describe(data, "data")
         assembling = method == "assemble"
         if assembling:
             checks.check_length(dense, "data", storage.assembly.count, "the matrix was built from that many entries")
@@ -218,6 +253,18 @@ class SparseMatrix:
     def conj(self) -> SparseMatrix:
         return _showing(self._view.conjugate(), self._products)
 
+    def triangle(self, side: str, *, unit_diagonal: bool = False) -> SparseMatrix:
+        """The "lower" or "upper" triangle with the diagonal, which `unit_diagonal` replaces by ones."""
+        return _showing(self._view.part("unit triangle" if unit_diagonal else "triangle", side), self._products)
+
+    def symmetric(self, side: str) -> SparseMatrix:
+        """The symmetric matrix that the "lower" or "upper" triangle stands for."""
+        return _showing(self._view.part("symmetric", side), self._products)
+
+    def hermitian(self, side: str) -> SparseMatrix:
+        """The Hermitian matrix that the triangle stands for. As in BLAS, only the diagonal's real parts count."""
+        return _showing(self._view.part("hermitian", side), self._products)
+
     def __mul__(self, factor: Any) -> SparseMatrix:
         if not is_scalar(factor):
             raise InvalidTypeError(
@@ -231,13 +278,39 @@ class SparseMatrix:
         return self * -1
 
     def __matmul__(self, x: Any) -> Any:
-        return self._products.times(self._view, x)
+        result = self._products.repeat(self._view, x)
+        return _operations().matmul(self, x) if result is None else result
 
     def __rmatmul__(self, x: Any) -> Any:
-        return self._products.times(self._view.transpose(), x)
+        result = self._products.repeat(self._view.transpose(), x)
+        return _operations().matmul(x, self) if result is None else result
+
+    def __add__(self, other: Any) -> SparseMatrix:
+        return _operations().add(self, other)
+
+    def __radd__(self, other: Any) -> SparseMatrix:
+        return _operations().add(other, self)
+
+    def __sub__(self, other: Any) -> SparseMatrix:
+        return _operations().add(self, other, beta=-1)
+
+    def __rsub__(self, other: Any) -> SparseMatrix:
+        return _operations().add(other, self, beta=-1)
+
+    # What the solvers of SciPy and CuPy ask of an operator.
+
+    def matvec(self, x: Any) -> Any:
+        return self @ x
+
+    def rmatvec(self, x: Any) -> Any:
+        return self.H @ x
+
+    matmat, rmatmat = matvec, rmatvec
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
-        raise InvalidTypeError("a SparseMatrix is not a dense array; write A @ x, or A.to_scipy().toarray()")
+        raise InvalidTypeError(
+            "a SparseMatrix is not a dense array; write A @ x, plait.multiply(B, A) or A.to_scipy().toarray()"
+        )
 
     def __copy__(self) -> SparseMatrix:
         return matrix(self)
@@ -251,4 +324,5 @@ class SparseMatrix:
     def __repr__(self) -> str:
         kind = "SparseMatrix" if self._view.is_plain else "SparseMatrix view"
         rows, columns = self.shape
-        return f"<plait.{kind}: {rows} x {columns}, {self.nnz} entries, {self.dtype}, on {self.device}>"
+        entries = self._view.spelled("A") if self._view.parts else f"{self.nnz} entries"  # counting them is work
+        return f"<plait.{kind}: {rows} x {columns}, {entries}, {self.dtype}, on {self.device}>"

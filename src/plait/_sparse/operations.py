@@ -1,69 +1,29 @@
-"""The public operations: they sort out their arguments and hand over to `spmv`."""
+"""The public operations."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
-from plait._errors import InvalidTypeError
-from plait._planning.choice import check_backend_name
 from plait._planning.plan import Plan, planned_by
-from plait._runtime.arrays import Dense, describe
-from plait._runtime.devices import CPU, device_name
 from plait._runtime.memory import Allocator
-from plait._runtime.places import Place
-from plait._runtime.streams import stream_handle
-from plait._sparse.backends import SPMV_BACKENDS
-from plait._sparse.foreign import is_foreign_sparse, raw_arrays
-from plait._sparse.ingest import data_device, ingest
-from plait._sparse.matrix import SparseMatrix, wrap
-from plait._sparse.spmv.operands import check_shapes, is_packed, result_dtype, work_device
-from plait._sparse.spmv.plan import SpmvPlan
-from plait._sparse.spmv.product import prepare
+from plait._sparse import requests
+from plait._sparse.matrix import SparseMatrix
+from plait._sparse.options import DEFAULTS
+from plait._sparse.requests import Request, checked_options
 
 
-def _plan_multiply(
-    a: Any,
-    x: Any,
-    *,
-    out: Any = None,
-    alpha: Any = 1,
-    beta: Any = 0,
-    backend: str = "auto",
-    device: Any = None,
-    stream: Any = None,
-    allocator: Allocator | None = None,
-    deterministic: bool = False,
-    tune: bool,
-    mutable: bool,
-) -> Plan:
-    handle = _check_options(backend, stream, allocator)
-    sparse, source, target = _operands(a, x, out, device, handle, allocator, copy=True)
-    view = sparse._view
-    check_shapes(view, source, target)
-    y_dtype = result_dtype(view, source, target, alpha, beta)
-    work = work_device(device, view.storage.device, source, target)
-    place = Place.on(work, source, target, stream=handle, allocator=allocator)
-    with replace(place, allocator=None).working("making a plan"):  # what belongs to the matrix is no workspace
-        sparse._make_writable(place)
-        product = prepare(
-            view,
-            place,
-            source.dtype,
-            y_dtype,
-            backend,
-            tune=tune and not deterministic,
-            planned=True,
-            deterministic=deterministic,
-            mutable=mutable,
-            packed_operands=is_packed(source) and is_packed(target or source),
-        )
-        place.wait()
-    product.outlives_its_owner = True
-    return SpmvPlan(product, source, target, view.scale, alpha, beta, stream)
+def _planner(request_for: Callable[..., Request]) -> Callable[..., Plan]:
+    def make_plan(*, tune: bool, mutable: bool, **arguments: Any) -> Plan:
+        names = "backend", "device", "stream", "allocator", "deterministic"
+        options = checked_options(*(arguments.pop(name) for name in names))
+        request = request_for(**arguments, options=options, copy=True)
+        return request.plan(arguments["alpha"], arguments.get("beta", 0), tune, mutable)
+
+    return make_plan
 
 
-@planned_by(_plan_multiply)
+@planned_by(_planner(requests.for_multiply))
 def multiply(
     a: Any,
     x: Any,
@@ -72,55 +32,86 @@ def multiply(
     out: Any = None,
     alpha: Any = 1,
     beta: Any = 0,
+    memory_limit: int | None = None,
     backend: str = "auto",
     device: Any = None,
     stream: Any = None,
     allocator: Allocator | None = None,
     deterministic: bool = False,
 ) -> Any:
-    """alpha * a @ x + beta * out, for a sparse matrix and a vector in either order.
+    """alpha * a @ x + beta * out, where one operand is sparse, or both are.
 
-    The result is `out`, or else a new array of the vector's kind. `out` is not read when beta is 0,
-    and may overlap the vector. A matrix of SciPy, CuPy or PyTorch is checked and read anew at each call.
+    With a dense operand, of one or two dimensions, the result is a new array of its kind. With two sparse ones it is
+    a `SparseMatrix`, and `memory_limit` bounds the workspace, in bytes. Given `out`, the result goes there; it is not
+    read when beta is 0, and may overlap an operand. A matrix of another library is checked and read at each call.
     """
-    handle = _check_options(backend, stream, allocator)
-    sparse, source, target = _operands(a, x, out, device, handle, allocator, copy=False)
-    return sparse._products.multiply(
-        sparse._view, source, target, alpha, beta, backend, device, handle, allocator, bool(deterministic)
-    )
+    options = checked_options(backend, device, stream, allocator, deterministic)
+    return requests.for_multiply(a, x, out, alpha, beta, memory_limit, options, copy=False).run()
 
 
-def _check_options(backend: object, stream: Any, allocator: object) -> int | None:
-    """Gives the stream's handle."""
-    check_backend_name(backend, SPMV_BACKENDS)
-    if allocator is not None and not callable(allocator):
-        raise InvalidTypeError(f"allocator is a {type(allocator).__name__}; pass a function from bytes to memory")
-    return None if stream is None else stream_handle(stream)
+@planned_by(_planner(requests.for_solve))
+def triangular_solve(
+    a: SparseMatrix,
+    b: Any,
+    /,
+    *,
+    out: Any = None,
+    alpha: Any = 1,
+    backend: str = "auto",
+    device: Any = None,
+    stream: Any = None,
+    allocator: Allocator | None = None,
+    deterministic: bool = False,
+) -> Any:
+    """The x with a @ x = alpha * b, where `a` is a matrix's `triangle`, maybe transposed, conjugated or scaled.
+
+    `b` is a vector, or has a right-hand side in each column. `out` may be `b`.
+    """
+    options = checked_options(backend, device, stream, allocator, deterministic)
+    return requests.for_solve(a, b, out, alpha, options, copy=False).run()
 
 
-def _is_sparse(operand: object) -> bool:
-    return isinstance(operand, SparseMatrix) or is_foreign_sparse(operand)
+@planned_by(_planner(requests.for_sample))
+def sampled_multiply(
+    s: Any,
+    u: Any,
+    v: Any,
+    /,
+    *,
+    out: SparseMatrix | None = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+    backend: str = "auto",
+    device: Any = None,
+    stream: Any = None,
+    allocator: Allocator | None = None,
+    deterministic: bool = False,
+) -> SparseMatrix:
+    """alpha * u @ v + beta * out, at the stored positions of `s`, whose values play no part."""
+    options = checked_options(backend, device, stream, allocator, deterministic)
+    return requests.for_sample(s, u, v, out, alpha, beta, options, copy=False).run()
 
 
-def _operands(
-    left: Any, right: Any, out: Any, device: Any, stream: int | None, allocator: Allocator | None, copy: bool
-) -> tuple[SparseMatrix, Dense, Dense | None]:
-    """The matrix as it multiplies from the left, the vector, and `out`."""
-    flipped = not _is_sparse(left)
-    sparse, vector = (right, left) if flipped else (left, right)
-    if flipped and not _is_sparse(sparse):
-        raise InvalidTypeError(
-            f"multiply takes a sparse matrix and a vector, but got a {type(left).__name__} and a "
-            f"{type(right).__name__}; make the matrix with plait.matrix"
-        )
-    source, target = describe(vector, "x"), None if out is None else describe(out, "out")
-    if not isinstance(sparse, SparseMatrix):
-        raw = raw_arrays(sparse)
-        work = work_device(device, data_device(raw), source, target)
-        # On a GPU the kernel writes `out` as it reads the matrix, and `out` may be the matrix's own array.
-        copy = copy or (work != CPU and target is not None)
-        place = Place.on(work, source, target, stream=stream)
-        if place.gpu:  # the matrix is read on its own framework's stream, which may not be the one that captures
-            place.gpu.refuse_capture(place.stream, "a product with another library's matrix")
-        sparse = wrap(ingest(raw, device_name(work), None, copy, stream, allocator))
-    return sparse.T if flipped else sparse, source, target
+@planned_by(_planner(requests.for_add))
+def add(
+    a: Any,
+    b: Any,
+    /,
+    *,
+    out: SparseMatrix | None = None,
+    alpha: Any = 1,
+    beta: Any = 1,
+    backend: str = "auto",
+    device: Any = None,
+    stream: Any = None,
+    allocator: Allocator | None = None,
+    deterministic: bool = False,
+) -> SparseMatrix:
+    """alpha * a + beta * b, on the union of the two patterns, whatever cancels."""
+    options = checked_options(backend, device, stream, allocator, deterministic)
+    return requests.for_add(a, b, out, alpha, beta, options, copy=False).run()
+
+
+def matmul(left: Any, right: Any) -> Any:
+    """The operator @. A call with no options leaves a shortcut for the next."""
+    return requests.for_multiply(left, right, None, 1, 0, None, DEFAULTS, copy=False).run()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import scipy.sparse
 
-from plait._runtime.arrays import Array
+from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place
 
 
@@ -17,6 +19,9 @@ class Pattern:
     indptr: Array
     indices: Array  # of the same dtype as indptr
     longest_row: int
+    # For selection.py: what was worked out from this pattern and is still in use, and what it keeps for good.
+    selections: WeakValueDictionary[Any, Any] = field(init=False, default_factory=WeakValueDictionary)
+    kept_selections: set[Any] = field(init=False, default_factory=set)
 
     @classmethod
     def of(cls, shape: tuple[int, int], indptr: Array, indices: Array) -> Pattern:
@@ -30,6 +35,36 @@ class Pattern:
     def nbytes(self) -> int:
         return int(self.indptr.nbytes + self.indices.nbytes)
 
+    @property
+    def csr(self) -> list[Array]:
+        """`Csr` of csr.cuh."""
+        return [self.indptr, self.indices]
+
+    @property
+    def mean_row(self) -> float:
+        return self.nnz / max(self.shape[0], 1)
+
+    def with_indices(self, dtype: DType) -> Pattern:
+        """Call while `working`."""
+        if dtype == self.indices.dtype:
+            return self
+        return Pattern(self.shape, self.indptr.astype(dtype), self.indices.astype(dtype), self.longest_row)
+
+    def without_empty_columns(self, place: Place) -> tuple[Array, Pattern]:
+        """The columns that have entries, and this pattern on those alone. Call while `working`."""
+        used = place.xp.unique(self.indices)
+        return used, self.on_columns(place, used)
+
+    def on_columns(self, place: Place, used: Array) -> Pattern:
+        indices = place.xp.searchsorted(used, self.indices).astype(self.indices.dtype) if self.nnz else self.indices
+        return Pattern((self.shape[0], len(used)), self.indptr, indices, self.longest_row)
+
+    def to_scipy(self, values: Array) -> Any:
+        """A `csr_array` on the same memory."""
+        wrapped = scipy.sparse.csr_array((values, self.indices, self.indptr), shape=self.shape)
+        wrapped.has_canonical_format = True
+        return wrapped
+
     def transposed(self, place: Place) -> tuple[Pattern, Array]:
         """The transpose's pattern, and where each of its entries stands in this one."""
         rows, columns = self.shape
@@ -39,8 +74,7 @@ class Pattern:
             order = place.xp.argsort(self.indices, kind="stable").astype(dtype)
             indptr = compress(place, self.indices[order], columns)
             return Pattern.of((columns, rows), indptr, expand(place, self.indptr, self.nnz)[order]), order
-        numbered = scipy.sparse.csr_array((np.arange(self.nnz, dtype=dtype), self.indices, self.indptr), self.shape)
-        flipped = numbered.tocsc()
+        flipped = self.to_scipy(np.arange(self.nnz, dtype=dtype)).tocsc()
         indptr, indices = (array.astype(dtype, copy=False) for array in (flipped.indptr, flipped.indices))
         return Pattern.of((columns, rows), indptr, indices), flipped.data
 
@@ -51,6 +85,17 @@ def expand(place: Place, indptr: Array, nnz: int) -> Array:
     if place.gpu:
         return xp.searchsorted(indptr[1:], xp.arange(nnz, dtype=indptr.dtype), side="right").astype(indptr.dtype)
     return xp.repeat(xp.arange(len(indptr) - 1, dtype=indptr.dtype), xp.diff(indptr))
+
+
+def cut_rows(ends: Array, most: int) -> list[int]:
+    """Where to cut the rows into the fewest runs that each cost at most `most`, or are a single row.
+
+    `ends`, on the host, is the running sum of the rows' costs, from 0. The cuts start with 0 and end with the last.
+    """
+    cuts = [0]
+    while (start := cuts[-1]) < len(ends) - 1:
+        cuts.append(max(int(np.searchsorted(ends, np.int64(int(ends[start]) + most), side="right")) - 1, start + 1))
+    return cuts
 
 
 def compress(place: Place, sorted_rows: Array, rows: int) -> Array:

@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from weakref import WeakSet, WeakValueDictionary
 
+import numpy as np
+
 from plait._errors import InvalidValueError
-from plait._runtime.arrays import Array, DType
+from plait._runtime.arrays import Array, Dense, DType, describe
 from plait._runtime.places import Place
 from plait._sparse.canonical import Assembly
 from plait._sparse.pattern import Pattern
@@ -22,6 +24,14 @@ Commit: TypeAlias = Callable[[], None]
 
 
 class Follower(Protocol):
+    captured: bool
+
+    @property
+    def can_refresh(self) -> bool: ...
+
+    def refresh(self, stream: int) -> None:
+        """Queues the reading of the values as they are then, with no allocation and no wait."""
+
     def stage(self, values: Array, place: Place) -> Commit:
         """Does all that can fail to take new values, and changes nothing. The commit then cannot fail."""
 
@@ -33,33 +43,84 @@ class Storage:
 
     usage: Usage
 
-    def __init__(self, place: Place, pattern: Pattern, values: Array, assembly: Assembly, borrowed: bool = False):
-        """Call while `working` at `place`. `borrowed` values are the user's memory, never to be written."""
+    def __init__(
+        self,
+        place: Place,
+        pattern: Pattern,
+        values: Array,
+        assembly: Assembly | None = None,
+        *,
+        borrowed: bool = False,
+        shared_pattern: bool = False,
+        live: Dense | None = None,
+    ) -> None:
+        """Call while `working` at `place`. `borrowed` values are the user's memory, never to be written.
+        A `shared_pattern` is complete and has other owners. `live` is the array of `with_values`.
+        """
         self.gpu = place.gpu
         self.device = place.device
         self.pattern = pattern
         self.values = values
         self.dtype: DType = values.dtype
-        self.assembly = assembly
+        self.assembly = assembly or Assembly(pattern.nnz)
+        self.live = live
+        self.volatile = bool(live)  # whether the values change unannounced, so that each call must read them anew
         self.borrowed = borrowed
         self._pooled = not place.allocator
         self.lock = threading.RLock()
         self.followers: WeakSet[Follower] = WeakSet()
         self._replicas: WeakValueDictionary[int, Storage] = WeakValueDictionary()
         if place.gpu:
-            place.wait()  # from here on, any stream may read the arrays
             self.usage = place.gpu.new_usage()
-            self.usage.leave(place.stream)
+            if shared_pattern:
+                self.usage.share()
+                self.usage.leave_written(place.stream)
+            else:
+                place.wait()  # from here on, any stream may read the arrays
+                self.usage.leave(place.stream)
             self._cancel_retirement = self.usage.retire_after(self, (pattern, values, assembly), self._pooled)
 
     @property
     def nbytes(self) -> int:
         return int(self.pattern.nbytes + self.values.nbytes)
 
+    def place(self) -> Place:
+        return Place.on(self.device, self.live)
+
+    def sibling(self, place: Place, values: Array, live: Dense | None = None) -> Storage:
+        """Other values on the same pattern. Call while `working` here."""
+        if self.gpu:
+            self.usage.share()
+        return Storage(place, self.pattern, values, self.assembly, shared_pattern=True, live=live)
+
+    def catch_up(self, used: Storage, stream: int) -> None:
+        """Call before each use of a volatile storage, or of its replica `used`, on `stream`."""
+        if used is self:
+            return self._look_at_live_array()
+        if used.gpu:
+            used.gpu.refuse_capture(stream, "reading the values of a matrix on another device")
+        with self.reading(self.place(), "copying a matrix's values to another device"):
+            self._stage_replica(used, self.values)()
+
+    def _look_at_live_array(self) -> None:
+        if not (before := self.live):
+            return
+        now = describe(before.source, "data")
+        if any(
+            getattr(now, name) != getattr(before, name) for name in ("shape", "dtype", "device", "address", "strides")
+        ):
+            raise InvalidValueError(
+                "the array that was given to with_values has moved, or changed its shape or dtype; "
+                "update it in place, or call with_values again"
+            )
+        if not self.gpu:
+            self.values = now.framework.read(now)
+
     @contextmanager
     def reading(self, place: Place, doing: str) -> Iterator[Any]:
         """Like `place.working`, in order with changes of the values."""
         with self.lock, place.working(doing) as xp:
+            self._look_at_live_array()
             if self.gpu:
                 self.usage.enter(place.stream)
             try:
@@ -70,7 +131,7 @@ class Storage:
 
     def copy_to(self, target: Place, dtype: DType | None = None) -> Storage:
         """A matrix of its own, with the same values and order of assembly."""
-        here = target if target.device == self.device else Place.on(self.device)
+        here = target if target.device == self.device else self.place()
         pattern, assembly = self.pattern, self.assembly
 
         def copied(array: Array) -> Array:
@@ -80,10 +141,11 @@ class Storage:
 
         with self.reading(here, "copying a matrix"):
             values = self.values.astype(dtype or self.dtype, copy=False)
-            arrays = [pattern.indptr, pattern.indices, values, assembly.order, assembly.starts]
+            arrays = [pattern.indptr, pattern.indices, assembly.order, assembly.starts]
             arrays = [None if array is None else copied(array) for array in arrays]
+            arrays.append(values if here is target and values is not self.values else copied(values))
         with target.working("copying a matrix"):
-            indptr, indices, values, order, starts = map(target.bring, arrays)
+            indptr, indices, order, starts, values = map(target.bring, arrays)
             pattern = replace(pattern, indptr=indptr, indices=indices)
             return Storage(target, pattern, values, replace(assembly, order=order, starts=starts))
 
@@ -137,8 +199,26 @@ class Storage:
 
         return commit
 
+    @property
+    def can_be_overwritten(self) -> bool:
+        return not self.borrowed and not self._replicas and all(each.can_refresh for each in self.followers)
+
+    @contextmanager
+    def overwriting(self, stream: int, capturing: bool) -> Iterator[None]:
+        """For a kernel that writes the values in place, if they `can_be_overwritten`. Call with the lock held."""
+        if capturing:
+            self.volatile = True  # a replay tells no one
+        else:
+            self.usage.enter_to_write(stream)
+        yield
+        for follower in self.followers:
+            if follower.captured or not capturing:
+                follower.refresh(stream)
+        if not capturing:
+            self.usage.leave_written(stream)
+
     def _stage_replica(self, replica: Storage, values: Array) -> Commit:
-        on_host = self.gpu.to_host(values) if self.gpu else values
+        on_host = self.gpu.to_host(values) if self.gpu else np.ascontiguousarray(values)
         there = Place.on(replica.device)
         with there.working("changing a matrix's values"):
             staged = replica.stage(there.bring(on_host), there)

@@ -1,15 +1,30 @@
-"""What a `SparseMatrix` stands for: a storage, maybe transposed, conjugated and scaled."""
+"""What a `SparseMatrix` stands for: parts of a storage, and then maybe transposed, conjugated and scaled."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from plait._runtime.arrays import DType
+from plait._errors import InvalidValueError
+from plait._runtime.arrays import Array, DType
+from plait._runtime.launch import blocks_for, launch
 from plait._runtime.places import Place
-from plait._sparse.canonical import Assembly
+from plait._sparse.derived import DerivedCsr, Step
 from plait._sparse.dtypes import Scalar, plain_scalar, scaled_dtype
+from plait._sparse.kernels import kernel
+from plait._sparse.pattern import Pattern
+from plait._sparse.scalars import scale_in_place
+from plait._sparse.selection import Kind, Selection, select
 from plait._sparse.storage import Storage
+
+
+class Part(NamedTuple):
+    """A triangle, or its mirroring, of what comes before it times `scale`."""
+
+    kind: Kind
+    lower: bool
+    dtype: DType
+    scale: Scalar
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -18,8 +33,9 @@ class View:
     shape: tuple[int, int]
     dtype: DType
     transposed: bool = False
-    conjugated: bool = False  # only ever of a complex storage
+    conjugated: bool = False  # only ever of complex values
     scale: Scalar = 1.0
+    parts: tuple[Part, ...] = ()
 
     @classmethod
     def of(cls, storage: Storage) -> View:
@@ -27,31 +43,96 @@ class View:
 
     @property
     def is_plain(self) -> bool:
-        return not self.transposed and not self.conjugated and self.scale == 1 and self.dtype == self.storage.dtype
+        changed = self.transposed or self.conjugated or self.parts or self.scale != 1
+        return not changed and self.dtype == self.storage.dtype
+
+    @property
+    def _parts_dtype(self) -> DType:
+        return self.parts[-1].dtype if self.parts else self.storage.dtype
 
     def transpose(self) -> View:
-        rows, columns = self.shape
-        return View(self.storage, (columns, rows), self.dtype, not self.transposed, self.conjugated, self.scale)
+        shape = self.shape[1], self.shape[0]
+        return View(self.storage, shape, self.dtype, not self.transposed, self.conjugated, self.scale, self.parts)
 
     def conjugate(self) -> View:
-        conjugated = self.storage.dtype.kind == "c" and not self.conjugated
-        return View(self.storage, self.shape, self.dtype, self.transposed, conjugated, self.scale.conjugate())
+        conjugated, scale = self._parts_dtype.kind == "c" and not self.conjugated, self.scale.conjugate()
+        return View(self.storage, self.shape, self.dtype, self.transposed, conjugated, scale, self.parts)
 
     def times(self, factor: Any) -> View:
         scale = self.scale * plain_scalar(factor, "the factor")
         return replace(self, scale=scale, dtype=scaled_dtype(self.dtype, factor))
 
+    def part(self, kind: Kind, side: object) -> View:
+        if not isinstance(side, str) or side not in ("lower", "upper"):
+            raise InvalidValueError(f"{side!r} names no triangle; pass 'lower' or 'upper'")
+        if kind in ("symmetric", "hermitian") and self.shape[0] != self.shape[1]:
+            raise InvalidValueError(f"only a square matrix can be {kind}, but this one has shape {self.shape}")
+        lower = (side == "lower") != self.transposed
+        # The scale must not reach a unit diagonal, and the mirror image needs its conjugate.
+        if self.scale != 1 and (kind == "unit triangle" or (kind == "hermitian" and self.scale.imag)):
+            inner = self.scale.conjugate() if self.conjugated else self.scale
+            return replace(self, scale=1.0, parts=(*self.parts, Part(kind, lower, self.dtype, inner)))
+        if kind == "hermitian" and self._parts_dtype.kind != "c":
+            kind = "symmetric"
+        return replace(self, parts=(*self.parts, Part(kind, lower, self._parts_dtype, 1.0)))
+
+    def steps_of_parts(self, place: Place, storage: Storage) -> list[Step]:
+        """`storage` is this view's, or its replica at `place`."""
+        steps: list[Step] = []
+        for kind, lower, dtype, scale in self.parts:
+            selection = select(place, _last_pattern(storage, steps), kind, lower, keep=self.storage.volatile)
+            steps.append(Step(selection, dtype, scale))
+        return steps
+
+    def steps(self, place: Place, storage: Storage, dtype: DType) -> list[Step]:
+        """All that this view does but its final scaling."""
+        steps = self.steps_of_parts(place, storage)
+        pattern = _last_pattern(storage, steps)
+        last = (
+            select(place, pattern, "transpose", keep=self.storage.volatile) if self.transposed else Selection(pattern)
+        )
+        return [*steps, Step(last, dtype, conjugate=self.conjugated)]
+
+    def count_entries(self) -> int:
+        if not self.parts:
+            return self.storage.pattern.nnz
+        return _last_pattern(self.storage, self.steps_of_parts(self.storage.place(), self.storage)).nnz
+
     def materialize(self, dtype: DType) -> Storage:
         """A new storage, on the same device, that holds what this view stands for."""
-        place = Place.on(self.storage.device)
-        with self.storage.reading(place, "copying a view"):
-            pattern, values = self.storage.pattern, self.storage.values
-            if self.transposed:
-                pattern, order = pattern.transposed(place)
-                values = values[order]
+        storage, place = self.storage, self.storage.place()
+        with storage.reading(place, "copying a view"):
+            csr = DerivedCsr(place, storage.pattern, storage.values, self.steps(place, storage, self.dtype))
+            values = scale_in_place(csr.values.copy() if csr.values is storage.values else csr.values, self.scale)
+            if place.gpu:
+                storage.usage.share()
+            return Storage(place, csr.pattern, values.astype(dtype, copy=False), shared_pattern=True)
+
+    def diagonal(self) -> Array:
+        storage, place = self.storage, self.storage.place()
+        with storage.reading(place, "reading a matrix's diagonal") as xp:
+            csr = DerivedCsr(place, storage.pattern, storage.values, self.steps_of_parts(place, storage))
+            pattern, length = csr.pattern, min(self.shape)
+            if place.gpu:
+                found, name = (
+                    xp.empty(length, csr.values.dtype),
+                    kernel("read_diagonal", pattern.indices.dtype, csr.values.dtype),
+                )
+                arguments = found, length, pattern.csr, csr.values
+                launch(place.gpu, name, blocks_for(length), place.stream, *arguments)
+                place.gpu.hold_until_done(csr, place.stream)
             else:
-                pattern = replace(pattern, indptr=pattern.indptr.copy(), indices=pattern.indices.copy())
-            values = (values.conj() if self.conjugated else values).astype(self.dtype)
-            if self.scale != 1:
-                values *= self.scale
-            return Storage(place, pattern, values.astype(dtype, copy=False), Assembly(pattern.nnz))
+                found = pattern.to_scipy(csr.values).diagonal()
+            found = found.conj() if self.conjugated else found
+            return scale_in_place(found.astype(self.dtype, copy=False), self.scale)
+
+    def spelled(self, name: str) -> str:
+        """As a user would write it for a matrix of that name, but for its final scaling."""
+        for kind, lower, _, scale in self.parts:
+            side, unit = "lower" if lower else "upper", ", unit_diagonal=True" * (kind == "unit triangle")
+            name = f"{name if scale == 1 else f'({scale} * {name})'}.{kind.removeprefix('unit ')}('{side}'{unit})"
+        return name + ("", ".conj()", ".T", ".H")[2 * self.transposed + self.conjugated]
+
+
+def _last_pattern(storage: Storage, steps: list[Step]) -> Pattern:
+    return steps[-1].selection.pattern if steps else storage.pattern

@@ -1,7 +1,5 @@
 """Every GPU candidate by itself, on the patterns and values that reach its edges."""
 
-import platform
-import shutil
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,16 +7,14 @@ import pytest
 import scipy.sparse
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from packaging.version import Version
 
 from plait._planning.choice import Declined
 from plait._runtime.devices import open_gpu
 from plait._runtime.places import Place
-from plait._sparse.backends import SPMV_BACKENDS
-from plait._sparse.backends.cusparse import rules
+from plait._sparse.backends import SPARSE_BACKENDS
+from plait._sparse.backends.cusparse.rules import Fault
+from plait._sparse.dense_result.problem import Form, Problem
 from plait._sparse.pattern import Pattern
-from plait._sparse.spmv.problem import Problem
-from tests.emulator import EmulatedGpu
 from tests.helpers import assert_product, host, random_values, refused, with_row_lengths
 
 NATIVE = ["native csr", "native scatter", "native sliced"]
@@ -41,10 +37,10 @@ class Rig:
         self.y_dtype = np.result_type(matrix.dtype, x_dtype)
         values = xp.asarray(stored.data.conj() if conjugated else stored.data)
         self.problem = Problem(
-            Place(self.gpu), Pattern.of(stored.shape, *indices), values, transposed, conjugated, x_dtype, self.y_dtype,
-            planned=name != "scatter", **traits,
+            Place(self.gpu), Pattern.of(stored.shape, *indices), values, transposed, conjugated,
+            Form.of_vectors(x_dtype, self.y_dtype), planned=name != "scatter", **traits,
         )  # fmt: skip
-        offer = next(offer for offer in SPMV_BACKENDS[backend](self.problem) if offer.name == name)
+        offer = next(offer for offer in SPARSE_BACKENDS[backend](self.problem) if offer.name == name)
         if isinstance(offer, Declined):
             pytest.skip(offer.reason)
         return offer.build()
@@ -52,7 +48,7 @@ class Rig:
     def run(self, kernel, x, alpha=1.0, beta=0.0, old=np.nan):
         xp = self.gpu.xp
         x, y = xp.asarray(x), xp.asarray(np.full(self.problem.shape[0], old, self.y_dtype))
-        kernel.run(self.gpu.address(x), x.itemsize, self.gpu.address(y), y.itemsize, alpha, beta, 0)
+        kernel.run(self.gpu.address(x), (x.itemsize, 0), self.gpu.address(y), (y.itemsize, 0), alpha, beta, 0)
         return host(y)
 
     def check(self, rng, matrix, x_dtype=None, **options):
@@ -62,13 +58,6 @@ class Rig:
         old = random_values(rng, matrix.shape[0], self.y_dtype)  # a second run also finds a scratch left dirty
         assert_product(self.run(kernel, x, -0.5, 2.0, old), matrix, x, -0.5, 2.0, old)
         return kernel
-
-
-@pytest.fixture(scope="session")
-def emulated_gpu(tmp_path_factory):
-    if platform.system() != "Linux" or not shutil.which("g++"):
-        pytest.skip("emulating kernels needs g++ on Linux")
-    return EmulatedGpu(tmp_path_factory.mktemp("kernels"))
 
 
 @pytest.fixture
@@ -141,8 +130,7 @@ def test_types_transposed_and_conjugated(rig, rng, dtype, x_dtype, few_values):
     ("dtype", "x_dtype"), [("float64", "float64"), ("float32", "complex64"), ("float64", "complex64")]
 )
 def test_the_ways_around_old_cusparse_bugs(rig, rng, monkeypatch, dtype, x_dtype):
-    for bug in ("_MIXED_TYPES_FIXED", "_LOST_BETA_FIXED"):
-        monkeypatch.setattr(rules, bug, Version("99"))
+    monkeypatch.setattr(Fault, "afflicts", lambda fault, version: True)
     for lengths in ([1], [*range(40)]):
         rig.check(rng, with_row_lengths(rng, lengths, 50, dtype), x_dtype)
 

@@ -21,7 +21,7 @@ DType: TypeAlias = np.dtype[Any]
 class Dense:
     """What plait knows of a user's array. `address` is 0 unless a kernel can use the memory as it is."""
 
-    __slots__ = ("address", "device", "dtype", "framework", "shape", "source", "stride")
+    __slots__ = ("address", "device", "dtype", "framework", "shape", "source", "strides")
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class Dense:
         dtype: DType,
         device: int,
         address: int = 0,
-        stride: int = 0,
+        strides: tuple[int, ...] = (),
     ) -> None:
         self.framework = framework
         self.source = source
@@ -39,7 +39,10 @@ class Dense:
         self.dtype = dtype
         self.device = device
         self.address = address
-        self.stride = stride  # of a vector, in bytes
+        self.strides = strides  # on a GPU, in bytes
+
+    def transposed(self) -> Dense:
+        return self.framework.describe(self.source.T)
 
     @property
     def is_stream_ordered(self) -> bool:
@@ -88,17 +91,21 @@ class StreamFramework(Framework, ABC):
         """Gives the address of a contiguous, aligned vector of just this kind, and 0 for anything else."""
 
     @abstractmethod
-    def vector_maker(self, gpu: Gpu, length: int, dtype: DType) -> Callable[[], tuple[Any, int]]:
-        """Gives a new vector for work on the current stream, and its address."""
+    def array_maker(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> Callable[[], tuple[Any, int]]:
+        """Gives a new array for work on the current stream, and its address."""
 
     @abstractmethod
-    def empty(self, gpu: Gpu, length: int, dtype: DType, stream: int) -> tuple[Any, int]:
-        """A new vector for work on `stream`, and its address."""
+    def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:
+        """A new array for work on `stream`, and its address."""
+
+    def memory_of(self, dense: Dense) -> tuple[int, bool, bool]:
+        """The address, and whether the array is the conjugate and the negative of what is stored there."""
+        return dense.address, False, False
 
     def current_stream(self, gpu: Gpu) -> int:
         return self.stream_reader(gpu)()
 
 
 def refuse_repeats(shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-    if any(extent > 1 and not stride for extent, stride in zip(shape, strides, strict=True)):
+    if 0 not in shape and any(extent > 1 and not stride for extent, stride in zip(shape, strides, strict=True)):
         raise InvalidValueError("out is broadcast, so its elements share memory; pass an array of its own")

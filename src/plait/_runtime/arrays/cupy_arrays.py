@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,26 +22,29 @@ class CuPy(StreamFramework):
 
     def describe(self, array: Any) -> Dense:
         shape, dtype, memory = array.shape, array.dtype, array.data
-        address, stride = memory.ptr, array.strides[0] if shape else 0
-        if (address | stride) % (dtype.itemsize or 1):
+        address, strides = memory.ptr, array.strides
+        if math.gcd(address, *strides) % (dtype.itemsize or 1):
             address = 0
-        return Dense(self, array, shape, dtype, memory.device_id, address, stride)
+        return Dense(self, array, shape, dtype, memory.device_id, address, strides)
 
     def read(self, dense: Dense) -> Array:
-        if dense.address or len(dense.shape) != 1 or not dense.shape[0]:
+        if dense.address or 0 in dense.shape:
             return dense.source
-        return self._bytes(dense.source).copy().view(dense.dtype)[:, 0]
+        return self._bytes(dense.source).copy().view(dense.dtype)[..., 0]
 
     def prepare_to_write(self, dense: Dense) -> None:
-        if not dense.stride:
-            refuse_repeats(dense.shape, (0,))
+        if 0 in dense.strides:
+            refuse_repeats(dense.shape, dense.strides)
 
     def write(self, dense: Dense, values: Array) -> None:
-        self._bytes(dense.source)[...] = self._bytes(values)
+        if dense.address:
+            dense.source[...] = values
+        elif values.size:
+            self._bytes(dense.source)[...] = self._bytes(values)
 
-    def _bytes(self, vector: Any) -> Array:
+    def _bytes(self, array: Any) -> Array:
         # Even CuPy's own kernels fault on a misaligned element.
-        return self._ndarray((len(vector), vector.itemsize), np.uint8, vector.data, (vector.strides[0], 1))
+        return self._ndarray((*array.shape, array.itemsize), np.uint8, array.data, (*array.strides, 1))
 
     def stream_reader(self, gpu: Gpu) -> Callable[[], int]:
         get_current_stream, device = self._get_current_stream, gpu.index
@@ -65,10 +69,10 @@ class CuPy(StreamFramework):
 
         return address_of
 
-    def vector_maker(self, gpu: Gpu, length: int, dtype: DType) -> Callable[[], tuple[Any, int]]:
-        ndarray, shape = self._ndarray, (length,)
-        return lambda: (vector := ndarray(shape, dtype), vector.data.ptr)
+    def array_maker(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> Callable[[], tuple[Any, int]]:
+        ndarray = self._ndarray
+        return lambda: (array := ndarray(shape, dtype), array.data.ptr)
 
-    def empty(self, gpu: Gpu, length: int, dtype: DType, stream: int) -> tuple[Any, int]:
+    def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:
         with nullcontext() if stream == gpu.current_stream() else gpu.cupy_stream(stream):
-            return self.vector_maker(gpu, length, dtype)()
+            return self.array_maker(gpu, shape, dtype)()

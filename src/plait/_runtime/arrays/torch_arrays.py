@@ -42,24 +42,29 @@ class PyTorch(StreamFramework):
                 raise InvalidValueError(f"the tensor is on {array.device}; plait works on the CPU and NVIDIA GPUs")
             return Dense(self, array, shape, dtype, CPU)
         address = 0 if array.is_conj() or array.is_neg() else array.data_ptr()
-        stride = array.stride()[0] * dtype.itemsize if shape else 0
-        return Dense(self, array, shape, dtype, array.get_device(), address, stride)
+        strides = tuple([stride * dtype.itemsize for stride in array.stride()])
+        return Dense(self, array, shape, dtype, array.get_device(), address, strides)
+
+    def memory_of(self, dense: Dense) -> tuple[int, bool, bool]:
+        return dense.source.data_ptr(), dense.source.is_conj(), dense.source.is_neg()
 
     def read(self, dense: Dense) -> Array:
         tensor = dense.source
         if dense.device == CPU:
             return tensor.numpy(force=True)
-        strides = tuple(stride * dense.dtype.itemsize for stride in tensor.stride())
-        array = open_gpu(dense.device).array_at(tensor.data_ptr(), dense.shape, dense.dtype, strides, tensor)
-        return self._apply_lazy_signs(tensor, array)
+        return self._apply_lazy_signs(tensor, self._stored(dense))
+
+    def _stored(self, dense: Dense) -> Array:
+        tensor = dense.source
+        return open_gpu(dense.device).array_at(tensor.data_ptr(), dense.shape, dense.dtype, dense.strides, tensor)
 
     def _apply_lazy_signs(self, tensor: Any, array: Array) -> Array:
         array = array.conj() if tensor.is_conj() else array
         return -array if tensor.is_neg() else array
 
     def prepare_to_write(self, dense: Dense) -> None:
-        if not dense.stride:
-            refuse_repeats(dense.shape, dense.source.stride())
+        if 0 in (strides := dense.source.stride()):
+            refuse_repeats(dense.shape, strides)
         self._note_write(dense.source)
 
     def write(self, dense: Dense, values: Array) -> None:
@@ -67,10 +72,7 @@ class PyTorch(StreamFramework):
         if dense.device == CPU:
             tensor.copy_(self._torch.from_numpy(values))
         else:
-            memory = open_gpu(dense.device).array_at(
-                tensor.data_ptr(), dense.shape, dense.dtype, (dense.stride,), tensor
-            )
-            memory[...] = self._apply_lazy_signs(tensor, values)
+            self._stored(dense)[...] = self._apply_lazy_signs(tensor, values)
 
     def adopt(self, values: Array, like: Dense) -> Any:
         return self._torch.from_numpy(values)
@@ -102,17 +104,18 @@ class PyTorch(StreamFramework):
 
         return address_of
 
-    def vector_maker(self, gpu: Gpu, length: int, dtype: DType) -> Callable[[], tuple[Any, int]]:
+    def array_maker(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> Callable[[], tuple[Any, int]]:
         empty, own_dtype, device = self._torch.empty, self._from_numpy[dtype], self._torch.device("cuda", gpu.index)
-        return lambda: (vector := empty(length, dtype=own_dtype, device=device), vector.data_ptr())
+        size = shape[0] if len(shape) == 1 else shape  # PyTorch parses a number faster
+        return lambda: (tensor := empty(size, dtype=own_dtype, device=device), tensor.data_ptr())
 
-    def empty(self, gpu: Gpu, length: int, dtype: DType, stream: int) -> tuple[Any, int]:
+    def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:
         cuda, other_stream = self._torch.cuda, None
         if stream != self.current_stream(gpu):
             other_stream = cuda.ExternalStream(stream, gpu.index) if stream else cuda.default_stream(gpu.index)
         try:
             with nullcontext() if other_stream is None else cuda.stream(other_stream):
-                return self.vector_maker(gpu, length, dtype)()
+                return self.array_maker(gpu, shape, dtype)()
         except cuda.OutOfMemoryError as error:
             raise MemoryError(str(error).partition(". GPU")[0]) from None
 

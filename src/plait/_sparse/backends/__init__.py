@@ -1,11 +1,13 @@
 """The back ends, in the order that `auto` tries them. A new one is a folder and a line here."""
 
+from typing import Any
+
 from plait._planning.choice import Backend
 from plait._sparse.backends import cusparse, native, scipy
-from plait._sparse.spmv.problem import Kernel, Problem
 
-SPMV_BACKENDS: dict[str, Backend[Problem, Kernel]] = {
-    "native": native.spmv_candidates,
-    "cusparse": cusparse.spmv_candidates,
-    "scipy": scipy.spmv_candidates,
+# Each takes any problem of dense_result or sparse_result.
+SPARSE_BACKENDS: dict[str, Backend[Any, Any]] = {
+    "native": native.candidates,
+    "cusparse": cusparse.candidates,
+    "scipy": scipy.candidates,
 }

@@ -5,21 +5,25 @@ from pathlib import Path
 from plait._runtime.arrays import DType
 from plait._runtime.launch import KernelName
 
-SOURCES = {
-    "add_vector": "vectors.cu",
-    "scale_vector": "vectors.cu",
-    "sum_duplicates": "assemble.cu",
-    "csr_tiles": "csr_tiles.cu",
-    "csr_scatter": "csr_scatter.cu",
-    "sliced": "sliced.cu",
-    "choose_rows": "sliced_build.cu",
-    "measure_slices": "sliced_build.cu",
-    "pack_columns": "sliced_build.cu",
-    "pack_values": "sliced_build.cu",
-    "find_missing": "value_table.cu",
+_FUNCTIONS = {
+    "assemble.cu": ["sum_duplicates"],
+    "csr_columns.cu": ["csr_columns"],
+    "csr_scatter.cu": ["csr_scatter"],
+    "csr_tiles.cu": ["csr_tiles"],
+    "product_pattern.cu": ["product_pattern"],
+    "product_values.cu": ["product_values"],
+    "sampled.cu": ["sampled_product"],
+    "select.cu": ["select_values", "read_diagonal"],
+    "sliced.cu": ["sliced"],
+    "sliced_build.cu": ["choose_rows", "measure_slices", "pack_columns", "pack_values"],
+    "solve.cu": ["find_levels", "start_solve", "solve_triangle"],
+    "sum.cu": ["mark_new_entries", "place_entries", "sum_values"],
+    "value_table.cu": ["find_missing"],
+    "vectors.cu": ["add_dense", "scale_dense"],
 }
 _FOLDER = Path(__file__).parent
+SOURCES = {function: _FOLDER / file for file, functions in _FUNCTIONS.items() for function in functions}
 
 
 def kernel(function: str, *template_arguments: DType | int) -> KernelName:
-    return KernelName(_FOLDER / SOURCES[function], function, template_arguments)
+    return KernelName(SOURCES[function], function, template_arguments)

@@ -39,7 +39,7 @@ struct Tile {
     }
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item)
-      products[item] = multiply_add(conjugate_if(conjugate, value[item]), vectors.x_at(column[item]), Out{});
+      products[item] = multiply_add(conjugate_if(conjugate, value[item]), vectors.x.at(column[item]), Out{});
   }
 
   // The sum of entries start .. end, by the whole block. Warp 0 gets it.

@@ -61,6 +61,31 @@ __device__ Sum multiply_add(A a, B b, Sum sum) {
   return sum;
 }
 
+// sum + factor * number. A real factor must not multiply by its zero imaginary part, which would turn an infinity
+// into NaN.
+template <class Sum, class T>
+__device__ Sum scaled(Complex<double> factor, T number, Sum sum) {
+  if (is_complex<Sum> && factor.im != 0) return multiply_add(from_parts<Sum>(factor.re, factor.im), number, sum);
+  return multiply_add(Real<Sum>(factor.re), number, sum);
+}
+
+// A complex divisor is first scaled by its larger part, so that its square neither overflows nor vanishes.
+template <class Out, class Divisor>
+__device__ Out divide(Out number, Divisor divisor) {
+  using Part = Real<Out>;
+  const Part re = Part(real_part(divisor));
+  if constexpr (is_complex<Divisor>) {
+    const Part im = Part(divisor.im);
+    if (im != 0) {
+      const Part re_size = re < 0 ? -re : re, im_size = im < 0 ? -im : im, size = re_size < im_size ? im_size : re_size;
+      const Out unit{re / size, -im / size};
+      return divide(multiply_add(number, unit, Out{}), re * unit.re - im * unit.im);
+    }
+  }
+  if constexpr (is_complex<Out>) return {number.re / re, number.im / re};
+  else return number / re;
+}
+
 template <class T>
 __device__ void atomic_add(T* target, T number) {
   if constexpr (is_complex<T>) {

@@ -30,7 +30,7 @@ __device__ Out lane_sum(const Vectors<In, Out>& vectors, const Column* columns, 
 #pragma unroll
     for (int ahead = 0; ahead < UNROLL; ++ahead) {
       column = sizeof(Column) == 2 ? int(unsigned(column) + code[ahead]) : code[ahead];
-      x[ahead] = vectors.x_at(ahead < left ? column : 0);
+      x[ahead] = vectors.x.at(ahead < left ? column : 0);
     }
 #pragma unroll
     for (int ahead = 0; ahead < UNROLL; ++ahead) {

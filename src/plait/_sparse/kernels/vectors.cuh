@@ -1,39 +1,80 @@
-// The dense side of y = alpha * A x + beta * y: the first argument of every product kernel.
-// y must not overlap x, and is not read when beta == 0.
+// The dense side of y = alpha * A x + beta * y: the first argument of every kernel that runs on users' arrays.
+// y must not overlap x or a scalar, and is not read when beta == 0. The fields are those of launches.py.
 #pragma once
 #include "warp.cuh"
 
-// The fields are those of VECTORS in vector_kernels.py.
-template <class In, class Out>
-struct Vectors {
-  const char* x;
-  int64 x_stride;  // in bytes; may be zero or negative, and fits 32 bits, so that an address is one instruction
-  char* y;
-  int64 y_stride;
-  double alpha_re, alpha_im, beta_re, beta_im;
+// A number from the host, times one in GPU memory if there is an `address`.
+struct Factor {
+  double re, im;
+  const void* address;
+  int64 code;  // as in scalars.py
+
+  __device__ Complex<double> value() const {
+    if (!address) return {re, im};
+    return scaled(Complex<double>{re, im}, conjugate_if(code % 2, load()), Complex<double>{});
+  }
+
+  __device__ Complex<double> load() const {
+    switch (code / 2) {
+      case 0: return load_as<float>();
+      case 1: return load_as<double>();
+      case 2: return load_as<Complex<float>>();
+      case 3: return load_as<Complex<double>>();
+      case 4: return load_as<int>();
+      default: return load_as<int64>();
+    }
+  }
+
+  template <class T>
+  __device__ Complex<double> load_as() const {
+    return convert<Complex<double>>(*static_cast<const T*>(address));
+  }
+};
+
+template <class T>
+struct Operand {
+  const char* start;
+  int64 down, across;  // strides in bytes; they may be zero or negative
+
+  // `down` fits 32 bits, so that an address is one instruction.
+  template <class Index>
+  __device__ const T* address(Index row, int64 column = 0) const {
+    return reinterpret_cast<const T*>(start + int64(row) * int(down) + column * across);
+  }
 
   template <class Index>
-  __device__ In x_at(Index index) const {
-    return load_cached(reinterpret_cast<const In*>(x + int64(index) * int(x_stride)));
-  }
+  __device__ T at(Index row, int64 column = 0) const { return load_cached(address(row, column)); }
+};
 
-  __device__ Out* y_at(int64 index) const { return reinterpret_cast<Out*>(y + index * y_stride); }
+template <class In, class Out>
+struct Vectors {
+  Operand<In> x;
+  char* y;
+  int64 y_down, y_across;
+  Factor alpha, beta;
+
+  __device__ Out* y_at(int64 row, int64 column = 0) const {
+    return reinterpret_cast<Out*>(y + row * y_down + column * y_across);
+  }
 
   template <class T>
-  __device__ Out times_alpha(T number, Out sum = {}) const {
-    return scaled(alpha_re, alpha_im, number, sum);
+  __device__ Out times_alpha(T number, Out sum = {}) const { return scaled(alpha.value(), number, sum); }
+
+  __device__ Out beta_times_y(int64 row, int64 column = 0) const {
+    const Complex<double> factor = beta.value();
+    return factor.re == 0 && factor.im == 0 ? Out{} : scaled(factor, *y_at(row, column), Out{});
   }
 
-  __device__ Out beta_times_y(int64 index) const {
-    return beta_re == 0 && beta_im == 0 ? Out{} : scaled(beta_re, beta_im, *y_at(index), Out{});
+  __device__ void finish(int64 row, int64 column, Out sum) const {
+    *y_at(row, column) = times_alpha(sum, beta_times_y(row, column));
   }
 
-  __device__ void finish_row(int64 row, Out sum) const { *y_at(row) = times_alpha(sum, beta_times_y(row)); }
+  __device__ void finish_row(int64 row, Out sum) const { finish(row, 0, sum); }
+};
 
-  // A real factor must not multiply by its zero imaginary part, which would turn an infinity into NaN.
-  template <class T>
-  __device__ static Out scaled(double re, double im, T number, Out sum) {
-    if (is_complex<Out> && im != 0) return multiply_add(from_parts<Out>(re, im), number, sum);
-    return multiply_add(Real<Out>(re), number, sum);
-  }
+// For a sparse result: x is the first operand, and y the result's values.
+template <class First, class Second, class Out>
+struct Pair {
+  Vectors<First, Out> vectors;
+  Operand<Second> second;
 };

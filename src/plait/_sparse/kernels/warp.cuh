@@ -1,4 +1,4 @@
-// What the lanes of a warp do together. All 32 lanes must make each call.
+// What the lanes of a warp, or the threads of a block, do together. All of them must make each call.
 #pragma once
 #include "numbers.cuh"
 
@@ -19,6 +19,12 @@ __device__ T from_lane_at_xor(T number, int distance) {
   else return __shfl_xor_sync(ALL_LANES, number, distance);
 }
 
+template <class T>
+__device__ T from_lane(T number, int lane) {
+  if constexpr (is_complex<T>) return {from_lane(number.re, lane), from_lane(number.im, lane)};
+  else return __shfl_sync(ALL_LANES, number, lane);
+}
+
 // Every lane gets the sum over its group of `lanes` neighbours (a power of two), added in a fixed order.
 template <class T>
 __device__ T group_sum(T number, int lanes = WARP) {
@@ -27,8 +33,48 @@ __device__ T group_sum(T number, int lanes = WARP) {
 }
 
 template <class T>
-__device__ T warp_min(T number) {
-  for (int distance = WARP / 2; distance > 0; distance /= 2) number = smaller(number, from_lane_at_xor(number, distance));
+__device__ T warp_min(T number, int lanes = WARP) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) number = smaller(number, from_lane_at_xor(number, distance));
+  return number;
+}
+
+// The sum over the lanes up to and with this one.
+template <class T>
+__device__ T warp_running_sum(T number) {
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const T before = __shfl_up_sync(ALL_LANES, number, distance);
+    if (lane_index() >= distance) number += before;
+  }
+  return number;
+}
+
+// What the last lane of each warp offers, valid until the block's next call. It is a barrier too.
+template <class T>
+__device__ const T* from_each_warp(T number) {
+  __shared__ T offers[BLOCK / WARP];
+  __syncthreads();
+  if (lane_index() == WARP - 1) offers[threadIdx.x / WARP] = number;
+  __syncthreads();
+  return offers;
+}
+
+template <class T>
+__device__ T block_min(T number) {
+  const T* least = from_each_warp(warp_min(number));
+  for (int warp = 0; warp < BLOCK / WARP; ++warp) number = smaller(number, least[warp]);
+  return number;
+}
+
+template <class T>
+__device__ T block_running_sum(T number, T& total) {
+  number = warp_running_sum(number);
+  const T* sums = from_each_warp(number);
+  total = 0;
+  for (int warp = 0; warp < BLOCK / WARP; ++warp) {
+    if (warp == threadIdx.x / WARP) number += total;
+    total += sums[warp];
+  }
   return number;
 }
 

@@ -23,9 +23,23 @@ INDEX_CODES = {np.dtype("int32"): 2, np.dtype("int64"): 3}
 class Library:
     api: Any
     version: Version
-    can_preprocess: bool
+    binary: ctypes.CDLL
     # Handles are never destroyed: that waits for the whole GPU, and would break a graph capture.
     _idle_handles: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    def exports(self, function: str) -> bool:
+        return hasattr(self.binary, function)
+
+    def call_with_buffer(self, function: str, arguments: tuple[int, ...], size: int, buffer: int) -> int:
+        """For the phases of SpGEMM, which read the size that they also write: nvmath's bindings cannot pass one."""
+        written = ctypes.c_size_t(size)
+        # On the 64-bit platforms that CUDA has, an enumeration is passed as a pointer is.
+        status = getattr(self.binary, function)(
+            *map(ctypes.c_void_p, arguments), ctypes.byref(written), ctypes.c_void_p(buffer)
+        )
+        if status:
+            raise self.api.cuSPARSEError(status)
+        return written.value
 
     def take_handle(self, device: int) -> int:
         try:
@@ -59,5 +73,4 @@ def open_library(architecture: int) -> Library:
         cusparse.get_property(0)  # binds the symbols
     except (ImportError, RuntimeError) as error:
         raise DeviceError(f"nvmath-python's bindings do not work ({error}); try `pip install nvmath-python`") from None
-    exports = ctypes.CDLL(loaded.abs_path, handle=loaded._handle_uint)
-    return Library(cusparse, loaded.version, hasattr(exports, "cusparseSpMV_preprocess"))
+    return Library(cusparse, loaded.version, ctypes.CDLL(loaded.abs_path, handle=loaded._handle_uint))

@@ -1,48 +1,70 @@
-"""cuSPARSE's SpMV algorithms, when each must not run, and what each must be spared."""
+"""cuSPARSE's algorithms, and the one table of its faults. docs/backends.md lists those that plait cannot meet."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 from packaging.version import Version
-
-from plait._sparse.spmv.problem import Problem
 
 
 @dataclass(frozen=True)
 class Algorithm:
     name: str
     format: str
-    constant: str  # in cusparseSpMVAlg_t
+    constant: str  # in cusparseSpMVAlg_t or cusparseSpMMAlg_t
     repeatable: bool
 
 
-ALGORITHMS = (
+FOR_VECTORS = (
     Algorithm("csr_alg1", "csr", "CSR_ALG1", repeatable=False),
     Algorithm("csr_alg2", "csr", "CSR_ALG2", repeatable=True),
     Algorithm("coo_alg1", "coo", "COO_ALG1", repeatable=False),
     Algorithm("coo_alg2", "coo", "COO_ALG2", repeatable=True),
     Algorithm("csc", "csc", "CSR_ALG1", repeatable=False),  # a transpose, read from the matrix's own arrays
 )
+# No CSR_ALG3: it has faulted on transposed operands, and has not been repeatable as promised.
+FOR_ROW_MAJOR = (
+    Algorithm("csr_alg2", "csr", "CSR_ALG2", repeatable=False),
+    Algorithm("csr_alg1", "csr", "CSR_ALG1", repeatable=False),
+    Algorithm("coo_alg2", "coo", "COO_ALG2", repeatable=True),
+)
+FOR_COLUMN_MAJOR = (FOR_ROW_MAJOR[1], FOR_ROW_MAJOR[0], FOR_ROW_MAJOR[2])
 
-# The first release of cuSPARSE that is known to be free of each bug.
-_MIXED_TYPES_FIXED = Version("12.6.3")  # CUDA 13.0.1
-_CSC_FAULT_FIXED = Version("12.8.2")  # CUDA 13.3.1
-_LARGE_COUNTS_FIXED = Version("12.8")  # seen failing in 12.5.4 and working in 12.8
-_LOST_BETA_FIXED = Version("12.6.3")  # 12.1.2's CSR_ALG2 drops beta y for a matrix of one entry
+
+class Fault(Enum):
+    """What goes wrong, and the first release that is known to be free of it. None: no release is."""
+
+    MIXED_TYPES = "a real matrix times a complex vector can be wrong", "12.6.3"
+    LOST_BETA = "SpMV's CSR_ALG2 drops beta y for a matrix of one entry", "12.6.3"
+    NO_UPDATE = "a solve's analysis cannot be trusted to take new values", "12.6.3"
+    WIDE_OPERAND = "SpMM gives zeros beyond 1,048,560 columns", "12.8"
+    LARGE_COUNTS = "2^31 entries or more can fail", "12.8"
+    CSC = "CSC products can fault", "12.8.2"
+    MANY_PRODUCTS = "SpGEMM fails, or gives an empty matrix, from about 10^9 products", None
+    MANY_ROWS = "SpGEMM fails from about 4 million rows", None
+
+    def afflicts(self, version: Version) -> bool:
+        return self.value[1] is None or version < Version(self.value[1])
+
+    def reason(self, version: Version) -> str:
+        return f"{self.value[0]} before cuSPARSE {self.value[1]}, and this is {version}"
 
 
-def why_not(algorithm: Algorithm, problem: Problem, version: Version) -> str | None:
-    if problem.deterministic and not algorithm.repeatable:
+# The most that one call gets, where the fault is there.
+MOST_IN_A_CALL = {
+    Fault.WIDE_OPERAND: 2**19,
+    Fault.LARGE_COUNTS: 2**30,
+    Fault.MANY_PRODUCTS: 2**26,
+    Fault.MANY_ROWS: 2**21,
+}
+
+
+def most_in_a_call(fault: Fault, version: Version) -> int:
+    return MOST_IN_A_CALL[fault] if fault.afflicts(version) else 2**62
+
+
+def why_not(algorithm: Algorithm, deterministic: bool, version: Version) -> str | None:
+    if deterministic and not algorithm.repeatable:
         return "its last bits change from run to run"
-    if algorithm.format == "csc" and version < _CSC_FAULT_FIXED:
-        return f"CSC products can fault before cuSPARSE {_CSC_FAULT_FIXED}, and this is {version}"
-    if problem.pattern.nnz >= 2**31 and version < _LARGE_COUNTS_FIXED:
-        return f"2^31 entries or more can fail before cuSPARSE {_LARGE_COUNTS_FIXED}, and this is {version}"
+    if algorithm.format == "csc" and Fault.CSC.afflicts(version):
+        return Fault.CSC.reason(version)
     return None
-
-
-def mixes_real_and_complex(version: Version) -> bool:
-    return version >= _MIXED_TYPES_FIXED
-
-
-def keeps_beta(algorithm: Algorithm, version: Version) -> bool:
-    return algorithm.constant != "CSR_ALG2" or version >= _LOST_BETA_FIXED

@@ -3,7 +3,7 @@
 import numpy as np
 
 from plait._runtime.arrays import Array
-from plait._sparse.spmv.problem import Problem
+from plait._sparse.dense_result.problem import Problem
 
 
 class Scratch:
@@ -13,5 +13,5 @@ class Scratch:
         self.nbytes = 0
         if slots:
             with problem.place.working("the first product with a matrix that has very long rows") as xp:
-                self.sums, self.counters = xp.empty(slots, problem.y_dtype), xp.zeros(slots, np.int32)
+                self.sums, self.counters = xp.empty(slots, problem.form.y_dtype), xp.zeros(slots, np.int32)
             self.nbytes = self.sums.nbytes + self.counters.nbytes

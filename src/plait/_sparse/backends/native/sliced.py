@@ -14,9 +14,9 @@ from plait._runtime.places import Place
 from plait._sparse.backends.native.scratch import Scratch
 from plait._sparse.backends.native.sliced_layout import SlicedLayout
 from plait._sparse.backends.native.value_table import TABLE_SIZE, distinct_values
+from plait._sparse.dense_result.problem import GpuKernel, Problem
 from plait._sparse.kernels import kernel
-from plait._sparse.spmv.problem import GpuKernel, Problem, Run
-from plait._sparse.spmv.vector_kernels import bind
+from plait._sparse.launches import Run, bind
 from plait._sparse.storage import Commit
 
 if TYPE_CHECKING:
@@ -37,8 +37,9 @@ class _Encoding:
 class Sliced(GpuKernel):
     def __init__(self, gpu: Gpu, problem: Problem) -> None:
         self._gpu, place = gpu, problem.place
-        self._x_dtype, self._y_dtype, self._conjugated = problem.x_dtype, problem.y_dtype, problem.conjugated
-        pattern, self._order = problem.orientation
+        self._x_dtype, self._y_dtype, self._conjugated = problem.form.x_dtype, problem.form.y_dtype, problem.conjugated
+        pattern, self._order = problem.orientation.pattern, problem.orientation.order
+        self._values = problem.values
         self._has_long_rows = pattern.nnz >= _LONG_ROW * pattern.shape[0]
         with place.working("building the sliced layout"):
             self._layout = layout = SlicedLayout(gpu, place.stream, pattern)
@@ -47,6 +48,15 @@ class Sliced(GpuKernel):
             table = None if problem.mutable else distinct_values(gpu, place.stream, problem.values)
             self._stage_packing(self._new_encoding(problem.values, table is not None), problem.values, table, place)()
             place.wait()
+
+    @property
+    def workspace_bytes(self) -> int:
+        layout, encoding = self._layout, self._encoding
+        arrays = [encoding.stored, encoding.table, self._order, None if self._order is None else layout.indptr]
+        return int(layout.nbytes + self._scratch.nbytes + sum(array.nbytes for array in arrays if array is not None))
+
+    def refresh(self, stream: int) -> None:
+        self._stage_packing(self._encoding, self._values, None, Place(self._gpu, stream))()
 
     def stage(self, values: Array, place: Place, captured: bool) -> Commit:
         old = self._encoding
@@ -89,15 +99,13 @@ class Sliced(GpuKernel):
                 encoding.table[...] = new_table
             pack_values(place.stream)
             self._encoding, self.run = encoding, encoding.run
+            self.can_refresh = encoding.table is None
             self._describe(len(values), table_size)
 
         return commit
 
     def _describe(self, nnz: int, table_size: int) -> None:
-        layout, encoding = self._layout, self._encoding
-        arrays = [encoding.stored, encoding.table, self._order, None if self._order is None else layout.indptr]
-        held = sum(array.nbytes for array in arrays if array is not None)
-        self.workspace_bytes = layout.nbytes + self._scratch.nbytes + held
+        layout = self._layout
         values = f"values from a table of {table_size}" if table_size else "values stored in full"
         self.description = (
             f"{layout.slice_count - layout.piece_count} slices of 32 rows and {layout.piece_count} pieces of long "

@@ -6,40 +6,49 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from plait._runtime.arrays import Dense, StreamFramework
-from plait._sparse.dtypes import Scalar
+from plait._sparse.scalars import DeviceScalar, Factor
 
 if TYPE_CHECKING:
-    from plait._sparse.spmv.product import Product
+    from plait._sparse.dense_result.product import Product
 
 # (product, x, out, alpha, beta, stream) -> the result, or None if the call must take the general way.
-Shortcut: TypeAlias = Callable[[Any, Any, Any, Scalar, Scalar, int | None], Any]
+Shortcut: TypeAlias = Callable[[Any, Any, Any, Factor, Factor, int | None], Any]
 
 
-def never(product: Product, x: Any, out: Any, alpha: Scalar, beta: Scalar, stream: int | None) -> None:
+def never(product: Product, x: Any, out: Any, alpha: Factor, beta: Factor, stream: int | None) -> None:
     return None
 
 
 def shortcut_for(product: Product, like: Dense) -> Shortcut:
     """For contiguous GPU vectors of the type and shape of `like`, which the product has accepted."""
     gpu = product.gpu
-    framework, rows, y_dtype = like.framework, product.rows, product.y_dtype
+    framework, rows, y_dtype = like.framework, product.rows, product.form.y_dtype
     if (
         not gpu
         or like.device != gpu.index
         or not isinstance(framework, StreamFramework)
-        or like.dtype != product.x_dtype
+        or like.dtype != product.form.x_dtype
+        or len(like.shape) != 1
+        or product.solves
     ):
         return never
     x_address = framework.address_reader(gpu, like.shape[0], like.dtype, writing=False)
     y_address = framework.address_reader(gpu, rows, y_dtype, writing=True)
-    current_stream, empty = framework.stream_reader(gpu), framework.vector_maker(gpu, rows, y_dtype)
+    current_stream, empty = framework.stream_reader(gpu), framework.array_maker(gpu, (rows,), y_dtype)
     x_size, y_size = like.dtype.itemsize, y_dtype.itemsize
     x_bytes, y_bytes = like.shape[0] * x_size, rows * y_size
+    x_strides, y_strides = (x_size, 0), (y_size, 0)
     current_context, context, retired = gpu.current_context, gpu.context_address, gpu.retired
 
-    def call(product: Any, x: Any, out: Any, alpha: Scalar, beta: Scalar, stream: int | None) -> Any:
+    def call(product: Any, x: Any, out: Any, alpha: Factor, beta: Factor, stream: int | None) -> Any:
         source = x_address(x)
-        if not source or retired or current_context() != context:
+        if (
+            not source
+            or retired
+            or current_context() != context
+            or type(alpha) is DeviceScalar
+            or type(beta) is DeviceScalar
+        ):
             return None
         if out is not None:
             target = y_address(out)
@@ -54,7 +63,7 @@ def shortcut_for(product: Product, like: Dense) -> Shortcut:
                 out, target = empty()
             except (MemoryError, RuntimeError):
                 return None  # the general way says why
-        product.queue(source, x_size, target, y_size, alpha, beta, stream)
+        product.queue(source, x_strides, target, y_strides, alpha, beta, stream)
         return out
 
     return call

@@ -1,0 +1,59 @@
+"""cusparseSDDMM, prepared."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from plait._sparse.backends.cusparse.library import Library
+from plait._sparse.backends.cusparse.resources import NO_TRANSPOSE, Resources
+from plait._sparse.launches import bind_add, bind_scale
+from plait._sparse.layouts import Strides
+from plait._sparse.scalars import Factor
+from plait._sparse.sparse_result.problem import GpuKernel, SampledProblem
+from plait._sparse.staging import Staging
+
+_DEFAULT_ALGORITHM = 0
+
+
+class Sddmm(GpuKernel):
+    """It writes to a buffer of ours, from which the scalars are applied: with beta = 0 it must not meet a NaN."""
+
+    exclusive = True  # the buffers
+
+    def __init__(self, library: Library, problem: SampledProblem) -> None:
+        place, dtype, self._library = problem.place, problem.dtype, library
+        assert place.gpu
+        self.pattern = pattern = problem.pattern
+        self.description = f"cuSPARSE {library.version}, SDDMM"
+        with place.working("preparing cuSPARSE") as xp, library.calling() as api:
+            self._u, self._w = (
+                Staging(place, form.shape, form.dtype, dtype, form.layout) for form in (problem.u, problem.w)
+            )
+            self._values = xp.zeros(pattern.nnz, dtype)
+            self._deliver = bind_add(place.gpu, dtype, dtype, (pattern.nnz, 1))
+            self._clear = bind_scale(place.gpu, dtype, (pattern.nnz, 1))
+            self._own = own = Resources(library, place, dtype)
+            any_address = self._values.data.ptr  # sizing the buffer reads no operand
+            self._operands = own.matrix(self._u, any_address), own.matrix(self._w, any_address, transposed=True)
+            operands = own.alpha, *self._operands, own.beta, own.sparse(pattern, self._values)
+            call = own.handle, NO_TRANSPOSE, NO_TRANSPOSE, *operands, own.code, _DEFAULT_ALGORITHM
+            size = np.zeros((), np.uint64)
+            api.sddmm_buffer_size(*call, size.ctypes.data)
+            self._call = (*call, own.buffer(int(size)))
+            place.wait()
+
+    @property
+    def workspace_bytes(self) -> int:
+        return int(self._own.nbytes + self._u.nbytes + self._w.nbytes + self._values.nbytes)
+
+    def run(
+        self, u: int, u_strides: Strides, w: int, w_strides: Strides, out: int, alpha: Factor, beta: Factor, stream: int
+    ) -> None:
+        values, strides = self._values.data.ptr, (self._values.itemsize, 0)
+        self._clear(values, strides, values, strides, 0.0, 0.0, stream)
+        with self._library.calling() as api:
+            api.dn_mat_set_values(self._operands[0], self._u.bring(u, u_strides, stream))
+            api.dn_mat_set_values(self._operands[1], self._w.bring(w, w_strides, stream))
+            api.set_stream(self._own.handle, stream)
+            api.sddmm(*self._call)
+        self._deliver(values, strides, out, strides, alpha, beta, stream)

@@ -1,0 +1,62 @@
+"""The triangular solve of solve.cu."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait._runtime.arrays import Array
+from plait._runtime.launch import BLOCK, blocks_for, lanes_for, launch
+from plait._sparse.dense_result.problem import CsrKernel, SolveProblem
+from plait._sparse.kernels import kernel
+from plait._sparse.launches import bind
+from plait._sparse.layouts import Strides
+from plait._sparse.scalars import Factor
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+
+class Solve(CsrKernel):
+    exclusive = True  # the tickets
+
+    def __init__(self, gpu: Gpu, problem: SolveProblem) -> None:
+        self.csr = csr = problem.csr()
+        place, form, pattern = problem.place, problem.form, csr.pattern
+        rows, index = pattern.shape[0], pattern.indices.dtype
+
+        def sweep(order: Array | None, width: int, lanes: int) -> tuple[int, list[Any]]:
+            """The blocks, and `Sweep` of solve.cu."""
+            fields = [*pattern.csr, order, self._tickets, rows, width, lanes, problem.lower]
+            return blocks_for(rows * width, BLOCK // lanes), fields
+
+        # Where rows wait for each other, a lane for each entry shortens the wait.
+        lanes = lanes_for(max(2 * (pattern.mean_row - 1), pattern.longest_row / 16))
+        with place.working("ordering a triangle's rows") as xp:
+            self._tickets, levels = xp.zeros(1, np.uint32), xp.full(rows, -1, index)
+            blocks, fields = sweep(None, 1, lanes)
+            launch(gpu, kernel("find_levels", index), blocks, place.stream, fields, levels)
+            self._order = xp.argsort(levels, kind="stable").astype(index)
+            level_count = int(levels.max()) + 1
+
+        # Where a level fills the GPU, lanes that find no entry only take the room of other rows.
+        room = gpu.resident_threads * level_count / (rows * form.width)
+        lanes = min(lanes, lanes_for(max(room / 4, pattern.mean_row / (4 * form.width), pattern.longest_row / 256)))
+        blocks, fields = sweep(self._order, form.width, lanes)
+        name = kernel("solve_triangle", index, csr.values.dtype, form.x_dtype, form.y_dtype)
+        self._solve = bind(gpu, name, blocks, fields, csr.values, problem.conjugated)
+        self._start = bind(
+            gpu, kernel("start_solve", form.y_dtype), blocks_for(rows * form.width), rows, form.width, self._tickets
+        )
+        self.description = f"{rows} rows in {level_count} levels, {lanes} lanes a row"
+
+    @property
+    def workspace_bytes(self) -> int:
+        return int(self.csr.workspace_bytes + self._order.nbytes + self._tickets.nbytes)
+
+    def run(
+        self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
+    ) -> None:
+        self._start(x, x_strides, y, y_strides, 1.0, 0.0, stream)
+        self._solve(x, x_strides, y, y_strides, alpha, 0.0, stream)

@@ -1,0 +1,53 @@
+"""The plan of a product with a dense operand, or of a solve."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from plait._errors import InvalidTypeError
+from plait._planning.plan import ChosenPlan, as_planned
+from plait._runtime.streams import stream_handle
+from plait._sparse.dense_result.call import Call
+from plait._sparse.dense_result.product import Product
+from plait._sparse.dense_result.shortcut import never, shortcut_for
+from plait._sparse.scalars import kept_by_plan, planned_factor
+
+
+class DensePlan(ChosenPlan):
+    def __init__(self, product: Product, call: Call, alpha: Any, beta: Any, stream: Any) -> None:
+        super().__init__(product, stream)
+        x, y = call.x, call.y or call.x
+        self._product, self._device, self._flipped = product, call.device, call.flipped
+        shapes = [x.shape, (product.rows, *x.shape[1:])]
+        x_shape, y_shape = [shape[::-1] for shape in shapes] if call.flipped else shapes
+        self._x_kind, self._y_kind = (x_shape, x.dtype, x.device), (y_shape, call.y_dtype, y.device)
+        self._scale = call.view.scale
+        self._alpha, self._beta = kept_by_plan(alpha), kept_by_plan(beta)
+        self._shortcut = shortcut_for(product, x) if y.device == x.device and not call.live else never
+
+    def __call__(self, x: Any, /, *, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
+        """The scalars and the stream default to the planned ones."""
+        product = self._product
+        if alpha is None:
+            alpha = self._alpha
+        if beta is None:
+            beta = self._beta
+        elif product.solves:
+            raise InvalidTypeError("a solve has no beta")
+        stream = self._stream_handle if stream is None else stream_handle(stream)
+        if type(alpha) is not float:
+            alpha = planned_factor(alpha, "alpha", product.form.y_dtype, self._device)
+        if type(beta) is not float:
+            beta = planned_factor(beta, "beta", product.form.y_dtype, self._device)
+        if self._scale != 1:
+            alpha = alpha / self._scale if product.solves else alpha * self._scale
+        result = self._shortcut(product, x, out, alpha, beta, stream)
+        if result is not None:
+            return result
+
+        source = as_planned(x, "b" if product.solves else "x", self._x_kind)
+        target = None if out is None else as_planned(out, "out", self._y_kind)
+        if not self._flipped:
+            return product.run(source, target, alpha, beta, stream)
+        result = product.run(source.transposed(), target and target.transposed(), alpha, beta, stream)
+        return result.T if out is None else out

@@ -1,0 +1,159 @@
+"""A chosen kernel that follows its matrix's values, and how it runs on the host. A solve counts as a product."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from plait._errors import InvalidValueError, OutOfMemoryError
+from plait._planning.choice import choose
+from plait._planning.plan import closed_plan
+from plait._runtime.arrays import Array, Dense
+from plait._runtime.devices import device_name
+from plait._runtime.places import Place
+from plait._sparse.backends import SPARSE_BACKENDS
+from plait._sparse.dense_result.diagonal import Diagonal, singular
+from plait._sparse.dense_result.problem import Form, HostKernel, Problem, SolveProblem
+from plait._sparse.derived import DerivedCsr
+from plait._sparse.scalars import missing_out, scale_in_place
+from plait._sparse.storage import Commit, Storage
+from plait._sparse.view import View
+
+
+class Product(ABC):
+    kernel: Any = None  # None once closed
+
+    def __init__(
+        self,
+        view: View,
+        storage: Storage,
+        place: Place,
+        form: Form,
+        backend: str,
+        solves: bool,
+        tune: bool,
+        **traits: Any,
+    ) -> None:
+        """`storage` is the view's, or its replica at `place`. `traits` are the flags of `Problem`."""
+        # Until closed: either may be a copy that nothing else holds.
+        self._origin: Storage | None = view.storage
+        self._storage: Storage | None = storage
+        self._lock = storage.lock
+        self.gpu = storage.gpu
+        self.rows, self.form, self.solves = view.shape[0], form, solves
+        self.title = _title(view, place, form, solves)
+        self.captured = False
+        self.outlives_its_owner = False  # once captured, until it is closed
+        self._allocator = place.allocator
+
+        parts = DerivedCsr(place, storage.pattern, storage.values, view.steps_of_parts(place, storage))
+        self._parts: DerivedCsr | None = parts
+        fields = place, parts.pattern, parts.values, view.transposed, view.conjugated, form, self.title
+        traits["volatile"] = view.storage.volatile
+        problem = (
+            SolveProblem(*fields, stored_lower=view.parts[-1].lower, **traits) if solves else Problem(*fields, **traits)
+        )
+        self._diagonal = Diagonal(place, parts.pattern, view.parts[-1].lower, parts.values) if solves else None
+        self._zero_row: int | None = None  # of the diagonal, as last seen
+        self.kernel, self.choice = choose(
+            problem,
+            SPARSE_BACKENDS,
+            backend,
+            seconds_of=self._timer(problem) if tune and self.rows and form.width else None,
+            repeatable=problem.deterministic,
+        )
+
+    def _timer(self, problem: Problem) -> Callable[[Any], float] | None:
+        return None
+
+    @property
+    def workspace_bytes(self) -> int:
+        kernel, parts = self.kernel, self._parts
+        return int(kernel.workspace_bytes + parts.workspace_bytes) if kernel and parts else 0
+
+    @abstractmethod
+    def run(self, x: Dense, y: Dense | None, alpha: Any, beta: Any, stream: int | None) -> Any:
+        """The result in kind. The operands and the `Factor`s have been checked against the problem."""
+
+    @property
+    def can_refresh(self) -> bool:
+        return False
+
+    def refresh(self, stream: int) -> None:
+        raise NotImplementedError("only a GPU's values are overwritten in place")
+
+    def stage(self, values: Array, place: Place) -> Commit:
+        place, parts = replace(place, allocator=self._allocator), self._parts
+        assert parts
+        with place.working("changing a matrix's values"):
+            values = parts.of(values, place)
+            zero_row = self._diagonal.first_zero(values) if self._diagonal else None
+            if zero_row is not None and self.captured:
+                raise InvalidValueError(
+                    f"the new values make the diagonal entry of row {zero_row} zero, and a solve that is captured "
+                    "in a CUDA graph could not report that. Close its plan first."
+                )
+            staged: Commit = self.kernel.stage(values, place, self.captured)
+
+        def commit() -> None:
+            parts.refresh(place.stream)
+            staged()
+            self._note_diagonal(zero_row)
+            if place.gpu and place.allocator:
+                place.gpu.hold_until_done(staged, place.stream)
+
+        return commit
+
+    def _note_diagonal(self, zero_row: int | None) -> None:
+        self._zero_row = zero_row
+
+    def _refuse_singular(self) -> None:
+        if (row := self._zero_row) is not None:
+            raise singular(row, "zero")
+
+    def close(self) -> None:
+        with self._lock:
+            if self._storage:
+                self._storage.followers.discard(self)
+            self.kernel = self._storage = self._origin = self._parts = self._diagonal = None
+
+
+def _title(view: View, place: Place, form: Form, solves: bool) -> str:
+    pattern, operand = view.storage.pattern, "b" if solves else "x"
+    work = f"a solve with {view.spelled('A')}" if solves else f"{view.spelled('A')} @ x"
+    width = "" if form.width == 1 else f" with {form.width} columns"
+    return (
+        f"{work} on {device_name(place.device)}, where A is {pattern.shape[0]} x {pattern.shape[1]} with "
+        f"{pattern.nnz} {view.storage.dtype} entries, {operand} is {form.x_dtype}{width} "
+        f"and the result is {form.y_dtype}"
+    )
+
+
+class HostProduct(Product):
+    kernel: HostKernel | None
+
+    def run(self, x: Dense, y: Dense | None, alpha: Any, beta: Any, stream: int | None) -> Any:
+        kernel, storage = self.kernel, self._storage
+        if not kernel or not storage:
+            raise closed_plan()
+        if y:
+            y.framework.prepare_to_write(y)
+        elif beta:
+            raise missing_out(beta)
+        if storage.volatile:
+            with storage.reading(Place(), "reading a matrix's values"):
+                self.stage(storage.values, Place())()
+        self._refuse_singular()
+        try:
+            result = scale_in_place(kernel.apply(x.framework.read(x)).astype(self.form.y_dtype, copy=False), alpha)
+            if y and beta:
+                old = y.framework.read(y)
+                result += old if beta == 1 else scale_in_place(old.copy(), beta)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{self.title}, ran out of memory: {error}") from None
+        if not y:
+            return x.framework.adopt(result, x)
+        y.framework.write(y, result)
+        return y.source

@@ -1,0 +1,96 @@
+"""CSR arrays as a kernel needs them: the matrix's own where they will do, else a copy that can be made anew."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from plait._runtime.arrays import Array, DType
+from plait._runtime.launch import blocks_for, pack
+from plait._runtime.places import Place
+from plait._sparse.dtypes import Scalar
+from plait._sparse.kernels import kernel
+from plait._sparse.pattern import Pattern
+from plait._sparse.scalars import scale_in_place
+from plait._sparse.selection import Rule, Selection
+
+
+class Step(NamedTuple):
+    """Selects values, converts them, scales them, applies the selection's rules, and conjugates."""
+
+    selection: Selection
+    dtype: DType
+    scale: Scalar = 1.0
+    conjugate: bool = False
+
+    def changes(self, dtype: DType) -> bool:
+        return self.selection.order is not None or self.conjugate or self.scale != 1 or self.dtype != dtype
+
+
+class DerivedCsr:
+    def __init__(self, place: Place, pattern: Pattern, source: Array, steps: Iterable[Step], alignment: int = 1):
+        """On a GPU, `values` is contiguous, has that alignment, and stays where it is."""
+        self._selections: list[Selection] = []  # while these are held, others share them
+        self._steps: list[Step] = []
+        self.pattern, dtype = pattern, source.dtype
+        for step in steps:
+            self._selections.append(step.selection)
+            if step.changes(dtype):
+                self._steps.append(step)
+            self.pattern, dtype = step.selection.pattern, step.dtype
+        gpu = place.gpu
+        if gpu and not self._steps and (not source.flags.c_contiguous or gpu.address(source) % alignment):
+            self._steps.append(Step(Selection(pattern), dtype))
+
+        self._arrays: list[Array] = [source]
+        self._launches: list[Callable[[int], None]] = []
+        if self._steps:
+            with place.working("copying a matrix's values"):
+                self._arrays, self._launches = self._compute(source, place)
+                place.wait()
+        self.values = self._arrays[-1]
+        self.workspace_bytes: int = sum(each.nbytes for each in (*self._arrays[1:], *self._selections))
+
+    def of(self, source: Array, place: Place) -> Array:
+        """What `values` would be for another source. Call while `working`."""
+        return self._compute(source, place)[0][-1]
+
+    def refresh(self, stream: int) -> None:
+        """On a GPU, queues the making of `values` from what the source then holds."""
+        for launch in self._launches:
+            launch(stream)
+
+    def _compute(self, source: Array, place: Place) -> tuple[list[Array], list[Callable[[int], None]]]:
+        arrays, launches = [source], []
+        for step in self._steps:
+            if not place.gpu:
+                arrays = [source, _apply_on_host(step, arrays[-1])]
+                continue
+            before, selection = arrays[-1], step.selection
+            arrays.append(after := place.xp.empty(selection.pattern.nnz, step.dtype))
+            if len(after):
+                index = np.dtype(np.int32) if selection.order is None else selection.order.dtype
+                changes = float(step.scale.real), float(step.scale.imag), selection.rules, step.conjugate
+                arguments = [after, len(after), before, before.strides[0], selection.order, *changes]
+                name = kernel("select_values", index, before.dtype, step.dtype)
+                launches.append(place.gpu.launcher(name, blocks_for(len(after)), pack(place.gpu, arguments)))
+                launches[-1](place.stream)
+        return arrays, launches
+
+
+def _apply_on_host(step: Step, source: Array) -> Array:
+    order, rules = step.selection.order, step.selection.rules
+    if order is None:
+        values = source.astype(step.dtype)
+    else:  # only a unit diagonal selects from no values
+        values = source.take(order).astype(step.dtype, copy=False) if len(source) else np.ones(len(order), step.dtype)
+    scale_in_place(values, step.scale)
+    is_complex = step.dtype.kind == "c"
+    if rules is not None:
+        if is_complex:
+            np.conjugate(values, out=values, where=rules == Rule.CONJUGATE)
+            values.imag[rules == Rule.REAL_PART] = 0
+        values[rules == Rule.ONE] = 1
+    return np.conjugate(values, out=values) if step.conjugate and is_complex else values

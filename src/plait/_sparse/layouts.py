@@ -1,0 +1,93 @@
+"""How dense operands lie in GPU memory. Kernels see each as a matrix, and a vector as one column."""
+
+from typing import TypeAlias
+
+from plait._runtime.arrays import Array, Dense, DType
+from plait._runtime.places import Place
+from plait._sparse.dtypes import kernel_dtype
+
+Shape: TypeAlias = tuple[int, int]
+Strides: TypeAlias = tuple[int, int]  # between rows and between columns, in bytes; the latter is 0 for one column
+# The strides of an operand that BLAS could take: aligned, and contiguous along one axis. None for any other.
+Layout: TypeAlias = Strides | None
+
+ALIGNMENT = 16  # the widest load of a kernel. Some releases of cuSPARSE fault on an operand with less.
+LONGEST_STRIDE = 2**31
+
+
+def shape_of(dense: Dense) -> Shape:
+    return dense.shape[0], dense.shape[1] if len(dense.shape) > 1 else 1
+
+
+def strides_of(dense: Dense) -> Strides:
+    """The stride of an axis with one element is arbitrary, so it gets the value that `packed` gives it."""
+    (rows, width), size = shape_of(dense), dense.dtype.itemsize
+    if width == 1:
+        return dense.strides[0] if rows > 1 else size, 0
+    down, across = dense.strides
+    return down if rows > 1 else width * size if across == size else size, across
+
+
+def packed(shape: Shape, dtype: DType, column_major: bool = False) -> Strides:
+    (rows, width), size = shape, dtype.itemsize
+    if width == 1:
+        return size, 0
+    return (size, rows * size) if column_major and rows > 1 else (width * size, size)
+
+
+def is_column_major(layout: Layout) -> bool:
+    return layout is not None and layout[1] > layout[0]
+
+
+def can_be_read(dense: Dense) -> bool:
+    """Whether a kernel on its GPU can read it where it lies."""
+    if not dense.strides or dense.dtype != kernel_dtype(dense.dtype):
+        return False
+    return 0 in dense.shape or (dense.address != 0 and abs(dense.strides[0]) < LONGEST_STRIDE)
+
+
+def layout_of(dense: Dense) -> Layout:
+    """As a kernel will meet it: what cannot be read where it lies gets a packed copy."""
+    shape, size = shape_of(dense), dense.dtype.itemsize
+    if not can_be_read(dense) or 0 in shape:
+        return packed(shape, kernel_dtype(dense.dtype))
+    strides = down, across = strides_of(dense)
+    if shape[1] == 1:
+        regular = down == size
+    else:
+        regular = (across == size and down >= shape[1] * size) or (down == size and across >= shape[0] * size)
+    return strides if regular and not dense.address % ALIGNMENT else None
+
+
+def example_operand(place: Place, shape: Shape, dtype: DType, layout: Layout) -> tuple[Array, Strides]:
+    """Ones in that layout, to time kernels on. Call while `working`."""
+    down, across = packed(shape, dtype)
+    strides = layout or (2 * down, 2 * across)
+    return place.xp.ones(elements_spanned(shape, strides, dtype), dtype), strides
+
+
+def elements_spanned(shape: Shape, strides: Strides, dtype: DType) -> int:
+    return sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True)) // dtype.itemsize + 1
+
+
+def overlap(first: Dense, second: Dense) -> bool:
+    """Whether two addressable arrays may share memory. Neighbouring columns of one array interleave, and do not."""
+    if 0 in first.shape or 0 in second.shape:
+        return False
+    (low, end, period, run), (other_low, other_end, other_period, other_run) = _extent(first), _extent(second)
+    if end <= other_low or other_end <= low:
+        return False
+    return not (period and period == other_period and run <= (other_low - low) % period <= period - other_run)
+
+
+def _extent(dense: Dense) -> tuple[int, int, int, int]:
+    """The lowest address and the end; the longest stride, and the bytes that each step along it covers."""
+    low = high = dense.address
+    period = period_reach = 0
+    for extent, stride in zip(dense.shape, dense.strides, strict=True):
+        reach = stride * (extent - 1)
+        low, high = low + min(reach, 0), high + max(reach, 0)
+        if extent > 1 and abs(stride) > period:
+            period, period_reach = abs(stride), abs(reach)
+    end = high + dense.dtype.itemsize
+    return low, end, period, end - low - period_reach

@@ -1,0 +1,134 @@
+"""One call that gives a sparse matrix: checks its operands, works out its dtype and device, and states its problem."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from plait._errors import InvalidTypeError, InvalidValueError
+from plait._runtime.arrays import Dense, DType
+from plait._runtime.devices import device_name
+from plait._runtime.places import Place
+from plait._sparse.dtypes import VALUE_TYPES, kernel_dtype, product_dtype
+from plait._sparse.layouts import layout_of
+from plait._sparse.matrix import SparseMatrix
+from plait._sparse.options import Options, result_dtype, work_device
+from plait._sparse.pattern import Pattern
+from plait._sparse.scalars import factor_of, on_device
+from plait._sparse.sparse_result.problem import DenseForm, Problem, ProductProblem, SampledProblem, SumProblem
+
+
+class Call(ABC):
+    beta_scales_out = True
+
+    def __init__(
+        self,
+        matrices: list[SparseMatrix],
+        dense: dict[str, Dense],
+        dtype: DType,
+        shape: tuple[int, int],
+        out: Any,
+        alpha: Any,
+        beta: Any,
+        options: Options,
+    ) -> None:
+        self.matrices, self.dense, self.shape = matrices, dense, shape
+        self.views = [each._view for each in matrices]
+        self.out = checked_out(out, shape)
+        self.alpha, self.beta = factor_of(alpha, "alpha"), factor_of(beta, "beta")
+        self.dtype = result_dtype(dtype, self.out.dtype if self.out else None, alpha, beta)
+        operands = {**dense, **on_device(alpha=self.alpha, beta=self.beta)}
+        self.device = work_device(options.device, max(view.storage.device for view in self.views), operands)
+        self.place = options.place(self.device, *operands.values(), *(view.storage.live for view in self.views))
+
+    @abstractmethod
+    def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
+        """`patterns` are those of the views."""
+
+    def _title(self, work: str) -> str:
+        facts = [
+            f"{name} is {' x '.join(map(str, view.storage.pattern.shape))} with {view.storage.pattern.nnz} "
+            f"{view.storage.dtype} entries"
+            for name, view in zip("AB", self.views, strict=False)
+        ]
+        facts += [f"{name} is {' x '.join(map(str, each.shape))} and {each.dtype}" for name, each in self.dense.items()]
+        return f"{work} on {device_name(self.device)}, where {', '.join(facts)} and the result is {self.dtype}"
+
+
+def checked_out(out: Any, shape: tuple[int, int]) -> SparseMatrix | None:
+    if out is None:
+        return None
+    if not isinstance(out, SparseMatrix):
+        raise InvalidTypeError(
+            f"out is a {type(out).__name__}, but the result is sparse; pass a SparseMatrix that an earlier call gave"
+        )
+    out._settable_storage("out")
+    if out.shape != shape:
+        raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    return out
+
+
+class SumCall(Call):
+    beta_scales_out = False
+
+    def __init__(self, a: SparseMatrix, b: SparseMatrix, *rest: Any) -> None:
+        if a.shape != b.shape:
+            advice = "; is one of them transposed?" if a.shape == b.shape[::-1] else ""
+            raise InvalidValueError(f"a matrix of shape {a.shape} and one of shape {b.shape} cannot be added{advice}")
+        super().__init__([a, b], {}, np.result_type(a.dtype, b.dtype), a.shape, *rest)
+
+    def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
+        title = self._title(f"{self.views[0].spelled('A')} + {self.views[1].spelled('B')}")
+        return SumProblem(place, title, self.dtype, planned, *patterns)
+
+
+class ProductCall(Call):
+    def __init__(self, a: SparseMatrix, b: SparseMatrix, memory_limit: int | None, *rest: Any) -> None:
+        if a.shape[1] != b.shape[0]:
+            raise InvalidValueError(
+                f"a matrix of shape {a.shape} times one of shape {b.shape} does not fit: "
+                f"the second must have {a.shape[1]} rows"
+            )
+        self._memory_limit = memory_limit
+        super().__init__([a, b], {}, np.result_type(a.dtype, b.dtype), (a.shape[0], b.shape[1]), *rest)
+
+    def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
+        title = self._title(f"{self.views[0].spelled('A')} @ {self.views[1].spelled('B')}")
+        return ProductProblem(place, title, self.dtype, planned, patterns[0], patterns[1], self._memory_limit)
+
+
+def checked_memory_limit(limit: Any) -> int | None:
+    if limit is None:
+        return None
+    try:
+        count = int(limit) if isinstance(limit, float | np.floating) else operator.index(limit)
+    except (TypeError, ValueError, OverflowError):
+        raise InvalidTypeError(f"memory_limit={limit!r} is not a number of bytes, such as 2**30") from None
+    if count <= 0:
+        raise InvalidValueError(f"memory_limit={limit!r} leaves no room; pass a positive number of bytes, or None")
+    return count
+
+
+class SampledCall(Call):
+    def __init__(self, s: SparseMatrix, u: Dense, v: Dense, *rest: Any) -> None:
+        if len(u.shape) != 2 or len(v.shape) != 2 or u.shape[1] != v.shape[0] or (u.shape[0], v.shape[1]) != s.shape:
+            advice = "; pass V.T" if v.shape[::-1] == (*u.shape[1:], s.shape[1]) and u.shape[0] == s.shape[0] else ""
+            raise InvalidValueError(
+                f"a matrix of shape {s.shape} samples U @ V for U of shape ({s.shape[0]}, k) and V of shape "
+                f"(k, {s.shape[1]}), but U has shape {u.shape} and V has shape {v.shape}{advice}"
+            )
+        dtype = product_dtype(product_dtype(s.dtype, u.dtype), v.dtype)
+        if (own := np.result_type(u.dtype, v.dtype)) in VALUE_TYPES:  # the matrix lends only its pattern
+            dtype = own
+        super().__init__([s], {"U": u, "V": v}, dtype, s.shape, *rest)
+
+    def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
+        operands = self.dense["U"], self.dense["V"].transposed()
+        u, w = (
+            DenseForm((each.shape[0], each.shape[1]), kernel_dtype(each.dtype), layout_of(each)) for each in operands
+        )
+        title = self._title(f"U @ V at the entries of {self.views[0].spelled('A')}")
+        return SampledProblem(place, title, self.dtype, planned, patterns[0], u, w)

@@ -1,0 +1,176 @@
+"""A computation on a GPU: orders streams, writes `out` in place where it can, and keeps what a graph has captured."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from plait._errors import InvalidValueError, OutOfMemoryError
+from plait._planning.plan import closed_plan
+from plait._planning.timing import quick_seconds
+from plait._runtime.arrays import Dense
+from plait._runtime.places import Place, operands_stream
+from plait._sparse.dtypes import kernel_dtype
+from plait._sparse.layouts import Strides, can_be_read, example_operand, packed, shape_of, strides_of
+from plait._sparse.matrix import SparseMatrix, wrap
+from plait._sparse.options import Options
+from plait._sparse.scalars import Factor, on_device
+from plait._sparse.sparse_result.call import Call
+from plait._sparse.sparse_result.computation import Computation, locked
+from plait._sparse.sparse_result.problem import GpuKernel, Problem, SampledProblem
+from plait._sparse.storage import Storage
+
+_kept_for_graphs: set[Computation] = set()
+
+
+class GpuComputation(Computation):
+    kernel: GpuKernel | None
+
+    def __init__(self, call: Call, options: Options, *, planned: bool = False, tune: bool = False) -> None:
+        place = call.place
+        assert place.gpu
+        self._gpu = gpu = place.gpu
+        self._in_graphs: set[Storage] = set()
+        with gpu.made_current():
+            super().__init__(call, options, planned=planned, tune=tune)
+            assert self.kernel
+            self._turn = gpu.Event() if self.kernel.exclusive else None
+        self._usage = gpu.new_usage()
+        for storage in self._storages:
+            storage.usage.share()  # a result may have its pattern
+        self._cancel_retirement = self._usage.retire_after(self, (self.kernel, self._csrs), pooled=False)
+
+    def _timer(self, problem: Problem) -> Callable[[GpuKernel], float] | None:
+        # The back ends of a sum or a product differ only in finding the pattern, which a plan does once.
+        if not isinstance(problem, SampledProblem) or not problem.pattern.nnz:
+            return None
+        place = problem.place
+        try:
+            with place.working("timing the candidates") as xp:
+                (u, u_strides), (w, w_strides) = (example_operand(place, *form) for form in (problem.u, problem.w))
+                values = xp.empty(problem.pattern.nnz, problem.dtype)
+        except OutOfMemoryError:
+            return None  # choose by rule
+
+        def seconds_of(kernel: GpuKernel) -> float:
+            operands = u.data.ptr, u_strides, w.data.ptr, w_strides, values.data.ptr
+            return quick_seconds(lambda: kernel.run(*operands, 1.0, 0.0, place.stream), place.wait)
+
+        return seconds_of
+
+    def _run(
+        self, dense: list[Dense], out: SparseMatrix | None, alpha: Factor, beta: Factor, stream: int | None
+    ) -> SparseMatrix:
+        gpu, target = self._gpu, out._view.storage if out else None
+        with gpu.made_current(), locked([*self._origins, *([target] if target else [])]):
+            if not self.kernel:
+                raise closed_plan()
+            if stream is None:
+                live = (storage.live for storage in self._storages)
+                stream = operands_stream(gpu, *dense, *on_device(alpha=alpha, beta=beta).values(), *live)
+            place, pattern = Place(gpu, stream, self._allocator), self.kernel.pattern
+            if gpu.retired:
+                gpu.release_retired()
+            for origin, storage in [] if dense else zip(self._origins, self._storages, strict=True):
+                if origin.volatile:
+                    origin.catch_up(storage, stream)
+            if out and target:
+                self._check_pattern(target, pattern, place)
+                if all(map(can_be_read, dense)) and self._can_overwrite(out, place):
+                    operands = [(each.address, strides_of(each)) for each in dense]
+                    self._queue(operands, gpu.address(target.values), alpha, beta, stream, target)
+                    return out
+
+            with place.working("a call without out=, or on operands that must be copied or are out itself,") as xp:
+                if target and beta and self._beta_scales_out:
+                    values = self._old_values(target, place)
+                else:
+                    values = xp.empty(pattern.nnz, self.dtype) if out else place.result(pattern.nnz, self.dtype)
+                with ExitStack() as copies:
+                    operands = [self._readable(each, place, copies) for each in dense]
+                    self._queue(operands, gpu.address(values), alpha, beta, stream, None)
+                if not out:
+                    return wrap(Storage(Place(gpu, stream), pattern, values, shared_pattern=True))
+                out.set_values(values, stream=stream if out._view.storage.device == gpu.index else None)
+                return out
+
+    def expect_out(self, out: SparseMatrix, place: Place) -> None:
+        """Does now what would keep a first call with this `out` from being captured."""
+        assert self.kernel
+        self._check_pattern(out._view.storage, self.kernel.pattern, place)
+        out._make_writable(place)
+
+    def _readable(self, dense: Dense, place: Place, copies: ExitStack) -> tuple[int, Strides]:
+        if can_be_read(dense):
+            return dense.address, strides_of(dense)
+        dtype = kernel_dtype(dense.dtype)
+        array = place.xp.ascontiguousarray(place.fetch(dense).astype(dtype, copy=False))
+        copies.callback(lambda: array)  # alive until its work is queued
+        copies.callback(place.finish_reading, dense)
+        return self._gpu.address(array), packed(shape_of(dense), dtype)
+
+    def _can_overwrite(self, out: SparseMatrix, place: Place) -> bool:
+        target = out._view.storage
+        if target.device != place.device or (self._csrs and target in self._storages):
+            return False
+        if target.borrowed:
+            out._make_writable(place)
+        out._products.before_new_values(in_place=True)
+        if not target.can_be_overwritten and self._gpu.is_capturing(place.stream):
+            raise InvalidValueError(
+                "this call cannot be captured in a CUDA graph, because a plan that reads out could not follow a "
+                "replay. Close that plan, or make it on this GPU with mutable=True."
+            )
+        return target.can_be_overwritten
+
+    def _queue(
+        self,
+        operands: list[tuple[int, Strides]],
+        values: int,
+        alpha: Factor,
+        beta: Factor,
+        stream: int,
+        target: Storage | None,
+    ) -> None:
+        """`GpuKernel.run`, in order with all other uses of the matrices and the kernel. `target` owns `values`."""
+        gpu, kernel, turn = self._gpu, self.kernel, self._turn
+        assert kernel
+        if not kernel.pattern.nnz:
+            return
+        capturing = gpu.is_capturing(stream)
+        with ExitStack() as afterwards:
+            if capturing:
+                self._note_capture(target)
+            else:
+                for usage in {self._usage, *(storage.usage for storage in self._storages)}:
+                    usage.enter(stream)
+                    afterwards.callback(usage.leave, stream)
+            if turn:
+                turn.hold_back(stream, capturing)
+                afterwards.callback(turn.record, stream, capturing)
+            for csr in self._csrs:
+                csr.refresh(stream)
+                operands.append((gpu.address(csr.values), (self.dtype.itemsize, 0)))
+            if target:
+                afterwards.enter_context(target.overwriting(stream, capturing))
+            kernel.run(*operands[0], *operands[1], values, alpha, beta, stream)
+
+    def _note_capture(self, target: Storage | None) -> None:
+        for storage in {*self._storages, *([target] if target else [])} - self._in_graphs:
+            storage.usage.enter_graph()
+            self._in_graphs.add(storage)
+        _kept_for_graphs.add(self)
+
+    def close(self) -> None:
+        with locked([*self._origins, *self._in_graphs]):
+            if not self.kernel:
+                return
+            if self._in_graphs:
+                self._gpu.wait_for_all_streams()
+            while self._in_graphs:
+                self._in_graphs.pop().usage.graphs -= 1
+            _kept_for_graphs.discard(self)
+            self._cancel_retirement()
+            self._usage.retire((self.kernel, self._csrs), wait=True)
+            super().close()
+            self._gpu.release_retired()

@@ -1,0 +1,111 @@
+"""The contract between the operations that give a sparse matrix and their back ends."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from plait._runtime.arrays import Array, DType
+from plait._runtime.places import Place
+from plait._sparse.dtypes import Scalar
+from plait._sparse.launches import RunPair, bind_scale
+from plait._sparse.layouts import Layout, Shape, Strides
+from plait._sparse.pattern import Pattern
+from plait._sparse.scalars import Factor
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Two operands give the values of a matrix of `dtype`."""
+
+    place: Place
+    title: str
+    dtype: DType
+    planned: bool  # whether the kernel runs more than once
+
+    def __str__(self) -> str:
+        return self.title
+
+
+@dataclass(frozen=True, eq=False)
+class SumProblem(Problem):
+    """alpha A + beta B. The operands are the matrices' values, in `dtype`."""
+
+    a: Pattern
+    b: Pattern
+
+
+@dataclass(frozen=True, eq=False)
+class ProductProblem(Problem):
+    """alpha A B + beta C, where C is the result. The operands are the matrices' values, in `dtype`."""
+
+    a: Pattern
+    b: Pattern
+    memory_limit: int | None  # of the workspace
+
+    @property
+    def shape(self) -> Shape:
+        return self.a.shape[0], self.b.shape[1]
+
+
+class DenseForm(NamedTuple):
+    """A dense operand of a sampled product, as it is expected. Other layouts must work too, but may allocate."""
+
+    shape: Shape
+    dtype: DType
+    layout: Layout
+
+
+@dataclass(frozen=True, eq=False)
+class SampledProblem(Problem):
+    """alpha U W.T + beta C, at the entries of C, which is the result."""
+
+    pattern: Pattern
+    u: DenseForm
+    w: DenseForm
+
+    @property
+    def depth(self) -> int:
+        return self.u.shape[1]
+
+
+class Kernel:
+    """A back end's prepared work."""
+
+    description = ""
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 0
+
+
+class HostKernel(Kernel, ABC):
+    @abstractmethod
+    def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
+        """The pattern, the same in every call, and new values. Only a sum heeds beta."""
+
+
+class GpuKernel(Kernel):
+    """Its constructor opens `place.working` if it allocates, and then waits. A new pattern is no workspace."""
+
+    exclusive = False  # whether it writes to its own memory, so that its runs must not overlap
+    pattern: Pattern  # of the result
+
+    # Queues the work. The addresses are aligned, and the result overlaps nothing.
+    # One thread calls at a time, with the GPU current, never for a result with no entries.
+    run: RunPair
+
+
+class NoTerms(GpuKernel):
+    description = "there is nothing to multiply, so the values are only scaled"
+
+    def __init__(self, problem: SampledProblem) -> None:
+        assert problem.place.gpu
+        self.pattern, self._strides = problem.pattern, (problem.dtype.itemsize, 0)
+        self._scale = bind_scale(problem.place.gpu, problem.dtype, (problem.pattern.nnz, 1))
+
+    def run(
+        self, u: int, u_strides: Strides, w: int, w_strides: Strides, out: int, alpha: Factor, beta: Factor, stream: int
+    ) -> None:
+        self._scale(out, self._strides, out, self._strides, alpha, beta, stream)

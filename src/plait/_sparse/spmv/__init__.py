@@ -1,1 +1,0 @@
-"""y = alpha A x + beta y: the problem that back ends see, and the calls and plans that run their kernels."""

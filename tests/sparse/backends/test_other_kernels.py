@@ -1,0 +1,171 @@
+"""The native kernels of every operation but SpMV, on the patterns that reach their edges."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from plait._runtime.devices import open_gpu
+from plait._runtime.places import Place
+from plait._sparse.backends import native
+from plait._sparse.dense_result.problem import Form, Problem, SolveProblem
+from plait._sparse.derived import DerivedCsr, Step
+from plait._sparse.pattern import Pattern
+from plait._sparse.selection import select
+from plait._sparse.sparse_result.problem import DenseForm, ProductProblem, SampledProblem, SumProblem
+from tests.helpers import (
+    assert_product,
+    assert_solution,
+    host,
+    mirrored,
+    random_sparse,
+    random_values,
+    solvable,
+    with_row_lengths,
+)
+
+widths = pytest.mark.parametrize(("index", "dtype"), [("int32", "float32"), ("int64", "complex128")])
+
+
+@dataclass
+class Rig:
+    gpu: object
+
+    @property
+    def place(self):
+        return Place(self.gpu)
+
+    def take(self, matrix, index):
+        arrays = (self.gpu.xp.asarray(array.astype(index)) for array in (matrix.indptr, matrix.indices))
+        return Pattern.of(matrix.shape, *arrays), self.gpu.xp.asarray(matrix.data)
+
+    def build(self, problem):
+        return next(native.candidates(problem)).build()
+
+    def operand(self, array):
+        return self.gpu.address(array), (*array.strides, 0)[:2]
+
+    def dense_result(self, kind, matrix, index, x, old, *scalars, **traits):
+        x, y = self.gpu.xp.asarray(x), self.gpu.xp.array(old)
+        form = Form(x.dtype, y.dtype, x.shape[1], x.strides, y.strides)
+        kernel = self.build(kind(self.place, *self.take(matrix, index), False, False, form, **traits))
+        kernel.run(*self.operand(x), *self.operand(y), *scalars, 0)
+        return y
+
+    def sparse_result(self, problem, first, second, *scalars):
+        kernel = self.build(problem)
+        values = self.gpu.xp.full(kernel.pattern.nnz, np.nan, problem.dtype)
+        kernel.run(*self.operand(first), *self.operand(second), self.gpu.address(values), *scalars, 0)
+        indptr, indices = map(host, kernel.pattern.csr)
+        assert kernel.pattern.longest_row == np.diff(indptr).max()
+        return scipy.sparse.csr_array((host(values), indices, indptr), shape=kernel.pattern.shape)
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def rig(request):
+    return Rig(request.getfixturevalue("emulated_gpu") if request.param == "emulated" else open_gpu(0))
+
+
+def assert_same(found, expected, magnitude):
+    """`magnitude` has the right pattern, since nothing cancels in it."""
+    magnitude.sort_indices()
+    assert (found.indptr.tolist(), found.indices.tolist()) == (magnitude.indptr.tolist(), magnitude.indices.tolist())
+    assert (abs(found - expected) - 32 * np.finfo(found.dtype).eps * magnitude).max() <= 0
+    assert np.isfinite(found.data).all()
+
+
+@widths
+@pytest.mark.parametrize("width", [2, 3, 8, 33, 132])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_several_columns(rig, rng, index, dtype, width, order):
+    matrix = with_row_lengths(rng, [0, 1, 3, 4, 5, 128, 129, 0, 700, 2, 130], 750, dtype)
+    x, old = (np.asarray(random_values(rng, (rows, width), dtype), order=order) for rows in (750, 11))
+    assert_product(rig.dense_result(Problem, matrix, index, x, old * np.nan, 1.0, 0.0), matrix, x)
+    assert_product(rig.dense_result(Problem, matrix, index, x, old, -2.0, 0.5), matrix, x, -2, 0.5, old)
+
+
+@widths
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize(
+    ("size", "density", "width"), [(1, 1, 1), (90, 1, 1), (300, 0.01, 1), (300, 0, 2), (40, 0.3, 7)]
+)
+def test_solves(rig, rng, index, dtype, lower, size, density, width):
+    matrix = (scipy.sparse.tril if lower else scipy.sparse.triu)(solvable(rng, size, dtype, density), format="csr")
+    b = random_values(rng, (size, width), dtype)
+    assert_solution(rig.dense_result(SolveProblem, matrix, index, b, b, 3.0, 0.0, stored_lower=lower), matrix, b, 3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_solve_does_not_wait_for_ever_on_a_nan_with_every_bit_set(rig, dtype):
+    matrix = scipy.sparse.csr_array(np.array([[1, 0, 0], [1, 1, 0], [0, 0, 2]], dtype))
+    b = np.ones((3, 1), dtype)
+    b[0].view(np.uint8)[...] = 255
+    found = host(rig.dense_result(SolveProblem, matrix, "int32", b, b, 1.0, 0.0))[:, 0]
+    assert np.isnan(found[:2]).all() and found[2] == 0.5
+
+
+@widths
+@pytest.mark.parametrize("depth", [1, 7, 40, 300])
+def test_sampled_products(rig, rng, index, dtype, depth):
+    matrix = with_row_lengths(rng, [0, 0, 5, 150, 0, 1, 40, 0], 160, dtype)
+    u, w = (rig.gpu.xp.asarray(random_values(rng, (rows, depth), dtype)) for rows in matrix.shape)
+    forms = [DenseForm(each.shape, each.dtype, each.strides) for each in (u, w)]
+    problem = SampledProblem(rig.place, "", u.dtype, False, rig.take(matrix, index)[0], *forms)
+    mask, u, w, found = matrix != 0, host(u), host(w), rig.sparse_result(problem, u, w, 2.0, 0.0)
+    assert_same(found, mask.multiply(2 * u.astype(complex) @ w.T), mask.multiply(2 * abs(u) @ abs(w).T).tocsr())
+
+
+@widths
+@pytest.mark.parametrize(
+    ("first", "second"), [([3, 0, 1500, 0, 9], [0, 4, 1400, 0, 1]), ([0, 0], [2, 0]), ([1, 5], [0, 0])]
+)
+def test_sums(rig, rng, index, dtype, first, second):
+    a, b = (with_row_lengths(rng, lengths, 2000, dtype) for lengths in (first, second))
+    (a_pattern, a_values), (b_pattern, b_values) = rig.take(a, index), rig.take(b, "int32")
+    problem = SumProblem(rig.place, "", a.dtype, False, a_pattern, b_pattern)
+    assert_same(rig.sparse_result(problem, a_values, b_values, 2.0, -0.5), 2 * a - 0.5 * b, 2 * abs(a) + abs(b))
+
+
+PRODUCTS = {
+    "merged": ([2, 0, 3, 4, 1] * 20, [3, 0, 5, 1] * 10, 50),
+    "a full warp of cursors": ([32, 31, 33, 30], [4] * 40, 60),
+    "too many products to merge": ([2, 2, 1], [513, 512, 512], 900),
+    "long among short": ([1] * 40 + [90] + [0] * 30, [2, 0, 9] * 30, 3000),
+    "several windows": ([40, 3], [6] * 45, 1_000_000),
+    "all on one entry": ([100, 0, 100], [1] * 100, 1),
+    "only empty rows of B": ([40, 1], [0] * 49 + [1], 9),
+}
+
+
+@widths
+@pytest.mark.parametrize("case", PRODUCTS.values(), ids=PRODUCTS)
+def test_products(rig, rng, index, dtype, case):
+    a, b = with_row_lengths(rng, case[0], len(case[1]), dtype), with_row_lengths(rng, case[1], case[2], dtype)
+    (a_pattern, a_values), (b_pattern, b_values) = rig.take(a, "int32"), rig.take(b, index)
+    problem = ProductProblem(rig.place, "", a.dtype, False, a_pattern, b_pattern, None)
+    found = rig.sparse_result(problem, a_values, b_values, -2.0, 0.0)
+    assert_same(found, -2 * a.astype(complex) @ b, 2 * abs(a) @ abs(b))
+
+
+@pytest.mark.parametrize("gap", [262_143, 262_144, 262_145])
+def test_columns_at_the_edge_of_a_window(rig, gap):
+    a = scipy.sparse.csr_array(np.ones((1, 40)))
+    b = scipy.sparse.csr_array((np.ones(40), [7] * 38 + [7 + gap, 7 + 2 * gap], np.arange(41)))
+    (a_pattern, a_values), (b_pattern, b_values) = rig.take(a, "int32"), rig.take(b, "int32")
+    problem = ProductProblem(rig.place, "", a.dtype, False, a_pattern, b_pattern, None)
+    assert_same(rig.sparse_result(problem, a_values, b_values, 1.0, 0.0), a @ b, a @ b)
+
+
+def test_selected_values(rig, rng):
+    matrix = random_sparse(rng, (30, 30), "complex64", 0.5)
+    pattern, values = rig.take(matrix, "int32")
+    step = Step(select(rig.place, pattern, "hermitian", True), np.dtype(complex), 2j, conjugate=True)
+    csr = DerivedCsr(rig.place, pattern, values, [step])
+    values *= 4
+    csr.refresh(0)
+    found = scipy.sparse.csr_array(tuple(map(host, (csr.values, csr.pattern.indices, csr.pattern.indptr))))
+    expected = mirrored(
+        2j * scipy.sparse.csr_array((host(values), matrix.indices, matrix.indptr)).toarray(), "lower", True
+    )
+    np.testing.assert_array_equal(found.toarray(), expected.conj())

@@ -1,0 +1,124 @@
+"""A matrix that reads someone else's array at every call."""
+
+import numpy as np
+import pytest
+
+import plait
+from tests.helpers import (
+    EVERY_VIEW,
+    SMALL,
+    SMALL_X,
+    assert_product,
+    assert_solution,
+    both_ways,
+    capturing,
+    listed,
+    random_values,
+    refused,
+    solvable,
+)
+
+
+@pytest.mark.parametrize("name", ["plain", "T", "H", "hermitian lower", "unit of scaled H"])
+@pytest.mark.parametrize("step", [1, -2], ids=["contiguous", "strided"])
+@pytest.mark.parametrize("shape", [(30,), (30, 4)])
+def test_every_call_and_plan_reads_the_array(target, rng, name, step, shape):
+    source, x = solvable(rng, 30, "complex128"), target.array(random_values(rng, shape, "complex128"))
+    data = target.xp.ones(2 * source.nnz + 1, complex)[1:][::step][: source.nnz]
+    view = EVERY_VIEW[name][0](target.matrix(source.real).with_values(data))
+    product, square = target.plan(view, x), target.plan(view, view)
+    for _ in range(3):
+        source.data *= rng.uniform(0.8, 1.2, source.nnz)
+        data[...] = target.array(source.data)
+        dense = EVERY_VIEW[name][1](source.toarray())
+        for y in (product(x), target.multiply(view, x), view @ x):
+            assert_product(y, dense, x)
+        np.testing.assert_allclose(square().to_scipy().toarray(), dense @ dense, atol=1e-12)
+        np.testing.assert_allclose(view.to_scipy().toarray(), dense, atol=1e-14)
+
+
+@pytest.mark.parametrize("shape", [(40,), (40, 2)])
+def test_a_solve_reads_and_checks_the_array(target, rng, shape):
+    source, b = solvable(rng, 40), target.array(random_values(rng, shape))
+    data = target.array(source.data)
+    upper = target.matrix(source).with_values(data).triangle("lower").T
+    plan = plait.plan(plait.triangular_solve, upper, b, backend=target.backend)
+    data *= 2
+    assert_solution(plan(b), np.tril(2 * source.toarray()).T, b)
+    data[0] = 0
+    with refused(ValueError, "row 0.*is zero"):
+        plan(b)
+
+
+def test_the_first_matrix_is_untouched_and_the_transpose_is_shared(place):
+    a, x = place.matrix(SMALL), place.array(SMALL_X)
+    for value in (1, 2):
+        b = a.with_values(place.xp.full(5, value, "float32"))
+        assert (b.dtype, listed((b.T + b).values)) == ("float32", [2 * value] * 5)
+        del b
+    assert len(a._view.storage.pattern.kept_selections) == 1
+    assert listed(a @ x) == [7, 6, 19]
+
+
+@both_ways
+def test_out_may_be_the_array(target, planned):
+    data = target.array([1.0, 2, 3, 4, 5])
+    target.call(planned, target.matrix(SMALL).with_values(data), target.array(SMALL_X), out=data[2:])
+    assert listed(data) == [1, 2, 7, 6, 19]
+
+
+def test_an_optimisers_tensor(place):
+    torch = pytest.importorskip("torch")
+    weights, x = torch.nn.Parameter(torch.ones(5, device=place.device)), torch.ones(3, device=place.device)
+    with torch.no_grad():
+        a = place.matrix(SMALL).with_values(weights)
+        for total in (1, 3, 9):
+            assert listed(a @ x) == [2 * total, total, 2 * total]
+            weights.mul_(3)
+    with refused(ValueError, "requires a gradient"):
+        a @ x
+    weights.requires_grad_(False).data = torch.ones(4, device=place.device)
+    with refused(ValueError, "has moved, or changed its shape"):
+        a @ x
+
+
+@pytest.mark.gpu
+@both_ways
+def test_gpu_work_on_an_array_of_the_host(gpu_target, planned):
+    data, x = np.ones(5), gpu_target.array(SMALL_X)
+    a = plait.matrix(SMALL).with_values(data)
+    call = gpu_target.plan(a, x, device="cuda") if planned else lambda x: gpu_target.multiply(a, x, device="cuda")
+    total = plait.plan(plait.add, a, a, device="cuda", backend=gpu_target.backend)
+    for value in (1, 2, 3):
+        data[:] = value
+        assert listed(call(x)) == [4 * value, 2 * value, 4 * value]
+        data += 1
+        assert listed(total().values) == [2 * value + 2] * 5
+
+
+@pytest.mark.gpu
+def test_a_graph_reads_the_array(cupy, gpu_target):
+    data, x, y = cupy.ones(5), cupy.asarray(SMALL_X), cupy.zeros(3)
+    with gpu_target.plan(gpu_target.matrix(SMALL).with_values(data).symmetric("lower").T, x) as plan:
+        with capturing(cupy) as graphs:
+            plan(x, out=y)
+        data[...] = cupy.arange(1.0, 6)
+        graphs[0].launch()
+        assert listed(y) == [13, 6, 19]
+
+
+def test_refusals(place):
+    a = place.matrix(SMALL)
+    with refused(ValueError, r"must have shape \(5,\)"):
+        a.with_values(place.xp.ones(4))
+    with refused(TypeError, "does not convert"):
+        a.with_values(place.xp.arange(5))
+    with refused(TypeError, "data is a list"):
+        a.with_values([1.0] * 5)
+    with refused(ValueError, "view"):
+        a.T.with_values(place.xp.ones(5))
+    with refused(ValueError, "write to that array"):
+        a.with_values(place.xp.ones(5)).set_values(np.ones(5))
+    if place.device != "cpu":
+        with refused(ValueError, "matrix is on cuda:0, but data is on cpu"):
+            a.with_values(np.ones(5))

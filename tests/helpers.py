@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import weakref
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -251,3 +252,32 @@ def keep_busy(cupy, stream, milliseconds=30):
     """Queues a kernel that only spins, so that work queued after it is still waiting when the test goes on."""
     source = 'extern "C" __global__ void spin(long long n) { long long t = clock64(); while (clock64() - t < n); }'
     cupy.RawKernel(source, "spin")((1,), (1,), (np.int64(milliseconds * 2_000_000),), stream=stream)
+
+
+class Block:
+    def __init__(self, memory, offset):
+        self.memory, self.ptr = memory, memory.ptr + offset
+
+
+class Tracking:
+    """An allocator that is apart from CuPy's pool."""
+
+    def __init__(self, cupy, offset=0):
+        self._pool, self._offset = cupy.cuda.MemoryPool(), offset
+        self.calls, self.peak, self.live = 0, 0, weakref.WeakSet()
+
+    def __call__(self, size):
+        self.calls += 1
+        block = Block(self._pool.malloc(size + self._offset), self._offset)
+        self.live.add(block)
+        self.peak = max(self.peak, self._pool.used_bytes())
+        return block
+
+
+@contextmanager
+def pool_forbidden(cupy):
+    def refuse(size):
+        raise AssertionError(f"{size} bytes were taken from CuPy's pool")
+
+    with cupy.cuda.using_allocator(refuse):
+        yield

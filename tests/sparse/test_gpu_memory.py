@@ -1,42 +1,24 @@
 import gc
-import weakref
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import plait
-from tests.helpers import SMALL, SMALL_X, assert_product, both_ways, keep_busy, listed, refused, with_row_lengths
+from tests.helpers import (
+    SMALL,
+    SMALL_X,
+    Tracking,
+    assert_product,
+    both_ways,
+    keep_busy,
+    listed,
+    pool_forbidden,
+    refused,
+    with_row_lengths,
+)
 
 pytestmark = pytest.mark.gpu
-
-
-class Block:
-    def __init__(self, memory, offset):
-        self.memory, self.ptr = memory, memory.ptr + offset
-
-
-class Tracking:
-    """An allocator that is apart from CuPy's pool."""
-
-    def __init__(self, cupy, offset=0):
-        self._pool, self._offset = cupy.cuda.MemoryPool(), offset
-        self.calls, self.live = 0, weakref.WeakSet()
-
-    def __call__(self, size):
-        self.calls += 1
-        block = Block(self._pool.malloc(size + self._offset), self._offset)
-        self.live.add(block)
-        return block
-
-
-@contextmanager
-def pool_forbidden(cupy):
-    def refuse(size):
-        raise AssertionError(f"{size} bytes were taken from CuPy's pool")
-
-    with cupy.cuda.using_allocator(refuse):
-        yield
 
 
 @pytest.fixture

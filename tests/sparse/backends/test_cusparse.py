@@ -1,0 +1,89 @@
+"""The ways around cuSPARSE's faults, forced on, and at sizes that a test can afford."""
+
+import numpy as np
+import pytest
+from packaging.version import Version
+
+import plait
+from plait._sparse.backends.cusparse import rules
+from plait._sparse.backends.cusparse.rules import Fault
+from plait._sparse.pattern import cut_rows
+from tests.helpers import (
+    LAYOUTS,
+    Target,
+    assert_product,
+    assert_solution,
+    capturing,
+    random_values,
+    refused,
+    solvable,
+    with_row_lengths,
+)
+
+CUSPARSE = Target("cusparse")
+
+
+@pytest.fixture
+def every_fault(monkeypatch):
+    monkeypatch.setattr(Fault, "afflicts", lambda fault, version: True)
+    for fault, most in {
+        Fault.WIDE_OPERAND: 4,
+        Fault.LARGE_COUNTS: 150,
+        Fault.MANY_PRODUCTS: 900,
+        Fault.MANY_ROWS: 20,
+    }.items():
+        monkeypatch.setitem(rules.MOST_IN_A_CALL, fault, most)
+
+
+def test_a_guard_ends_with_the_release_that_mends_its_fault():
+    assert rules.most_in_a_call(Fault.WIDE_OPERAND, Version("12.7.19")) < 1_048_560
+    assert rules.most_in_a_call(Fault.WIDE_OPERAND, Version("12.8.2.51")) > 2**40
+    assert rules.most_in_a_call(Fault.MANY_PRODUCTS, Version("99")) < 10**9
+
+
+def test_cutting_rows():
+    assert cut_rows(np.cumsum([0, 2, 2, 9, 0, 0, 4, 1]), 4) == [0, 2, 3, 6, 7]
+    assert cut_rows(np.zeros(1, "int32"), 4) == [0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1, 3, 9])
+@pytest.mark.parametrize("layout", ["row-major", "column-major", "padded rows", "strided"])
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_product_in_pieces(cupy, rng, every_fault, width, layout, dtype):
+    source = with_row_lengths(rng, [*rng.integers(0, 30, 40), 0, 0, 170, 0, 0, 170, 1], 200, dtype)
+    a = CUSPARSE.matrix(source.T.conj())
+    old, x = (random_values(rng, (rows, width), dtype) for rows in source.shape)
+    given, y = (LAYOUTS[layout](cupy.array(each)) for each in (x, old))
+    with CUSPARSE.plan(a.H, given, out=y, alpha=2, beta=-1) as plan:
+        assert " calls of " in plan.explain()
+        with capturing(cupy) as graphs:
+            plan(given, out=y)
+        a.set_values(3 * a.values)
+        graphs[0].launch()
+        assert_product(y, 3 * source, x, 2, -1, old)
+
+
+@pytest.mark.gpu
+def test_a_sparse_product_in_blocks(rng, every_fault):
+    source = with_row_lengths(rng, [*[0] * 70, *rng.integers(0, 20, 129), 200], 200)
+    a = CUSPARSE.matrix(source)
+    with CUSPARSE.plan(a, a) as plan:
+        assert int(plan.explain().partition(" blocks")[0].split()[-1]) > 10
+        found = plan().to_scipy()
+    assert found.nnz == (source @ source).nnz and abs(found - source @ source).max() < 1e-12
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(50,), (50, 2)])
+def test_a_solve_that_must_analyse_new_values(cupy, rng, every_fault, shape):
+    source, b = solvable(rng, 50), cupy.array(random_values(rng, shape))
+    a, x = CUSPARSE.matrix(source), cupy.empty_like(b)
+    with plait.plan(plait.triangular_solve, a.triangle("upper"), b, backend="cusparse") as plan:
+        plan(b)
+        a.set_values(2 * source.data)
+        assert_solution(plan(b), np.triu(2 * source.toarray()), b)
+        with capturing(cupy):
+            plan(b, out=x)
+        with refused(ValueError, "Close its plan"):
+            a.set_values(source.data)

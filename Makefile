@@ -44,6 +44,8 @@ benchmarks: $(DEVELOPS)
 	$(BIN)/python benchmarks/import_time.py
 	$(BIN)/python benchmarks/spmv_large.py
 	$(BIN)/python benchmarks/spmv_real.py
+	$(BIN)/python benchmarks/operations_real.py
+	$(BIN)/python benchmarks/operations_cpu.py
 
 sanitize: $(DEVELOPS)
 	tools/sanitize.sh $(BIN)/python

@@ -21,13 +21,13 @@ from plait._bench.suite import Suite
 
 def through_transposed_view(case: Case, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
     stored, y = plait.matrix(case.matrix.T), case.poisoned_result()
-    plan = cleanup.enter_context(plait.plan(plait.multiply, stored.T, case.x))
-    return lambda: plan(case.x, out=y), ""
+    plan = cleanup.enter_context(plait.plan(plait.multiply, stored.T, case.operands[1]))
+    return lambda: plan(case.operands[1], out=y), ""
 
 
 def first_call_kernel(case: Case, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
     y = case.poisoned_result()  # deterministic=True keeps the loop from ever building a plan
-    return lambda: plait.multiply(case.matrix, case.x, out=y, deterministic=True), ""
+    return lambda: plait.multiply(case.matrix, case.operands[1], out=y, deterministic=True), ""
 
 
 UNTUNED = planned_with("untuned", tune=False)

@@ -23,13 +23,13 @@ from plait._bench.suite import Suite
 
 
 def plan_on_tensors(case: Case, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
-    x, y = torch.from_dlpack(case.x), torch.from_dlpack(case.poisoned_result())
-    plan = cleanup.enter_context(plait.plan(plait.multiply, case.matrix, x))
+    x, y = torch.from_dlpack(case.operands[1]), torch.from_dlpack(case.poisoned_result())
+    plan = cleanup.enter_context(plait.plan(plait.multiply, case.operands[0], x))
     return lambda: plan(x, out=y), ""
 
 
 def operator_on_tensors(case: Case, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
-    a, x = case.matrix, torch.from_dlpack(case.x)
+    a, x = case.operands[0], torch.from_dlpack(case.operands[1])
     return lambda: a @ x, ""
 
 

@@ -6,6 +6,7 @@ from click.testing import CliRunner
 
 import plait
 from plait._bench import contenders, suite
+from plait._bench.case import CASES, on_host
 from plait._bench.matrices import SUITE
 from plait._cli.main import app
 from tests.helpers import random_sparse
@@ -35,6 +36,28 @@ def test_json(place, file):
         assert result["seconds"] > 0 and result["speedup"] > 0 and result["error"] < 1e-14
 
 
+@pytest.mark.parametrize("operation", CASES)
+def test_every_operation(place, rng, tmp_path, file, operation):
+    scipy.io.mmwrite(square := tmp_path / "square.mtx", random_sparse(rng, (30, 30), "float64"))
+    run = bench(square, file, "--op", operation, "--columns", 3, "--json", "--device", place.device)
+    assert run.exit_code == 0, run.stderr
+    results = json.loads(run.stdout)["results"]
+    solves = operation in ("spsv", "spsm")
+    assert ("left out: a solve needs a square matrix" in run.stderr) == solves
+    ours = [result for result in results if result["is_plait"]]
+    assert len(ours) == (2 if place.device == "cpu" else 4) * (1 if solves else 2)
+    assert all(result["operation"] == operation and result["correct"] and result["speedup"] for result in ours)
+
+
+@pytest.mark.parametrize("operation", CASES)
+def test_the_check_of_each_operation_finds_a_small_error(rng, operation):
+    case = CASES[operation]("", plait.matrix(random_sparse(rng, (30, 30))), 3)
+    result = on_host(case.one_call()())
+    assert case.error(result) <= case.tolerance
+    (result.data if hasattr(result, "nnz") else result.reshape(-1, order="A"))[5] *= 1 + 1e-9
+    assert case.error(result) > case.tolerance
+
+
 def test_table_and_chart(file, tmp_path):
     pytest.importorskip("matplotlib")
     run = bench(file, "--device", "cpu", "--plot", tmp_path / "chart.png")
@@ -44,7 +67,7 @@ def test_table_and_chart(file, tmp_path):
 
 
 def test_generated_matrices(place, monkeypatch):
-    monkeypatch.setattr(suite, "everyone", lambda on_gpu: [contenders.PLAN])
+    monkeypatch.setattr(suite, "everyone", lambda kind, on_gpu: [contenders.PLAN])
     run = bench("--size", 0.001, "--dtype", "float32", "--json", "--device", place.device)
     results = json.loads(run.stdout)["results"]
     assert [(each["matrix"], each["dtype"], each["correct"]) for each in results] == [
@@ -73,6 +96,7 @@ def test_a_failure_of_plait_is_a_problem(file, monkeypatch):
         (["absent.mtx"], "absent.mtx: there is no such file"),
         ([__file__], "test_bench.py: a Matrix Market file"),
         (["--device", "tpu"], "not a device"),
+        (["--op", "lu"], "not one of"),
         (["--dtype", "int8"], "not supported"),
         (["--plot", "chart.xyz"], "must end in"),
         (["--plot", "absent/chart.png"], "no folder"),

@@ -12,8 +12,9 @@ from plait._sparse.backends.cusparse.library import INDEX_CODES, VALUE_CODES, op
 
 def bare_cusparse(case: Case, cleanup: ExitStack, algorithm: str) -> tuple[Callable[[], Any], str]:
     assert case.place.gpu
-    library, storage = open_library(case.place.gpu.architecture), case.matrix._view.storage
-    api, pattern, y = library.api, storage.pattern, case.poisoned_result()
+    library, storage = open_library(case.place.gpu.architecture), case.operands[0]._view.storage
+    api, pattern, x = library.api, storage.pattern, case.operands[1]
+    y = case.poisoned_result()
     code, index_code = VALUE_CODES[storage.dtype], INDEX_CODES[pattern.indices.dtype]
     handle = library.take_handle(storage.device)
     cleanup.callback(library.give_back, storage.device, handle)
@@ -21,7 +22,7 @@ def bare_cusparse(case: Case, cleanup: ExitStack, algorithm: str) -> tuple[Calla
     arrays = (array.data.ptr for array in (pattern.indptr, pattern.indices, storage.values))
     matrix = api.create_csr(*pattern.shape, pattern.nnz, *arrays, index_code, index_code, 0, code)
     cleanup.callback(api.destroy_sp_mat, matrix)
-    x_vector, y_vector = (api.create_dn_vec(len(vector), vector.data.ptr, code) for vector in (case.x, y))
+    x_vector, y_vector = (api.create_dn_vec(len(vector), vector.data.ptr, code) for vector in (x, y))
     cleanup.callback(api.destroy_dn_vec, x_vector)
     cleanup.callback(api.destroy_dn_vec, y_vector)
 

@@ -1,46 +1,206 @@
-"""One matrix to time, with its operands and the right answer."""
+"""One operation on one matrix, with its operands and a check of the answer."""
 
 from __future__ import annotations
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
+import psutil
+import scipy.sparse
 
 from plait._runtime.arrays import Array
 from plait._runtime.devices import CPU, resolve_device
 from plait._runtime.places import Place
-from plait._sparse.matrix import SparseMatrix
+from plait._sparse import operations
+from plait._sparse.foreign import is_foreign_sparse
+from plait._sparse.matrix import SparseMatrix, matrix
+
+_BYTES_A_PRODUCT = 100  # a bound on the results that all contenders hold at once
 
 
-class Case:
-    def __init__(self, name: str, matrix: SparseMatrix) -> None:
-        self.name, self.matrix = name, matrix
-        self.place = Place.on(resolve_device(matrix.device, CPU))
-        self.on_host = matrix.to_scipy()
-        rows, columns = matrix.shape
-        parts = np.random.default_rng(0).uniform(-1, 1, (2, columns))
-        self.x_on_host = (parts[0] + 1j * parts[1] if matrix.dtype.kind == "c" else parts[0]).astype(matrix.dtype)
-        self.x = self.place.xp.asarray(self.x_on_host)
-        arrays = self.on_host.indptr, self.on_host.indices, self.on_host.data
-        self.csr_bytes = sum(array.nbytes for array in arrays) + (rows + columns) * matrix.dtype.itemsize
+class Unfit(Exception):
+    """The operation cannot be timed on this matrix."""
 
-        precise_x = self.x_on_host.astype(np.result_type(matrix.dtype, np.float64))
-        self._expected = self.on_host @ precise_x
-        self._magnitude = abs(self.on_host) @ abs(precise_x)
-        longest_row = np.diff(self.on_host.indptr).max(initial=0)
-        self.tolerance = float(np.finfo(matrix.dtype).eps * (8 + 4 * np.sqrt(longest_row)))
 
-    def poisoned_result(self) -> Array:
-        """A vector for a result, in which any element that is never written shows."""
-        return self.place.xp.full(self.matrix.shape[0], np.nan, self.matrix.dtype)
+class Case(ABC):
+    formula: ClassVar[str]
+    function: ClassVar[Callable[..., Any]]
+    generated_size: ClassVar[float] = 1  # of the generated matrices, relative to SpMV's
+
+    def __init__(self, name: str, source: SparseMatrix, columns: int) -> None:
+        self.name, self.matrix, self._columns = name, source, columns
+        self.place = Place.on(resolve_device(source.device, CPU))
+        self._rng = np.random.default_rng(0)
+        self.on_host = self._operands(source.to_scipy())  # as SciPy and NumPy hold them
+        self.operands = self.for_plait(source.device)
+        longest_row = np.diff(self.on_host[0].indptr).max(initial=0)
+        self.tolerance = float(np.finfo(source.dtype).eps * (8 + 4 * np.sqrt(longest_row + columns)))
+
+    @abstractmethod
+    def _operands(self, a: Any) -> list[Any]: ...
+
+    @abstractmethod
+    def _compared(self, result: Any) -> tuple[Array, Array, Array]:
+        """What was found, what is right, and the sum of the sizes of its terms."""
+
+    def for_plait(self, device: str) -> list[Any]:
+        xp = np if device == "cpu" else self.place.xp
+        return [matrix(each, device=device) if is_foreign_sparse(each) else xp.asarray(each) for each in self.on_host]
+
+    def one_call(self) -> Callable[[], Any]:
+        function, operands = type(self).function, self.operands
+        if function is operations.multiply:
+            left, right = operands
+            return lambda: left @ right
+        return lambda: function(*operands)
+
+    def poisoned_result(self, xp: Any = None) -> Array:
+        """An array for a dense result, in which any element that is never written shows."""
+        shape = self.matrix.shape[0], *self.on_host[1].shape[1:]
+        return (xp or self.place.xp).full(shape, np.nan, self.matrix.dtype)
+
+    def bytes_moved(self, result: Any) -> int:
+        """Each operand and the result once, with sparse ones as CSR."""
+        return sum(_bytes(each) for each in (*self.on_host, result))
 
     def error(self, result: Any) -> float:
-        """The largest error of an element, relative to the sum of its terms' sizes."""
-        found = np.asarray(
-            result.get() if hasattr(result, "get") else result.cpu() if hasattr(result, "cpu") else result
-        )
-        finite = np.isfinite(self._expected)
+        """The largest error of an element of a result on the host, relative to the sum of its terms' sizes."""
+        found, expected, magnitude = self._compared(result)
+        finite = np.isfinite(expected)
         if (np.isfinite(found) != finite).any():
             return float("inf")
-        scale = np.maximum(self._magnitude[finite], np.finfo(found.dtype).tiny)
-        return float((abs(found[finite] - self._expected[finite]) / scale).max(initial=0))
+        scale = np.maximum(magnitude[finite], np.finfo(self.matrix.dtype).tiny)
+        return float((abs(found[finite] - expected[finite]) / scale).max(initial=0))
+
+    def _random(self, *shape: int) -> Array:
+        values = self._rng.uniform(-1, 1, shape)
+        if self.matrix.dtype.kind == "c":
+            values = values + 1j * self._rng.uniform(-1, 1, shape)
+        return values.astype(self.matrix.dtype)
+
+
+def _bytes(operand: Any) -> int:
+    arrays = (operand.indptr, operand.indices, operand.data) if is_foreign_sparse(operand) else (operand,)
+    return sum(array.nbytes for array in arrays)
+
+
+def _precise(array: Any) -> Any:
+    return array.astype(np.result_type(array.dtype, np.float64))
+
+
+def on_host(result: Any) -> Any:
+    if isinstance(result, SparseMatrix):
+        return result.to_scipy()
+    if hasattr(result, "layout"):  # PyTorch's
+        return matrix(result).to_scipy() if is_foreign_sparse(result) else result.numpy(force=True)
+    return result.get() if hasattr(result, "get") else result
+
+
+class Spmv(Case):
+    formula, function = "y = A x", operations.multiply
+
+    def _operands(self, a: Any) -> list[Any]:
+        x = self._x(a.shape[1])
+        self._expected, self._magnitude = a @ _precise(x), abs(a) @ abs(_precise(x))
+        return [a, x]
+
+    def _x(self, rows: int) -> Array:
+        return self._random(rows)
+
+    def _compared(self, result: Any) -> tuple[Array, Array, Array]:
+        return result, self._expected, self._magnitude
+
+
+class Spmm(Spmv):
+    formula, generated_size = "Y = A X", 1 / 4
+
+    def _x(self, rows: int) -> Array:
+        return self._random(rows, self._columns)
+
+
+class Spsv(Case):
+    """With the lower triangle, under a diagonal that dominates it. The check is of the residual."""
+
+    formula, function, generated_size = "L y = b", operations.triangular_solve, 1 / 16
+
+    def _operands(self, a: Any) -> list[Any]:
+        if a.shape[0] != a.shape[1]:
+            raise Unfit("a solve needs a square matrix")
+        strict = scipy.sparse.tril(a, -1, format="csr")
+        lower = strict + scipy.sparse.diags_array(1 + 2 * abs(strict).sum(axis=1), dtype=None)
+        return [scipy.sparse.csr_array(lower, dtype=a.dtype), self._b(a.shape[0])]
+
+    def _b(self, rows: int) -> Array:
+        return self._random(rows)
+
+    def for_plait(self, device: str) -> list[Any]:
+        lower, b = super().for_plait(device)
+        return [lower.triangle("lower"), b]
+
+    def _compared(self, result: Any) -> tuple[Array, Array, Array]:
+        (lower, b), result = self.on_host, _precise(result)
+        return lower @ result, b, abs(lower) @ abs(result) + abs(b)
+
+
+class Spsm(Spsv):
+    formula, generated_size = "L Y = B", 1 / 32
+
+    def _b(self, rows: int) -> Array:
+        return self._random(rows, self._columns)
+
+
+class SparseResult(Case):
+    """The result is checked through its product with a random vector, so no library need compute it whole."""
+
+    _probe: Array
+    _expected: Array
+    _magnitude: Array
+
+    def _compared(self, result: Any) -> tuple[Array, Array, Array]:
+        return result @ self._probe, self._expected, self._magnitude
+
+
+class Sddmm(SparseResult):
+    formula, function, generated_size = "U V at A's entries", operations.sampled_multiply, 1 / 8
+
+    def _operands(self, a: Any) -> list[Any]:
+        u, w = (self._random(rows, self._columns) for rows in a.shape)
+        self._probe, marks = _precise(self._random(a.shape[1])), a.copy()
+        marks.data[:] = 1
+        self._expected = (u * (marks @ (self._probe[:, None] * w))).sum(axis=1)
+        self._magnitude = (abs(u) * (abs(marks) @ abs(self._probe[:, None] * w))).sum(axis=1)
+        return [a, u, w.T]
+
+
+class Add(SparseResult):
+    """B has A's rows, each one further down, and values of its own: so the patterns overlap in part."""
+
+    formula, function, generated_size = "C = A + B", operations.add, 1 / 4
+
+    def _operands(self, a: Any) -> list[Any]:
+        b, self._probe = a[np.roll(np.arange(a.shape[0]), 1)], _precise(self._random(a.shape[1]))
+        b.data = self._random(b.nnz)
+        self._expected = a @ self._probe + b @ self._probe
+        self._magnitude = abs(a) @ abs(self._probe) + abs(b) @ abs(self._probe)
+        return [a, b]
+
+
+class Spgemm(SparseResult):
+    """B is A, or its transpose if A is not square."""
+
+    formula, function, generated_size = "C = A B", operations.multiply, 1 / 64
+
+    def _operands(self, a: Any) -> list[Any]:
+        b = a if a.shape[0] == a.shape[1] else a.T.tocsr()
+        products = int(np.diff(b.indptr)[a.indices].sum(dtype=np.int64))
+        free = self.place.gpu.free_bytes() if self.place.gpu else psutil.virtual_memory().available
+        if min(products, a.shape[0] * b.shape[1]) * _BYTES_A_PRODUCT > free:
+            raise Unfit(f"the contenders' results of {products:,} products may not fit the memory")
+        self._probe = _precise(self._random(b.shape[1]))
+        self._expected, self._magnitude = a @ (b @ self._probe), abs(a) @ (abs(b) @ abs(self._probe))
+        return [a, b]
+
+
+CASES: dict[str, type[Case]] = {kind.__name__.lower(): kind for kind in (Spmv, Spmm, Spsv, Spsm, Sddmm, Add, Spgemm)}

@@ -3,83 +3,60 @@
 from __future__ import annotations
 
 import importlib.util
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
+import numpy as np
+
+from plait._bench import peers
 from plait._bench.bare_cusparse import bare_cusparse
-from plait._bench.case import Case
+from plait._bench.case import Case, Sddmm, SparseResult, Spgemm, Spmm, Spmv, Spsv
+from plait._bench.peers import Prepared
 from plait._planning.plan import plan
 from plait._sparse.backends import SPARSE_BACKENDS
-from plait._sparse.matrix import matrix
-from plait._sparse.operations import multiply
-
-# Gives a function that computes the product and returns it, and a word on how. What it must free goes on the stack.
-Prepare: TypeAlias = Callable[[Case, ExitStack], tuple[Callable[[], Any], str]]
+from plait._sparse.matrix import SparseMatrix
 
 
 @dataclass(frozen=True)
 class Contender:
     name: str
-    prepare: Prepare
+    prepare: Callable[[Case, ExitStack], Prepared]  # what it must free goes on the stack
     is_plait: bool = False
     is_baseline: bool = False  # the fastest of these sets the speed-ups
     plans: bool = False  # whether `prepare` is analysis, and not just a conversion
 
 
-def _planned(case: Case, cleanup: ExitStack, **options: Any) -> tuple[Callable[[], Any], str]:
-    x, y = case.x, case.poisoned_result()
-    prepared = cleanup.enter_context(plan(multiply, case.matrix, x, **options))
+def _planned(case: Case, cleanup: ExitStack, operands: list[Any] | None = None, **options: Any) -> Prepared:
+    operands = operands or case.operands
+    prepared = cleanup.enter_context(plan(type(case).function, *operands, **options))
     chosen = prepared.explain().splitlines()[1].removeprefix("Chosen: ").partition(":")[0]
-    return lambda: prepared(x, out=y), chosen
+    dense = [each for each in operands if not isinstance(each, SparseMatrix)]
+    if isinstance(case, SparseResult):
+        out = prepared(*dense)
+        out.set_values(out.values * np.nan)
+    else:
+        out = case.poisoned_result(np if operands[0].device == "cpu" else None)
+    return partial(prepared, *dense, out=out), chosen
 
 
-def _planned_on_host(case: Case, cleanup: ExitStack, backend: str) -> tuple[Callable[[], Any], str]:
-    x, y = case.x_on_host, case.on_host @ case.x_on_host
-    y.fill(float("nan"))
-    prepared = cleanup.enter_context(plan(multiply, matrix(case.on_host, copy=False), x, backend=backend))
-    return lambda: prepared(x, out=y), "on the CPU"
+def _planned_on_host(case: Case, cleanup: ExitStack, backend: str) -> Prepared:
+    return _planned(case, cleanup, case.for_plait("cpu"), backend=backend)[0], "on the CPU"
 
 
-def _operator(case: Case, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
-    a, x = case.matrix, case.x
-    return lambda: a @ x, ""
+def planned_with(name: str, **options: Any) -> Contender:
+    return Contender(name, partial(_planned, **options), is_plait=True, plans=True)
 
 
-def _scipy(case: Case, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
-    a, x = case.on_host, case.x_on_host
-    return lambda: a @ x, ""
-
-
-def _cupy(case: Case, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
-    a, x = case.matrix.to_cupy(), case.x
-    return lambda: a @ x, ""
-
-
-def _pytorch(case: Case, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
-    import torch
-
-    with warnings.catch_warnings(action="ignore"):  # "sparse CSR support is in beta"
-        a, x = case.matrix.to_torch(), torch.from_dlpack(case.x)
-    return lambda: a @ x, ""
-
-
-def _nvmath(case: Case, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
-    from nvmath.sparse import Matmul
-
-    y = case.place.xp.zeros(case.matrix.shape[0], case.matrix.dtype)
-    product = cleanup.enter_context(Matmul(case.matrix.to_cupy(), case.x, y, beta=0))
-    product.plan()
-    return product.execute, "planned"
-
-
-OPERATOR = Contender("plait A @ x", _operator, is_plait=True)
-PLAN = Contender("plait plan", _planned, is_plait=True, plans=True)
-PYTORCH = Contender("PyTorch", _pytorch)
-CUPY = Contender("CuPy", _cupy)
+OPERATOR = Contender("plait A @ x", lambda case, cleanup: (case.one_call(), ""), is_plait=True)
+ONE_CALL = replace(OPERATOR, name="plait, one call")
+PLAN = planned_with("plait plan")
+SCIPY = Contender("SciPy", peers.with_scipy, is_baseline=True)
+SCIPY_SORTED = Contender("SciPy, sorted", peers.with_scipy_sorted)
+PYTORCH = Contender("PyTorch", peers.with_pytorch)
+CUPY = Contender("CuPy", peers.with_cupy)
 BARE_CUSPARSE = [
     Contender(f"cuSPARSE {algorithm}", partial(bare_cusparse, algorithm=algorithm), is_baseline=True, plans=True)
     for algorithm in ("CSR_ALG1", "CSR_ALG2")
@@ -87,19 +64,27 @@ BARE_CUSPARSE = [
 _HOST_BACKENDS = ("scipy",)
 
 
-def planned_with(name: str, **options: Any) -> Contender:
-    return Contender(name, partial(_planned, **options), is_plait=True, plans=True)
+def baseline_name(kind: type[Case], on_gpu: bool) -> str:
+    # CuPy has no sampled product.
+    return "SciPy" if not on_gpu else "cuSPARSE" if kind is Spmv else "plait cusparse" if kind is Sddmm else "CuPy"
 
 
-def everyone(on_gpu: bool) -> list[Contender]:
-    pytorch = [PYTORCH] if importlib.util.find_spec("torch") else []
+def everyone(kind: type[Case], on_gpu: bool) -> list[Contender]:
+    one_call = OPERATOR if kind in (Spmv, Spmm) else ONE_CALL
+    pytorch = [PYTORCH] if importlib.util.find_spec("torch") and not issubclass(kind, Spsv) else []
     if not on_gpu:
         backends = [planned_with(f"plait {backend}", backend=backend) for backend in _HOST_BACKENDS]
-        return [*backends, OPERATOR, Contender("SciPy", _scipy, is_baseline=True), *pytorch]
+        return [*backends, one_call, SCIPY, *[SCIPY_SORTED] * (kind is Spgemm), *pytorch]
     backends = [
         Contender(f"plait {backend}", partial(_planned_on_host, backend=backend), is_plait=True)
         if backend in _HOST_BACKENDS
         else planned_with(f"plait {backend}", backend=backend)
         for backend in SPARSE_BACKENDS
     ]
-    return [*backends, OPERATOR, *BARE_CUSPARSE, CUPY, *pytorch, Contender("nvmath", _nvmath)]
+    others = [*BARE_CUSPARSE * (kind is Spmv), *[CUPY] * (kind is not Sddmm), *pytorch]
+    if kind in (Spmv, Spmm):
+        others.append(Contender("nvmath", peers.with_nvmath))
+    baseline = baseline_name(kind, on_gpu)
+    return [
+        replace(each, is_baseline=True) if each.name == baseline else each for each in [*backends, one_call, *others]
+    ]

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from plait._bench.case import Case
+from plait._bench.case import Case, on_host
 from plait._bench.contenders import Contender
 from plait._errors import InvalidValueError
 from plait._planning.timing import batch_seconds
@@ -24,6 +24,7 @@ _BATCH_SECONDS = 0.02
 
 @dataclass
 class Result:
+    operation: str
     matrix: str
     rows: int
     columns: int
@@ -44,7 +45,16 @@ class Result:
 def measure(case: Case, contenders: Sequence[Contender]) -> list[Result]:
     matrix = case.matrix
     results = [
-        Result(case.name, *matrix.shape, matrix.nnz, str(matrix.dtype), each.name, each.is_plait) for each in contenders
+        Result(
+            type(case).__name__.lower(),
+            case.name,
+            *matrix.shape,
+            matrix.nnz,
+            str(matrix.dtype),
+            each.name,
+            each.is_plait,
+        )
+        for each in contenders
     ]
     with ExitStack() as cleanup:
         running: list[tuple[Result, Callable[[], Any], int, list[float]]] = []
@@ -61,8 +71,9 @@ def measure(case: Case, contenders: Sequence[Contender]) -> list[Result]:
                 timings.append(batch_seconds(call, case.place.wait, calls))
         for result, call, _, timings in running:
             result.seconds = statistics.median(timings)
-            result.gigabytes_per_second = case.csr_bytes / result.seconds / 1e9
-            deviation = case.error(call())
+            found = on_host(call())
+            result.gigabytes_per_second = case.bytes_moved(found) / result.seconds / 1e9
+            deviation = case.error(found)
             result.error, result.correct = deviation if math.isfinite(deviation) else None, deviation <= case.tolerance
     _compare(results, [result for each, result in zip(contenders, results, strict=True) if each.is_baseline])
     return results

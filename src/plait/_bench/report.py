@@ -18,8 +18,8 @@ def format_seconds(seconds: float | None) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
-def print_table(console: Console, results: list[Result], device: str, baseline: str) -> None:
-    console.print(Text(f"y = A x on {device}. Speed-up is over {baseline}; GB/s counts the bytes of CSR, x and y."))
+def print_table(console: Console, results: list[Result], work: str, baseline: str) -> None:
+    console.print(Text(f"{work}. Speed-up is over {baseline}; GB/s counts each operand and the result once."))
     for _, group in groupby(results, key=lambda result: result.matrix):
         rows = [*group]
         first = rows[0]
@@ -53,7 +53,7 @@ def _cells(result: Result) -> list[str]:
     ]
 
 
-def save_chart(path: Path, results: list[Result], device: str, baseline: str) -> None:
+def save_chart(path: Path, results: list[Result], work: str, baseline: str) -> None:
     from matplotlib.figure import Figure
 
     matrices = [*dict.fromkeys(result.matrix for result in results)]
@@ -68,6 +68,6 @@ def save_chart(path: Path, results: list[Result], device: str, baseline: str) ->
         axes.bar(positions, [result.speedup for result in shown], width, label=contender)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(matrices)), matrices, rotation=20, ha="right", parse_math=False)
-    axes.set(ylabel=f"speed-up over {baseline}", title=f"y = A x on {device}")
+    axes.set(ylabel=f"speed-up over {baseline}", title=work)
     figure.legend(loc="outside right upper")
     figure.savefig(path, dpi=130)

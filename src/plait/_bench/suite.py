@@ -9,8 +9,8 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from plait._bench.case import Case
-from plait._bench.contenders import Contender, everyone
+from plait._bench.case import CASES, Unfit
+from plait._bench.contenders import Contender, baseline_name, everyone
 from plait._bench.matrices import SUITE
 from plait._bench.measure import Result, measure
 from plait._errors import InvalidValueError, OutOfMemoryError
@@ -25,23 +25,34 @@ _GPU_BYTES_AT_SIZE_ONE = 12e9  # generating a matrix, and every contender's copy
 
 
 class Suite:
-    def __init__(self, files: Sequence[Path], device: str, dtype: str | None = None, size: float | None = None) -> None:
+    def __init__(
+        self,
+        files: Sequence[Path],
+        device: str,
+        dtype: str | None = None,
+        size: float | None = None,
+        operation: str = "spmv",
+        columns: int = 16,
+    ) -> None:
+        self._kind, self._columns = CASES[operation], columns
         self._place = place = Place.on(resolve_device(device, CPU))
         self._note = f"No GPU is used: {why_no_gpu()}" if device == "auto" and not place.gpu else ""
         self._dtype = dtype and matrix_dtype(np.dtype(float), dtype)
         self.hardware = place.gpu.name if place.gpu else "the CPU"
-        self.baseline = "cuSPARSE" if place.gpu else "SciPy"
+        self.baseline = baseline_name(self._kind, on_gpu=bool(place.gpu))
+        self.work = f"{self._kind.formula} on {self.hardware}"
         if files and size:
             raise InvalidValueError("--size scales the generated matrices, so it cannot go with files")
         for file in files:  # a mistyped name should not wait for the files before it
             if not file.exists():
                 read_matrix(file)
+        size = size or self._default_size() * self._kind.generated_size
         self._makers: dict[str, Callable[[], SparseMatrix]] = {
             file.name if [other.name for other in files].count(file.name) == 1 else str(file): partial(
                 read_matrix, file, device=device_name(place.device), dtype=self._dtype
             )
             for file in files
-        } or {name: partial(self._generate, name, size or self._default_size()) for name in SUITE}
+        } or {name: partial(self._generate, name, size) for name in SUITE}
 
     def _default_size(self) -> float:
         if not self._place.gpu:
@@ -62,7 +73,13 @@ class Suite:
             progress.print(Text(f"[{number}/{len(self._makers)}] {name}"))
             try:
                 with gpu.made_current() if gpu else nullcontext():
-                    results += measure(Case(name, make()), contenders or everyone(on_gpu=bool(gpu)))
+                    results += measure(
+                        self._kind(name, make(), self._columns), contenders or everyone(self._kind, bool(gpu))
+                    )
+            except Unfit as reason:
+                progress.print(Text(f"  left out: {reason}", style="yellow"))
             except MemoryError as error:
                 raise OutOfMemoryError(f"not enough memory to time {name}: {error}") from None
+        if not results:
+            raise InvalidValueError(f"none of the matrices suits {self._kind.formula}")
         return results

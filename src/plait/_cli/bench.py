@@ -9,11 +9,22 @@ import click
 from plait._cli.output import fail, json_option, show_json
 from plait._errors import DeviceError, PlaitError
 
+_OPERATIONS = ("spmv", "spmm", "spsv", "spsm", "sddmm", "add", "spgemm")  # importing the cases would slow --help
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 @click.command()
 @click.argument("files", metavar="[FILE]...", nargs=-1, type=Path)
+@click.option(
+    "--op", "operation", type=click.Choice(_OPERATIONS), default="spmv", show_default=True, help="What to time."
+)
+@click.option(
+    "--columns",
+    type=click.IntRange(1, 4096),
+    default=16,
+    show_default=True,
+    help="Of the dense operands of spmm, spsm and sddmm.",
+)
 @click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
 @click.option("--dtype", help="float32, float64, complex64 or complex128; by default the matrix's own.")
 @click.option(
@@ -22,9 +33,16 @@ _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 @json_option
 @click.option("--plot", type=Path, help="Also draw the speed-ups to this .png, .svg or .pdf file.")
 def bench(
-    files: tuple[Path, ...], device: str, dtype: str | None, size: float | None, as_json: bool, plot: Path | None
+    files: tuple[Path, ...],
+    operation: str,
+    columns: int,
+    device: str,
+    dtype: str | None,
+    size: float | None,
+    as_json: bool,
+    plot: Path | None,
 ) -> None:
-    """Time y = A x on every back end and installed peer, and check each result.
+    """Time an operation on every back end and installed peer, and check each result.
 
     A FILE is .mtx, .mtx.gz or .npz. Without any, it times ten generated matrices.
     """
@@ -36,7 +54,7 @@ def bench(
     if plot:
         _check_chart(plot)
     try:
-        suite = Suite(list(files), device, dtype, size)
+        suite = Suite(list(files), device, dtype, size, operation, columns)
         results = suite.run(Console(stderr=True))
     except PlaitError as error:
         fail("bench", str(error), 1 if isinstance(error, DeviceError) else 2)
@@ -44,10 +62,10 @@ def bench(
     if as_json:
         show_json({"device": suite.hardware, "baseline": suite.baseline, "results": [*map(asdict, results)]})
     else:
-        print_table(Console(), results, suite.hardware, suite.baseline)
+        print_table(Console(), results, suite.work, suite.baseline)
     if plot:
         try:
-            save_chart(plot, results, suite.hardware, suite.baseline)
+            save_chart(plot, results, suite.work, suite.baseline)
         except OSError as error:
             fail("bench", f"{plot}: {error.strerror}", 2)
     if wrong := [f"{each.contender} on {each.matrix}" for each in results if each.correct is False]:

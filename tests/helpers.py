@@ -151,7 +151,7 @@ class Target:
         if not planned:
             return operation(*operands, backend=self.backend, **options)
         with plait.plan(operation, *operands, backend=self.backend, **options) as plan:
-            dense = [each for each in operands if not hasattr(each, "nnz")]
+            dense = [each for each in operands if not hasattr(type(each), "nnz")]
             return plan(*dense, out=options.get("out"))
 
     def call(self, planned, a, x, **options):

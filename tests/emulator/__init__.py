@@ -18,7 +18,7 @@ class EmulatedGpu:
         self._folder, self._libraries = folder, {}
 
     def working(self, stream, doing, allocator=None):
-        return nullcontext()
+        return nullcontext(np)
 
     def making_results(self):
         return nullcontext()

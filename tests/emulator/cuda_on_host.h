@@ -127,4 +127,5 @@ inline unsigned atomicOr(unsigned* address, unsigned bits) { return std::exchang
 template <class T> T __ldg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
 template <class T> T __ldcg(const T* address) { return *address; }
+template <class T> T atomicMax(T* address, T value) { return std::exchange(*address, value > *address ? value : *address); }
 template <class T> T atomicAdd(T* address, T value) { return std::exchange(*address, *address + value); }

@@ -47,8 +47,12 @@ INSTANCES = [
         for index in (I32, I64)
         for value in VALUES
     ),
-    *(kernel(name, index) for name in ("find_levels", "mark_new_entries", "place_entries") for index in (I32, I64)),
-    *(kernel("product_pattern", *indices) for indices in INDEX_PAIRS),
+    *(
+        kernel(name, index)
+        for name in ("find_levels", "mark_new_entries", "count_sum_rows", "running_sum")
+        for index in (I32, I64)
+    ),
+    *(kernel(name, *indices) for name in ("product_pattern", "place_entries") for indices in INDEX_PAIRS),
     *(kernel("product_values", *indices, value, longest_span(value)) for indices in INDEX_PAIRS for value in VALUES),
     *(kernel(name) for name in ("choose_rows", "measure_slices", "pack_columns")),
 ]

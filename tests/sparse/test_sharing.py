@@ -56,7 +56,7 @@ def as_dense(result):
 
 
 def dense_ones(operands):
-    return [each for each in operands if not hasattr(each, "nnz")]
+    return [each for each in operands if not hasattr(type(each), "nnz")]
 
 
 @pytest.fixture

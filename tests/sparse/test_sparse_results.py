@@ -87,13 +87,13 @@ def test_operators(place):
 @both_ways
 @pytest.mark.parametrize("rows", [1, 40], ids=["alone", "among others"])
 def test_a_computed_zero_stays_stored(target, planned, rows):
-    padding = scipy.sparse.csr_array((rows - 1, 3))
-    a, b = (target.matrix(scipy.sparse.vstack([[row], padding])) for row in ([1.0, 2, 0], [0, -2.0, 3]))
-    assert listed(target.run(planned, plait.add, a, b).values) == [1, 0, 3]
-    assert listed(target.run(planned, plait.add, a, a, beta=-1).values) == [0, 0]
-    assert listed(target.run(planned, plait.add, a, b, alpha=0).values) == [0, -2, 3]
+    a = target.matrix([[1.0, 2, 0], *[[4, 0, 0]] * (rows - 1)])
+    b = target.matrix([[0, -2.0, 3], *[[0, 0, 5]] * (rows - 1)])
+    assert listed(target.run(planned, plait.add, a, b).values) == [1, 0, 3, *[4, 5] * (rows - 1)]
+    assert listed(target.run(planned, plait.add, a, a, beta=-1).values) == [0] * a.nnz
+    assert listed(target.run(planned, plait.add, a, b, alpha=0).values) == [0, -2, 3, *[0, 5] * (rows - 1)]
     product = target.run(planned, plait.multiply, a, target.matrix([[0, 2, 1], [5, -1, 0], [0, 0, 0]]))
-    assert (listed(product.indices), listed(product.values)) == ([0, 1, 2], [10, 0, 1])
+    assert (listed(product.indices[:3]), listed(product.values[:3])) == ([0, 1, 2], [10, 0, 1])
 
 
 @both_ways

@@ -14,7 +14,7 @@ import scipy.sparse.linalg
 
 from plait._bench.case import Add, Case, Sddmm, Spsv
 from plait._sparse.foreign import is_foreign_sparse
-from plait._sparse.matrix import matrix
+from plait._sparse.matrix import SparseMatrix, matrix
 
 # A function that computes the result and returns it, and a word on how.
 Prepared: TypeAlias = tuple[Callable[[], Any], str]
@@ -58,7 +58,9 @@ def with_pytorch(case: Case, cleanup: ExitStack) -> Prepared:
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # "sparse CSR support is in beta"
-        operands = [each.to_torch() if hasattr(each, "nnz") else torch.from_dlpack(each) for each in case.operands]
+        operands = [
+            each.to_torch() if isinstance(each, SparseMatrix) else torch.from_dlpack(each) for each in case.operands
+        ]
     if isinstance(case, Sddmm):
         return partial(torch.sparse.sampled_addmm, *operands, beta=0), ""
     return partial(_operator_for(case), *operands), ""

@@ -1,22 +1,24 @@
 """Calls to the CUDA driver, with their statuses turned into errors."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
 from plait._errors import DeviceError, OutOfMemoryError
 
+_RELAXED = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_NOTHING_TO_DO = nullcontext()
+
 
 def check(result: tuple[Any, ...]) -> Any:
     """What a driver call returned beside its status."""
-    status = result[0]
+    if not (status := result[0]):
+        return result[-1]
     if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfMemoryError("the CUDA driver ran out of GPU memory; free some and try again")
-    if status:
-        raise DeviceError(f"the CUDA driver reports {status.name}: {cuda.cuGetErrorString(status)[1].decode()}")
-    return result[-1]
+    raise DeviceError(f"the CUDA driver reports {status.name}: {cuda.cuGetErrorString(status)[1].decode()}")
 
 
 def start_driver() -> tuple[int, list[int]]:
@@ -51,15 +53,16 @@ def is_capturing(stream: int) -> bool:
     return bool(state)
 
 
-@contextmanager
-def beside_captures() -> Iterator[None]:
+class beside_captures:
     """Lets this thread allocate, query and wait without breaking a graph capture on some other stream."""
-    relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    previous = check(cuda.cuThreadExchangeStreamCaptureMode(relaxed))
-    try:
-        yield
-    finally:
-        cuda.cuThreadExchangeStreamCaptureMode(previous)
+
+    __slots__ = ("_previous",)
+
+    def __enter__(self) -> None:
+        self._previous = check(cuda.cuThreadExchangeStreamCaptureMode(_RELAXED))
+
+    def __exit__(self, *exception: object) -> None:
+        cuda.cuThreadExchangeStreamCaptureMode(self._previous)
 
 
 class Context:
@@ -70,8 +73,11 @@ class Context:
         self._is_default = is_default
         self.address = int(self._handle)
 
+    def made_current(self) -> AbstractContextManager[None]:
+        return _NOTHING_TO_DO if int(check(cuda.cuCtxGetCurrent())) == self.address else self._pushed()
+
     @contextmanager
-    def made_current(self) -> Iterator[None]:
+    def _pushed(self) -> Iterator[None]:
         # A new thread has no context. Once CuPy has seen one there, it counts on the default GPU's to stay.
         if self._is_default and not int(check(cuda.cuCtxGetCurrent())):
             check(cuda.cuCtxSetCurrent(self._handle))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -65,31 +65,34 @@ class Gpu:
         return int(cupy.cuda.get_current_stream(self.index).ptr)
 
     @contextmanager
-    def working(self, stream: int, doing: str, allocator: Allocator | None = None) -> Iterator[None]:
+    def working(self, stream: int, doing: str, allocator: Allocator | None = None) -> Iterator[Any]:
         """Sends CuPy's work to this GPU and `stream`, and its allocations to `allocator`.
 
         Whatever allocates or waits runs in here, and so is refused during a capture.
         """
-        with ExitStack() as stack:
-            stack.enter_context(self.made_current())
+        with self.made_current(), beside_captures():
             self.refuse_capture(stream, doing)
-            stack.enter_context(beside_captures())
-            if stream != self.current_stream():
-                stack.enter_context(self.cupy_stream(stream))
-            if allocator:
-                blocks: list[object] = []
-                stack.callback(self.hold_until_done, blocks, stream)
-                if not _usual_allocator.get():
-                    stack.callback(_usual_allocator.reset, _usual_allocator.set(cupy.cuda.get_allocator()))
-                stack.enter_context(cupy.cuda.using_allocator(partial(self._from_allocator, allocator, blocks)))
-            ordering.release_retired()
-            try:
+            on_stream = nullcontext() if stream == self.current_stream() else self.cupy_stream(stream)
+            with on_stream, self._allocating_from(allocator, stream) if allocator else nullcontext():
+                ordering.release_retired()
+                try:
+                    yield cupy
+                except MemoryError as error:
+                    if isinstance(error, PlaitError):
+                        raise
+                    ordering.release_retired(wait=True)
+                    raise self.out_of_memory(doing, error) from None
+
+    @contextmanager
+    def _allocating_from(self, allocator: Allocator, stream: int) -> Iterator[None]:
+        blocks: list[object] = []
+        token = _usual_allocator.set(_usual_allocator.get() or cupy.cuda.get_allocator())
+        try:
+            with cupy.cuda.using_allocator(partial(self._from_allocator, allocator, blocks)):
                 yield
-            except MemoryError as error:
-                if isinstance(error, PlaitError):
-                    raise
-                ordering.release_retired(wait=True)
-                raise self.out_of_memory(doing, error) from None
+        finally:
+            _usual_allocator.reset(token)
+            self.hold_until_done(blocks, stream)
 
     def making_results(self) -> AbstractContextManager[None]:
         """Within `working`: a result is no workspace, so it does not come from the allocator."""

@@ -1,8 +1,8 @@
 """Naming an instance of a kernel template, and laying out its arguments. Nothing here needs CUDA."""
 
-import ctypes
 import math
 import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,28 +65,28 @@ class Arguments:
     so a caller can rewrite it between launches.
     """
 
-    def __init__(self, arguments: Sequence[Sequence[int]]) -> None:
-        fields = [field for argument in arguments for field in argument]
-        self.buffer = ctypes.create_string_buffer(struct.pack(f"<{len(fields)}q", *fields))
-        self._pointers = (ctypes.c_void_p * len(arguments))()
-        position = ctypes.addressof(self.buffer)
-        for index, argument in enumerate(arguments):
-            self._pointers[index] = position
-            position += 8 * len(argument)
-        self.address = ctypes.addressof(self._pointers)
+    def __init__(self, fields: list[int], starts: list[int]) -> None:
+        """`starts` has the first field of each argument."""
+        self.buffer = array("q", fields)
+        first = self.buffer.buffer_info()[0]
+        self._pointers = array("q", [first + 8 * start for start in starts])
+        self.address = self._pointers.buffer_info()[0]
 
 
 def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:
     """Lays out arrays (as their addresses), None (as null), integers, doubles, and lists of those (as structs)."""
-
-    def field(value: Any) -> int:
-        if value is None:
-            return 0
-        if isinstance(value, float):
-            return struct.unpack("<q", struct.pack("<d", value))[0]
-        return value if isinstance(value, int) else gpu.address(value)
-
-    return Arguments([[*map(field, each)] if isinstance(each, list) else [field(each)] for each in arguments])
+    fields: list[int] = []
+    starts = []
+    for argument in arguments:
+        starts.append(len(fields))
+        for value in argument if type(argument) is list else (argument,):
+            if isinstance(value, int):
+                fields.append(value)
+            elif isinstance(value, float):
+                fields += struct.unpack("<q", struct.pack("<d", value))
+            else:
+                fields.append(0 if value is None else gpu.address(value))
+    return Arguments(fields, starts)
 
 
 def launch(gpu: "Gpu", kernel: KernelName, blocks: int, stream: int, *arguments: Any) -> None:

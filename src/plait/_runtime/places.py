@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,16 @@ def operands_stream(gpu: Gpu, *operands: Dense | None) -> int:
         if operand and operand.device == gpu.index and isinstance(operand.framework, StreamFramework):
             return operand.framework.current_stream(gpu)
     return gpu.current_stream()
+
+
+@contextmanager
+def _working_on_host(doing: str) -> Iterator[Any]:
+    try:
+        yield np
+    except MemoryError as error:
+        if isinstance(error, PlaitError):
+            raise
+        raise OutOfMemoryError(f"{doing} ran out of memory: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -51,19 +61,9 @@ class Place:
     def xp(self) -> Any:
         return self.gpu.xp if self.gpu else np
 
-    @contextmanager
-    def working(self, doing: str) -> Iterator[Any]:
+    def working(self, doing: str) -> AbstractContextManager[Any]:
         """Gives the array module. `doing` names the work in errors."""
-        if self.gpu:
-            with self.gpu.working(self.stream, doing, self.allocator):
-                yield self.gpu.xp
-            return
-        try:
-            yield np
-        except MemoryError as error:
-            if isinstance(error, PlaitError):
-                raise
-            raise OutOfMemoryError(f"{doing} ran out of memory: {error}") from None
+        return self.gpu.working(self.stream, doing, self.allocator) if self.gpu else _working_on_host(doing)
 
     def result(self, shape: int | tuple[int, ...], dtype: DType) -> Array:
         """A new array that is no workspace. Call while `working`."""

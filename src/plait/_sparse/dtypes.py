@@ -49,6 +49,11 @@ def check_convertible(found: DType, dtype: DType) -> None:
         )
 
 
+@cache  # NumPy takes several microseconds
+def dtype_name(dtype: DType) -> str:
+    return str(dtype)
+
+
 def real_dtype(dtype: DType) -> DType:
     return np.finfo(dtype).dtype
 

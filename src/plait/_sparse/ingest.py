@@ -1,5 +1,6 @@
 """From raw arrays to a matrix's storage: check, convert, move, and sort."""
 
+from dataclasses import replace
 from typing import Any
 
 from plait._runtime.arrays import Array, Dense, DType, describe
@@ -58,6 +59,9 @@ def ingest(
             pattern, assembly = canonical.from_coordinates(place, second_indices, columns, shape)
         else:
             pattern, assembly = canonical.from_coordinates(place, first_indices, second_indices, shape)
+
+        if not copy:
+            pattern = replace(pattern, is_lent=True)
 
         given = place.fetch(data)
         if assembly.order is None:

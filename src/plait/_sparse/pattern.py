@@ -19,6 +19,7 @@ class Pattern:
     indptr: Array
     indices: Array  # of the same dtype as indptr
     longest_row: int
+    is_lent: bool = False  # whether it may be the user's memory, which no result must go on using
     # For selection.py: what was worked out from this pattern and is still in use, and what it keeps for good.
     selections: WeakValueDictionary[Any, Any] = field(init=False, default_factory=WeakValueDictionary)
     kept_selections: set[Any] = field(init=False, default_factory=set)

@@ -51,11 +51,13 @@ class Storage:
         assembly: Assembly | None = None,
         *,
         borrowed: bool = False,
+        queued: bool = False,
         shared_pattern: bool = False,
         live: Dense | None = None,
     ) -> None:
         """Call while `working` at `place`. `borrowed` values are the user's memory, never to be written.
-        A `shared_pattern` is complete and has other owners. `live` is the array of `with_values`.
+        If `queued`, the pattern is complete but work on the values may still be under way.
+        A `shared_pattern` has other owners. `live` is the array of `with_values`.
         """
         self.gpu = place.gpu
         self.device = place.device
@@ -74,6 +76,7 @@ class Storage:
             self.usage = place.gpu.new_usage()
             if shared_pattern:
                 self.usage.share()
+            if queued:
                 self.usage.leave_written(place.stream)
             else:
                 place.wait()  # from here on, any stream may read the arrays
@@ -91,7 +94,7 @@ class Storage:
         """Other values on the same pattern. Call while `working` here."""
         if self.gpu:
             self.usage.share()
-        return Storage(place, self.pattern, values, self.assembly, shared_pattern=True, live=live)
+        return Storage(place, self.pattern, values, self.assembly, queued=True, shared_pattern=True, live=live)
 
     def catch_up(self, used: Storage, stream: int) -> None:
         """Call before each use of a volatile storage, or of its replica `used`, on `stream`."""
@@ -146,7 +149,7 @@ class Storage:
             arrays.append(values if here is target and values is not self.values else copied(values))
         with target.working("copying a matrix"):
             indptr, indices, order, starts, values = map(target.bring, arrays)
-            pattern = replace(pattern, indptr=indptr, indices=indices)
+            pattern = replace(pattern, indptr=indptr, indices=indices, is_lent=False)
             return Storage(target, pattern, values, replace(assembly, order=order, starts=starts))
 
     def on(self, place: Place) -> Storage:

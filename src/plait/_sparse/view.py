@@ -106,7 +106,7 @@ class View:
             values = scale_in_place(csr.values.copy() if csr.values is storage.values else csr.values, self.scale)
             if place.gpu:
                 storage.usage.share()
-            return Storage(place, csr.pattern, values.astype(dtype, copy=False), shared_pattern=True)
+            return Storage(place, csr.pattern, values.astype(dtype, copy=False), queued=True, shared_pattern=True)
 
     def diagonal(self) -> Array:
         storage, place = self.storage, self.storage.place()

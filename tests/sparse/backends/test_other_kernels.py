@@ -118,7 +118,8 @@ def test_sampled_products(rig, rng, index, dtype, depth):
 
 @widths
 @pytest.mark.parametrize(
-    ("first", "second"), [([3, 0, 1500, 0, 9], [0, 4, 1400, 0, 1]), ([0, 0], [2, 0]), ([1, 5], [0, 0])]
+    ("first", "second"),
+    [([3, 0, 1500, 0, 9], [0, 4, 1400, 0, 1]), ([0, 0], [2, 0]), ([1] * 1100, [1] * 1100), ([1, 5], [0, 0])],
 )
 def test_sums(rig, rng, index, dtype, first, second):
     a, b = (with_row_lengths(rng, lengths, 2000, dtype) for lengths in (first, second))
@@ -134,7 +135,7 @@ PRODUCTS = {
     "long among short": ([1] * 40 + [90] + [0] * 30, [2, 0, 9] * 30, 3000),
     "several windows": ([40, 3], [6] * 45, 1_000_000),
     "all on one entry": ([100, 0, 100], [1] * 100, 1),
-    "only empty rows of B": ([40, 1], [0] * 49 + [1], 9),
+    "nearly all rows of B empty": ([40, 1], [0] * 39 + [1], 9),
 }
 
 

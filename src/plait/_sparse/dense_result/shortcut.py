@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from plait._runtime.arrays import Dense, StreamFramework
-from plait._sparse.scalars import DeviceScalar, Factor
+import numpy as np
+
+from plait._runtime.arrays import Dense, DType, StreamFramework
+from plait._sparse.scalars import DeviceScalar, Factor, scale_in_place
 
 if TYPE_CHECKING:
     from plait._sparse.dense_result.product import Product
@@ -19,18 +21,28 @@ def never(product: Product, x: Any, out: Any, alpha: Factor, beta: Factor, strea
     return None
 
 
+def _on_host(shape: tuple[int, ...], dtype: DType, y_dtype: DType) -> Shortcut:
+    def call(product: Any, x: Any, out: Any, alpha: Any, beta: Factor, stream: int | None) -> Any:
+        kernel = product.kernel
+        if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or out is not None or beta or not kernel:
+            return None
+        try:
+            return scale_in_place(kernel.apply(x).astype(y_dtype, copy=False), alpha)
+        except MemoryError:
+            return None  # the general way says why
+
+    return call
+
+
 def shortcut_for(product: Product, like: Dense) -> Shortcut:
-    """For contiguous GPU vectors of the type and shape of `like`, which the product has accepted."""
+    """For NumPy's vectors, or contiguous ones on a GPU, of the kind of `like`, which the product has accepted."""
     gpu = product.gpu
+    if len(like.shape) != 1 or product.solves:
+        return never
+    if not gpu:
+        return _on_host(like.shape, like.dtype, product.form.y_dtype)
     framework, rows, y_dtype = like.framework, product.rows, product.form.y_dtype
-    if (
-        not gpu
-        or like.device != gpu.index
-        or not isinstance(framework, StreamFramework)
-        or like.dtype != product.form.x_dtype
-        or len(like.shape) != 1
-        or product.solves
-    ):
+    if like.device != gpu.index or not isinstance(framework, StreamFramework) or like.dtype != product.form.x_dtype:
         return never
     x_address = framework.address_reader(gpu, like.shape[0], like.dtype, writing=False)
     y_address = framework.address_reader(gpu, rows, y_dtype, writing=True)

@@ -1,5 +1,6 @@
 """The CUDA sources, and the name of each kernel in them."""
 
+from functools import cache
 from pathlib import Path
 
 from plait._runtime.arrays import DType
@@ -12,12 +13,13 @@ _FUNCTIONS = {
     "csr_tiles.cu": ["csr_tiles"],
     "product_pattern.cu": ["product_pattern"],
     "product_values.cu": ["product_values"],
+    "running_sum.cu": ["running_sum"],
     "sampled.cu": ["sampled_product"],
     "select.cu": ["select_values", "read_diagonal"],
     "sliced.cu": ["sliced"],
     "sliced_build.cu": ["choose_rows", "measure_slices", "pack_columns", "pack_values"],
     "solve.cu": ["find_levels", "start_solve", "solve_triangle"],
-    "sum.cu": ["mark_new_entries", "place_entries", "sum_values"],
+    "sum.cu": ["mark_new_entries", "count_sum_rows", "place_entries", "sum_values"],
     "value_table.cu": ["find_missing"],
     "vectors.cu": ["add_dense", "scale_dense"],
 }
@@ -25,5 +27,6 @@ _FOLDER = Path(__file__).parent
 SOURCES = {function: _FOLDER / file for file, functions in _FUNCTIONS.items() for function in functions}
 
 
+@cache
 def kernel(function: str, *template_arguments: DType | int) -> KernelName:
     return KernelName(SOURCES[function], function, template_arguments)

@@ -5,7 +5,7 @@
 // done, and are then shared by all its groups.
 //
 // No atomic adds: repeated runs agree bit for bit. With RUN > 1, X must be row-major, with aligned rows and a
-// width that RUN divides. Slow on a column-major X, and where one row holds much of the matrix.
+// width that RUN divides. Slow where a few neighbouring rows hold much of the matrix.
 #include "csr.cuh"
 #include "vectors.cuh"
 
@@ -59,13 +59,14 @@ __device__ void finish_run(const Vectors<In, Out>& vectors, int64 row, int64 col
 template <class Index, class Value, class In, class Out, int RUN>
 __global__ void __launch_bounds__(BLOCK)
 csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, int64 rows, bool conjugate, int64 width,
-            int lanes, unsigned blocks_a_panel, int longest_row, bool has_longer_rows) {
+            int lanes, int rows_a_block, unsigned blocks_a_panel, int longest_row, bool has_longer_rows) {
   const int groups = BLOCK / lanes, group = threadIdx.x / lanes;
-  const int64 first_row = int64(blockIdx.x % blocks_a_panel) * groups, own_row = first_row + group;
+  const int64 first_row = int64(blockIdx.x % blocks_a_panel) * rows_a_block, own_row = first_row + group;
+  const int64 end_row = smaller(first_row + rows_a_block, rows);
   const int64 column = (int64(blockIdx.x / blocks_a_panel) * lanes + threadIdx.x % lanes) * RUN;
-  const Index start = own_row < rows ? a.start(own_row) : 0, end = own_row < rows ? a.end(own_row) : 0;
+  const Index start = own_row < end_row ? a.start(own_row) : 0, end = own_row < end_row ? a.end(own_row) : 0;
   const bool is_long = end - start > longest_row;
-  if (own_row < rows && column < width && !is_long) {
+  if (own_row < end_row && column < width && !is_long) {
     Out sums[RUN]{};
     add_entries(sums, vectors.x, column, a, values, conjugate, start, end, 1);
     finish_run(vectors, own_row, column, sums);
@@ -73,7 +74,7 @@ csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, int64 r
   if (!has_longer_rows || !__syncthreads_or(is_long)) return;
 
   __shared__ Out shared_sums[BLOCK][RUN];
-  for (int64 row = first_row; row < smaller(first_row + groups, rows); ++row) {
+  for (int64 row = first_row; row < end_row; ++row) {
     if (a.end(row) - a.start(row) <= longest_row) continue;
     Out sums[RUN]{};
     if (column < width) add_entries(sums, vectors.x, column, a, values, conjugate, int64(a.start(row)) + group, a.end(row), groups);

@@ -18,14 +18,15 @@ constexpr int64 NO_COLUMN = 0x7fffffffffffffff;
 template <class Index, class OutIndex>
 __device__ int merge_row(Csr<Index> b, Index at, Index end, int lanes, OutIndex* columns) {
   constexpr Index ENDED = Index(NO_COLUMN >> (64 - 8 * sizeof(Index)));
-  Index head = at < end ? b.column(at) : ENDED;
+  const auto advance = [&] { return at < end ? b.column(at++) : ENDED; };
+  Index head = advance(), next = advance();  // loaded a step before it is needed
   int count = 0;
   while (__ballot_sync(ALL_LANES, head != ENDED)) {
     const Index least = warp_min(head, lanes);
     if (least == ENDED) continue;
     if (columns && threadIdx.x % lanes == 0) columns[count] = least;
     ++count;
-    if (head == least) head = ++at < end ? b.column(at) : ENDED;
+    if (head == least) head = next, next = advance();
   }
   return count;
 }
@@ -43,8 +44,9 @@ __device__ int64 mark_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* colum
   }
   lowest = block_min(lowest), highest = -block_min(-highest);
   block_running_sum(products, products);
-  int lanes = 4;  // for each row of B
-  while (lanes < BLOCK && lanes * (a_end - a_start) < products) lanes *= 2;
+  // For each row of B: a few of its entries a lane, and more lanes where the block would otherwise idle.
+  int lanes = 2;
+  while (lanes < BLOCK && lanes * (a_end - a_start) < larger<int64>(products / 8, BLOCK)) lanes *= 2;
 
   int64 count = 0;
   for (int64 base = lowest; base != NO_COLUMN;) {
@@ -53,14 +55,15 @@ __device__ int64 mark_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* colum
     __syncthreads();
     int64 next_base = NO_COLUMN;
     for (int64 entry = a_start + threadIdx.x / lanes; entry < a_end; entry += BLOCK / lanes) {
-      const Index start = b.start(a.column(entry)), end = b.end(a.column(entry));
-      const int64 first = base == lowest ? start : lower_bound(b.indices, start, end, base);
-      for (int64 at = first + threadIdx.x % lanes; at < end; at += lanes) {
-        const int64 offset = b.column(at) - base;
-        if (offset >= 32 * WINDOW_WORDS) {
-          next_base = smaller(next_base, base + offset);
-          break;
-        }
+      Index start = b.start(a.column(entry)), end = b.end(a.column(entry));
+      if (base > lowest) start = lower_bound(b.indices, start, end, base);
+      if (base + 32 * WINDOW_WORDS <= highest && start < end && b.column(end - 1) >= base + 32 * WINDOW_WORDS) {
+        end = lower_bound(b.indices, start, end, base + 32 * WINDOW_WORDS);
+        next_base = smaller<int64>(next_base, b.column(end));
+      }
+#pragma unroll 4
+      for (int64 at = start + threadIdx.x % lanes; at < end; at += lanes) {
+        const unsigned offset = unsigned(b.column(at) - base);
         atomicOr(bits + offset / 32, 1u << (offset % 32));
       }
     }
@@ -80,7 +83,7 @@ __device__ int64 mark_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* colum
   return count;
 }
 
-// Counting, with no `indices`, puts each row's length in `indptr[row + 1]`. Writing reads their running sum there.
+// Counting, with no `indices`, puts each row's length in `indptr[row]`. Writing reads their running sum there.
 template <class Index, class OutIndex>
 __global__ void __launch_bounds__(BLOCK)
 product_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int lanes, OutIndex* indptr, OutIndex* indices) {
@@ -94,13 +97,13 @@ product_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int lanes, OutIndex* ind
   const int merged = merge_row(b, start, merges ? end : start, lanes, indices && length ? indices + indptr[own_row] : nullptr);
   if (member == 0) {
     needs_marking[group] = !merges;
-    if (!indices && merges && own_row < rows) indptr[own_row + 1] = merged;
+    if (!indices && merges && own_row < rows) indptr[own_row] = merged;
   }
   if (!__syncthreads_or(!merges)) return;
 
   for (int64 row = first_row; row < first_row + groups; ++row) {
     if (!needs_marking[row - first_row]) continue;
     const int64 marked = mark_row(a, b, row, indices ? indices + indptr[row] : nullptr);
-    if (!indices && threadIdx.x == 0) indptr[row + 1] = OutIndex(marked);
+    if (!indices && threadIdx.x == 0) indptr[row] = OutIndex(marked);
   }
 }

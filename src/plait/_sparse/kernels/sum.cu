@@ -26,17 +26,25 @@ mark_new_entries(Csr<Index> b, Csr<Index> a, int64 rows, int64 entries, int span
     is_new[entry] = !Located<Index>(entry, share, b, a).in_both;
 }
 
-// Runs once for A and once for B. `sources` has, for each entry of C, its place in A and in B, or -1.
+// One thread a row.
 template <class Index>
 __global__ void __launch_bounds__(BLOCK)
+count_sum_rows(Csr<Index> a, Csr<Index> b, int64 rows, const Index* new_before, Index* lengths) {
+  const int64 row = thread_index();
+  if (row < rows) lengths[row] = a.end(row) - a.start(row) + new_before[b.end(row)] - new_before[b.start(row)];
+}
+
+// Runs once for A and once for B. `sources` has, for each entry of C, its place in A and in B, or -1.
+template <class Index, class OutIndex>
+__global__ void __launch_bounds__(BLOCK)
 place_entries(Csr<Index> own, Csr<Index> other, int64 rows, int64 entries, int span, bool is_b, const Index* new_before,
-              Index* indices, Index* sources) {
+              OutIndex* indices, Index* sources) {
   const Share<Index> share(own, rows, entries, span);
   for (int64 entry = share.first + threadIdx.x; entry < share.end; entry += BLOCK) {
     const Located<Index> found(entry, share, own, other);
     if (is_b && found.in_both) continue;
     const int64 place = is_b ? found.place + new_before[entry] : entry + new_before[found.place];
-    indices[place] = found.column;
+    indices[place] = OutIndex(found.column);
     sources[2 * place + is_b] = Index(entry);
     sources[2 * place + !is_b] = found.in_both ? found.place : -1;
   }

@@ -12,7 +12,7 @@ from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Dense, DType
 from plait._runtime.devices import device_name
 from plait._runtime.places import Place
-from plait._sparse.dtypes import VALUE_TYPES, kernel_dtype, product_dtype
+from plait._sparse.dtypes import VALUE_TYPES, dtype_name, kernel_dtype, product_dtype
 from plait._sparse.layouts import layout_of
 from plait._sparse.matrix import SparseMatrix
 from plait._sparse.options import Options, result_dtype, work_device
@@ -49,13 +49,17 @@ class Call(ABC):
         """`patterns` are those of the views."""
 
     def _title(self, work: str) -> str:
-        facts = [
-            f"{name} is {' x '.join(map(str, view.storage.pattern.shape))} with {view.storage.pattern.nnz} "
-            f"{view.storage.dtype} entries"
-            for name, view in zip("AB", self.views, strict=False)
+        facts = []
+        for name, view in zip("AB", self.views, strict=False):
+            (rows, columns), nnz = view.storage.pattern.shape, view.storage.pattern.nnz
+            facts.append(f"{name} is {rows} x {columns} with {nnz} {dtype_name(view.storage.dtype)} entries")
+        facts += [
+            f"{name} is {each.shape[0]} x {each.shape[1]} and {dtype_name(each.dtype)}"
+            for name, each in self.dense.items()
         ]
-        facts += [f"{name} is {' x '.join(map(str, each.shape))} and {each.dtype}" for name, each in self.dense.items()]
-        return f"{work} on {device_name(self.device)}, where {', '.join(facts)} and the result is {self.dtype}"
+        return (
+            f"{work} on {device_name(self.device)}, where {', '.join(facts)} and the result is {dtype_name(self.dtype)}"
+        )
 
 
 def checked_out(out: Any, shape: tuple[int, int]) -> SparseMatrix | None:

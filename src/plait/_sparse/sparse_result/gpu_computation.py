@@ -36,9 +36,15 @@ class GpuComputation(Computation):
             assert self.kernel
             self._turn = gpu.Event() if self.kernel.exclusive else None
         self._usage = gpu.new_usage()
-        for storage in self._storages:
-            storage.usage.share()  # a result may have its pattern
-        self._cancel_retirement = self._usage.retire_after(self, (self.kernel, self._csrs), pooled=False)
+        self._usage.leave(place.stream)
+        # The patterns of views and results may have other owners, and other streams.
+        has_views = any(view.parts or view.transposed for view in call.views)
+        self._shares_patterns = (
+            planned or has_views or any(self.kernel.pattern is each.pattern for each in self._storages)
+        )
+        for usage in [self._usage, *(storage.usage for storage in self._storages)] if self._shares_patterns else []:
+            usage.share()
+        self._cancel_retirement = self._usage.retire_after(self, (self.kernel, self._csrs), pooled=not place.allocator)
 
     def _timer(self, problem: Problem) -> Callable[[GpuKernel], float] | None:
         # The back ends of a sum or a product differ only in finding the pattern, which a plan does once.
@@ -90,7 +96,9 @@ class GpuComputation(Computation):
                     operands = [self._readable(each, place, copies) for each in dense]
                     self._queue(operands, gpu.address(values), alpha, beta, stream, None)
                 if not out:
-                    return wrap(Storage(Place(gpu, stream), pattern, values, shared_pattern=True))
+                    return wrap(
+                        Storage(Place(gpu, stream), pattern, values, queued=True, shared_pattern=self._shares_patterns)
+                    )
                 out.set_values(values, stream=stream if out._view.storage.device == gpu.index else None)
                 return out
 

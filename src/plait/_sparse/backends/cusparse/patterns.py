@@ -113,7 +113,9 @@ class _RowBlocks:
         for start, end in pairwise(cut_rows(self._entry_ends, self._room // 64)):
             first, last = int(self._entry_ends[start]), int(self._entry_ends[end])
             ends[start + 1 : end + 1] = ends[start]
-            if first < last:
+            if first == last:
+                continue
+            with self._place.working("counting products"):  # a user's allocator gets its memory back at each end
                 named = a.indices[first:last]
                 running = xp.zeros(last - first + 1, np.int64)
                 xp.cumsum(self._b.indptr[1:][named] - self._b.indptr[named], dtype=np.int64, out=running[1:])
@@ -159,8 +161,9 @@ class _RowBlocks:
                 indices = self._block(start, end)[1] if indices is None else indices
             except _TooLarge as cause:
                 raise self._refusal(start, str(cause)) from None
-            whole.indices[indptr[start] : indptr[end]] = indices if self._used is None else self._used[indices]
-            self._place.wait()  # so that a user's allocator gets the memory back
+            with self._place.working("writing the pattern of a product"):
+                whole.indices[indptr[start] : indptr[end]] = indices if self._used is None else self._used[indices]
+                self._place.wait()
         return whole
 
     def _refusal(self, row: int, cause: str) -> OutOfMemoryError:
@@ -172,6 +175,10 @@ class _RowBlocks:
         )
 
     def _block(self, start: int, end: int) -> tuple[Array, Array]:
+        with self._place.working("finding the pattern of some rows of a product"):
+            return self._call_spgemm(start, end)
+
+    def _call_spgemm(self, start: int, end: int) -> tuple[Array, Array]:
         xp, api, b = self._place.xp, self._library.api, self._b
         first, last = int(self._entry_ends[start]), int(self._entry_ends[end])
         products = int(self._product_ends[end] - self._product_ends[start])

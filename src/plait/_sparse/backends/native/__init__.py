@@ -16,14 +16,13 @@ from plait._sparse.backends.native.sampled import Sampled
 from plait._sparse.backends.native.sliced import Sliced
 from plait._sparse.backends.native.solve import Solve
 from plait._sparse.dense_result.problem import Kernel, NoEntries, Problem, SolveProblem
-from plait._sparse.layouts import is_column_major
 from plait._sparse.sparse_result.problem import ProductProblem, SampledProblem, SumProblem
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
 # One block takes a whole row in csr_columns.cu, so a row with more than this share of the entries holds up the GPU.
-_LARGEST_SHARE_OF_A_ROW = 1 / 1000
+_LARGEST_SHARE_OF_A_ROW = 1 / 5000
 _HARMLESS_ROW = 4096
 
 
@@ -48,8 +47,6 @@ def candidates(problem: Any) -> Iterator[Candidate[Any] | Declined]:
 
 
 def _suits_row_groups(problem: Problem) -> bool:
-    if is_column_major(problem.form.x_layout):
-        return False
     return problem.orientation.pattern.longest_row <= max(_HARMLESS_ROW, _LARGEST_SHARE_OF_A_ROW * problem.pattern.nnz)
 
 

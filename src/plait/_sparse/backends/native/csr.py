@@ -6,12 +6,12 @@ import math
 from typing import TYPE_CHECKING
 
 from plait._runtime.arrays import DType
-from plait._runtime.launch import BLOCK, blocks_for, lanes_for
+from plait._runtime.launch import BLOCK, WARP, blocks_for, lanes_for
 from plait._sparse.backends.native.scratch import Scratch
 from plait._sparse.dense_result.problem import CsrKernel, Problem
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import Run, bind, bind_scale
-from plait._sparse.layouts import ALIGNMENT, Strides
+from plait._sparse.layouts import ALIGNMENT, Strides, is_column_major
 from plait._sparse.scalars import Factor
 
 if TYPE_CHECKING:
@@ -91,9 +91,14 @@ class CsrColumns(CsrKernel):
 
     def _bind(self, run: int) -> Run:
         pattern, values, form = self.csr.pattern, self.csr.values, self._form
-        lanes = lanes_for(form.width / run)
-        blocks_a_panel, panels = blocks_for(pattern.shape[0], BLOCK // lanes), blocks_for(form.width, lanes * run)
+        # In a column-major X, it is the loads for neighbouring rows that coalesce.
+        lanes = lanes_for(min(form.width / run, 4 if is_column_major(form.x_layout) else WARP))
+        # Where most rows are shared by a whole block, one after another, a block gets fewer.
+        rows_a_block = max(int(BLOCK // lanes / max(pattern.mean_row / _LONGEST_ROW_OF_A_GROUP, 1) ** 2), 1)
+        blocks_a_panel, panels = blocks_for(pattern.shape[0], rows_a_block), blocks_for(form.width, lanes * run)
         name = kernel("csr_columns", pattern.indices.dtype, values.dtype, form.x_dtype, form.y_dtype, run)
         matrix = pattern.csr, values, pattern.shape[0], self._conjugated
         sharing = _LONGEST_ROW_OF_A_GROUP, pattern.longest_row > _LONGEST_ROW_OF_A_GROUP
-        return bind(self._gpu, name, blocks_a_panel * panels, *matrix, form.width, lanes, blocks_a_panel, *sharing)
+        return bind(
+            self._gpu, name, blocks_a_panel * panels, *matrix, form.width, lanes, rows_a_block, blocks_a_panel, *sharing
+        )

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from plait._runtime.launch import BLOCK, WARP, blocks_for, lanes_for, launch
+import numpy as np
+
+from plait._runtime.arrays import Array
+from plait._runtime.launch import BLOCK, WARP, KernelName, blocks_for, lanes_for, launch
+from plait._runtime.places import Place
 from plait._sparse.dtypes import index_dtype
 from plait._sparse.kernels import kernel
 from plait._sparse.pattern import Pattern
@@ -18,28 +22,49 @@ _SUM_SPAN = 4 * BLOCK
 _MOST_COLUMNS_TO_MARK = 2**24  # 64 windows
 
 
+def _running_sum(gpu: Gpu, stream: int, lengths: Array) -> Array:
+    """Gives `Summary` of running_sum.cu, which starts with the total and the greatest length."""
+    summary, count = gpu.xp.zeros(3 + BLOCK, np.int64), len(lengths) - 1
+    span = max(blocks_for(count, BLOCK), _SUM_SPAN)
+    launch(
+        gpu, kernel("running_sum", lengths.dtype), blocks_for(count, span) or 1, stream, lengths, count, span, summary
+    )
+    return summary
+
+
+def _pattern_for(place: Place, shape: tuple[int, int], lengths: Array) -> Pattern:
+    """The rows' `lengths`, with room for one more, become its indptr. Its indices are still to be written."""
+    assert place.gpu
+    nnz, longest_row = place.gpu.to_host(_running_sum(place.gpu, place.stream, lengths))[:2].tolist()
+    dtype = index_dtype(*shape, nnz)
+    with place.gpu.making_results():
+        return Pattern(shape, lengths.astype(dtype, copy=False), place.xp.empty(nnz, dtype), longest_row)
+
+
 def merged_sum(gpu: Gpu, problem: SumProblem) -> SumValues:
     place, shape = problem.place, problem.a.shape
+    if problem.a is problem.b and not problem.a.is_lent:
+        return SumValues(problem, problem.a, None, "both have one pattern")
     with place.working("finding the pattern of a sum") as xp:
         a, b = with_common_indices(problem, index_dtype(problem.a.nnz + problem.b.nnz))
         dtype = a.indices.dtype
 
-        def over_entries(function: str, own: Pattern, other: Pattern, *arguments: object) -> None:
+        def over_entries(name: KernelName, own: Pattern, other: Pattern, *arguments: object) -> None:
             share = own.csr, other.csr, shape[0], own.nnz, _SUM_SPAN
-            launch(gpu, kernel(function, dtype), blocks_for(own.nnz, _SUM_SPAN), place.stream, *share, *arguments)
+            launch(gpu, name, blocks_for(own.nnz, _SUM_SPAN), place.stream, *share, *arguments)
 
-        new_before = xp.zeros(b.nnz + 1, dtype)
-        over_entries("mark_new_entries", b, a, new_before[1:])
-        new_before = xp.cumsum(new_before, dtype=dtype)
-        nnz = a.nnz + int(new_before[-1])
-        indptr, indices, sources = place.result(shape[0] + 1, dtype), place.result(nnz, dtype), xp.empty(2 * nnz, dtype)
-        xp.add(a.indptr, new_before[b.indptr], out=indptr)
-        over_entries("place_entries", a, b, False, new_before, indices, sources)
-        over_entries("place_entries", b, a, True, new_before, indices, sources)
-        with gpu.making_results():
-            pattern = Pattern.of(shape, indptr, indices).with_indices(index_dtype(*shape, nnz))
+        new_before, lengths = xp.empty(b.nnz + 1, dtype), place.result(shape[0] + 1, dtype)
+        over_entries(kernel("mark_new_entries", dtype), b, a, new_before)
+        _running_sum(gpu, place.stream, new_before)
+        rows = a.csr, b.csr, shape[0], new_before, lengths
+        launch(gpu, kernel("count_sum_rows", dtype), blocks_for(shape[0]), place.stream, *rows)
+        pattern = _pattern_for(place, shape, lengths)
+        sources, name = xp.empty(2 * pattern.nnz, dtype), kernel("place_entries", dtype, pattern.indices.dtype)
+        over_entries(name, a, b, False, new_before, pattern.indices, sources)
+        over_entries(name, b, a, True, new_before, pattern.indices, sources)
+        values = SumValues(problem, pattern, sources, "each entry's place by a search")
         place.wait()
-    return SumValues(problem, pattern, sources, "each entry's place by a search")
+    return values
 
 
 def spans_many_windows(problem: ProductProblem) -> bool:
@@ -48,25 +73,22 @@ def spans_many_windows(problem: ProductProblem) -> bool:
 
 def sparse_product(gpu: Gpu, problem: ProductProblem) -> ProductValues:
     place, shape = problem.place, problem.shape
-    with place.working("finding the pattern of a product") as xp:
+    with place.working("finding the pattern of a product"):
         a, b = with_common_indices(problem)
         lanes = lanes_for(min(a.longest_row, 2.5 * a.mean_row), fewest=2)
 
-        def over_rows(indptr: object, indices: object) -> None:
-            name, blocks = kernel("product_pattern", a.indices.dtype, dtype), blocks_for(shape[0], BLOCK // lanes)
+        def over_rows(indptr: Array, indices: Array | None) -> None:
+            name, blocks = (
+                kernel("product_pattern", a.indices.dtype, indptr.dtype),
+                blocks_for(shape[0], BLOCK // lanes),
+            )
             launch(gpu, name, blocks, place.stream, a.csr, b.csr, shape[0], lanes, indptr, indices)
 
-        # The counts become the result's indptr where they stand, so nothing here is a workspace.
-        with gpu.making_results():
-            dtype = index_dtype(*shape, min(shape[0] * shape[1], a.nnz * b.longest_row))
-            indptr = xp.zeros(shape[0] + 1, dtype)
-            over_rows(indptr, None)
-            longest_row = indptr.max()
-            xp.cumsum(indptr, dtype=dtype, out=indptr)
-            nnz = int(indptr[-1])
-            dtype = index_dtype(*shape, nnz)
-            pattern = Pattern(shape, indptr.astype(dtype, copy=False), xp.empty(nnz, dtype), int(longest_row))
-        if nnz:
+        lengths = place.result(shape[0] + 1, index_dtype(*shape, min(shape[0] * shape[1], a.nnz * b.longest_row)))
+        over_rows(lengths, None)
+        pattern = _pattern_for(place, shape, lengths)
+        if pattern.nnz:
             over_rows(*pattern.csr)
+        values = ProductValues(problem, a, b, pattern, "rows by merging or marking, values in shared memory")
         place.wait()
-    return ProductValues(problem, a, b, pattern, "rows by merging or marking, values in shared memory")
+    return values

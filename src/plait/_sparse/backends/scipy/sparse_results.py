@@ -1,5 +1,7 @@
 """Sums, products and sampled products. SciPy drops every zero that it computes, so this puts them back."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.sparse import _sparsetools as kernels  # its operators hide how many zeros they have dropped
 
@@ -33,6 +35,23 @@ def _on_whole(part: Pattern, values: Array, whole: Pattern) -> Array:
     return spread
 
 
+def _are_equal(a: Pattern, b: Pattern) -> bool:
+    return a is b or (a.nnz == b.nnz and all(np.array_equal(*pair) for pair in zip(a.csr, b.csr, strict=True)))
+
+
+def _rows_of(pattern: Pattern, rows: Array) -> Pattern:
+    indptr = np.zeros(len(rows) + 1, pattern.indptr.dtype)
+    np.cumsum(lengths := pattern.indptr[rows + 1] - pattern.indptr[rows], out=indptr[1:])
+    entries = np.arange(indptr[-1]) + np.repeat(pattern.indptr[rows] - indptr[:-1], lengths)
+    return Pattern.of((len(rows), pattern.shape[1]), indptr, pattern.indices[entries])
+
+
+def _cannot_cancel(first: Array, second: Array, subtracts: bool) -> bool:
+    """Weights and counts are positive. A few values usually show at once that others are not."""
+    parts = (values[:most] for most in (64, None) for values in (first, second))
+    return not subtracts and first.dtype.kind == "f" and all(part.min(initial=1) > 0 for part in parts)
+
+
 def _scaled(values: Array, factor: Scalar) -> Array:
     return values if factor == 1 else scale_in_place(values.copy(), factor)
 
@@ -45,8 +64,13 @@ class Sum(HostKernel):
         self._a, self._b = a, b = problem.a.with_indices(dtype), problem.b.with_indices(dtype)
         self._pattern: Pattern | None = None
         self._places: tuple[Array, ...] = ()
-        if a.nnz == b.nnz and all(np.array_equal(*pair) for pair in zip(a.csr, b.csr, strict=True)):
-            self._pattern = Pattern(a.shape, problem.a.indptr.copy(), problem.a.indices.copy(), a.longest_row)
+        if _are_equal(a, b):
+            same = problem.a
+            self._pattern = (
+                replace(same, indptr=same.indptr.copy(), indices=same.indices.copy(), is_lent=False)
+                if same.is_lent
+                else same
+            )
         elif problem.planned:
             self._pattern = self._union(a, b)
             self._places = _places(a, self._pattern), _places(b, self._pattern)
@@ -70,7 +94,7 @@ class Sum(HostKernel):
         found, values = self._merge(
             kernels.csr_minus_csr if subtracts else kernels.csr_plus_csr, self._a, first, self._b, second
         )
-        if self._lost_nothing(found):
+        if _cannot_cancel(first, second, subtracts) or self._lost_nothing(found):
             return found, values
         whole = self._union(self._a, self._b)
         return whole, _on_whole(found, values, whole)
@@ -78,14 +102,12 @@ class Sum(HostKernel):
     def _lost_nothing(self, found: Pattern) -> bool:
         """Only a row with fewer entries than A's and B's together can have lost one."""
         a, b = self._a, self._b
-        lengths = np.diff(found.indptr)
-        rows = np.flatnonzero(lengths != np.diff(a.indptr) + np.diff(b.indptr))
-        if 4 * len(rows) > len(lengths):
+        shortfall = a.indptr + b.indptr - found.indptr
+        if 16 * shortfall[-1] > found.nnz:
             return self._union(a, b).nnz == found.nnz
-        doubted = (each.to_scipy(np.ones(each.nnz, np.int8))[rows] for each in (a, b))
-        return not len(rows) or bool(
-            self._union(*(Pattern.of(each.shape, each.indptr, each.indices) for each in doubted)).nnz
-            == lengths[rows].sum()
+        rows = np.flatnonzero(shortfall[1:] != shortfall[:-1])
+        return bool(
+            self._union(_rows_of(a, rows), _rows_of(b, rows)).nnz == (found.indptr[rows + 1] - found.indptr[rows]).sum()
         )
 
     @classmethod
@@ -152,7 +174,7 @@ class Product(HostKernel):
 
     def _find_pattern(self) -> tuple[Pattern, Array]:
         pattern, _ = self._multiply(np.ones(self._a.nnz, bool), np.ones(self._b.nnz, bool))  # True + True is True
-        order = np.arange(pattern.nnz, dtype=pattern.indices.dtype)
+        order = np.arange(pattern.nnz, dtype=np.intp)
         kernels.csr_sort_indices(pattern.shape[0], *pattern.csr, order)
         return pattern, order
 

@@ -60,7 +60,8 @@ def ingest(
         else:
             pattern, assembly = canonical.from_coordinates(place, first_indices, second_indices, shape)
 
-        if not copy:
+        given_here = [array for array, dense in zip(arrays, (first, second), strict=True) if dense.device == target]
+        if any(kept is array for kept in pattern.csr for array in given_here):
             pattern = replace(pattern, is_lent=True)
 
         given = place.fetch(data)

@@ -51,8 +51,10 @@ def captured(work: Callable[[], None], cleanup: ExitStack) -> Callable[[], None]
     # The graph keeps the addresses of CuPy's temporaries, so they come from a pool that nothing else uses.
     pool, stream = cupy.cuda.MemoryPool(), cupy.cuda.Stream()
     cleanup.callback(pool.free_all_blocks)
+    stream.wait_event(cupy.cuda.get_current_stream().record())
     with stream, cupy.cuda.using_allocator(pool.malloc):
         work()
+        stream.synchronize()
         stream.begin_capture()
         work()
         return stream.end_capture().launch
@@ -66,7 +68,9 @@ def conjugate_gradient(
     tolerance: float = 1e-8,
     most_iterations: int = 10_000,
 ) -> tuple[Any, int]:
-    """Solves a x = b for a real, symmetric, positive definite a. Gives x and the number of iterations."""
+    """Solves a x = b for a real, symmetric, positive definite a. Gives x and the number of iterations, which is
+    `most_iterations` or more if the tolerance was not reached.
+    """
     xp, tiny = array_module(a), np.finfo(b.dtype).tiny  # a batch may go on after the residual is exactly 0
     with ExitStack() as cleanup:
         product = cleanup.enter_context(plait.plan(plait.multiply, a, b, tune=False))

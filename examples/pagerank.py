@@ -14,7 +14,7 @@ def random_links(pages: int, device: str) -> plait.SparseMatrix:
     return plait.SparseMatrix.from_coo(sources, targets, np.ones(5 * pages), (pages, pages), device=device)
 
 
-def pagerank(links: plait.SparseMatrix, damping: float = 0.85, tolerance: float = 1e-10) -> Any:
+def pagerank(links: plait.SparseMatrix, damping: float = 0.85, tolerance: float = 1e-10, most_steps: int = 1000) -> Any:
     pages = links.shape[0]
     rank = links.diagonal()  # a new vector on the matrix's device
     rank[...] = 1 / pages
@@ -23,11 +23,12 @@ def pagerank(links: plait.SparseMatrix, damping: float = 0.85, tolerance: float 
     transitions.set_values(links.values / degrees[links.row_indices])
     dead_ends = degrees == 0
     with plait.plan(plait.multiply, transitions.T, rank, alpha=damping) as follow:
-        while True:
+        for _ in range(most_steps):
             jumps = (1 - damping + damping * (rank * dead_ends).sum()) / pages
             rank, previous = follow(rank) + jumps, rank
             if abs(rank - previous).sum() < tolerance:
                 return rank
+    raise RuntimeError(f"no convergence in {most_steps} steps")
 
 
 if __name__ == "__main__":

@@ -106,6 +106,28 @@ def test_what_reads_a_matrix_that_a_graph_writes_is_never_stale(cupy, gpu_target
 
 
 @pytest.mark.gpu
+def test_a_replay_does_not_write_to_a_closed_plans_memory(cupy, gpu_target):
+    a, x, y, allocator = gpu_target.matrix(SMALL), cupy.ones(3), cupy.zeros(3), Tracking(cupy)
+    with plait.plan(plait.add, a, a) as total:
+        c = total()
+        with gpu_target.plan(c.T, x, mutable=True, allocator=allocator) as reader, capturing(cupy):
+            reader(x, out=y)
+            total(out=c)
+        assert allocator.live
+    assert not allocator.live
+
+
+@pytest.mark.gpu
+def test_an_spmm_plan_captures_scalars_of_another_kind(cupy, gpu_target):
+    x, y, alpha = cupy.ones((3, 2)), cupy.zeros((3, 2)), cupy.array(2.0)
+    with gpu_target.plan(gpu_target.matrix(SMALL), x) as plan:
+        with capturing(cupy) as graphs:
+            plan(x, out=y, alpha=alpha)
+        graphs[0].launch()
+        assert listed(y[:, 1]) == [6, 6, 18]
+
+
+@pytest.mark.gpu
 def test_a_solve_notices_a_zero_that_a_kernel_wrote(cupy, gpu_target):
     a, b = gpu_target.matrix(SMALL), cupy.ones(3)
     c = a + a

@@ -163,6 +163,23 @@ def test_a_complex_diagonal_whose_square_is_out_of_range(place, scale):
 
 
 @both_ways
+@pytest.mark.parametrize(
+    ("lower", "b", "expected"),
+    [
+        ([[1e25, 0], [1e-25, 1e-25]], [1e25, 0], [1, -1]),
+        ([[1e-25, 0], [1e15, 1]], [1e-25, 1], [1, -1e15]),
+        ([[1e25, 0], [1e25, 1e-25]], [1e5, 1e-25], [1e-20, -1e30]),
+    ],
+)
+def test_a_badly_scaled_triangle(target, planned, lower, b, expected):
+    lower, b = np.array(lower, "float32"), target.array(b, "float32")
+    for view in (target.matrix(lower).triangle("lower"), target.matrix(lower.T).triangle("upper").T):
+        assert listed(target.run(planned, solve, view, b)) == pytest.approx(expected, rel=1e-6)
+    flipped = target.matrix(lower[::-1, ::-1]).triangle("upper")
+    assert listed(target.run(planned, solve, flipped, b[::-1])) == pytest.approx(expected[::-1], rel=1e-6)
+
+
+@both_ways
 def test_the_same_bits_under_every_orientation(target, rng, planned):
     source, b = solvable(rng, 700, "float32"), target.array(random_values(rng, (700, 2), "float32"))
     for view in (lambda a: a.triangle("lower"), lambda a: a.triangle("lower").T):

@@ -133,7 +133,23 @@ def test_a_matrix_remembers_only_so_many_widths(place):
     a = place.matrix(SMALL)
     for width in range(1, 40):
         assert listed(a.T @ place.xp.ones((3, width))) == [[5] * width, [3] * width, [7] * width]
-    assert len(a._products._loops) <= 12
+    assert len(a._products._loops) <= (1 if place.device == "cpu" else 12)
+
+
+def test_a_matrix_keeps_only_so_many_copies(place):
+    a = place.matrix(np.ones((60, 60)))
+    for scale in range(2, 14):
+        assert listed((scale * a).triangle("upper", unit_diagonal=True) @ np.ones(60))[-2] == scale + 1
+    assert len(a._products._loops) == 4
+
+
+@pytest.mark.gpu
+def test_buffers_leave_out_the_padding_of_a_few_columns(cupy, gpu_target):
+    a, wide = gpu_target.matrix(scipy.sparse.eye_array(1000)), cupy.ones((1000, 2000))
+    for operation, matrix in [(plait.multiply, a), (plait.triangular_solve, a.triangle("lower"))]:
+        with plait.plan(operation, matrix, wide[:, :4], out=wide[:, 4:8], backend=gpu_target.backend) as plan:
+            assert set(listed(plan(wide[:, :4], out=wide[:, 4:8], alpha=cupy.array(2.0)).ravel())) == {2}
+            assert plan.workspace_bytes < wide.nbytes / 20
 
 
 def test_real_matrices(target, rng, workloads):
@@ -219,5 +235,7 @@ def test_bad_scalars(place):
     a = place.matrix(SMALL)
     with refused(ValueError, r"alpha has shape \(2,\)"):
         plait.multiply(a, SMALL_X, alpha=place.xp.ones(2))
+    with refused(TypeError, "alpha is an array of object"):
+        plait.multiply(a, SMALL_X, alpha=np.array([1j], object))
     with refused(ValueError, "alpha is too large"):
         plait.multiply(a, SMALL_X, alpha=10**400)

@@ -124,6 +124,13 @@ def test_what_a_view_hands_out_is_not_the_matrix(place):
     assert a.to_scipy().toarray().tolist() == SMALL.tolist()
 
 
+def test_dividing(place):
+    a = place.matrix(SMALL, dtype="float32")
+    assert ((a / 4).dtype, listed(a / 4 @ SMALL_X)) == ("float32", [1.75, 1.5, 4.75])
+    with refused(ValueError, "divided by 0"):
+        a / 0
+
+
 def test_astype(place):
     a = place.matrix(SMALL)
     narrow, wide = a.astype("float32"), a.T.astype(complex)

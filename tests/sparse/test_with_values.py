@@ -50,6 +50,30 @@ def test_a_solve_reads_and_checks_the_array(target, rng, shape):
         plan(b)
 
 
+@pytest.mark.gpu
+def test_a_mended_diagonal_can_be_captured(cupy):
+    data, b, x = cupy.ones(5), cupy.ones(3), cupy.zeros(3)
+    with plait.plan(
+        plait.triangular_solve, plait.matrix(SMALL, device="cuda").with_values(data).triangle("lower"), b
+    ) as plan:
+        data[0] = 0
+        with refused(ValueError, "row 0"):
+            plan(b)
+        data[0] = 2
+        with capturing(cupy) as graphs:
+            plan(b, out=x)
+        graphs[0].launch()
+        assert listed(x) == [0.5, 1, 0.5]
+
+
+def test_a_small_slice_of_a_large_array(place):
+    data = place.xp.ones(1000)[10:15]
+    a, x = place.matrix(SMALL).with_values(data), place.xp.ones(3)
+    for value in (1, 2, 3):
+        data[...] = value
+        assert listed(a @ x) == listed(x @ a) == [2 * value, value, 2 * value]
+
+
 def test_the_first_matrix_is_untouched_and_the_transpose_is_shared(place):
     a, x = place.matrix(SMALL), place.array(SMALL_X)
     for value in (1, 2):

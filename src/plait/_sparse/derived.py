@@ -44,14 +44,15 @@ class DerivedCsr:
         if gpu and not self._steps and (not source.flags.c_contiguous or gpu.address(source) % alignment):
             self._steps.append(Step(Selection(pattern), dtype))
 
-        self._arrays: list[Array] = [source]
+        arrays = [source]
         self._launches: list[Callable[[int], None]] = []
         if self._steps:
             with place.working("copying a matrix's values"):
-                self._arrays, self._launches = self._compute(source, place)
+                arrays, self._launches = self._compute(source, place)
                 place.wait()
-        self.values = self._arrays[-1]
-        self.workspace_bytes: int = sum(each.nbytes for each in (*self._arrays[1:], *self._selections))
+        self.values = arrays[-1]
+        self._addressed = arrays if gpu else []  # by the launches
+        self.workspace_bytes: int = sum(each.nbytes for each in (*arrays[1:], *self._selections))
 
     def of(self, source: Array, place: Place) -> Array:
         """What `values` would be for another source. Call while `working`."""

@@ -12,7 +12,7 @@ Strides: TypeAlias = tuple[int, int]  # between rows and between columns, in byt
 Layout: TypeAlias = Strides | None
 
 ALIGNMENT = 16  # the widest load of a kernel. Some releases of cuSPARSE fault on an operand with less.
-LONGEST_STRIDE = 2**31
+LONGEST_STRIDE = 2**31  # of a vector
 
 
 def shape_of(dense: Dense) -> Shape:
@@ -43,7 +43,9 @@ def can_be_read(dense: Dense) -> bool:
     """Whether a kernel on its GPU can read it where it lies."""
     if not dense.strides or dense.dtype != kernel_dtype(dense.dtype):
         return False
-    return 0 in dense.shape or (dense.address != 0 and abs(dense.strides[0]) < LONGEST_STRIDE)
+    return 0 in dense.shape or (
+        dense.address != 0 and (shape_of(dense)[1] > 1 or abs(dense.strides[0]) < LONGEST_STRIDE)
+    )
 
 
 def layout_of(dense: Dense) -> Layout:
@@ -62,8 +64,15 @@ def layout_of(dense: Dense) -> Layout:
 def example_operand(place: Place, shape: Shape, dtype: DType, layout: Layout) -> tuple[Array, Strides]:
     """Ones in that layout, to time kernels on. Call while `working`."""
     down, across = packed(shape, dtype)
-    strides = layout or (2 * down, 2 * across)
+    strides = buffer_strides(shape, dtype, layout) if layout else (2 * down, 2 * across)
     return place.xp.ones(elements_spanned(shape, strides, dtype), dtype), strides
+
+
+def buffer_strides(shape: Shape, dtype: DType, layout: Layout) -> Strides:
+    """For a buffer that stands in for an operand: its layout, unless most of that is padding."""
+    if layout and elements_spanned(shape, layout, dtype) <= 2 * shape[0] * shape[1]:
+        return layout
+    return packed(shape, dtype, is_column_major(layout))
 
 
 def elements_spanned(shape: Shape, strides: Strides, dtype: DType) -> int:

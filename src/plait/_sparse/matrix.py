@@ -15,7 +15,7 @@ from plait._runtime.places import Place
 from plait._runtime.streams import stream_handle
 from plait._sparse import checks
 from plait._sparse.dense_result.automatic import AutomaticProducts
-from plait._sparse.dtypes import check_convertible, is_scalar, matrix_dtype
+from plait._sparse.dtypes import check_convertible, is_scalar, matrix_dtype, plain_scalar
 from plait._sparse.foreign import RawMatrix, raw_arrays
 from plait._sparse.ingest import ingest
 from plait._sparse.pattern import expand
@@ -273,6 +273,11 @@ class SparseMatrix:
         return _showing(self._view.times(factor), self._products)
 
     __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> SparseMatrix:
+        if not plain_scalar(divisor, "the divisor"):
+            raise InvalidValueError("a sparse matrix cannot be divided by 0, since what is not stored would become NaN")
+        return self * (1 / divisor)
 
     def __neg__(self) -> SparseMatrix:
         return self * -1

@@ -61,7 +61,7 @@ class Pattern:
         return Pattern((self.shape[0], len(used)), self.indptr, indices, self.longest_row)
 
     def to_scipy(self, values: Array) -> Any:
-        """A `csr_array` on the same memory."""
+        """A `csr_array`, as a rule on the same memory."""
         wrapped = scipy.sparse.csr_array((values, self.indices, self.indptr), shape=self.shape)
         wrapped.has_canonical_format = True
         return wrapped

@@ -48,6 +48,8 @@ def factor_of(value: Any, name: str) -> Factor:
     dense = describe(value, name)
     if math.prod(dense.shape) != 1:
         raise InvalidValueError(f"{name} has shape {dense.shape}; pass a number, or an array of one element")
+    if dense.dtype.kind not in "biufc":
+        raise InvalidTypeError(f"{name} is an array of {dense.dtype}; pass a number")
     if dense.device == CPU or not isinstance(dense.framework, StreamFramework):
         return plain_scalar(value.item(), name)
     address, conjugated, negated = dense.framework.memory_of(dense)

@@ -57,8 +57,9 @@ def _work_out(place: Place, source: Pattern, kind: Kind, lower: bool) -> Selecti
     if kind == "transpose":
         return Selection(*source.transposed(place))
     if kind == "triangle":
-        triangle = _triangle(place, source, lower, with_diagonal=True)
-        return Selection(replace(source)) if triangle.pattern.nnz == source.nnz else triangle
+        if _is_triangular(place, source, lower):
+            return Selection(replace(source))  # another object, or a pattern that keeps this would hold itself
+        return _triangle(place, source, lower, with_diagonal=True)
 
     xp, strict = place.xp, _triangle(place, source, lower, with_diagonal=False)
     if kind == "unit triangle":
@@ -75,6 +76,14 @@ def _work_out(place: Place, source: Pattern, kind: Kind, lower: bool) -> Selecti
         stored = replace(stored, rules=xp.where(on_diagonal, np.uint8(Rule.REAL_PART), np.uint8(Rule.AS_IT_IS)))
         mirror = _under_rule(place, mirror, Rule.CONJUGATE)
     return _side_by_side(place, *((stored, mirror) if lower else (mirror, stored)))
+
+
+def _is_triangular(place: Place, source: Pattern, lower: bool) -> bool:
+    if not source.nnz:
+        return True
+    xp, starts, ends = place.xp, source.indptr[:-1], source.indptr[1:]
+    outermost, rows = source.indices[xp.clip(ends - 1 if lower else starts, 0, source.nnz - 1)], xp.arange(len(starts))
+    return bool(((outermost <= rows if lower else outermost >= rows) | (starts == ends)).all())
 
 
 def _triangle(place: Place, source: Pattern, lower: bool, with_diagonal: bool) -> Selection:

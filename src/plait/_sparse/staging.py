@@ -5,7 +5,16 @@ from __future__ import annotations
 from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place
 from plait._sparse.launches import bind_add
-from plait._sparse.layouts import ALIGNMENT, Layout, Shape, Strides, elements_spanned, is_column_major, packed
+from plait._sparse.layouts import (
+    ALIGNMENT,
+    Layout,
+    Shape,
+    Strides,
+    buffer_strides,
+    elements_spanned,
+    is_column_major,
+    packed,
+)
 from plait._sparse.scalars import Factor
 
 
@@ -20,8 +29,10 @@ class Staging:
         self._dtypes = (taken, given) if is_result else (given, taken)
         self._converts = given != taken
         self._buffer: Array = None
-        self.strides = layout if layout and not self._converts else packed(shape, taken, is_column_major(layout))
-        if self._converts or not layout:
+        self.strides = (
+            packed(shape, taken, is_column_major(layout)) if self._converts else buffer_strides(shape, taken, layout)
+        )
+        if self._converts or self.strides != layout:
             self.buffer(place.stream)
 
     @property

@@ -29,8 +29,8 @@ class Follower(Protocol):
     @property
     def can_refresh(self) -> bool: ...
 
-    def refresh(self, stream: int) -> None:
-        """Queues the reading of the values as they are then, with no allocation and no wait."""
+    def refresh(self, stream: int) -> object:
+        """Queues the reading of the values as they are then, with no allocation and no wait. Gives what it writes."""
 
     def stage(self, values: Array, place: Place) -> Commit:
         """Does all that can fail to take new values, and changes nothing. The commit then cannot fail."""
@@ -116,8 +116,8 @@ class Storage:
                 "the array that was given to with_values has moved, or changed its shape or dtype; "
                 "update it in place, or call with_values again"
             )
-        if not self.gpu:
-            self.values = now.framework.read(now)
+        if not self.gpu and (values := now.framework.read(now)).__array_interface__ != self.values.__array_interface__:
+            self.values = values
 
     @contextmanager
     def reading(self, place: Place, doing: str) -> Iterator[Any]:
@@ -207,7 +207,7 @@ class Storage:
         return not self.borrowed and not self._replicas and all(each.can_refresh for each in self.followers)
 
     @contextmanager
-    def overwriting(self, stream: int, capturing: bool) -> Iterator[None]:
+    def overwriting(self, stream: int, capturing: bool, kept_for_graph: list[object]) -> Iterator[None]:
         """For a kernel that writes the values in place, if they `can_be_overwritten`. Call with the lock held."""
         if capturing:
             self.volatile = True  # a replay tells no one
@@ -215,8 +215,10 @@ class Storage:
             self.usage.enter_to_write(stream)
         yield
         for follower in self.followers:
-            if follower.captured or not capturing:
+            if not capturing:
                 follower.refresh(stream)
+            elif follower.captured:  # its own graph does not refresh it
+                kept_for_graph.append(follower.refresh(stream))
         if not capturing:
             self.usage.leave_written(stream)
 

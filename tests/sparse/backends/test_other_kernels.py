@@ -85,6 +85,14 @@ def test_several_columns(rig, rng, index, dtype, width, order):
     assert_product(rig.dense_result(Problem, matrix, index, x, old, -2.0, 0.5), matrix, x, -2, 0.5, old)
 
 
+def test_rows_that_are_4_gib_apart(rig):
+    x = rig.gpu.xp.empty((2, 2**29))[:, :2]  # on the host, what is never touched takes no memory
+    x[0], x[1] = 1, 2
+    matrix, old = scipy.sparse.csr_array([[1.0, 0], [3, 1]]), np.zeros((2, 2))
+    assert host(rig.dense_result(Problem, matrix, "int32", x, old, 1.0, 0.0)).tolist() == [[1, 1], [5, 5]]
+    assert host(rig.dense_result(SolveProblem, matrix, "int32", x, old, 1.0, 0.0)).tolist() == [[1, 1], [-1, -1]]
+
+
 @widths
 @pytest.mark.parametrize("lower", [True, False])
 @pytest.mark.parametrize(

@@ -65,6 +65,8 @@ class PyTorch(StreamFramework):
     def prepare_to_write(self, dense: Dense) -> None:
         if 0 in (strides := dense.source.stride()):
             refuse_repeats(dense.shape, strides)
+        if dense.device == CPU and dense.source.is_inference() and not self._torch.is_inference_mode_enabled():
+            raise InvalidValueError("out was made in inference mode, and cannot be written outside it; clone it")
         self._note_write(dense.source)
 
     def write(self, dense: Dense, values: Array) -> None:

@@ -28,7 +28,8 @@ _PEAK_MATRICES = (2, 5)
 # Following new values costs about this many calls' savings.
 _CALLS_TO_REPAY_NEW_VALUES = 10
 # Each width and layout of x is a kind of its own, and each kind may hold a copy of the values.
-_MOST_KINDS = 12
+_FEWEST_KINDS, _MOST_KINDS = 4, 12
+_MOST_MATRICES_KEPT = 3  # beyond the fewest kinds
 
 
 class _Loop:
@@ -49,8 +50,7 @@ class AutomaticProducts:
 
     def repeat(self, view: View, x: Any) -> Any:
         """`view @ x` if a call of its kind has left a shortcut, and otherwise None."""
-        key = view.transposed, view.conjugated, view.parts, view.dtype, type(x), getattr(x, "dtype", None)
-        if known := self._shortcuts.get(key):
+        if known := self._shortcuts.get(_shortcut_key(view, x)):
             loop, shortcut = known
             if (
                 loop.calls < loop.plan_at
@@ -82,28 +82,30 @@ class AutomaticProducts:
                 can_gain = place.gpu and form.width == 1 and not (call.solves or options.deterministic or call.live)
                 loop = _Loop(call.prepare(place, form, options), _calls_to_repay(view) if can_gain else math.inf)
                 if not place.allocator:
-                    loop = self._remember(key, loop)
+                    loop = self._remember(key, loop, view.storage.nbytes)
         loop.calls += 1
         if loop.calls >= loop.plan_at and not capturing:
             self._plan(loop, call, place, form, options)
         # A graph would pin the plan, and the user has no way to close it.
         product = loop.first if capturing else loop.current
-        result = product.run(call.x, call.y, with_scale(call.alpha, view, call.solves), call.beta, place.stream)
-        if options is DEFAULTS and len(call.x.shape) == 1 and not call.live:
+        result = product.run(call.x, call.y, with_scale(call.alpha, view.scale, call.solves), call.beta, place.stream)
+        if options is DEFAULTS and len(call.x.shape) == 1 and call.may_take_shortcut:
             self._leave_shortcut(view, call, loop)
         return result
 
-    def _remember(self, key: tuple[Any, ...], loop: _Loop) -> _Loop:
-        forgettable = [old for old, kept in self._loops.items() if not kept.first.captured]
-        if len(forgettable) >= _MOST_KINDS:
-            del self._loops[forgettable[0]]
-            self._shortcuts = {}
-        return self._loops.setdefault(key, loop)
+    def _remember(self, key: tuple[Any, ...], loop: _Loop, matrix_bytes: int) -> _Loop:
+        loop = self._loops.setdefault(key, loop)
+        latest_first = [(old, kept) for old, kept in reversed(self._loops.items()) if not kept.first.captured]
+        held = 0
+        for count, (old, kept) in enumerate(latest_first, 1):
+            held += kept.current.workspace_bytes
+            if count > (_MOST_KINDS if held <= _MOST_MATRICES_KEPT * matrix_bytes else _FEWEST_KINDS):
+                del self._loops[old]
+                self._shortcuts = {}
+        return loop
 
     def _leave_shortcut(self, view: View, call: Call, loop: _Loop) -> None:
-        x = call.x.source
-        key = view.transposed, view.conjugated, view.parts, view.dtype, type(x), x.dtype
-        if key not in self._shortcuts:
+        if (key := _shortcut_key(view, call.x.source)) not in self._shortcuts:
             self._shortcuts[key] = loop, shortcut_for(loop.first, call.x)
 
     def _plan(self, loop: _Loop, call: Call, place: Place, form: Form, options: Options) -> None:
@@ -127,6 +129,10 @@ class AutomaticProducts:
 
     def forget(self) -> None:
         self._loops, self._shortcuts = {}, {}
+
+
+def _shortcut_key(view: View, x: Any) -> tuple[Any, ...]:
+    return view.transposed, view.conjugated, view.parts, view.dtype, type(x), getattr(x, "dtype", None)
 
 
 def _calls_to_repay(view: View) -> float:

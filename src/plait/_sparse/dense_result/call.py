@@ -6,15 +6,16 @@ from typing import Any
 
 from plait._errors import InvalidValueError
 from plait._runtime.arrays import Dense
+from plait._runtime.devices import CPU
 from plait._runtime.places import Place
 from plait._sparse.dense_result.diagonal import singular
 from plait._sparse.dense_result.gpu_product import GpuProduct
 from plait._sparse.dense_result.problem import Form
 from plait._sparse.dense_result.product import HostProduct, Product
-from plait._sparse.dtypes import kernel_dtype, product_dtype
-from plait._sparse.layouts import is_column_major, layout_of, packed
+from plait._sparse.dtypes import Scalar, kernel_dtype, product_dtype
+from plait._sparse.layouts import is_column_major, layout_of, packed, shape_of
 from plait._sparse.options import Options, result_dtype, work_device
-from plait._sparse.scalars import Factor, are_plain, factor_of, on_device
+from plait._sparse.scalars import Factor, factor_of, on_device
 from plait._sparse.view import View
 
 
@@ -47,14 +48,20 @@ class Call:
         operands = {"b" if solves else "x": x, "out": y, **on_device(alpha=self.alpha, beta=self.beta)}
         self.device = work_device(options.device, view.storage.device, operands)
 
+    @property
+    def may_take_shortcut(self) -> bool:
+        """Not if the values can change unannounced where the product does not look."""
+        return not self.live and self.view.storage.device in (CPU, self.device)
+
     def place(self, options: Options) -> Place:
         scalars = on_device(alpha=self.alpha, beta=self.beta).values()
         return options.place(self.device, self.x, self.y, *scalars, self.live)
 
     def form(self, *, planned: bool) -> Form:
         x, y, x_dtype = self.x, self.y, kernel_dtype(self.x.dtype)
-        width = x.shape[1] if len(x.shape) == 2 else 1
-        if width == 1 and not planned:  # one product serves vectors of any stride
+        width = shape_of(x)[1]
+        # One product serves vectors of any stride, and on the host any width.
+        if not planned and (width == 1 or self.device == CPU):
             return Form.of_vectors(x_dtype, self.y_dtype)
         x_layout = layout_of(x)
         y_layout = layout_of(y) if y else packed((self.view.shape[0], width), self.y_dtype, is_column_major(x_layout))
@@ -62,9 +69,8 @@ class Call:
 
     def prepare(self, place: Place, form: Form, options: Options, *, tune: bool = False, **traits: bool) -> Product:
         """`traits` are flags of `Problem`."""
-        view, elements = self.view, self.view.shape[0] * form.width
+        view, elements = self.view, self.view.shape[0] * shape_of(self.x)[1]
         place.require_memory(elements * form.y_dtype.itemsize, f"a result of {elements} elements")
-        traits["plain_scalars"] = are_plain(self.alpha, self.beta)
         kind = GpuProduct if place.gpu else HostProduct
         with view.storage.lock:  # the values must not change between the kernel's reading and its following them
             storage = view.storage.on(place)
@@ -83,9 +89,9 @@ class Call:
             return product
 
 
-def with_scale(alpha: Factor, view: View, solves: bool) -> Factor:
+def with_scale(alpha: Factor, scale: Scalar, solves: bool) -> Factor:
     """A view's scale is left to alpha."""
-    return alpha if view.scale == 1 else alpha / view.scale if solves else alpha * view.scale
+    return alpha if scale == 1 else alpha / scale if solves else alpha * scale
 
 
 def _check_triangle(view: View) -> None:

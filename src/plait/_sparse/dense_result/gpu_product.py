@@ -48,7 +48,6 @@ class GpuProduct(Product):
         assert place.gpu
         self._gpu = gpu = place.gpu
         self._usage = storage.usage
-        self._diagonal_is_checked = True
         self._has_work = bool(view.shape[0] and form.width)
         # In a capture, only a kernel that needs no preparation can be built, and that reads nothing.
         capturing = gpu.is_capturing(place.stream)
@@ -74,19 +73,6 @@ class GpuProduct(Product):
             return quick_seconds(lambda: kernel.run(*operands, 1.0, 0.0, place.stream), place.wait)
 
         return seconds_of
-
-    @property
-    def can_refresh(self) -> bool:
-        return bool(self.kernel and self.kernel.can_refresh)
-
-    def refresh(self, stream: int) -> None:
-        assert self.kernel and self._parts
-        self._parts.refresh(stream)
-        self.kernel.refresh(stream)
-        self._diagonal_is_checked = False
-
-    def _note_diagonal(self, zero_row: int | None) -> None:
-        self._zero_row, self._diagonal_is_checked = zero_row, True
 
     def run(self, x: Dense, y: Dense | None, alpha: Factor, beta: Factor, stream: int | None) -> Any:
         gpu, origin, storage = self._gpu, self._origin, self._storage
@@ -120,14 +106,15 @@ class GpuProduct(Product):
 
     def _check_diagonal(self, storage: Storage, stream: int) -> None:
         """Values that a kernel wrote are checked at the next solve, which must wait for that. A graph cannot."""
-        if (storage.volatile or not self._diagonal_is_checked) and not self._gpu.is_capturing(stream):
+        if storage.volatile or not self._diagonal_is_checked:
+            if self._gpu.is_capturing(stream):
+                return
             place = Place(self._gpu, stream, self._allocator)
             with storage.reading(place, "checking a triangle's diagonal"):
                 if self._parts and self._diagonal:
                     self._parts.refresh(stream)
                     self._note_diagonal(self._diagonal.first_zero(self._parts.values))
-        if self._diagonal_is_checked:
-            self._refuse_singular()
+        self._refuse_singular()
 
     def _run_into_new(self, x: Dense, address: int, strides: Strides, alpha: Factor, stream: int) -> Any:
         assert isinstance(x.framework, StreamFramework)

@@ -7,7 +7,7 @@ from typing import Any
 from plait._errors import InvalidTypeError
 from plait._planning.plan import ChosenPlan, as_planned
 from plait._runtime.streams import stream_handle
-from plait._sparse.dense_result.call import Call
+from plait._sparse.dense_result.call import Call, with_scale
 from plait._sparse.dense_result.product import Product
 from plait._sparse.dense_result.shortcut import never, shortcut_for
 from plait._sparse.scalars import kept_by_plan, planned_factor
@@ -23,7 +23,7 @@ class DensePlan(ChosenPlan):
         self._x_kind, self._y_kind = (x_shape, x.dtype, x.device), (y_shape, call.y_dtype, y.device)
         self._scale = call.view.scale
         self._alpha, self._beta = kept_by_plan(alpha), kept_by_plan(beta)
-        self._shortcut = shortcut_for(product, x) if y.device == x.device and not call.live else never
+        self._shortcut = shortcut_for(product, x) if y.device == x.device and call.may_take_shortcut else never
 
     def __call__(self, x: Any, /, *, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
         """The scalars and the stream default to the planned ones."""
@@ -40,7 +40,7 @@ class DensePlan(ChosenPlan):
         if type(beta) is not float:
             beta = planned_factor(beta, "beta", product.form.y_dtype, self._device)
         if self._scale != 1:
-            alpha = alpha / self._scale if product.solves else alpha * self._scale
+            alpha = with_scale(alpha, self._scale, product.solves)
         result = self._shortcut(product, x, out, alpha, beta, stream)
         if result is not None:
             return result

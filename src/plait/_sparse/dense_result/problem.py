@@ -46,7 +46,6 @@ class Problem:
     deterministic: bool = False
     mutable: bool = False  # whether any new values must fit the same encoding
     volatile: bool = False  # whether each run follows a `refresh`
-    plain_scalars: bool = True  # whether alpha and beta are expected on the host, and alpha not to be 0
 
     @property
     def shape(self) -> Shape:
@@ -115,8 +114,8 @@ class GpuKernel(Kernel):
     exclusive = False  # whether it writes to its own memory, so that its runs must not overlap
     can_refresh = True  # whether `refresh` takes any values, and neither allocates nor waits
 
-    # Queues the work. x and y are aligned addresses that do not overlap, and x's rows are less than LONGEST_STRIDE
-    # apart. One thread calls at a time, with the GPU current, never for an empty y.
+    # Queues the work. x and y are aligned addresses that do not overlap, and a vector x's stride is below
+    # LONGEST_STRIDE. One thread calls at a time, with the GPU current, never for an empty y.
     run: Run
 
     def refresh(self, stream: int) -> None:

@@ -57,6 +57,7 @@ class Product(ABC):
         )
         self._diagonal = Diagonal(place, parts.pattern, view.parts[-1].lower, parts.values) if solves else None
         self._zero_row: int | None = None  # of the diagonal, as last seen
+        self._diagonal_is_checked = True
         self.kernel, self.choice = choose(
             problem,
             SPARSE_BACKENDS,
@@ -79,26 +80,39 @@ class Product(ABC):
 
     @property
     def can_refresh(self) -> bool:
-        return False
+        return bool(self.gpu and self.kernel and self.kernel.can_refresh)
 
-    def refresh(self, stream: int) -> None:
-        raise NotImplementedError("only a GPU's values are overwritten in place")
+    def refresh(self, stream: int) -> object:
+        assert self.kernel and self._parts
+        self._parts.refresh(stream)
+        self.kernel.refresh(stream)
+        self._diagonal_is_checked = False
+        return self.kernel, self._parts
 
     def stage(self, values: Array, place: Place) -> Commit:
-        place, parts = replace(place, allocator=self._allocator), self._parts
-        assert parts
+        place, parts, kernel, diagonal = (
+            replace(place, allocator=self._allocator),
+            self._parts,
+            self.kernel,
+            self._diagonal,
+        )
+        if not parts or not kernel:
+            raise closed_plan()
         with place.working("changing a matrix's values"):
             values = parts.of(values, place)
-            zero_row = self._diagonal.first_zero(values) if self._diagonal else None
+            zero_row = diagonal.first_zero(values) if diagonal else None
             if zero_row is not None and self.captured:
                 raise InvalidValueError(
                     f"the new values make the diagonal entry of row {zero_row} zero, and a solve that is captured "
                     "in a CUDA graph could not report that. Close its plan first."
                 )
-            staged: Commit = self.kernel.stage(values, place, self.captured)
+            staged: Commit = kernel.stage(values, place, self.captured)
 
         def commit() -> None:
-            parts.refresh(place.stream)
+            if place.gpu:
+                parts.refresh(place.stream)
+            else:
+                parts.values = values
             staged()
             self._note_diagonal(zero_row)
             if place.gpu and place.allocator:
@@ -107,7 +121,7 @@ class Product(ABC):
         return commit
 
     def _note_diagonal(self, zero_row: int | None) -> None:
-        self._zero_row = zero_row
+        self._zero_row, self._diagonal_is_checked = zero_row, True
 
     def _refuse_singular(self) -> None:
         if (row := self._zero_row) is not None:
@@ -135,16 +149,18 @@ class HostProduct(Product):
     kernel: HostKernel | None
 
     def run(self, x: Dense, y: Dense | None, alpha: Any, beta: Any, stream: int | None) -> Any:
-        kernel, storage = self.kernel, self._storage
-        if not kernel or not storage:
+        kernel, storage, parts = self.kernel, self._storage, self._parts
+        if not kernel or not storage or not parts:
             raise closed_plan()
         if y:
             y.framework.prepare_to_write(y)
         elif beta:
             raise missing_out(beta)
         if storage.volatile:
-            with storage.reading(Place(), "reading a matrix's values"):
-                self.stage(storage.values, Place())()
+            storage.catch_up(storage, 0)
+            if self.workspace_bytes or parts.values is not storage.values:  # or the kernel reads the array itself
+                with storage.lock:
+                    self.stage(storage.values, Place())()
         self._refuse_singular()
         try:
             result = scale_in_place(kernel.apply(x.framework.read(x)).astype(self.form.y_dtype, copy=False), alpha)

@@ -21,8 +21,5 @@ __global__ void __launch_bounds__(BLOCK) scale_dense(Vectors<Out, Out> vectors, 
 template <class In, class Out>
 __global__ void __launch_bounds__(BLOCK) add_dense(Vectors<In, Out> vectors, int64 rows, int64 width) {
   int64 row, column;
-  if (!find_element(vectors, rows, width, row, column)) return;
-  // Not through `at`: a staging buffer has the strides of the user's y, which may not fit 32 bits.
-  const In* x = reinterpret_cast<const In*>(vectors.x.start + row * vectors.x.down + column * vectors.x.across);
-  vectors.finish(row, column, convert<Out>(load_cached(x)));
+  if (find_element(vectors, rows, width, row, column)) vectors.finish(row, column, convert<Out>(vectors.x.at(row, column)));
 }

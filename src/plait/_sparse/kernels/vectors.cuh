@@ -36,14 +36,15 @@ struct Operand {
   const char* start;
   int64 down, across;  // strides in bytes; they may be zero or negative
 
-  // `down` fits 32 bits, so that an address is one instruction.
-  template <class Index>
-  __device__ const T* address(Index row, int64 column = 0) const {
-    return reinterpret_cast<const T*>(start + int64(row) * int(down) + column * across);
+  __device__ const T* address(int64 row, int64 column) const {
+    return reinterpret_cast<const T*>(start + row * down + column * across);
   }
 
+  __device__ T at(int64 row, int64 column) const { return load_cached(address(row, column)); }
+
+  // Of a vector, whose stride fits 32 bits, so that an address is one instruction.
   template <class Index>
-  __device__ T at(Index row, int64 column = 0) const { return load_cached(address(row, column)); }
+  __device__ T at(Index row) const { return load_cached(reinterpret_cast<const T*>(start + int64(row) * int(down))); }
 };
 
 template <class In, class Out>

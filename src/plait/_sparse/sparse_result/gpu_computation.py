@@ -31,6 +31,7 @@ class GpuComputation(Computation):
         assert place.gpu
         self._gpu = gpu = place.gpu
         self._in_graphs: set[Storage] = set()
+        self._written_by_graphs: list[object] = []  # the memory of other plans, which may be closed first
         with gpu.made_current():
             super().__init__(call, options, planned=planned, tune=tune)
             assert self.kernel
@@ -160,7 +161,7 @@ class GpuComputation(Computation):
                 csr.refresh(stream)
                 operands.append((gpu.address(csr.values), (self.dtype.itemsize, 0)))
             if target:
-                afterwards.enter_context(target.overwriting(stream, capturing))
+                afterwards.enter_context(target.overwriting(stream, capturing, self._written_by_graphs))
             kernel.run(*operands[0], *operands[1], values, alpha, beta, stream)
 
     def _note_capture(self, target: Storage | None) -> None:
@@ -178,6 +179,7 @@ class GpuComputation(Computation):
             while self._in_graphs:
                 self._in_graphs.pop().usage.graphs -= 1
             _kept_for_graphs.discard(self)
+            self._written_by_graphs.clear()
             self._cancel_retirement()
             self._usage.retire((self.kernel, self._csrs), wait=True)
             super().close()

@@ -86,7 +86,7 @@ def _products(library: Library, problem: Problem) -> Iterator[Candidate[Any] | D
             yield Declined(reason, algorithm.name)
         elif problem.pattern.nnz <= most_entries and problem.form.width <= most_columns:
             yield Candidate(algorithm.name, partial(build, problem))
-        else:
+        elif algorithm.format != "csc":  # the pieces are blocks of y's rows
             in_pieces = partial(InPieces, problem, most_entries, most_columns, build)
             yield _too_many(library, problem.orientation.pattern.longest_row) or Candidate(algorithm.name, in_pieces)
 

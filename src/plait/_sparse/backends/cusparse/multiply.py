@@ -44,7 +44,7 @@ class _Multiply(CsrKernel):
                 place, problem.x_shape, x_dtype, dtype, form.x_layout if x_dtype == form.x_dtype else None
             )
             self._y = Staging(place, problem.y_shape, form.y_dtype, dtype, form.y_layout, is_result=True)
-            if form.width == 1 or not problem.plain_scalars:
+            if form.width == 1 or problem.planned:  # any call may bring scalars that cuSPARSE cannot be given
                 self._y.buffer(place.stream)
             self._own = Resources(library, place, dtype)
             self._prepare(problem, algorithm, self._own.sparse(self.csr.pattern, self.csr.values, algorithm.format))

@@ -1,7 +1,7 @@
 """Products with a dense operand, and triangular solves."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import spsolve_triangular
@@ -64,45 +64,67 @@ class Multiply(_Kernel):
 
     def _state_for(self, values: Array) -> Any:
         wrapped = self._csr.pattern.to_scipy(values)
-        return wrapped.T if self._as_csc else wrapped
+        wrapped = wrapped.T if self._as_csc else wrapped
+        wrapped.data = values  # SciPy copies a small slice of a large array, which with_values must go on reading
+        return wrapped
 
     def _apply(self, state: Any, x: Array) -> Array:
         return state @ x
 
 
-class Solve(_Kernel):
-    """Keeps U with a unit diagonal and D, where the triangle is D U or its transpose: SciPy takes that as it is."""
+class _Scaled(NamedTuple):
+    """The stored rows are `diagonal` times `unit`. Where that would overflow or underflow, there is only `plain`."""
 
+    diagonal: Array
+    unit: Any = None
+    plain: Any = None
+
+
+class Solve(_Kernel):
     description = "SuperLU's substitution on a scaled copy"
 
     def __init__(self, problem: SolveProblem) -> None:
         place, stored, self._lower = problem.place, problem.pattern, problem.lower
-        upper = select(place, stored, "transpose", keep=problem.volatile) if problem.stored_lower else Selection(stored)
+        # SciPy solves with upper rows as they are, and copies lower ones at each call. So a plan turns those.
+        turns = problem.stored_lower and problem.planned and not problem.volatile
+        selection = select(place, stored, "transpose") if turns else Selection(stored)
+        self._has_upper_rows, self._transposed = turns or not problem.stored_lower, problem.transposed != turns
+        self._pattern = selection.pattern.with_indices(np.dtype(np.int32))
         dtype = problem.form.y_dtype if problem.values.dtype.kind == "c" else real_dtype(problem.form.y_dtype)
-        self._pattern = upper.pattern.with_indices(np.dtype(np.int32))
-        super().__init__(problem, DerivedCsr(place, stored, problem.values, [Step(upper, dtype)]))
+        super().__init__(problem, DerivedCsr(place, stored, problem.values, [Step(selection, dtype)]))
 
     @property
     def workspace_bytes(self) -> int:
-        unit, diagonal = self._state
-        return int(self._csr.workspace_bytes + unit.data.nbytes + diagonal.nbytes)
+        return int(self._csr.workspace_bytes + self._csr.values.nbytes + self._state.diagonal.nbytes)
 
-    def _state_for(self, values: Array) -> Any:
-        starts = self._pattern.indptr[:-1]
-        diagonal = values[starts]
-        with np.errstate(all="ignore"):  # a zero is refused before any solve
-            scaled = values / np.repeat(diagonal, np.diff(self._pattern.indptr))
-        scaled[starts] = 1
+    def _state_for(self, values: Array) -> _Scaled:
+        indptr = self._pattern.indptr
+        places = indptr[:-1] if self._has_upper_rows else indptr[1:] - 1
+        diagonal = values[places]
+        try:
+            with np.errstate(all="ignore", over="raise", under="raise"):  # a zero is refused before any solve
+                scaled = values / np.repeat(diagonal, np.diff(indptr))
+        except FloatingPointError:
+            plain = self._pattern.to_scipy(values)
+            return _Scaled(diagonal, plain=plain.T.tocsr() if self._transposed else plain)
+        scaled[places] = 1
         unit = self._pattern.to_scipy(scaled)
-        return unit.T if self._lower else unit, diagonal
+        return _Scaled(diagonal, unit.T if self._transposed else unit)
 
-    def _apply(self, state: Any, x: Array) -> Array:
-        unit, diagonal = state
-        if not x.size:
-            return x.copy()
-        divisor = diagonal if x.ndim == 1 else diagonal[:, None]
-        # Overwriting only puts ones on the diagonal again.
-        options = {"lower": self._lower, "unit_diagonal": True, "overwrite_A": True}
-        if self._lower:
-            return spsolve_triangular(unit, x, **options) / divisor
-        return spsolve_triangular(unit, x / divisor, **options, overwrite_b=True)
+    def _apply(self, state: _Scaled, x: Array) -> Array:
+        if state.unit is None or not x.size:
+            return self._row_by_row(state, x.copy())
+        divisor = state.diagonal if x.ndim == 1 else state.diagonal[:, None]
+        # Overwriting upper rows only puts ones on the diagonal again.
+        options = {"lower": self._lower, "unit_diagonal": True, "overwrite_A": self._has_upper_rows}
+        if self._transposed:
+            return spsolve_triangular(state.unit, x, **options) / divisor
+        return spsolve_triangular(state.unit, x / divisor, **options, overwrite_b=True)
+
+    def _row_by_row(self, state: _Scaled, x: Array) -> Array:
+        plain, rows = state.plain, range(len(x) if x.size else 0)
+        for row in rows if self._lower else reversed(rows):
+            start, end = plain.indptr[row : row + 2]
+            others = slice(start, end - 1) if self._lower else slice(start + 1, end)
+            x[row] = (x[row] - plain.data[others] @ x[plain.indices[others]]) / state.diagonal[row]
+        return x

@@ -9,22 +9,17 @@ import statistics
 import sys
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 from tables import print_table, verdict
 
 import plait
-from plait._bench.contenders import CUPY, ONE_CALL, PLAN, Contender, planned_with
+from plait._bench.contenders import CUPY, ONE_CALL, PLAN, Contender, one_call_by, planned_with
 from plait._bench.suite import Suite
 
 CG_SIDE = 316  # 99,856 rows
 CG_ITERATIONS = 100, 500  # the difference leaves out the setting up
-
-
-def one_call_by_cusparse(case, cleanup):
-    return partial(type(case).function, *case.operands, backend="cusparse"), ""
 
 
 def against_cupy(files: list[Path], operation: str, contenders: dict[str, Contender]) -> dict[str, float]:
@@ -34,6 +29,7 @@ def against_cupy(files: list[Path], operation: str, contenders: dict[str, Conten
     if failed := [result for result in results if result.is_plait and not result.correct]:
         sys.exit(f"failed or wrong: {failed}")
     rows = {file.stem: [result for result in results if result.matrix == file.name] for file in files}
+    rows = {name: row for name, row in rows.items() if row}  # the suite has said why it left one out
     table = [
         [name, *(f"{each.seconds * 1e6:,.0f}" if each.correct else "fails" for each in row)]
         for name, row in rows.items()
@@ -94,7 +90,7 @@ def main() -> int:
         return 0
     by_backend = {f"Plan, `{backend}`": planned_with(backend, backend=backend) for backend in ("native", "cusparse")}
     solves = against_cupy(files, "spsv", {"Plan": PLAN, **by_backend})
-    by_cusparse = Contender("one call by cusparse", one_call_by_cusparse, is_plait=True)
+    by_cusparse = one_call_by("cusparse")
     products = against_cupy(
         files, "spgemm", {"`A @ A`": ONE_CALL, "`plan(out=C)`": PLAN, "One call, `cusparse`": by_cusparse}
     )

@@ -58,6 +58,14 @@ def test_the_check_of_each_operation_finds_a_small_error(rng, operation):
     assert case.error(result) > case.tolerance
 
 
+def test_a_sparse_result_must_be_sorted_and_on_its_pattern(rng):
+    source = random_sparse(rng, (30, 30), density=0.1)
+    case = CASES["spgemm"]("", plait.matrix(source), 3)
+    assert case.has_right_pattern(on_host(case.one_call()()))
+    assert not case.has_right_pattern(source @ source)
+    assert not case.has_right_pattern(random_sparse(rng, (30, 30), density=1))
+
+
 def test_table_and_chart(file, tmp_path):
     pytest.importorskip("matplotlib")
     run = bench(file, "--device", "cpu", "--plot", tmp_path / "chart.png")

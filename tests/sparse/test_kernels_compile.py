@@ -53,6 +53,7 @@ INSTANCES = [
         for index in (I32, I64)
     ),
     *(kernel(name, *indices) for name in ("product_pattern", "place_entries") for indices in INDEX_PAIRS),
+    *(kernel("product_scatter", *indices, value) for indices in INDEX_PAIRS for value in VALUES),
     *(kernel("product_values", *indices, value, longest_span(value)) for indices in INDEX_PAIRS for value in VALUES),
     *(kernel(name) for name in ("choose_rows", "measure_slices", "pack_columns")),
 ]

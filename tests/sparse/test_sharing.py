@@ -185,6 +185,17 @@ def test_a_sparse_result_is_ordered_after_its_stream(cupy, gpu_target):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_pytorch_may_change_its_matrix_once_the_call_returns(cupy, gpu_target):
+    torch = pytest.importorskip("torch")
+    tensor, own = gpu_target.matrix(SMALL).to_torch(), gpu_target.matrix(SMALL)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        product = gpu_target.multiply(tensor, own)
+        tensor.values().zero_()
+    assert as_dense(product).tolist() == (SMALL @ SMALL).tolist()
+
+
+@pytest.mark.gpu
 def test_a_products_workspace_keeps_within_its_limit(cupy, gpu_target, rng):
     a = gpu_target.matrix(with_row_lengths(rng, [40] * 4000, 4000))
     whole, limit, allocator = gpu_target.multiply(a, a), 20_000_000, Tracking(cupy)

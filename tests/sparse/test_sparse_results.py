@@ -1,5 +1,7 @@
 """Sums, products of two sparse matrices, and sampled products."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -12,6 +14,7 @@ from tests.helpers import (
     EVERY_VIEW,
     LAYOUTS,
     SMALL,
+    Target,
     assert_sparse,
     both_ways,
     host,
@@ -76,6 +79,7 @@ def test_operators(place):
         (a + a.T, SMALL + SMALL.T),
         (a - 2 * a.T, SMALL - 2 * SMALL.T),
         (a @ a, SMALL @ SMALL),
+        (sum([a, a.T]), SMALL + SMALL.T),
         (a @ foreign, SMALL @ SMALL.T),
         (a - foreign, SMALL - SMALL.T),
         (foreign - a, SMALL.T - SMALL),
@@ -167,8 +171,11 @@ def test_a_result_shares_nothing_with_another_librarys_matrix(target):
         target.run(False, plait.add, source, source),
         target.run(False, plait.sampled_multiply, source, ones, ones),
     ]
+    lent = plait.matrix(source, copy=False)
+    results += [target.run(False, plait.add, lent, lent), target.run(False, plait.sampled_multiply, lent, ones, ones)]
+    del lent
     source.indices[:] = 0
-    assert [listed(each.indices) for each in results] == [[0, 2, 1, 0, 2]] * 2
+    assert [listed(each.indices) for each in results] == [[0, 2, 1, 0, 2]] * 4
 
 
 @both_ways
@@ -196,6 +203,40 @@ def test_a_memory_limit_below_one_row(backend):
     a = plait.matrix(np.ones((50, 50)), device="cpu" if backend == "scipy" else "cuda")
     with refused(MemoryError, "memory_limit=100"):
         plait.multiply(a, a, memory_limit=100, backend=backend)
+
+
+@both_ways
+def test_the_hosts_workspace_keeps_within_its_limit(rng, planned):
+    source = with_row_lengths(rng, [10] * 5000, 5000)
+    source.data[::1000] = 0
+    a, limit = plait.matrix(source), 400_000
+    tracemalloc.start()
+    try:
+        found = Target("scipy").run(planned, plait.multiply, a, a, memory_limit=limit)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held > 10 * limit and peak - held < limit
+    assert abs(found.to_scipy() - source @ source).max() < 1e-14
+
+
+@both_ways
+@pytest.mark.parametrize("size", [1e20, 1e-25])
+def test_views_are_scaled_before_they_are_multiplied(target, planned, size):
+    a = (1 / size) * target.matrix(size * np.array([[1, 2], [0, 3]], "float32"))
+    assert listed(target.run(planned, plait.multiply, a, a).values) == pytest.approx([1, 8, 9], rel=1e-6)
+
+
+@both_ways
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_very_long_row(target, rng, planned, deterministic):
+    source = scipy.sparse.vstack(
+        [random_values(rng, (1, 40_000)), scipy.sparse.eye_array(39_999, 40_000, k=1)], format="csr"
+    )
+    a, expected = target.matrix(source), source @ source
+    c = target.run(planned, plait.multiply, a, a, deterministic=deterministic)
+    target.run(planned, plait.multiply, a, a, out=c, alpha=2, beta=3, deterministic=deterministic)
+    assert c.nnz == expected.nnz and abs(c.to_scipy() - 5 * expected).max() < 1e-13
 
 
 @both_ways
@@ -314,6 +355,7 @@ def test_matrices_on_the_host_in_gpu_work(gpu_target, planned):
         (lambda a, wide: plait.sampled_multiply(wide, SMALL, SMALL), ValueError, r"\(2, 3\).*\(3, 3\).*\(3, 3\)"),
         (lambda a, wide: plait.sampled_multiply(a, SMALL[:, :2], SMALL[:, :2]), ValueError, "pass V.T"),
         (lambda a, wide: plait.sampled_multiply(a, SMALL[0], SMALL[0]), ValueError, r"U has shape \(3,\)"),
+        (lambda a, wide: plait.sampled_multiply(a, np.array(1.0), SMALL[0]), ValueError, r"U has shape \(\)"),
         (lambda a, wide: plait.sampled_multiply(SMALL, SMALL, SMALL), TypeError, "sparse matrix as S"),
         (lambda a, wide: plait.add(a, a, out=wide), ValueError, r"out has shape \(2, 3\).*\(3, 3\)"),
         (lambda a, wide: plait.add(a, a, out=a.T), ValueError, "view"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -33,7 +34,10 @@ class Case(ABC):
         self.name, self.matrix, self._columns = name, source, columns
         self.place = Place.on(resolve_device(source.device, CPU))
         self._rng = np.random.default_rng(0)
-        self.on_host = self._operands(source.to_scipy())  # as SciPy and NumPy hold them
+        a = source.to_scipy()
+        if not isinstance(self, Spmv) and not np.isfinite(a.data).all():
+            raise Unfit("its values are not all finite, so the results could not be checked")
+        self.on_host = self._operands(a)  # as SciPy and NumPy hold them
         self.operands = self.for_plait(source.device)
         longest_row = np.diff(self.on_host[0].indptr).max(initial=0)
         self.tolerance = float(np.finfo(source.dtype).eps * (8 + 4 * np.sqrt(longest_row + columns)))
@@ -60,6 +64,10 @@ class Case(ABC):
         """An array for a dense result, in which any element that is never written shows."""
         shape = self.matrix.shape[0], *self.on_host[1].shape[1:]
         return (xp or self.place.xp).full(shape, np.nan, self.matrix.dtype)
+
+    def has_right_pattern(self, result: Any) -> bool:
+        """Of plait's results alone: other libraries drop zeros, or leave rows unsorted."""
+        return True
 
     def bytes_moved(self, result: Any) -> int:
         """Each operand and the result once, with sparse ones as CSR."""
@@ -152,7 +160,7 @@ class Spsm(Spsv):
 
 
 class SparseResult(Case):
-    """The result is checked through its product with a random vector, so no library need compute it whole."""
+    """The values are checked through the result's product with a random vector."""
 
     _probe: Array
     _expected: Array
@@ -160,6 +168,20 @@ class SparseResult(Case):
 
     def _compared(self, result: Any) -> tuple[Array, Array, Array]:
         return result @ self._probe, self._expected, self._magnitude
+
+    @abstractmethod
+    def _entries(self, *marks: Any) -> int:
+        """Of the result, from the sparse operands with True at each entry."""
+
+    @cached_property
+    def _right_count(self) -> int:
+        sparse = (each for each in self.on_host if is_foreign_sparse(each))
+        return self._entries(
+            *(type(each)((np.ones(each.nnz, bool), each.indices, each.indptr), each.shape) for each in sparse)
+        )
+
+    def has_right_pattern(self, result: Any) -> bool:
+        return bool(result.has_canonical_format and result.nnz == self._right_count)
 
 
 class Sddmm(SparseResult):
@@ -173,6 +195,9 @@ class Sddmm(SparseResult):
         self._magnitude = (abs(u) * (abs(marks) @ abs(self._probe[:, None] * w))).sum(axis=1)
         return [a, u, w.T]
 
+    def _entries(self, *marks: Any) -> int:
+        return marks[0].nnz
+
 
 class Add(SparseResult):
     """B has A's rows, each one further down, and values of its own: so the patterns overlap in part."""
@@ -185,6 +210,9 @@ class Add(SparseResult):
         self._expected = a @ self._probe + b @ self._probe
         self._magnitude = abs(a) @ abs(self._probe) + abs(b) @ abs(self._probe)
         return [a, b]
+
+    def _entries(self, *marks: Any) -> int:
+        return (marks[0] + marks[1]).nnz
 
 
 class Spgemm(SparseResult):
@@ -201,6 +229,9 @@ class Spgemm(SparseResult):
         self._probe = _precise(self._random(b.shape[1]))
         self._expected, self._magnitude = a @ (b @ self._probe), abs(a) @ (abs(b) @ abs(self._probe))
         return [a, b]
+
+    def _entries(self, *marks: Any) -> int:
+        return (marks[0] @ marks[1]).nnz
 
 
 CASES: dict[str, type[Case]] = {kind.__name__.lower(): kind for kind in (Spmv, Spmm, Spsv, Spsm, Sddmm, Add, Spgemm)}

@@ -13,7 +13,7 @@ import numpy as np
 
 from plait._bench import peers
 from plait._bench.bare_cusparse import bare_cusparse
-from plait._bench.case import Case, Sddmm, SparseResult, Spgemm, Spmm, Spmv, Spsv
+from plait._bench.case import Add, Case, Sddmm, SparseResult, Spgemm, Spmm, Spmv, Spsv
 from plait._bench.peers import Prepared
 from plait._planning.plan import plan
 from plait._sparse.backends import SPARSE_BACKENDS
@@ -69,22 +69,31 @@ def baseline_name(kind: type[Case], on_gpu: bool) -> str:
     return "SciPy" if not on_gpu else "cuSPARSE" if kind is Spmv else "plait cusparse" if kind is Sddmm else "CuPy"
 
 
+def one_call_by(backend: str) -> Contender:
+    def prepare(case: Case, cleanup: ExitStack) -> Prepared:
+        operands = case.for_plait("cpu") if backend in _HOST_BACKENDS else case.operands
+        return partial(type(case).function, *operands, backend=backend), "one call"
+
+    return Contender(f"plait {backend}", prepare, is_plait=True)
+
+
+def _planned_by(backend: str, on_gpu: bool) -> Contender:
+    if on_gpu and backend in _HOST_BACKENDS:
+        return Contender(f"plait {backend}", partial(_planned_on_host, backend=backend), is_plait=True)
+    return planned_with(f"plait {backend}", backend=backend)
+
+
 def everyone(kind: type[Case], on_gpu: bool) -> list[Contender]:
-    one_call = OPERATOR if kind in (Spmv, Spmm) else ONE_CALL
+    names = SPARSE_BACKENDS if on_gpu else _HOST_BACKENDS
+    if kind in (Add, Spgemm):  # the back ends differ in finding the pattern, which a plan has done
+        ours = [*map(one_call_by, names), replace(PLAN, name="plait, values only")]
+    else:
+        ours = [*(_planned_by(name, on_gpu) for name in names), OPERATOR if kind in (Spmv, Spmm) else ONE_CALL]
     pytorch = [PYTORCH] if importlib.util.find_spec("torch") and not issubclass(kind, Spsv) else []
     if not on_gpu:
-        backends = [planned_with(f"plait {backend}", backend=backend) for backend in _HOST_BACKENDS]
-        return [*backends, one_call, SCIPY, *[SCIPY_SORTED] * (kind is Spgemm), *pytorch]
-    backends = [
-        Contender(f"plait {backend}", partial(_planned_on_host, backend=backend), is_plait=True)
-        if backend in _HOST_BACKENDS
-        else planned_with(f"plait {backend}", backend=backend)
-        for backend in SPARSE_BACKENDS
-    ]
+        return [*ours, SCIPY, *[SCIPY_SORTED] * (kind is Spgemm), *pytorch]
     others = [*BARE_CUSPARSE * (kind is Spmv), *[CUPY] * (kind is not Sddmm), *pytorch]
     if kind in (Spmv, Spmm):
         others.append(Contender("nvmath", peers.with_nvmath))
     baseline = baseline_name(kind, on_gpu)
-    return [
-        replace(each, is_baseline=True) if each.name == baseline else each for each in [*backends, one_call, *others]
-    ]
+    return [replace(each, is_baseline=True) if each.name == baseline else each for each in [*ours, *others]]

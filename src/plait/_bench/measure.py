@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,26 +57,39 @@ def measure(case: Case, contenders: Sequence[Contender]) -> list[Result]:
         for each in contenders
     ]
     with ExitStack() as cleanup:
-        running: list[tuple[Result, Callable[[], Any], int, list[float]]] = []
-        for contender, result in zip(contenders, results, strict=True):
+        running: dict[int, tuple[Callable[[], Any], int, list[float]]] = {}
+
+        @contextmanager
+        def dropping_out(number: int) -> Iterator[None]:
             try:
-                call = _prepare(case, contender, result, cleanup)
-                running.append((result, call, _warm_up(call, case.place.wait), []))
+                yield
             except Exception as error:  # whatever another library raises, the rest are still worth timing
+                running.pop(number, None)
+                result = results[number]
                 result.detail = f"{type(error).__name__}: {error}"
-                if contender.is_plait and not isinstance(error, InvalidValueError):  # which is how a back end declines
+                if result.is_plait and not isinstance(error, InvalidValueError):  # which is how a back end declines
                     result.correct = False
+
+        for number, contender in enumerate(contenders):
+            with dropping_out(number):
+                call = _prepare(case, contender, results[number], cleanup)
+                running[number] = call, _warm_up(call, case.place.wait), []
         for _ in range(_ROUNDS):
-            for _, call, calls, timings in running:
-                timings.append(batch_seconds(call, case.place.wait, calls))
-        for result, call, _, timings in running:
-            result.seconds = statistics.median(timings)
-            found = on_host(call())
-            result.gigabytes_per_second = case.bytes_moved(found) / result.seconds / 1e9
-            deviation = case.error(found)
-            result.error, result.correct = deviation if math.isfinite(deviation) else None, deviation <= case.tolerance
+            for number, (call, calls, timings) in [*running.items()]:
+                with dropping_out(number):
+                    timings.append(batch_seconds(call, case.place.wait, calls))
+        for number, (call, _, timings) in [*running.items()]:
+            with dropping_out(number):
+                _judge(case, results[number], on_host(call()), statistics.median(timings))
     _compare(results, [result for each, result in zip(contenders, results, strict=True) if each.is_baseline])
     return results
+
+
+def _judge(case: Case, result: Result, found: Any, seconds: float) -> None:
+    deviation = case.error(found)
+    result.error = deviation if math.isfinite(deviation) else None
+    result.correct = deviation <= case.tolerance and (not result.is_plait or case.has_right_pattern(found))
+    result.seconds, result.gigabytes_per_second = seconds, case.bytes_moved(found) / seconds / 1e9
 
 
 def _prepare(case: Case, contender: Contender, result: Result, cleanup: ExitStack) -> Callable[[], Any]:

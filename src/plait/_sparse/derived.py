@@ -30,8 +30,18 @@ class Step(NamedTuple):
 
 
 class DerivedCsr:
-    def __init__(self, place: Place, pattern: Pattern, source: Array, steps: Iterable[Step], alignment: int = 1):
-        """On a GPU, `values` is contiguous, has that alignment, and stays where it is."""
+    def __init__(
+        self,
+        place: Place,
+        pattern: Pattern,
+        source: Array,
+        steps: Iterable[Step],
+        alignment: int = 1,
+        filled: bool = True,
+    ):
+        """On a GPU, `values` is contiguous, has that alignment, and stays where it is.
+        Unless `filled`, it is of no use before a `refresh`, and on the host only `of` is.
+        """
         self._selections: list[Selection] = []  # while these are held, others share them
         self._steps: list[Step] = []
         self.pattern, dtype = pattern, source.dtype
@@ -46,9 +56,9 @@ class DerivedCsr:
 
         arrays = [source]
         self._launches: list[Callable[[int], None]] = []
-        if self._steps:
+        if self._steps and (filled or gpu):
             with place.working("copying a matrix's values"):
-                arrays, self._launches = self._compute(source, place)
+                arrays, self._launches = self._compute(source, place, filled)
                 place.wait()
         self.values = arrays[-1]
         self._addressed = arrays if gpu else []  # by the launches
@@ -56,14 +66,14 @@ class DerivedCsr:
 
     def of(self, source: Array, place: Place) -> Array:
         """What `values` would be for another source. Call while `working`."""
-        return self._compute(source, place)[0][-1]
+        return self._compute(source, place, filled=True)[0][-1]
 
     def refresh(self, stream: int) -> None:
         """On a GPU, queues the making of `values` from what the source then holds."""
         for launch in self._launches:
             launch(stream)
 
-    def _compute(self, source: Array, place: Place) -> tuple[list[Array], list[Callable[[int], None]]]:
+    def _compute(self, source: Array, place: Place, filled: bool) -> tuple[list[Array], list[Callable[[int], None]]]:
         arrays, launches = [source], []
         for step in self._steps:
             if not place.gpu:
@@ -77,7 +87,8 @@ class DerivedCsr:
                 arguments = [after, len(after), before, before.strides[0], selection.order, *changes]
                 name = kernel("select_values", index, before.dtype, step.dtype)
                 launches.append(place.gpu.launcher(name, blocks_for(len(after)), pack(place.gpu, arguments)))
-                launches[-1](place.stream)
+                if filled:
+                    launches[-1](place.stream)
         return arrays, launches
 
 

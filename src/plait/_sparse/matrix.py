@@ -294,7 +294,7 @@ class SparseMatrix:
         return _operations().add(self, other)
 
     def __radd__(self, other: Any) -> SparseMatrix:
-        return _operations().add(other, self)
+        return matrix(self) if type(other) is int and other == 0 else _operations().add(other, self)  # for sum()
 
     def __sub__(self, other: Any) -> SparseMatrix:
         return _operations().add(self, other, beta=-1)

@@ -45,6 +45,15 @@ class Pattern:
     def mean_row(self) -> float:
         return self.nnz / max(self.shape[0], 1)
 
+    def for_a_result(self, place: Place) -> Pattern:
+        if not self.is_lent:
+            return self
+        with place.working("copying a pattern"):
+            indptr, indices = (place.result(len(array), array.dtype) for array in self.csr)
+            indptr[...], indices[...] = self.csr
+            place.wait()
+        return Pattern(self.shape, indptr, indices, self.longest_row)
+
     def with_indices(self, dtype: DType) -> Pattern:
         """Call while `working`."""
         if dtype == self.indices.dtype:

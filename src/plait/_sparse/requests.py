@@ -73,7 +73,8 @@ def _matrices(operands: list[Any], dense: dict[str, Dense | None], options: Opti
     devices = [data_device(raws[id(each)]) if id(each) in raws else each._view.storage.device for each in operands]
     work = work_device(options.device, max(devices), dense)
     # On a GPU a kernel writes a dense `out` as it reads the matrix, and `out` may be the matrix's own array.
-    copy = copy or (work != CPU and dense.get("out") is not None)
+    # With no dense operand, the work is not on the stream on which the matrix's owner may change it next.
+    copy = copy or (work != CPU and (not dense or dense.get("out") is not None))
     place = options.place(work, *dense.values())
     if place.gpu:  # the matrix is read on its own framework's stream, which may not be the one that captures
         place.gpu.refuse_capture(place.stream, "an operation on another library's matrix")
@@ -138,8 +139,7 @@ def for_solve(a: Any, b: Any, out: Any, alpha: Any, options: Options, copy: bool
 def for_sample(s: Any, u: Any, v: Any, out: Any, alpha: Any, beta: Any, options: Options, copy: bool) -> Request:
     _require_sparse("sampled_multiply", S=s)
     first, second = describe(u, "U"), describe(v, "V")
-    # The result keeps the pattern, so it is copied in any case.
-    (sparse,) = _matrices([s], {"U": first, "V": second}, options, copy=True)
+    (sparse,) = _matrices([s], {"U": first, "V": second}, options, copy)
     return Request(SampledCall(sparse, first, second, out, alpha, beta, options), options, sparse, out)
 
 

@@ -84,14 +84,15 @@ class View:
             steps.append(Step(selection, dtype, scale))
         return steps
 
-    def steps(self, place: Place, storage: Storage, dtype: DType) -> list[Step]:
-        """All that this view does but its final scaling."""
+    def steps(self, place: Place, storage: Storage, dtype: DType, scaled: bool) -> list[Step]:
+        """All that this view does, but its final scaling only if `scaled`."""
         steps = self.steps_of_parts(place, storage)
         pattern = _last_pattern(storage, steps)
         last = (
             select(place, pattern, "transpose", keep=self.storage.volatile) if self.transposed else Selection(pattern)
         )
-        return [*steps, Step(last, dtype, conjugate=self.conjugated)]
+        scale = 1.0 if not scaled else self.scale.conjugate() if self.conjugated else self.scale
+        return [*steps, Step(last, dtype, scale, self.conjugated)]
 
     def count_entries(self) -> int:
         if not self.parts:
@@ -102,8 +103,10 @@ class View:
         """A new storage, on the same device, that holds what this view stands for."""
         storage, place = self.storage, self.storage.place()
         with storage.reading(place, "copying a view"):
-            csr = DerivedCsr(place, storage.pattern, storage.values, self.steps(place, storage, self.dtype))
-            values = scale_in_place(csr.values.copy() if csr.values is storage.values else csr.values, self.scale)
+            csr = DerivedCsr(
+                place, storage.pattern, storage.values, self.steps(place, storage, self.dtype, scaled=True)
+            )
+            values = csr.values.copy() if csr.values is storage.values else csr.values
             if place.gpu:
                 storage.usage.share()
             return Storage(place, csr.pattern, values.astype(dtype, copy=False), queued=True, shared_pattern=True)

@@ -142,6 +142,7 @@ PRODUCTS = {
     "too many products to merge": ([2, 2, 1], [513, 512, 512], 900),
     "long among short": ([1] * 40 + [90] + [0] * 30, [2, 0, 9] * 30, 3000),
     "several windows": ([40, 3], [6] * 45, 1_000_000),
+    "many products an entry": ([1500], [2] * 1500, 2),
     "all on one entry": ([100, 0, 100], [1] * 100, 1),
     "nearly all rows of B empty": ([40, 1], [0] * 39 + [1], 9),
 }
@@ -149,7 +150,9 @@ PRODUCTS = {
 
 @widths
 @pytest.mark.parametrize("case", PRODUCTS.values(), ids=PRODUCTS)
-def test_products(rig, rng, index, dtype, case):
+@pytest.mark.parametrize("longest_row", [0, 2**15], ids=["atomic", "ordered"])
+def test_products(rig, rng, monkeypatch, index, dtype, case, longest_row):
+    monkeypatch.setattr("plait._sparse.sparse_result.values._LONGEST_ROW_OF_A_WARP", longest_row)
     a, b = with_row_lengths(rng, case[0], len(case[1]), dtype), with_row_lengths(rng, case[1], case[2], dtype)
     (a_pattern, a_values), (b_pattern, b_values) = rig.take(a, "int32"), rig.take(b, index)
     problem = ProductProblem(rig.place, "", a.dtype, False, a_pattern, b_pattern, None)

@@ -12,6 +12,7 @@ _FUNCTIONS = {
     "csr_scatter.cu": ["csr_scatter"],
     "csr_tiles.cu": ["csr_tiles"],
     "product_pattern.cu": ["product_pattern"],
+    "product_scatter.cu": ["product_scatter"],
     "product_values.cu": ["product_values"],
     "running_sum.cu": ["running_sum"],
     "sampled.cu": ["sampled_product"],

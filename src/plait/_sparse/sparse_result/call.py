@@ -23,6 +23,7 @@ from plait._sparse.sparse_result.problem import DenseForm, Problem, ProductProbl
 
 class Call(ABC):
     beta_scales_out = True
+    scales_operands = False  # whether the views' scales reach their values, and not alpha and beta
 
     def __init__(
         self,
@@ -38,6 +39,7 @@ class Call(ABC):
         self.matrices, self.dense, self.shape = matrices, dense, shape
         self.views = [each._view for each in matrices]
         self.out = checked_out(out, shape)
+        self.deterministic = options.deterministic
         self.alpha, self.beta = factor_of(alpha, "alpha"), factor_of(beta, "beta")
         self.dtype = result_dtype(dtype, self.out.dtype if self.out else None, alpha, beta)
         operands = {**dense, **on_device(alpha=self.alpha, beta=self.beta)}
@@ -90,6 +92,8 @@ class SumCall(Call):
 
 
 class ProductCall(Call):
+    scales_operands = True  # the unscaled product may overflow where the scaled one does not
+
     def __init__(self, a: SparseMatrix, b: SparseMatrix, memory_limit: int | None, *rest: Any) -> None:
         if a.shape[1] != b.shape[0]:
             raise InvalidValueError(
@@ -101,7 +105,9 @@ class ProductCall(Call):
 
     def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
         title = self._title(f"{self.views[0].spelled('A')} @ {self.views[1].spelled('B')}")
-        return ProductProblem(place, title, self.dtype, planned, patterns[0], patterns[1], self._memory_limit)
+        return ProductProblem(
+            place, title, self.dtype, planned, patterns[0], patterns[1], self._memory_limit, self.deterministic
+        )
 
 
 def checked_memory_limit(limit: Any) -> int | None:
@@ -119,7 +125,8 @@ def checked_memory_limit(limit: Any) -> int | None:
 class SampledCall(Call):
     def __init__(self, s: SparseMatrix, u: Dense, v: Dense, *rest: Any) -> None:
         if len(u.shape) != 2 or len(v.shape) != 2 or u.shape[1] != v.shape[0] or (u.shape[0], v.shape[1]) != s.shape:
-            advice = "; pass V.T" if v.shape[::-1] == (*u.shape[1:], s.shape[1]) and u.shape[0] == s.shape[0] else ""
+            v_is_transposed = len(u.shape) == 2 and (u.shape[0], v.shape) == (s.shape[0], (s.shape[1], u.shape[1]))
+            advice = "; pass V.T" if v_is_transposed else ""
             raise InvalidValueError(
                 f"a matrix of shape {s.shape} samples U @ V for U of shape ({s.shape[0]}, k) and V of shape "
                 f"(k, {s.shape[1]}), but U has shape {u.shape} and V has shape {v.shape}{advice}"
@@ -135,4 +142,4 @@ class SampledCall(Call):
             DenseForm((each.shape[0], each.shape[1]), kernel_dtype(each.dtype), layout_of(each)) for each in operands
         )
         title = self._title(f"U @ V at the entries of {self.views[0].spelled('A')}")
-        return SampledProblem(place, title, self.dtype, planned, patterns[0], u, w)
+        return SampledProblem(place, title, self.dtype, planned, patterns[0].for_a_result(place), u, w)

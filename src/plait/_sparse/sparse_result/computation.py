@@ -52,11 +52,12 @@ class Computation(ABC):
             for storage in {*self._storages}:
                 reading.enter_context(storage.reading(place, "preparing an operation that gives a sparse matrix"))
             steps = [
-                view.steps(place, storage, self.dtype) for view, storage in zip(views, self._storages, strict=True)
+                view.steps(place, storage, self.dtype, call.scales_operands)
+                for view, storage in zip(views, self._storages, strict=True)
             ]
             # A sampled product reads no matrix's values.
             self._csrs = [
-                DerivedCsr(place, storage.pattern, storage.values, own_steps)
+                DerivedCsr(place, storage.pattern, storage.values, own_steps, filled=False)
                 for storage, own_steps in ([] if call.dense else zip(self._storages, steps, strict=True))
             ]
             problem = call.problem(place, [own_steps[-1].selection.pattern for own_steps in steps], planned)
@@ -85,8 +86,6 @@ class Computation(ABC):
             alpha, beta = alpha * self._scales[0], beta * self._scales[1]
         elif beta and not out:
             raise missing_out(beta)
-        elif not dense:
-            alpha = alpha * (self._scales[0] * self._scales[1])
         return self._run([dense[0], dense[1].transposed()] if dense else [], out, alpha, beta, stream)
 
     @abstractmethod

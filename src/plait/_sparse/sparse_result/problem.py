@@ -43,6 +43,7 @@ class ProductProblem(Problem):
     a: Pattern
     b: Pattern
     memory_limit: int | None  # of the workspace
+    deterministic: bool = False
 
     @property
     def shape(self) -> Shape:

@@ -7,9 +7,14 @@ import numpy as np
 from plait._runtime.arrays import Array, DType
 from plait._runtime.launch import BLOCK, WARP, blocks_for
 from plait._sparse.kernels import kernel
-from plait._sparse.launches import bind_pair
+from plait._sparse.launches import Run, RunPair, bind_pair, bind_scale
+from plait._sparse.layouts import Strides
 from plait._sparse.pattern import Pattern
+from plait._sparse.scalars import Factor
 from plait._sparse.sparse_result.problem import GpuKernel, ProductProblem, SumProblem
+
+# In product_values.cu each warp walks whole rows of A, at about 20 entries a microsecond.
+_LONGEST_ROW_OF_A_WARP = 2**15
 
 
 class SumValues(GpuKernel):
@@ -43,12 +48,37 @@ class ProductValues(GpuKernel):
         assert gpu
         self.pattern, self._operands, self.description = pattern, (a, b), description
         self._bytes = sum(own.nbytes for own, given in ((a, problem.a), (b, problem.b)) if own is not given)
+        arguments, types = (
+            (a.csr, b.csr, pattern.csr, pattern.shape[0]),
+            (a.indices.dtype, pattern.indices.dtype, dtype),
+        )
+        if a.longest_row > _LONGEST_ROW_OF_A_WARP and not problem.deterministic:
+            scatter = bind_pair(gpu, kernel("product_scatter", *types), blocks_for(a.nnz), dtype, *arguments, a.nnz)
+            self.run = _after_scaling(bind_scale(gpu, dtype, (pattern.nnz, 1)), scatter, dtype)
+            self.description += ", values by atomic adds"
+            return
         # A small result is cut finer, so that every warp of the GPU gets some.
-        span = min(max(pattern.nnz // (gpu.resident_threads // WARP), WARP), longest_span(dtype))
-        name = kernel("product_values", a.indices.dtype, pattern.indices.dtype, dtype, longest_span(dtype))
-        blocks = blocks_for(pattern.nnz, span * BLOCK // WARP)
-        self.run = bind_pair(gpu, name, blocks, dtype, a.csr, b.csr, pattern.csr, pattern.shape[0], pattern.nnz, span)
+        shortest = 1 if a.nnz * b.mean_row > WARP**2 * pattern.nnz else WARP
+        span = min(max(pattern.nnz // (gpu.resident_threads // WARP), shortest), longest_span(dtype))
+        name, blocks = (
+            kernel("product_values", *types, longest_span(dtype)),
+            blocks_for(pattern.nnz, span * BLOCK // WARP),
+        )
+        self.run = bind_pair(gpu, name, blocks, dtype, *arguments, pattern.nnz, span)
+        self.description += ", values in shared memory"
 
     @property
     def workspace_bytes(self) -> int:
         return self._bytes
+
+
+def _after_scaling(scale: Run, accumulate: RunPair, dtype: DType) -> RunPair:
+    strides = dtype.itemsize, 0
+
+    def run(
+        a: int, a_strides: Strides, b: int, b_strides: Strides, out: int, alpha: Factor, beta: Factor, stream: int
+    ) -> None:
+        scale(out, strides, out, strides, alpha, beta, stream)
+        accumulate(a, a_strides, b, b_strides, out, alpha, beta, stream)
+
+    return run

@@ -160,7 +160,7 @@ class _RowBlocks:
             try:
                 indices = self._block(start, end)[1] if indices is None else indices
             except _TooLarge as cause:
-                raise self._refusal(start, str(cause)) from None
+                raise OutOfMemoryError(f"beside the result, rows {start} to {end} no longer fit: {cause}") from None
             with self._place.working("writing the pattern of a product"):
                 whole.indices[indptr[start] : indptr[end]] = indices if self._used is None else self._used[indices]
                 self._place.wait()

@@ -43,8 +43,8 @@ def _pattern_for(place: Place, shape: tuple[int, int], lengths: Array) -> Patter
 
 def merged_sum(gpu: Gpu, problem: SumProblem) -> SumValues:
     place, shape = problem.place, problem.a.shape
-    if problem.a is problem.b and not problem.a.is_lent:
-        return SumValues(problem, problem.a, None, "both have one pattern")
+    if problem.a is problem.b:
+        return SumValues(problem, problem.a.for_a_result(place), None, "both have one pattern")
     with place.working("finding the pattern of a sum") as xp:
         a, b = with_common_indices(problem, index_dtype(problem.a.nnz + problem.b.nnz))
         dtype = a.indices.dtype
@@ -89,6 +89,6 @@ def sparse_product(gpu: Gpu, problem: ProductProblem) -> ProductValues:
         pattern = _pattern_for(place, shape, lengths)
         if pattern.nnz:
             over_rows(*pattern.csr)
-        values = ProductValues(problem, a, b, pattern, "rows by merging or marking, values in shared memory")
+        values = ProductValues(problem, a, b, pattern, "the pattern by merging or marking")
         place.wait()
     return values

@@ -5,7 +5,9 @@ from typing import Any
 
 from plait._planning.choice import Candidate, Declined
 from plait._sparse.backends.scipy.dense_results import Multiply, Solve
-from plait._sparse.backends.scipy.sparse_results import Product, Sampled, Sum
+from plait._sparse.backends.scipy.product import Product
+from plait._sparse.backends.scipy.sampled import Sampled
+from plait._sparse.backends.scipy.sum import Sum
 from plait._sparse.dense_result.problem import SolveProblem
 from plait._sparse.sparse_result.problem import ProductProblem, SampledProblem, SumProblem
 

@@ -1,0 +1,125 @@
+"""The product of two sparse matrices, in blocks of rows: they bound the workspace, and the cost of a dropped zero."""
+
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import _sparsetools as kernels  # its operator hides how many zeros it has dropped
+
+from plait._runtime.arrays import Array
+from plait._runtime.memory import require_host_memory, require_within_limit
+from plait._sparse.backends.scipy.zeros import on_whole
+from plait._sparse.dtypes import Scalar, index_dtype
+from plait._sparse.pattern import Pattern, cut_rows
+from plait._sparse.scalars import scale_in_place
+from plait._sparse.sparse_result.problem import HostKernel, ProductProblem
+
+_BYTES_AN_ENTRY = 80  # of a block's result, at most, while its zeros are put back
+_USUAL_ENTRIES = 1 << 18
+
+
+class _Block(NamedTuple):
+    rows: slice
+    in_a: slice
+    in_result: slice
+
+
+class Product(HostKernel):
+    def __init__(self, problem: ProductProblem) -> None:
+        self._shape, limit, b = problem.shape, problem.memory_limit, problem.b
+        self._columns: Array | None = None
+        bytes_a_column = problem.dtype.itemsize + 8
+        if b.shape[1] > 4 * b.nnz + 1024 or 4 * b.shape[1] * bytes_a_column > (limit or np.inf):
+            self._columns, b = b.without_empty_columns(problem.place)
+        dtype = np.result_type(problem.a.indices.dtype, b.indices.dtype)
+        self._a, self._b = problem.a.with_indices(dtype), b.with_indices(dtype)
+        # The limit has a quarter for the accumulator, a quarter for the orders, and half for a block.
+        require_within_limit(4 * b.shape[1] * bytes_a_column, limit, "a row's accumulator, and the work beside it,")
+        self._blocks = self._cut(limit)
+        self._nnz = self._blocks[-1].in_result.stop if self._blocks else 0
+        require_host_memory(self._nnz * (problem.dtype.itemsize + 4), f"a product with {self._nnz} entries")
+        self.description = f"a row at a time in a dense accumulator, then sorted, in {len(self._blocks)} blocks"
+
+        self._pattern: Pattern | None = None
+        self._orders: list[Array] = []  # of each block's entries as the kernel gives them, if it drops none
+        if problem.planned:
+            indptr, indices = self._empty_pattern()
+            for block in self._blocks:
+                found, order = self._find_pattern(block)
+                self._enter(block, found, indptr, indices)
+                if 4 * self._nnz * order.itemsize <= (limit or np.inf):
+                    self._orders.append(order)
+            self._pattern = Pattern.of(self._shape, indptr, indices)
+
+    def _cut(self, limit: int | None) -> list[_Block]:
+        a, b = self._a, self._b
+        # Each block clears an accumulator, so it should have several entries a column.
+        most = min(max(_USUAL_ENTRIES, 8 * b.shape[1]), (limit or 2**62) // (2 * _BYTES_AN_ENTRY), 2**30)
+        waiting = [*pairwise(cut_rows(a.indptr, int(most / max(b.mean_row, 1))))][::-1]
+        blocks, before = [], 0
+        while waiting:
+            start, end = waiting.pop()
+            count = int(
+                kernels.csr_matmat_maxnnz(end - start, b.shape[1], a.indptr[start : end + 1], a.indices, *b.csr)
+            )
+            if end - start > 1 and count + end - start > (most if limit else min(4 * most, 2**30)):
+                waiting += [((start + end) // 2, end), (start, (start + end) // 2)]
+                continue
+            require_within_limit(2 * count * _BYTES_AN_ENTRY, limit, f"row {start}, with {count} entries,")
+            blocks.append(_Block(slice(start, end), slice(*a.indptr[[start, end]]), slice(before, before + count)))
+            before += count
+        return blocks
+
+    @property
+    def workspace_bytes(self) -> int:
+        renumbered = [] if self._columns is None else [self._columns, self._b.indices]
+        return sum(array.nbytes for array in (*self._orders, *renumbered))
+
+    def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
+        values, arrays = np.empty(self._nnz, first.dtype), () if self._pattern else self._empty_pattern()
+        second = np.ascontiguousarray(second)
+        for number, block in enumerate(self._blocks):
+            own = values[block.in_result]
+            found = self._multiply(block, first[block.in_a], second, own)
+            if found.nnz < len(own):
+                part, found = found, self._find_pattern(block)[0]
+                own[...] = on_whole(part, own[: part.nnz], found)
+            elif self._orders:
+                own[...] = own.take(self._orders[number])
+            else:
+                kernels.csr_sort_indices(found.shape[0], *found.csr, own)
+            if arrays:
+                self._enter(block, found, *arrays)
+        return self._pattern or Pattern.of(self._shape, *arrays), scale_in_place(values, alpha)
+
+    def _multiply(self, block: _Block, first: Array, second: Array, values: Array) -> Pattern:
+        """Writes `values`. The rows that it gives are unsorted, and lack the zeros."""
+        a, b = self._a, self._b
+        own_indptr = a.indptr[block.rows.start : block.rows.stop + 1] - block.in_a.start
+        shape, indptr, indices = (
+            (len(own_indptr) - 1, b.shape[1]),
+            np.empty_like(own_indptr),
+            np.empty(len(values), a.indices.dtype),
+        )
+        kernels.csr_matmat(*shape, own_indptr, a.indices[block.in_a], first, *b.csr, second, indptr, indices, values)
+        return Pattern(shape, indptr, indices[: indptr[-1]], longest_row=b.shape[1])
+
+    def _find_pattern(self, block: _Block) -> tuple[Pattern, Array]:
+        order = np.arange(block.in_result.stop - block.in_result.start)
+        marks = np.ones(block.in_a.stop - block.in_a.start, bool)  # True + True is True, so nothing cancels
+        pattern = self._multiply(block, marks, self._marks_of_b, np.empty(len(order), bool))
+        kernels.csr_sort_indices(pattern.shape[0], *pattern.csr, order)
+        return pattern, order
+
+    @cached_property
+    def _marks_of_b(self) -> Array:
+        return np.ones(self._b.nnz, bool)
+
+    def _empty_pattern(self) -> tuple[Array, Array]:
+        dtype = index_dtype(*self._shape, self._nnz)
+        return np.zeros(self._shape[0] + 1, dtype), np.empty(self._nnz, dtype)
+
+    def _enter(self, block: _Block, found: Pattern, indptr: Array, indices: Array) -> None:
+        np.add(found.indptr[1:], np.int64(block.in_result.start), out=indptr[1:][block.rows])
+        indices[block.in_result] = found.indices if self._columns is None else self._columns[found.indices]

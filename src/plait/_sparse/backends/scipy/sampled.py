@@ -1,0 +1,32 @@
+"""The sampled product, which SciPy lacks."""
+
+import numpy as np
+
+from plait._runtime.arrays import Array
+from plait._sparse.dtypes import Scalar
+from plait._sparse.pattern import Pattern, expand
+from plait._sparse.scalars import scale_in_place
+from plait._sparse.sparse_result.problem import HostKernel, SampledProblem
+
+_GATHERED_BYTES = 1 << 18  # of each operand at a time, so that they stay in the cache
+
+
+class Sampled(HostKernel):
+    description = "rows of U and columns of V, gathered a few at a time"
+
+    def __init__(self, problem: SampledProblem) -> None:
+        self._pattern, self._dtype = problem.pattern, problem.dtype
+        self._rows = expand(problem.place, problem.pattern.indptr, problem.pattern.nnz)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return int(self._rows.nbytes)
+
+    def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
+        pattern, values = self._pattern, np.empty(self._pattern.nnz, self._dtype)
+        u, w = (np.ascontiguousarray(each, self._dtype) for each in (first, second))
+        step = max(_GATHERED_BYTES // max(u.shape[1] * u.itemsize, 1), 1)
+        for start in range(0, pattern.nnz, step):
+            some = slice(start, start + step)
+            np.einsum("ij,ij->i", u.take(self._rows[some], 0), w.take(pattern.indices[some], 0), out=values[some])
+        return pattern, scale_in_place(values, alpha)

@@ -1,0 +1,26 @@
+"""SciPy's kernels drop every zero that they compute. These put them back."""
+
+import numpy as np
+
+from plait._runtime.arrays import Array
+from plait._runtime.places import Place
+from plait._sparse.pattern import Pattern, expand
+
+
+def places_in(part: Pattern, whole: Pattern) -> Array:
+    """Where each entry of `part`, whose rows need not be sorted, stands in `whole`."""
+    dtype = whole.indices.dtype
+    rows, columns = (
+        expand(Place(), part.indptr, part.nnz).astype(dtype, copy=False),
+        part.indices.astype(dtype, copy=False),
+    )
+    if not part.nnz:
+        return np.empty(0, np.intp)
+    numbered = whole.to_scipy(np.arange(whole.nnz, dtype=np.intp))
+    return np.asarray(numbered[rows, columns])
+
+
+def on_whole(part: Pattern, values: Array, whole: Pattern) -> Array:
+    spread = np.zeros(whole.nnz, values.dtype)
+    spread[places_in(part, whole)] = values
+    return spread

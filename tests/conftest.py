@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from plait._runtime.devices import why_no_gpu
+from plait._sparse.backends.cusparse.rules import Fault
 from tests.emulator import EmulatedGpu
 from tests.helpers import Target
 
@@ -31,6 +32,16 @@ def pytest_runtest_setup(item):
         if os.environ.get("PLAIT_REQUIRE_GPU") == "1":
             pytest.fail(f"PLAIT_REQUIRE_GPU=1, but {reason}", pytrace=False)
         pytest.skip("no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ValueError as error:
+        if f"cusparse: declined: {Fault.SOLVES.value[0]}" in str(error):
+            pytest.skip("this cuSPARSE is too old for solves")
+        raise
 
 
 def on_gpu(value):

@@ -77,9 +77,8 @@ def test_a_captured_plan_replays_with_new_values_and_scalars(cupy, gpu_target, r
             plan(*dense_ones(operands), out=out)
         for factor in (2, 3):
             alpha[...] = factor
-            if getattr(plan._prepared.kernel, "can_refresh", True):  # an old cuSPARSE's solve cannot follow in a graph
-                source.data *= 1.5
-                a.set_values(source.data)
+            source.data *= 1.5
+            a.set_values(source.data)
             graphs[0].launch()
             np.testing.assert_allclose(as_dense(out), factor * reference(source.toarray(), x), atol=1e-11)
 

@@ -12,11 +12,8 @@ from tests.helpers import (
     LAYOUTS,
     Target,
     assert_product,
-    assert_solution,
     capturing,
     random_values,
-    refused,
-    solvable,
     with_row_lengths,
 )
 
@@ -75,15 +72,8 @@ def test_a_sparse_product_in_blocks(rng, every_fault):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(50,), (50, 2)])
-def test_a_solve_that_must_analyse_new_values(cupy, rng, every_fault, shape):
-    source, b = solvable(rng, 50), cupy.array(random_values(rng, shape))
-    a, x = CUSPARSE.matrix(source), cupy.empty_like(b)
-    with plait.plan(plait.triangular_solve, a.triangle("upper"), b, backend="cusparse") as plan:
-        plan(b)
-        a.set_values(2 * source.data)
-        assert_solution(plan(b), np.triu(2 * source.toarray()), b)
-        with capturing(cupy):
-            plan(b, out=x)
-        with refused(ValueError, "Close its plan"):
-            a.set_values(source.data)
+def test_solves_go_to_the_native_kernel_where_cusparses_are_faulty(cupy, every_fault):
+    lower, b = CUSPARSE.matrix(np.eye(3)).triangle("lower"), cupy.ones(3)
+    with plait.plan(plait.triangular_solve, lower, b) as plan:
+        assert plan.backend == "native"
+        assert "cusparse: declined: solves can crash" in plan.explain()

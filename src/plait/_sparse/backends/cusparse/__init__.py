@@ -65,8 +65,8 @@ def _sampled(library: Library, problem: SampledProblem) -> Candidate[Any] | Decl
 
 
 def _solve(library: Library, problem: SolveProblem) -> Candidate[Any] | Declined:
-    if problem.volatile and Fault.NO_UPDATE.afflicts(library.version):
-        return Declined(Fault.NO_UPDATE.reason(library.version))
+    if Fault.SOLVES.afflicts(library.version):
+        return Declined(Fault.SOLVES.reason(library.version))
     name = "spsv" if problem.form.width == 1 else "spsm"
     return _too_many(library, problem.pattern.nnz) or Candidate(name, partial(Solve, library, problem))
 

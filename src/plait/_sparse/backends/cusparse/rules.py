@@ -33,9 +33,9 @@ FOR_COLUMN_MAJOR = (FOR_ROW_MAJOR[1], FOR_ROW_MAJOR[0], FOR_ROW_MAJOR[2])
 class Fault(Enum):
     """What goes wrong, and the first release that is known to be free of it. None: no release is."""
 
+    SOLVES = "solves can crash, or depend on what the result held", "12.5.4"
     MIXED_TYPES = "a real matrix times a complex vector can be wrong", "12.6.3"
     LOST_BETA = "SpMV's CSR_ALG2 drops beta y for a matrix of one entry", "12.6.3"
-    NO_UPDATE = "a solve's analysis cannot be trusted to take new values", "12.6.3"
     WIDE_OPERAND = "SpMM gives zeros beyond 1,048,560 columns", "12.8"
     LARGE_COUNTS = "2^31 entries or more can fail", "12.8"
     CSC = "CSC products can fault", "12.8.2"

@@ -6,17 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from plait._errors import InvalidValueError
-from plait._runtime.arrays import Array
-from plait._runtime.places import Place
 from plait._sparse.backends.cusparse.library import Library
 from plait._sparse.backends.cusparse.resources import NO_TRANSPOSE, Resources
-from plait._sparse.backends.cusparse.rules import Fault
 from plait._sparse.dense_result.problem import CsrKernel, SolveProblem
 from plait._sparse.layouts import ALIGNMENT, Strides, is_column_major, packed
 from plait._sparse.scalars import Factor
 from plait._sparse.staging import Staging
-from plait._sparse.storage import Commit
 
 _DEFAULT_ALGORITHM = _ALL_VALUES = _FILL_MODE = 0
 
@@ -30,7 +25,6 @@ class Solve(CsrKernel):
         place, form, self._library = problem.place, problem.form, library
         is_vector, dtype = form.width == 1, form.y_dtype
         self._prefix = "sp_sv_" if is_vector else "sp_sm_"
-        self.can_refresh = not Fault.NO_UPDATE.afflicts(library.version)
         self.description = f"cuSPARSE {library.version}, {'SpSV' if is_vector else 'SpSM'}"
         with place.working("preparing cuSPARSE"), library.calling() as api:
             self.csr = problem.csr(conjugate=True, dtype=dtype, alignment=ALIGNMENT)
@@ -56,8 +50,8 @@ class Solve(CsrKernel):
                 _DEFAULT_ALGORITHM,
                 self._analysis,
             )
-            self._buffer = own.buffer(self._function("buffer_size")(*self._call))
-            self._function("analysis")(*self._call, self._buffer)
+            buffer = own.buffer(self._function("buffer_size")(*self._call))
+            self._function("analysis")(*self._call, buffer)
             place.wait()
 
     def _function(self, name: str) -> Any:
@@ -84,17 +78,4 @@ class Solve(CsrKernel):
         self.csr.refresh(stream)
         with self._library.calling() as api:
             api.set_stream(self._own.handle, stream)
-            if self.can_refresh:
-                self._function("update_matrix")(self._own.handle, self._analysis, self.csr.values.data.ptr, _ALL_VALUES)
-                return
-            for operand, staging in zip(self._operands, (self._x, self._y), strict=True):
-                self._point(operand, staging.buffer(stream))  # the user's arrays may be gone
-            self._function("analysis")(*self._call, self._buffer)
-
-    def stage(self, values: Array, place: Place, captured: bool) -> Commit:
-        if captured and not self.can_refresh:
-            raise InvalidValueError(
-                f"the values cannot change while a solve is captured in a CUDA graph: "
-                f"{Fault.NO_UPDATE.reason(self._library.version)}. Close its plan first, or use backend='native'."
-            )
-        return super().stage(values, place, captured)
+            self._function("update_matrix")(self._own.handle, self._analysis, self.csr.values.data.ptr, _ALL_VALUES)

@@ -37,6 +37,59 @@ def test_tensors_come_back_in_kind(target, planned):
     assert target.call(planned, a, x, out=x, beta=1).tolist() == [8, 8, 22]
 
 
+@both_ways
+def test_tensors_of_two_dimensions(target, planned):
+    torch, a, dense = torch_for(target), target.matrix(SMALL), np.arange(6).reshape(3, 2) * (1 + 1j)
+    x = torch.tensor(dense, device=target.device)
+    for operand, values in [(x, dense), (x.T.contiguous().T, dense), (x.conj(), dense.conj())]:
+        right, left = target.call(planned, a, operand), target.run(planned, plait.multiply, operand.T, a)
+        assert (type(left), left.device) == (torch.Tensor, x.device)
+        assert (listed(right), listed(left)) == ((SMALL @ values).tolist(), (values.T @ SMALL).tolist())
+        out = torch.ones_like(left).conj()
+        assert target.run(planned, plait.multiply, operand.T, a, out=out, beta=1j) is out
+        assert listed(out) == (values.T @ SMALL + 1j).tolist()
+        sampled = target.run(planned, plait.sampled_multiply, a, operand, operand.T)
+        assert listed(sampled.values) == (values @ values.T)[SMALL != 0].tolist()
+        solved = target.run(planned, plait.triangular_solve, a.triangle("lower"), operand)
+        np.testing.assert_allclose(listed(solved), np.linalg.solve(np.tril(SMALL), values), atol=1e-15)
+
+
+@both_ways
+def test_jax_arrays_in_every_role(target, planned):
+    (jax, device), a, dense = (
+        jax_for(target),
+        target.matrix(SMALL, dtype="float32"),
+        np.arange(6, dtype="f4").reshape(3, 2),
+    )
+    x, two, ones = (jax.device_put(np.float32(each), device) for each in (dense, 2, np.ones(5)))
+    left = target.run(planned, plait.multiply, x.T, a, alpha=two)
+    assert isinstance(left, jax.Array) and (left.dtype, left.devices()) == ("float32", {device})
+    assert listed(left) == (2 * dense.T @ SMALL).tolist()
+    assert (
+        listed(target.run(planned, plait.sampled_multiply, a, x, x.T).values) == (dense @ dense.T)[SMALL != 0].tolist()
+    )
+    out = target.xp.zeros(3, "float32")
+    assert listed(target.call(planned, a.with_values(ones), target.xp.ones(3, "float32"), out=out)) == [2, 1, 2]
+
+
+@pytest.mark.gpu
+@both_ways
+def test_misaligned_matrices(cupy, gpu_target, planned):
+    x, y = (cupy.ndarray((3, 2), float, cupy.zeros(64, "uint8").data + 4) for _ in range(2))
+    source = np.arange(6.0)
+    x.data.copy_from_host(source.ctypes.data, source.nbytes)
+    gpu_target.call(planned, gpu_target.matrix(SMALL), x, out=y, beta=1)
+    assert listed(y) == (SMALL @ source.reshape(3, 2)).tolist()
+
+
+def test_an_inference_tensor_as_out():
+    torch = pytest.importorskip("torch")
+    with torch.inference_mode():
+        out = torch.zeros(3, dtype=torch.float64)
+    with refused(ValueError, "inference mode"):
+        plait.multiply(plait.matrix(SMALL), SMALL_X, out=out)
+
+
 def test_lazy_conjugates_and_negations(target):
     torch, a = torch_for(target), target.matrix(SMALL)
     x = torch.tensor(SMALL_X * 1j, device=target.device)

@@ -87,7 +87,9 @@ class GpuProduct(Product):
             y.framework.prepare_to_write(y)
         elif beta:
             raise missing_out(beta)
-        also_read = [*on_device(alpha=alpha, beta=beta).values(), *([storage.live] if storage.live else [])]
+        also_read = [*on_device(alpha=alpha, beta=beta).values()]
+        if storage.live and storage.live.address:  # JAX's has none, and cannot be written
+            also_read.append(storage.live)
         if stream is None:
             stream = operands_stream(gpu, x, y, *also_read)
         if origin.volatile:

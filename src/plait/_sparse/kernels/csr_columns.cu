@@ -77,7 +77,8 @@ csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, int64 r
   for (int64 row = first_row; row < end_row; ++row) {
     if (a.end(row) - a.start(row) <= longest_row) continue;
     Out sums[RUN]{};
-    if (column < width) add_entries(sums, vectors.x, column, a, values, conjugate, int64(a.start(row)) + group, a.end(row), groups);
+    if (column < width)
+      add_entries(sums, vectors.x, column, a, values, conjugate, int64(a.start(row)) + group, a.end(row), groups);
     for (int half = BLOCK / 2; half >= lanes; half /= 2) {
       for (int each = 0; each < RUN; ++each) shared_sums[threadIdx.x][each] = sums[each];
       __syncthreads();

@@ -119,6 +119,13 @@ __device__ void keep_in_register(const T*& address) {
 #endif
 }
 
+// Stops the compiler from holding a kernel's argument in a register from the start, and spilling others for it.
+__device__ inline void take_register_here(double& number) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+d"(number));
+#endif
+}
+
 // For what nothing writes during the kernel, and is read again: x, tables.
 template <class T>
 __device__ T load_cached(const T* address) {

@@ -76,7 +76,8 @@ __device__ int64 mark_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* colum
     int64 place = count + block_running_sum(own, found) - own;
     if (columns)
       for (int word = first_word; word < end_word; ++word)
-        for (unsigned left = bits[word]; left; left &= left - 1) columns[place++] = OutIndex(base + 32 * word + __ffs(left) - 1);
+        for (unsigned left = bits[word]; left; left &= left - 1)
+          columns[place++] = OutIndex(base + 32 * word + __ffs(left) - 1);
     count += found, base = next_base;
     __syncthreads();
   }
@@ -94,7 +95,8 @@ product_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int lanes, OutIndex* ind
   Index start = 0, end = 0;
   if (member < length) start = b.start(a.column(a_start + member)), end = b.end(a.column(a_start + member));
   const bool merges = group_sum(int64(end - start), lanes) <= MOST_MERGED_PRODUCTS && length <= lanes;
-  const int merged = merge_row(b, start, merges ? end : start, lanes, indices && length ? indices + indptr[own_row] : nullptr);
+  OutIndex* const columns = indices && length ? indices + indptr[own_row] : nullptr;
+  const int merged = merge_row(b, start, merges ? end : start, lanes, columns);
   if (member == 0) {
     needs_marking[group] = !merges;
     if (!indices && merges && own_row < rows) indptr[own_row] = merged;

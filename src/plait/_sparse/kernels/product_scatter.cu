@@ -8,7 +8,8 @@
 
 template <class Index, class OutIndex, class Value>
 __global__ void __launch_bounds__(BLOCK)
-product_scatter(Pair<Value, Value, Value> operands, Csr<Index> a, Csr<Index> b, Csr<OutIndex> c, int64 rows, int64 entries) {
+product_scatter(Pair<Value, Value, Value> operands, Csr<Index> a, Csr<Index> b, Csr<OutIndex> c, int64 rows,
+                int64 entries) {
   __shared__ int64 products_so_far[BLOCK];
   __shared__ Index row_of[BLOCK], end_in_b[BLOCK];
   const Share<Index> share(a, rows, entries, BLOCK);
@@ -26,7 +27,8 @@ product_scatter(Pair<Value, Value, Value> operands, Csr<Index> a, Csr<Index> b, 
   for (int64 product = threadIdx.x; product < products; product += BLOCK) {
     const int owner = lower_bound(products_so_far, 0, BLOCK - 1, product + 1);
     const int64 at = end_in_b[owner] - (products_so_far[owner] - product);
-    const int64 place = lower_bound(c.indices, c.start(row_of[owner]), OutIndex(c.end(row_of[owner]) - 1), b.column(at));
+    const Index row = row_of[owner];
+    const int64 place = lower_bound(c.indices, c.start(row), OutIndex(c.end(row) - 1), b.column(at));
     const Value term = multiply_add(operands.vectors.x.at(share.first + owner), operands.second.at(at), Value{});
     atomic_add(operands.vectors.y_at(place), scaled(alpha, term, Value{}));
   }

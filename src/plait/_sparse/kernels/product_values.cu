@@ -34,8 +34,8 @@ __device__ inline int owner_of(int item, int running_sum) {
 
 template <class Index, class OutIndex, class Value, int LONGEST_SPAN>
 __global__ void __launch_bounds__(BLOCK)
-product_values(Pair<Value, Value, Value> operands, Csr<Index> a, Csr<Index> b, Csr<OutIndex> c, int64 rows, int64 entries,
-               int span) {
+product_values(Pair<Value, Value, Value> operands, Csr<Index> a, Csr<Index> b, Csr<OutIndex> c, int64 rows,
+               int64 entries, int span) {
   static_assert(LONGEST_SPAN <= 1 << SPAN_BITS);
   __shared__ Value all_sums[BLOCK / WARP][LONGEST_SPAN];
   __shared__ Index all_columns[BLOCK / WARP][LONGEST_SPAN];
@@ -44,7 +44,8 @@ product_values(Pair<Value, Value, Value> operands, Csr<Index> a, Csr<Index> b, C
   const int64 first = int64(warp_index()) * span;
   if (first >= entries) return;
   const int count = int(smaller<int64>(span, entries - first));
-  for (int slot = lane_index(); slot < count; slot += WARP) sums[slot] = Value{}, columns[slot] = Index(c.column(first + slot));
+  for (int slot = lane_index(); slot < count; slot += WARP)
+    sums[slot] = Value{}, columns[slot] = Index(c.column(first + slot));
   Index row = Index(c.row_of(first, rows));
   const Index last_row = Index(c.row_of(first + count - 1, rows));
   __syncwarp();

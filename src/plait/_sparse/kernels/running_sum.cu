@@ -1,5 +1,5 @@
 // Turns `count` lengths into the `count` + 1 places where each starts and the last ends, in place, in one launch.
-// A library's scan and reduction take several launches and waits, which would be most of a small sum's or product's time.
+// A library's scan and reduction take several launches and waits, and those set the time of a small product.
 //
 // Each of at most BLOCK blocks adds up its share, waits for the totals of the shares before it, and then scans.
 // Shares go by ticket, so whatever a block waits for has started.
@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(BLOCK) running_sum(Index* lengths, int64 count
   __syncthreads();
   const int64 first = ticket * span, end = smaller(first + span, count);
   int64 sum = 0, longest = 0, before;
-  for (int64 at = first + threadIdx.x; at < end; at += BLOCK) sum += lengths[at], longest = larger<int64>(longest, lengths[at]);
+  for (int64 at = first + threadIdx.x; at < end; at += BLOCK)
+    sum += lengths[at], longest = larger<int64>(longest, lengths[at]);
   block_running_sum(sum, sum);
   longest = -block_min(-longest);
   volatile uint64* const shares = summary->one_more_than_share;

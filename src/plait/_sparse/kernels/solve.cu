@@ -42,7 +42,8 @@ struct Sweep {
     if (threadIdx.x == 0) ticket = atomicAdd(tickets, 1u);
     __syncthreads();
     const int size = int(lanes), member = threadIdx.x % size, step = lower ? size : -size;
-    const int64 element = (int64(ticket) * BLOCK + threadIdx.x) / size, rank = element / width, column = element % width;
+    const int64 element = (int64(ticket) * BLOCK + threadIdx.x) / size;
+    const int64 rank = element / width, column = element % width;
     bool finished = rank >= rows;
     Index row = 0, entry = 0, left = 0, needed = 0;
     if (!finished) {
@@ -122,7 +123,8 @@ __global__ void __launch_bounds__(BLOCK) find_levels(Sweep<Index> sweep, Index* 
 }
 
 template <class Out>
-__global__ void __launch_bounds__(BLOCK) start_solve(Vectors<Out, Out> vectors, int64 rows, int64 width, unsigned* tickets) {
+__global__ void __launch_bounds__(BLOCK)
+start_solve(Vectors<Out, Out> vectors, int64 rows, int64 width, unsigned* tickets) {
   const int64 element = thread_index();
   if (element == 0) *tickets = 0;
   if (element >= rows * width) return;

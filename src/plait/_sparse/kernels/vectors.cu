@@ -21,5 +21,6 @@ __global__ void __launch_bounds__(BLOCK) scale_dense(Vectors<Out, Out> vectors, 
 template <class In, class Out>
 __global__ void __launch_bounds__(BLOCK) add_dense(Vectors<In, Out> vectors, int64 rows, int64 width) {
   int64 row, column;
-  if (find_element(vectors, rows, width, row, column)) vectors.finish(row, column, convert<Out>(vectors.x.at(row, column)));
+  if (find_element(vectors, rows, width, row, column))
+    vectors.finish(row, column, convert<Out>(vectors.x.at(row, column)));
 }

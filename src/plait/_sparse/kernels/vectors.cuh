@@ -10,8 +10,10 @@ struct Factor {
   int64 code;  // as in scalars.py
 
   __device__ Complex<double> value() const {
-    if (!address) return {re, im};
-    return scaled(Complex<double>{re, im}, conjugate_if(code % 2, load()), Complex<double>{});
+    Complex<double> own{re, im};
+    take_register_here(own.re), take_register_here(own.im);
+    if (!address) return own;
+    return scaled(own, conjugate_if(code % 2, load()), Complex<double>{});
   }
 
   __device__ Complex<double> load() const {

@@ -38,7 +38,8 @@ __device__ T warp_min(T number, int lanes = WARP) {
   if constexpr (sizeof(T) == 4)
     if (lanes == WARP) return __reduce_min_sync(ALL_LANES, number);
 #endif
-  for (int distance = lanes / 2; distance > 0; distance /= 2) number = smaller(number, from_lane_at_xor(number, distance));
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
+    number = smaller(number, from_lane_at_xor(number, distance));
   return number;
 }
 

@@ -81,12 +81,13 @@ class Product(HostKernel):
         second = np.ascontiguousarray(second)
         for number, block in enumerate(self._blocks):
             own = values[block.in_result]
-            found = self._multiply(block, first[block.in_a], second, own)
+            given = np.empty_like(own) if self._orders else own
+            found = self._multiply(block, first[block.in_a], second, given)
             if found.nnz < len(own):
                 part, found = found, self._find_pattern(block)[0]
-                own[...] = on_whole(part, own[: part.nnz], found)
+                own[...] = on_whole(part, given[: part.nnz], found)
             elif self._orders:
-                own[...] = own.take(self._orders[number])
+                given.take(self._orders[number], out=own, mode="clip")  # any other mode works through a buffer
             else:
                 kernels.csr_sort_indices(found.shape[0], *found.csr, own)
             if arrays:
@@ -121,5 +122,5 @@ class Product(HostKernel):
         return np.zeros(self._shape[0] + 1, dtype), np.empty(self._nnz, dtype)
 
     def _enter(self, block: _Block, found: Pattern, indptr: Array, indices: Array) -> None:
-        np.add(found.indptr[1:], np.int64(block.in_result.start), out=indptr[1:][block.rows])
+        np.add(found.indptr[1:], block.in_result.start, out=indptr[1:][block.rows], dtype=indptr.dtype)
         indices[block.in_result] = found.indices if self._columns is None else self._columns[found.indices]

@@ -143,16 +143,8 @@ def run(target, rng, monkeypatch, function, source, format, operation, case):
 def test_spmv(target, rng, monkeypatch, dtype, format, operation):
     for change in FOR_PRODUCTS:
         case = Case(**change)
-        run(
-            target,
-            rng,
-            monkeypatch,
-            plait.multiply,
-            random_sparse(rng, case.shape, dtype, case.density),
-            format,
-            operation,
-            case,
-        )
+        source = random_sparse(rng, case.shape, dtype, case.density)
+        run(target, rng, monkeypatch, plait.multiply, source, format, operation, case)
 
 
 @cells
@@ -161,16 +153,8 @@ def test_spmm(target, rng, monkeypatch, dtype, format, operation, x_operation):
     layouts = [("padded columns", "column-major"), ("column-major", "padded columns"), ("row-major", "row-major")]
     for change in [*FOR_PRODUCTS, {"shape": (6, 2)}, *({"layouts": each} for each in layouts)]:
         case = Case(width=5, x_operation=x_operation, **change)
-        run(
-            target,
-            rng,
-            monkeypatch,
-            plait.multiply,
-            random_sparse(rng, case.shape, dtype, case.density),
-            format,
-            operation,
-            case,
-        )
+        source = random_sparse(rng, case.shape, dtype, case.density)
+        run(target, rng, monkeypatch, plait.multiply, source, format, operation, case)
 
 
 @cells

@@ -39,8 +39,8 @@ class Case(ABC):
             raise Unfit("its values are not all finite, so the results could not be checked")
         self.on_host = self._operands(a)  # as SciPy and NumPy hold them
         self.operands = self.for_plait(source.device)
-        longest_row = np.diff(self.on_host[0].indptr).max(initial=0)
-        self.tolerance = float(np.finfo(source.dtype).eps * (8 + 4 * np.sqrt(longest_row + columns)))
+        terms = np.diff(self.on_host[0].indptr).max(initial=0) + (columns if isinstance(self, Sddmm) else 0)
+        self.tolerance = float(np.finfo(source.dtype).eps * (8 + 4 * np.sqrt(terms)))
 
     @abstractmethod
     def _operands(self, a: Any) -> list[Any]: ...

@@ -98,11 +98,8 @@ class Product(HostKernel):
         """Writes `values`. The rows that it gives are unsorted, and lack the zeros."""
         a, b = self._a, self._b
         own_indptr = a.indptr[block.rows.start : block.rows.stop + 1] - block.in_a.start
-        shape, indptr, indices = (
-            (len(own_indptr) - 1, b.shape[1]),
-            np.empty_like(own_indptr),
-            np.empty(len(values), a.indices.dtype),
-        )
+        shape = len(own_indptr) - 1, b.shape[1]
+        indptr, indices = np.empty_like(own_indptr), np.empty(len(values), a.indices.dtype)
         kernels.csr_matmat(*shape, own_indptr, a.indices[block.in_a], first, *b.csr, second, indptr, indices, values)
         return Pattern(shape, indptr, indices[: indptr[-1]], longest_row=b.shape[1])
 

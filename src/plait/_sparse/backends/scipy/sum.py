@@ -67,21 +67,20 @@ class Sum(HostKernel):
         found, values = self._merge(
             kernels.csr_minus_csr if subtracts else kernels.csr_plus_csr, self._a, first, self._b, second
         )
-        if _cannot_cancel(first, second, subtracts) or self._lost_nothing(found):
+        if _cannot_cancel(first, second, subtracts) or self._few_rows_overlap_and_lost_nothing(found):
             return found, values
         whole = self._union(self._a, self._b)
-        return whole, on_whole(found, values, whole)
+        return (found, values) if whole.nnz == found.nnz else (whole, on_whole(found, values, whole))
 
-    def _lost_nothing(self, found: Pattern) -> bool:
+    def _few_rows_overlap_and_lost_nothing(self, found: Pattern) -> bool:
         """Only a row with fewer entries than A's and B's together can have lost one."""
         a, b = self._a, self._b
         shortfall = a.indptr + b.indptr - found.indptr
         if 16 * shortfall[-1] > found.nnz:
-            return self._union(a, b).nnz == found.nnz
+            return False
         rows = np.flatnonzero(shortfall[1:] != shortfall[:-1])
-        return bool(
-            self._union(_rows_of(a, rows), _rows_of(b, rows)).nnz == (found.indptr[rows + 1] - found.indptr[rows]).sum()
-        )
+        entries = int((found.indptr[rows + 1] - found.indptr[rows]).sum())
+        return self._union(_rows_of(a, rows), _rows_of(b, rows)).nnz == entries
 
     @classmethod
     def _union(cls, a: Pattern, b: Pattern) -> Pattern:

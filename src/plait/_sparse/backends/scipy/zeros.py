@@ -9,13 +9,11 @@ from plait._sparse.pattern import Pattern, expand
 
 def places_in(part: Pattern, whole: Pattern) -> Array:
     """Where each entry of `part`, whose rows need not be sorted, stands in `whole`."""
-    dtype = whole.indices.dtype
-    rows, columns = (
-        expand(Place(), part.indptr, part.nnz).astype(dtype, copy=False),
-        part.indices.astype(dtype, copy=False),
-    )
     if not part.nnz:
         return np.empty(0, np.intp)
+    dtype = whole.indices.dtype
+    rows = expand(Place(), part.indptr, part.nnz).astype(dtype, copy=False)
+    columns = part.indices.astype(dtype, copy=False)
     numbered = whole.to_scipy(np.arange(whole.nnz, dtype=np.intp))
     return np.asarray(numbered[rows, columns])
 

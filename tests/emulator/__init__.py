@@ -7,10 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from plait._runtime.launch import SHARED_HEADERS
+
 
 class EmulatedGpu:
     xp = np
     index = 0
+    architecture = 90
+    multiprocessors = 2
+    most_shared_bytes = 1 << 17  # as in cuda_on_host.h
     cache_bytes = 1 << 20
     resident_threads = 256  # few, so that small matrices get the long slices that large ones get on a GPU
 
@@ -35,7 +40,7 @@ class EmulatedGpu:
     def to_host(self, array):
         return array
 
-    def launcher(self, kernel, blocks, arguments):
+    def launcher(self, kernel, blocks, arguments, shared_bytes=0):
         if kernel not in self._libraries:
             self._libraries[kernel] = self._compile(kernel)
 
@@ -54,6 +59,6 @@ class EmulatedGpu:
             }}
         """
         flags = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-fvisibility=hidden", "-shared", "-fPIC"]
-        includes = ["-I", Path(__file__).parent, "-I", kernel.source.parent]
+        includes = ["-I", Path(__file__).parent, "-I", kernel.source.parent, "-I", SHARED_HEADERS]
         subprocess.run(["g++", *flags, *includes, "-o", library, "-x", "c++", "-"], input=program.encode(), check=True)
         return ctypes.CDLL(str(library))

@@ -11,11 +11,17 @@
 
 #define __global__
 #define __device__
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static
 
 struct alignas(16) ulonglong2 { unsigned long long x, y; };
 static struct { unsigned x; } threadIdx, blockIdx;
+
+inline char* launch_shared_memory() {
+  alignas(16) static char memory[1 << 17];
+  return memory;
+}
 
 namespace emulator {
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from plait._errors import InvalidTypeError, InvalidValueError
@@ -32,7 +32,7 @@ class Plan(ABC):
     @property
     @abstractmethod
     def workspace_bytes(self) -> int:
-        """The memory that the plan holds beyond the matrix's own."""
+        """The memory that the plan holds beyond its operands' own."""
 
     @abstractmethod
     def explain(self) -> str:
@@ -114,14 +114,14 @@ def as_planned(array: Any, name: str, planned: tuple[Any, ...]) -> Dense:
     )
 
 
-_planners: dict[Callable[..., Any], Callable[..., Plan]] = {}
+_planners: dict[Callable[..., Any], tuple[Callable[..., Plan], Sequence[str]]] = {}
 
 
-def planned_by(planner: Callable[..., Plan]) -> Callable[[Operation], Operation]:
-    """The planner gets all the operation's arguments by name, and `tune` and `mutable`."""
+def planned_by(planner: Callable[..., Plan], options: Sequence[str] = ()) -> Callable[[Operation], Operation]:
+    """The planner gets all the operation's arguments by name, `tune`, `mutable`, and any of its own `options`."""
 
     def register(operation: Operation) -> Operation:
-        _planners[operation] = planner
+        _planners[operation] = planner, options
         return operation
 
     return register
@@ -134,15 +134,19 @@ def plan(
 
     `tune` times the candidates and keeps the fastest; `deterministic=True` overrides it.
     `mutable` picks an encoding that takes any new values, for a plan that is captured in a CUDA graph.
+    For `einsum`, `constants` lists the places of the operands that never change: they are copied in, and contracted
+    with each other once.
     """
     if not callable(operation) or operation not in _planners:
         raise InvalidTypeError(
             f"plan takes one of plait's operations first, but got a {type(operation).__name__}; "
             "write plait.plan(plait.multiply, A, x)"
         )
+    planner, own_names = _planners[operation]
+    own_options = {name: options.pop(name) for name in own_names if name in options}
     try:
         bound = inspect.signature(operation).bind(*operands, **options)
     except TypeError as error:
         raise InvalidTypeError(f"plan takes the arguments of {operation.__name__}: {error}") from None
     bound.apply_defaults()
-    return _planners[operation](**bound.arguments, tune=tune, mutable=mutable)
+    return planner(**bound.arguments, **own_options, tune=tune, mutable=mutable)

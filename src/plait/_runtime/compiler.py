@@ -12,7 +12,7 @@ from cuda.bindings import nvrtc
 
 from plait._errors import DeviceError
 from plait._runtime.devices import cuda_major, load_library
-from plait._runtime.launch import KernelName
+from plait._runtime.launch import SHARED_HEADERS, KernelName
 from plait.toolchain._compat.policy import OLDEST_ARCHITECTURE
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -65,8 +65,8 @@ def compile_kernel(kernel: KernelName, architecture: int) -> tuple[bytes, bytes]
 
 @cache
 def _sources(path: Path) -> tuple[bytes, dict[bytes, bytes]]:
-    headers = {header.name.encode(): header.read_bytes() for header in sorted(path.parent.glob("*.cuh"))}
-    return path.read_bytes(), headers
+    headers = sorted([*SHARED_HEADERS.glob("*.cuh"), *path.parent.glob("*.cuh")])
+    return path.read_bytes(), {header.name.encode(): header.read_bytes() for header in headers}
 
 
 def _check(result: tuple[Any, ...]) -> Any:

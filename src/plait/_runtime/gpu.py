@@ -19,6 +19,7 @@ from plait._runtime.driver import Context, architecture_of, attribute, beside_ca
 from plait._runtime.launch import BLOCK, Arguments, KernelName
 from plait._runtime.memory import Allocator, allocate_aligned, format_bytes
 
+_MOST_SHARED_BYTES = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _usual_allocator: ContextVar[Allocator | None] = ContextVar("usual_allocator", default=None)  # while a user's stands in
 
 
@@ -52,9 +53,10 @@ class Gpu:
         self.index = index
         self.name: str = check(cuda.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
         self.architecture = architecture_of(device)
-        self.resident_threads = attribute(device, "MULTIPROCESSOR_COUNT") * attribute(
-            device, "MAX_THREADS_PER_MULTIPROCESSOR"
-        )
+        self.multiprocessors = attribute(device, "MULTIPROCESSOR_COUNT")
+        self.resident_threads = self.multiprocessors * attribute(device, "MAX_THREADS_PER_MULTIPROCESSOR")
+        self.most_shared_bytes = attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.total_bytes: int = check(cuda.cuDeviceTotalMem(device))
         self.cache_bytes = attribute(device, "L2_CACHE_SIZE")
         self._context = Context(device, is_default=index == 0)
         self.made_current, self.context_address = self._context.made_current, self._context.address
@@ -140,9 +142,14 @@ class Gpu:
 
     def free_bytes(self) -> int:
         pool = cupy.get_default_memory_pool()
-        with self.made_current(), beside_captures():
-            free = cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+        with self.made_current():
+            free = self.unclaimed_bytes() + pool.free_bytes()
             return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
+
+    def unclaimed_bytes(self) -> int:
+        """What no framework's pool holds."""
+        with self.made_current(), beside_captures():
+            return int(cupy.cuda.runtime.memGetInfo()[0])
 
     def wait(self, stream: int) -> None:
         check(cuda.cuStreamSynchronize(stream))
@@ -167,24 +174,30 @@ class Gpu:
         memory = cupy.cuda.UnownedMemory(address, span + np.dtype(dtype).itemsize, owner, self.index)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 
-    def launcher(self, kernel: KernelName, blocks: int, arguments: Arguments) -> Callable[[int], None]:
+    def launcher(
+        self, kernel: KernelName, blocks: int, arguments: Arguments, shared_bytes: int = 0
+    ) -> Callable[[int], None]:
         """A function of the stream that queues the kernel. The driver copies `arguments` at each launch."""
         # CuPy's binding is a tenth faster than cuda.bindings', which builds a status object.
-        function, launch_kernel = int(self._function(kernel)), cupy.cuda.driver.launchKernel
+        function, launch_kernel = int(self.function(kernel, shared_bytes)), cupy.cuda.driver.launchKernel
 
         def launch(stream: int) -> None:
             try:
-                launch_kernel(function, blocks, 1, 1, BLOCK, 1, 1, 0, stream, arguments.address, 0)
+                launch_kernel(function, blocks, 1, 1, BLOCK, 1, 1, shared_bytes, stream, arguments.address, 0)
             except cupy.cuda.driver.CUDADriverError as error:
                 raise DeviceError(f"launching {kernel.function} on stream {stream:#x} failed: {error}") from None
 
         return launch
 
-    def _function(self, kernel: KernelName) -> Any:
+    def function(self, kernel: KernelName, shared_bytes: int) -> Any:
+        """An instance of a kernel always asks for the same `shared_bytes`."""
         with self._compiling:
             if kernel not in self._functions:
                 name, cubin = compiler.cubin_for(kernel, self.architecture)
                 with self.made_current(), beside_captures():
                     module = check(cuda.cuModuleLoadData(cubin))
-                    self._functions[kernel] = check(cuda.cuModuleGetFunction(module, name))
+                    function = check(cuda.cuModuleGetFunction(module, name))
+                    if shared_bytes:
+                        check(cuda.cuFuncSetAttribute(function, _MOST_SHARED_BYTES, shared_bytes))
+                    self._functions[kernel] = function
             return self._functions[kernel]

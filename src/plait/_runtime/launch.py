@@ -17,24 +17,28 @@ WARP = 32
 BLOCK = 256  # threads in each block of every kernel, as in warp.cuh
 
 # The only text that ever enters a kernel's source.
-C_TYPES = {
-    np.dtype(name): c_type
-    for name, c_type in {
-        "bool": "bool",
-        "int8": "signed char",
-        "int16": "short",
-        "int32": "int",
-        "int64": "int64",
-        "uint8": "unsigned char",
-        "uint16": "unsigned short",
-        "uint32": "unsigned",
-        "uint64": "uint64",
-        "float32": "float",
-        "float64": "double",
-        "complex64": "Complex<float>",
-        "complex128": "Complex<double>",
-    }.items()
+_C_TYPES = {
+    "bool": "bool",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "int64",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "uint64",
+    "float16": "Half",
+    "bfloat16": "BrainHalf",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "Complex<float>",
+    "complex128": "Complex<double>",
 }
+SHARED_HEADERS = Path(__file__).parent / "include"
+
+
+def has_c_type(dtype: np.dtype[Any]) -> bool:
+    return dtype.name in _C_TYPES
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class KernelName:
 
     @property
     def instance(self) -> str:
-        arguments = [str(each) if isinstance(each, int) else C_TYPES[each] for each in self.template_arguments]
+        arguments = [str(each) if isinstance(each, int) else _C_TYPES[each.name] for each in self.template_arguments]
         return f"{self.function}<{', '.join(arguments)}>" if arguments else self.function
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Array, Dense, describe, framework_of
 from plait._runtime.devices import device_name
-from plait._sparse.dtypes import VALUE_NAMES, VALUE_TYPES
+from plait._runtime.scalars import VALUE_NAMES, VALUE_TYPES
 
 _LARGEST_EXTENT = 2**62
 

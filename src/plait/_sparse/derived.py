@@ -10,10 +10,9 @@ import numpy as np
 from plait._runtime.arrays import Array, DType
 from plait._runtime.launch import blocks_for, pack
 from plait._runtime.places import Place
-from plait._sparse.dtypes import Scalar
+from plait._runtime.scalars import Scalar, scale_in_place
 from plait._sparse.kernels import kernel
 from plait._sparse.pattern import Pattern
-from plait._sparse.scalars import scale_in_place
 from plait._sparse.selection import Rule, Selection
 
 

@@ -1,18 +1,13 @@
 """The types of values and indices, and how they combine."""
 
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from plait._errors import InvalidTypeError, InvalidValueError
+from plait._errors import InvalidTypeError
 from plait._runtime.arrays import DType
-from plait._runtime.launch import C_TYPES
-
-Scalar: TypeAlias = complex  # Python's int, float or complex
-
-VALUE_TYPES = tuple(np.dtype(name) for name in ("float32", "float64", "complex64", "complex128"))
-VALUE_NAMES = "float32, float64, complex64 or complex128"
+from plait._runtime.scalars import VALUE_NAMES, VALUE_TYPES
 
 # Short of 2^31, since kernels, cuSPARSE's too, round counts up to whole tiles.
 _MOST_IN_INT32 = 2**31 - 2**20
@@ -67,27 +62,4 @@ def product_dtype(matrix: DType, vector: DType) -> DType:
 
 def kernel_dtype(dtype: DType) -> DType:
     """What a dense operand must be converted to before a kernel can read it."""
-    return dtype if dtype in C_TYPES else np.dtype(np.float32)
-
-
-def is_scalar(value: object) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.ndim == 0 and value.dtype.kind in "biufc"
-    return isinstance(value, int | float | complex)
-
-
-def plain_scalar(value: Any, name: str) -> Scalar:
-    if not is_scalar(value):
-        raise InvalidTypeError(f"{name} is a {type(value).__name__}; pass a Python or NumPy number")
-    try:
-        return complex(value) if np.iscomplexobj(value) else float(value)
-    except OverflowError:
-        raise InvalidValueError(f"{name} is too large for float64") from None
-
-
-def scaled_dtype(dtype: DType, *scalars: Any) -> DType:
-    """NumPy's rule: Python's numbers can make the result complex, and NumPy's can also widen it."""
-    scaled = np.result_type(dtype, *scalars)
-    if scaled not in VALUE_TYPES:
-        raise InvalidTypeError(f"the scalars make the result {scaled}; use Python numbers, or {VALUE_NAMES}")
-    return scaled
+    return dtype if dtype in VALUE_TYPES or dtype.kind in "biu" else np.dtype(np.float32)

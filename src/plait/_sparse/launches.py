@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from plait._runtime.arrays import DType
 from plait._runtime.launch import KernelName, blocks_for, pack
+from plait._runtime.scalars import DeviceScalar, Factor
 from plait._sparse.kernels import kernel
 from plait._sparse.layouts import Shape, Strides
-from plait._sparse.scalars import DeviceScalar, Factor
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu

@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from plait._runtime.arrays import Array, Dense, DType
+from plait._runtime.arrays import ALIGNMENT, Array, Dense, DType
 from plait._runtime.places import Place
 from plait._sparse.dtypes import kernel_dtype
 
@@ -11,7 +11,6 @@ Strides: TypeAlias = tuple[int, int]  # between rows and between columns, in byt
 # The strides of an operand that BLAS could take: aligned, and contiguous along one axis. None for any other.
 Layout: TypeAlias = Strides | None
 
-ALIGNMENT = 16  # the widest load of a kernel. Some releases of cuSPARSE fault on an operand with less.
 LONGEST_STRIDE = 2**31  # of a vector
 
 
@@ -77,26 +76,3 @@ def buffer_strides(shape: Shape, dtype: DType, layout: Layout) -> Strides:
 
 def elements_spanned(shape: Shape, strides: Strides, dtype: DType) -> int:
     return sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True)) // dtype.itemsize + 1
-
-
-def overlap(first: Dense, second: Dense) -> bool:
-    """Whether two addressable arrays may share memory. Neighbouring columns of one array interleave, and do not."""
-    if 0 in first.shape or 0 in second.shape:
-        return False
-    (low, end, period, run), (other_low, other_end, other_period, other_run) = _extent(first), _extent(second)
-    if end <= other_low or other_end <= low:
-        return False
-    return not (period and period == other_period and run <= (other_low - low) % period <= period - other_run)
-
-
-def _extent(dense: Dense) -> tuple[int, int, int, int]:
-    """The lowest address and the end; the longest stride, and the bytes that each step along it covers."""
-    low = high = dense.address
-    period = period_reach = 0
-    for extent, stride in zip(dense.shape, dense.strides, strict=True):
-        reach = stride * (extent - 1)
-        low, high = low + min(reach, 0), high + max(reach, 0)
-        if extent > 1 and abs(stride) > period:
-            period, period_reach = abs(stride), abs(reach)
-    end = high + dense.dtype.itemsize
-    return low, end, period, end - low - period_reach

@@ -12,10 +12,11 @@ from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Array, DType, describe
 from plait._runtime.devices import CPU, device_name, resolve_device
 from plait._runtime.places import Place
+from plait._runtime.scalars import is_scalar, plain_scalar
 from plait._runtime.streams import stream_handle
 from plait._sparse import checks
 from plait._sparse.dense_result.automatic import AutomaticProducts
-from plait._sparse.dtypes import check_convertible, is_scalar, matrix_dtype, plain_scalar
+from plait._sparse.dtypes import check_convertible, matrix_dtype
 from plait._sparse.foreign import RawMatrix, raw_arrays
 from plait._sparse.ingest import ingest
 from plait._sparse.pattern import expand

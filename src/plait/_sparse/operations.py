@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from plait._planning.options import DEFAULTS, checked_options
 from plait._planning.plan import Plan, planned_by
 from plait._runtime.memory import Allocator
 from plait._sparse import requests
+from plait._sparse.backends import SPARSE_BACKENDS
 from plait._sparse.matrix import SparseMatrix
-from plait._sparse.options import DEFAULTS
-from plait._sparse.requests import Request, checked_options
+from plait._sparse.requests import Request
 
 
 def _planner(request_for: Callable[..., Request]) -> Callable[..., Plan]:
     def make_plan(*, tune: bool, mutable: bool, **arguments: Any) -> Plan:
         names = "backend", "device", "stream", "allocator", "deterministic"
-        options = checked_options(*(arguments.pop(name) for name in names))
+        options = checked_options(SPARSE_BACKENDS, *(arguments.pop(name) for name in names))
         request = request_for(**arguments, options=options, copy=True)
         return request.plan(arguments["alpha"], arguments.get("beta", 0), tune, mutable)
 
@@ -45,7 +46,7 @@ def multiply(
     a `SparseMatrix`, and `memory_limit` bounds the workspace, in bytes. Given `out`, the result goes there; it is not
     read when beta is 0, and may overlap an operand. A matrix of another library is checked and read at each call.
     """
-    options = checked_options(backend, device, stream, allocator, deterministic)
+    options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
     return requests.for_multiply(a, x, out, alpha, beta, memory_limit, options, copy=False).run()
 
 
@@ -67,7 +68,7 @@ def triangular_solve(
 
     `b` is a vector, or has a right-hand side in each column. `out` may be `b`.
     """
-    options = checked_options(backend, device, stream, allocator, deterministic)
+    options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
     return requests.for_solve(a, b, out, alpha, options, copy=False).run()
 
 
@@ -88,7 +89,7 @@ def sampled_multiply(
     deterministic: bool = False,
 ) -> SparseMatrix:
     """alpha * u @ v + beta * out, at the stored positions of `s`, whose values play no part."""
-    options = checked_options(backend, device, stream, allocator, deterministic)
+    options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
     return requests.for_sample(s, u, v, out, alpha, beta, options, copy=False).run()
 
 
@@ -108,7 +109,7 @@ def add(
     deterministic: bool = False,
 ) -> SparseMatrix:
     """alpha * a + beta * b, on the union of the two patterns, whatever cancels."""
-    options = checked_options(backend, device, stream, allocator, deterministic)
+    options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
     return requests.for_add(a, b, out, alpha, beta, options, copy=False).run()
 
 

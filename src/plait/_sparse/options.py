@@ -1,34 +1,16 @@
-"""The options that every operation takes, and the rules for a result's dtype and the work's device."""
+"""The rules for a sparse operation's dtype and the work's device."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Dense, DType
 from plait._runtime.devices import CPU, device_name, resolve_device
-from plait._runtime.memory import Allocator
-from plait._runtime.places import Place
-from plait._sparse.dtypes import VALUE_NAMES, VALUE_TYPES
-from plait._sparse.scalars import promoted
-
-
-class Options(NamedTuple):
-    backend: str = "auto"
-    device: Any = None
-    stream: int | None = None
-    allocator: Allocator | None = None
-    deterministic: bool = False
-    stream_owner: Any = None  # what the user passed, which a plan keeps alive
-
-    def place(self, device: int, *operands: Dense | None) -> Place:
-        return Place.on(device, *operands, stream=self.stream, allocator=self.allocator)
-
-
-DEFAULTS = Options()
+from plait._runtime.scalars import VALUE_NAMES, VALUE_TYPES, promoted
 
 
 def result_dtype(operands: DType, out: DType | None, alpha: Any, beta: Any) -> DType:

@@ -6,20 +6,18 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from plait._errors import InvalidTypeError, InvalidValueError
-from plait._planning.choice import check_backend_name
+from plait._planning.options import Options, checked_memory_limit
 from plait._planning.plan import Plan
 from plait._runtime.arrays import Dense, describe
 from plait._runtime.devices import CPU, device_name
-from plait._runtime.streams import stream_handle
-from plait._sparse.backends import SPARSE_BACKENDS
 from plait._sparse.dense_result.call import Call as DenseCall
 from plait._sparse.dense_result.plan import DensePlan
 from plait._sparse.foreign import is_foreign_sparse, raw_arrays
 from plait._sparse.ingest import data_device, ingest
 from plait._sparse.matrix import SparseMatrix, wrap
-from plait._sparse.options import Options, work_device
+from plait._sparse.options import work_device
 from plait._sparse.sparse_result.call import Call as SparseCall
-from plait._sparse.sparse_result.call import ProductCall, SampledCall, SumCall, checked_memory_limit
+from plait._sparse.sparse_result.call import ProductCall, SampledCall, SumCall
 from plait._sparse.sparse_result.plan import SparsePlan, run_once
 
 
@@ -50,15 +48,6 @@ class Request(NamedTuple):
             place.wait()
         product.outlives_its_owner = True
         return DensePlan(product, call, alpha, beta, options.stream_owner)
-
-
-def checked_options(backend: Any, device: Any, stream: Any, allocator: Any, deterministic: Any) -> Options:
-    check_backend_name(backend, SPARSE_BACKENDS)
-    if allocator is not None and not callable(allocator):
-        raise InvalidTypeError(f"allocator is a {type(allocator).__name__}; pass a function from bytes to memory")
-    return Options(
-        backend, device, None if stream is None else stream_handle(stream), allocator, bool(deterministic), stream
-    )
 
 
 def is_sparse(operand: object) -> bool:

@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-from plait._runtime.arrays import Array, DType
+from plait._runtime.arrays import ALIGNMENT, Array, DType
 from plait._runtime.places import Place
+from plait._runtime.scalars import Factor
 from plait._sparse.launches import bind_add
-from plait._sparse.layouts import (
-    ALIGNMENT,
-    Layout,
-    Shape,
-    Strides,
-    buffer_strides,
-    elements_spanned,
-    is_column_major,
-    packed,
-)
-from plait._sparse.scalars import Factor
+from plait._sparse.layouts import Layout, Shape, Strides, buffer_strides, elements_spanned, is_column_major, packed
 
 
 class Staging:

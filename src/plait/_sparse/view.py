@@ -9,11 +9,10 @@ from plait._errors import InvalidValueError
 from plait._runtime.arrays import Array, DType
 from plait._runtime.launch import blocks_for, launch
 from plait._runtime.places import Place
+from plait._runtime.scalars import Scalar, plain_scalar, scale_in_place, scaled_dtype
 from plait._sparse.derived import DerivedCsr, Step
-from plait._sparse.dtypes import Scalar, plain_scalar, scaled_dtype
 from plait._sparse.kernels import kernel
 from plait._sparse.pattern import Pattern
-from plait._sparse.scalars import scale_in_place
 from plait._sparse.selection import Kind, Selection, select
 from plait._sparse.storage import Storage
 

@@ -6,15 +6,28 @@ from typing import Any
 import numpy as np
 
 from plait._errors import InvalidTypeError, InvalidValueError
-from plait._runtime.arrays.base import Array, Dense, DType, Framework, StreamFramework
+from plait._runtime.arrays.base import ALIGNMENT, Array, Dense, DType, Framework, StreamFramework
 from plait._runtime.arrays.cupy_arrays import CuPy
 from plait._runtime.arrays.jax_arrays import Jax
 from plait._runtime.arrays.torch_arrays import PyTorch, refuse_gradient
 
-__all__ = ["Array", "DType", "Dense", "StreamFramework", "describe", "framework_of", "refuse_gradient"]
+__all__ = [
+    "ALIGNMENT",
+    "NUMPY",
+    "Array",
+    "DType",
+    "Dense",
+    "Framework",
+    "StreamFramework",
+    "describe",
+    "framework_of",
+    "known_framework",
+    "refuse_gradient",
+]
 
 NUMPY = Framework()
 _frameworks: dict[type, Framework] = {np.ndarray: NUMPY}
+known_framework = _frameworks.get  # of a type that `framework_of` has met
 _FOREIGN = (("cupy", "ndarray", CuPy), ("torch", "Tensor", PyTorch), ("jax", "Array", Jax))
 
 

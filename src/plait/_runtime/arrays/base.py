@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = Any  # NumPy's or CuPy's
 DType: TypeAlias = np.dtype[Any]
+
+ALIGNMENT = 16  # the widest load of a kernel. Some releases of cuSPARSE fault on an operand with less.
 
 
 class Dense:
@@ -58,6 +60,10 @@ class Framework:
             return Dense(self, array, array.shape, array.dtype.newbyteorder("="), CPU)
         return Dense(self, array, array.shape, array.dtype, CPU)
 
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        """Quicker than `describe`: what is equal for arrays that differ in their memory alone, and its address."""
+        return (self, array.shape, array.strides, array.dtype), 0
+
     def read(self, dense: Dense) -> Array:
         """The array as NumPy's or CuPy's, sharing its memory wherever that can be."""
         return np.asarray(dense.source, dense.dtype)
@@ -66,6 +72,10 @@ class Framework:
         if not dense.source.flags.writeable:
             raise InvalidValueError("out is read-only; pass an array that can be written, or leave out= away")
         refuse_repeats(dense.shape, dense.source.strides)
+
+    def reads_a_copy(self, dense: Dense) -> bool:
+        """Of an array on the host: whether what `read` gives lies apart from it."""
+        return not dense.source.dtype.isnative
 
     def write(self, dense: Dense, values: Array) -> None:
         """Copies in `values`, which are on the same device."""
@@ -97,6 +107,13 @@ class StreamFramework(Framework, ABC):
     @abstractmethod
     def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:
         """A new array for work on `stream`, and its address."""
+
+    def note_write(self, array: Any) -> None:
+        """The part of `prepare_to_write` that each call needs, for an array that looks like one that has passed it."""
+
+    def free_bytes(self, gpu: Gpu) -> int:
+        """What its new arrays can take."""
+        return gpu.free_bytes()
 
     def memory_of(self, dense: Dense) -> tuple[int, bool, bool]:
         """The address, and whether the array is the conjugate and the negative of what is stored there."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait._runtime.arrays.base import Array, Dense, DType, StreamFramework, refuse_repeats
+from plait._runtime.arrays.base import ALIGNMENT, Array, Dense, DType, StreamFramework, refuse_repeats
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
@@ -26,6 +26,10 @@ class CuPy(StreamFramework):
         if math.gcd(address, *strides) % (dtype.itemsize or 1):
             address = 0
         return Dense(self, array, shape, dtype, memory.device_id, address, strides)
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        address = (memory := array.data).ptr
+        return (self, array.shape, array.strides, array.dtype, memory.device_id, address % ALIGNMENT), address
 
     def read(self, dense: Dense) -> Array:
         if dense.address or 0 in dense.shape:

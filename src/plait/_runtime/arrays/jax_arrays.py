@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,10 @@ class Jax(Framework):
             raise InvalidValueError(f"the JAX array is on {array.devices()}; put it on the CPU or on one NVIDIA GPU")
         index = CPU if device.platform == "cpu" else device.local_hardware_id
         return Dense(self, array, array.shape, array.dtype, index)
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        dense = self.describe(array)
+        return (self, dense.shape, dense.dtype, dense.device), 0
 
     def read(self, dense: Dense) -> Array:
         if dense.device == CPU:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait._errors import InvalidTypeError, InvalidValueError
-from plait._runtime.arrays.base import Array, Dense, DType, StreamFramework, refuse_repeats
+from plait._runtime.arrays.base import ALIGNMENT, Array, Dense, DType, StreamFramework, refuse_repeats
 from plait._runtime.devices import CPU, open_gpu
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class PyTorch(StreamFramework):
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
+        self._torch, self._forward = torch, torch.autograd.forward_ad
         # Without this, a backward pass that saved `out` would use its new values without a word.
         self._note_write = torch.autograd.graph.increment_version
         names = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
@@ -30,6 +30,8 @@ class PyTorch(StreamFramework):
 
     def describe(self, array: Any) -> Dense:
         dtype = self._to_numpy.get(array.dtype)
+        if dtype is None and array.dtype is self._torch.bfloat16:
+            dtype = self._learn_bfloat16()
         if dtype is None or array.layout is not self._torch.strided:
             raise InvalidTypeError(
                 f"a dense tensor of a type that NumPy has was expected, but this is {array.layout}, {array.dtype}; "
@@ -45,12 +47,34 @@ class PyTorch(StreamFramework):
         strides = tuple([stride * dtype.itemsize for stride in array.stride()])
         return Dense(self, array, shape, dtype, array.get_device(), address, strides)
 
+    def _learn_bfloat16(self) -> DType:
+        from ml_dtypes import bfloat16  # few programs need it
+
+        dtype = self._to_numpy[self._torch.bfloat16] = np.dtype(bfloat16)
+        return dtype
+
+    def _own(self, dtype: DType) -> Any:
+        return self._torch.bfloat16 if dtype.kind == "V" else self._from_numpy[dtype]
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        if array.requires_grad or self._forward._current_level >= 0 or array.layout is not self._torch.strided:
+            self.describe(array)
+        address = array.data_ptr()
+        signs = array.is_conj(), array.is_neg()
+        return (self, array.shape, array.stride(), array.dtype, array.device, address % ALIGNMENT, signs), address
+
+    def free_bytes(self, gpu: Gpu) -> int:
+        cuda = self._torch.cuda
+        return gpu.unclaimed_bytes() + cuda.memory_reserved(gpu.index) - cuda.memory_allocated(gpu.index)
+
     def memory_of(self, dense: Dense) -> tuple[int, bool, bool]:
         return dense.source.data_ptr(), dense.source.is_conj(), dense.source.is_neg()
 
     def read(self, dense: Dense) -> Array:
         tensor = dense.source
         if dense.device == CPU:
+            if tensor.dtype is self._torch.bfloat16:
+                return tensor.detach().resolve_neg().view(self._torch.int16).numpy().view(dense.dtype)
             return tensor.numpy(force=True)
         return self._apply_lazy_signs(tensor, self._stored(dense))
 
@@ -69,14 +93,22 @@ class PyTorch(StreamFramework):
             raise InvalidValueError("out was made in inference mode, and cannot be written outside it; clone it")
         self._note_write(dense.source)
 
+    def note_write(self, array: Any) -> None:
+        self._note_write(array)
+
+    def reads_a_copy(self, dense: Dense) -> bool:
+        return dense.source.is_conj() or dense.source.is_neg()
+
     def write(self, dense: Dense, values: Array) -> None:
         tensor = dense.source
         if dense.device == CPU:
-            tensor.copy_(self._torch.from_numpy(values))
+            tensor.copy_(self.adopt(values, dense))
         else:
             self._stored(dense)[...] = self._apply_lazy_signs(tensor, values)
 
     def adopt(self, values: Array, like: Dense) -> Any:
+        if values.dtype.kind == "V":  # bfloat16, which PyTorch does not take from NumPy
+            return self._torch.from_numpy(values.view(np.int16)).view(self._torch.bfloat16)
         return self._torch.from_numpy(values)
 
     def stream_reader(self, gpu: Gpu) -> Callable[[], int]:
@@ -85,7 +117,7 @@ class PyTorch(StreamFramework):
     def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
         tensor, strided, own_dtype = self._torch.Tensor, self._torch.strided, self._from_numpy[dtype]
         device, is_real = self._torch.device("cuda", gpu.index), dtype.kind != "c"
-        note_write, forward = self._note_write, self._torch.autograd.forward_ad
+        note_write, forward = self._note_write, self._forward
         last: tuple[Callable[[], Any], int] = (lambda: None, 0)
 
         def address_of(array: Any) -> int:
@@ -107,7 +139,7 @@ class PyTorch(StreamFramework):
         return address_of
 
     def array_maker(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> Callable[[], tuple[Any, int]]:
-        empty, own_dtype, device = self._torch.empty, self._from_numpy[dtype], self._torch.device("cuda", gpu.index)
+        empty, own_dtype, device = self._torch.empty, self._own(dtype), self._torch.device("cuda", gpu.index)
         size = shape[0] if len(shape) == 1 else shape  # PyTorch parses a number faster
         return lambda: (tensor := empty(size, dtype=own_dtype, device=device), tensor.data_ptr())
 

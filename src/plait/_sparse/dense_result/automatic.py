@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from plait._errors import PlaitError
+from plait._planning.options import DEFAULTS, Options
 from plait._runtime.places import Place
 from plait._sparse.dense_result.call import Call, with_scale
 from plait._sparse.dense_result.problem import Form
 from plait._sparse.dense_result.product import Product
 from plait._sparse.dense_result.shortcut import Shortcut, shortcut_for
-from plait._sparse.options import DEFAULTS, Options
 from plait._sparse.view import View
 
 # A rough model of an H100; being off by a factor only moves the call at which the plan is built.

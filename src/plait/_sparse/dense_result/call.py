@@ -5,17 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from plait._errors import InvalidValueError
+from plait._planning.options import Options
 from plait._runtime.arrays import Dense
 from plait._runtime.devices import CPU
 from plait._runtime.places import Place
+from plait._runtime.scalars import Factor, Scalar, factor_of, on_device
 from plait._sparse.dense_result.diagonal import singular
 from plait._sparse.dense_result.gpu_product import GpuProduct
 from plait._sparse.dense_result.problem import Form
 from plait._sparse.dense_result.product import HostProduct, Product
-from plait._sparse.dtypes import Scalar, kernel_dtype, product_dtype
+from plait._sparse.dtypes import kernel_dtype, product_dtype
 from plait._sparse.layouts import is_column_major, layout_of, packed, shape_of
-from plait._sparse.options import Options, result_dtype, work_device
-from plait._sparse.scalars import Factor, factor_of, on_device
+from plait._sparse.options import result_dtype, work_device
 from plait._sparse.view import View
 
 

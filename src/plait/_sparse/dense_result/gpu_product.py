@@ -10,21 +10,13 @@ from plait._errors import OutOfMemoryError
 from plait._planning.plan import closed_plan
 from plait._planning.timing import quick_seconds
 from plait._runtime.arrays import Dense, StreamFramework
+from plait._runtime.arrays.overlap import overlap
 from plait._runtime.devices import CPU
 from plait._runtime.places import Place, operands_stream
+from plait._runtime.scalars import Factor, missing_out, on_device
 from plait._sparse.dense_result.problem import Form, GpuKernel, Problem
 from plait._sparse.dense_result.product import Product
-from plait._sparse.layouts import (
-    Strides,
-    can_be_read,
-    example_operand,
-    is_column_major,
-    overlap,
-    packed,
-    shape_of,
-    strides_of,
-)
-from plait._sparse.scalars import Factor, missing_out, on_device
+from plait._sparse.layouts import Strides, can_be_read, example_operand, is_column_major, packed, shape_of, strides_of
 from plait._sparse.storage import Storage
 from plait._sparse.view import View
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from plait._errors import InvalidTypeError
 from plait._planning.plan import ChosenPlan, as_planned
+from plait._runtime.scalars import kept_by_plan, planned_factor
 from plait._runtime.streams import stream_handle
 from plait._sparse.dense_result.call import Call, with_scale
 from plait._sparse.dense_result.product import Product
 from plait._sparse.dense_result.shortcut import never, shortcut_for
-from plait._sparse.scalars import kept_by_plan, planned_factor
 
 
 class DensePlan(ChosenPlan):

@@ -13,11 +13,11 @@ from plait._planning.plan import closed_plan
 from plait._runtime.arrays import Array, Dense
 from plait._runtime.devices import device_name
 from plait._runtime.places import Place
+from plait._runtime.scalars import missing_out, scale_in_place
 from plait._sparse.backends import SPARSE_BACKENDS
 from plait._sparse.dense_result.diagonal import Diagonal, singular
 from plait._sparse.dense_result.problem import Form, HostKernel, Problem, SolveProblem
 from plait._sparse.derived import DerivedCsr
-from plait._sparse.scalars import missing_out, scale_in_place
 from plait._sparse.storage import Commit, Storage
 from plait._sparse.view import View
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from plait._runtime.arrays import Dense, DType, StreamFramework
-from plait._sparse.scalars import DeviceScalar, Factor, scale_in_place
+from plait._runtime.scalars import DeviceScalar, Factor, scale_in_place
 
 if TYPE_CHECKING:
     from plait._sparse.dense_result.product import Product

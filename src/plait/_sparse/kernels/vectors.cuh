@@ -1,37 +1,8 @@
 // The dense side of y = alpha * A x + beta * y: the first argument of every kernel that runs on users' arrays.
 // y must not overlap x or a scalar, and is not read when beta == 0. The fields are those of launches.py.
 #pragma once
+#include "factor.cuh"
 #include "warp.cuh"
-
-// A number from the host, times one in GPU memory if there is an `address`.
-struct Factor {
-  double re, im;
-  const void* address;
-  int64 code;  // as in scalars.py
-
-  __device__ Complex<double> value() const {
-    Complex<double> own{re, im};
-    take_register_here(own.re), take_register_here(own.im);
-    if (!address) return own;
-    return scaled(own, conjugate_if(code % 2, load()), Complex<double>{});
-  }
-
-  __device__ Complex<double> load() const {
-    switch (code / 2) {
-      case 0: return load_as<float>();
-      case 1: return load_as<double>();
-      case 2: return load_as<Complex<float>>();
-      case 3: return load_as<Complex<double>>();
-      case 4: return load_as<int>();
-      default: return load_as<int64>();
-    }
-  }
-
-  template <class T>
-  __device__ Complex<double> load_as() const {
-    return convert<Complex<double>>(*static_cast<const T*>(address));
-  }
-};
 
 template <class T>
 struct Operand {

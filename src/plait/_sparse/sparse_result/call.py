@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import operator
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
 from plait._errors import InvalidTypeError, InvalidValueError
+from plait._planning.options import Options
 from plait._runtime.arrays import Dense, DType
 from plait._runtime.devices import device_name
 from plait._runtime.places import Place
-from plait._sparse.dtypes import VALUE_TYPES, dtype_name, kernel_dtype, product_dtype
+from plait._runtime.scalars import VALUE_TYPES, factor_of, on_device
+from plait._sparse.dtypes import dtype_name, kernel_dtype, product_dtype
 from plait._sparse.layouts import layout_of
 from plait._sparse.matrix import SparseMatrix
-from plait._sparse.options import Options, result_dtype, work_device
+from plait._sparse.options import result_dtype, work_device
 from plait._sparse.pattern import Pattern
-from plait._sparse.scalars import factor_of, on_device
 from plait._sparse.sparse_result.problem import DenseForm, Problem, ProductProblem, SampledProblem, SumProblem
 
 
@@ -108,18 +108,6 @@ class ProductCall(Call):
         return ProductProblem(
             place, title, self.dtype, planned, patterns[0], patterns[1], self._memory_limit, self.deterministic
         )
-
-
-def checked_memory_limit(limit: Any) -> int | None:
-    if limit is None:
-        return None
-    try:
-        count = int(limit) if isinstance(limit, float | np.floating) else operator.index(limit)
-    except (TypeError, ValueError, OverflowError):
-        raise InvalidTypeError(f"memory_limit={limit!r} is not a number of bytes, such as 2**30") from None
-    if count <= 0:
-        raise InvalidValueError(f"memory_limit={limit!r} leaves no room; pass a positive number of bytes, or None")
-    return count
 
 
 class SampledCall(Call):

@@ -13,16 +13,16 @@ from weakref import WeakSet
 
 from plait._errors import InvalidValueError
 from plait._planning.choice import choose
+from plait._planning.options import Options
 from plait._planning.plan import closed_plan
 from plait._runtime.arrays import Array, Dense
 from plait._runtime.devices import CPU
 from plait._runtime.places import Place
+from plait._runtime.scalars import missing_out, scale_in_place
 from plait._sparse.backends import SPARSE_BACKENDS
 from plait._sparse.derived import DerivedCsr
 from plait._sparse.matrix import SparseMatrix, wrap
-from plait._sparse.options import Options
 from plait._sparse.pattern import Pattern
-from plait._sparse.scalars import missing_out, scale_in_place
 from plait._sparse.sparse_result.call import Call
 from plait._sparse.sparse_result.problem import HostKernel, Problem
 from plait._sparse.storage import Storage

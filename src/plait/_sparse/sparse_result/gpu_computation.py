@@ -6,15 +6,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from plait._errors import InvalidValueError, OutOfMemoryError
+from plait._planning.options import Options
 from plait._planning.plan import closed_plan
 from plait._planning.timing import quick_seconds
 from plait._runtime.arrays import Dense
 from plait._runtime.places import Place, operands_stream
+from plait._runtime.scalars import Factor, on_device
 from plait._sparse.dtypes import kernel_dtype
 from plait._sparse.layouts import Strides, can_be_read, example_operand, packed, shape_of, strides_of
 from plait._sparse.matrix import SparseMatrix, wrap
-from plait._sparse.options import Options
-from plait._sparse.scalars import Factor, on_device
 from plait._sparse.sparse_result.call import Call
 from plait._sparse.sparse_result.computation import Computation, locked
 from plait._sparse.sparse_result.problem import GpuKernel, Problem, SampledProblem

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from plait._errors import InvalidTypeError
+from plait._planning.options import Options
 from plait._planning.plan import ChosenPlan, as_planned
+from plait._runtime.scalars import kept_by_plan, missing_out, planned_factor
 from plait._runtime.streams import stream_handle
 from plait._sparse.matrix import SparseMatrix
-from plait._sparse.options import Options
-from plait._sparse.scalars import kept_by_plan, missing_out, planned_factor
 from plait._sparse.sparse_result.call import Call, checked_out
 from plait._sparse.sparse_result.computation import Computation, HostComputation
 from plait._sparse.sparse_result.gpu_computation import GpuComputation

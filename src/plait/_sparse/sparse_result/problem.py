@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place
-from plait._sparse.dtypes import Scalar
+from plait._runtime.scalars import Factor, Scalar
 from plait._sparse.launches import RunPair, bind_scale
 from plait._sparse.layouts import Layout, Shape, Strides
 from plait._sparse.pattern import Pattern
-from plait._sparse.scalars import Factor
 
 
 @dataclass(frozen=True, eq=False)

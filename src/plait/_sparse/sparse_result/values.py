@@ -6,11 +6,11 @@ import numpy as np
 
 from plait._runtime.arrays import Array, DType
 from plait._runtime.launch import BLOCK, WARP, blocks_for
+from plait._runtime.scalars import Factor
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import Run, RunPair, bind_pair, bind_scale
 from plait._sparse.layouts import Strides
 from plait._sparse.pattern import Pattern
-from plait._sparse.scalars import Factor
 from plait._sparse.sparse_result.problem import GpuKernel, ProductProblem, SumProblem
 
 # In product_values.cu each warp walks whole rows of A, at about 20 entries a microsecond.

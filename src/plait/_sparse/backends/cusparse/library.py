@@ -12,7 +12,7 @@ import numpy as np
 from packaging.version import Version
 
 from plait._errors import DeviceError, OutOfMemoryError
-from plait._runtime.devices import load_library
+from plait._runtime.bindings import nvmath_bindings
 
 # cudaDataType_t and cusparseIndexType_t
 VALUE_CODES = {np.dtype("float32"): 0, np.dtype("float64"): 1, np.dtype("complex64"): 4, np.dtype("complex128"): 5}
@@ -64,13 +64,7 @@ class Library:
 
 @cache
 def open_library(architecture: int) -> Library:
-    loaded = load_library("cusparse", architecture)
+    cusparse, loaded = nvmath_bindings("cusparse", architecture)
     if not loaded.version:  # the guards against its bugs go by version
         raise DeviceError(f"{loaded.abs_path} does not tell its version, so it is not a cuSPARSE that plait can use")
-    try:
-        from nvmath.bindings import cusparse  # it calls the copy that is loaded
-
-        cusparse.get_property(0)  # binds the symbols
-    except (ImportError, RuntimeError) as error:
-        raise DeviceError(f"nvmath-python's bindings do not work ({error}); try `pip install nvmath-python`") from None
     return Library(cusparse, loaded.version, ctypes.CDLL(loaded.abs_path, handle=loaded._handle_uint))

@@ -9,14 +9,14 @@ from __future__ import annotations
 from abc import abstractmethod
 from typing import Any
 
-from plait._runtime.arrays import DType
+from plait._runtime.arrays import ALIGNMENT, DType
+from plait._runtime.scalars import Factor, are_plain
 from plait._sparse.backends.cusparse.library import Library
 from plait._sparse.backends.cusparse.resources import NO_TRANSPOSE, Resources
 from plait._sparse.backends.cusparse.rules import Algorithm, Fault
 from plait._sparse.dense_result.problem import CsrKernel, Problem
 from plait._sparse.dtypes import real_dtype
-from plait._sparse.layouts import ALIGNMENT, Strides
-from plait._sparse.scalars import Factor, are_plain
+from plait._sparse.layouts import Strides
 from plait._sparse.staging import Staging
 
 

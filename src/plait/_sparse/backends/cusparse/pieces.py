@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+from plait._runtime.arrays import ALIGNMENT
+from plait._runtime.scalars import Factor
 from plait._sparse.dense_result.problem import CsrKernel, GpuKernel, NoEntries, Problem
 from plait._sparse.dtypes import index_dtype
-from plait._sparse.layouts import ALIGNMENT, Layout, Strides
+from plait._sparse.layouts import Layout, Strides
 from plait._sparse.pattern import Pattern, cut_rows
-from plait._sparse.scalars import Factor
 
 
 class InPieces(CsrKernel):

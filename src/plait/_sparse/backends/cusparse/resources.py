@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from plait._runtime.arrays import Array, DType
+from plait._runtime.arrays import ALIGNMENT, Array, DType
 from plait._runtime.places import Place
 from plait._sparse.backends.cusparse.library import INDEX_CODES, VALUE_CODES, Library
-from plait._sparse.layouts import ALIGNMENT, is_column_major
+from plait._sparse.layouts import is_column_major
 from plait._sparse.pattern import Pattern, expand
 from plait._sparse.staging import Staging
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from plait._runtime.scalars import Factor
 from plait._sparse.backends.cusparse.library import Library
 from plait._sparse.backends.cusparse.resources import NO_TRANSPOSE, Resources
 from plait._sparse.launches import bind_add, bind_scale
 from plait._sparse.layouts import Strides
-from plait._sparse.scalars import Factor
 from plait._sparse.sparse_result.problem import GpuKernel, SampledProblem
 from plait._sparse.staging import Staging
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from plait._runtime.arrays import ALIGNMENT
+from plait._runtime.scalars import Factor
 from plait._sparse.backends.cusparse.library import Library
 from plait._sparse.backends.cusparse.resources import NO_TRANSPOSE, Resources
 from plait._sparse.dense_result.problem import CsrKernel, SolveProblem
-from plait._sparse.layouts import ALIGNMENT, Strides, is_column_major, packed
-from plait._sparse.scalars import Factor
+from plait._sparse.layouts import Strides, is_column_major, packed
 from plait._sparse.staging import Staging
 
 _DEFAULT_ALGORITHM = _ALL_VALUES = _FILL_MODE = 0

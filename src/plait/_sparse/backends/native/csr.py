@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from plait._runtime.arrays import DType
+from plait._runtime.arrays import ALIGNMENT, DType
 from plait._runtime.launch import BLOCK, WARP, blocks_for, lanes_for
+from plait._runtime.scalars import Factor
 from plait._sparse.backends.native.scratch import Scratch
 from plait._sparse.dense_result.problem import CsrKernel, Problem
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import Run, bind, bind_scale
-from plait._sparse.layouts import ALIGNMENT, Strides, is_column_major
-from plait._sparse.scalars import Factor
+from plait._sparse.layouts import Strides, is_column_major
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from plait._runtime.launch import BLOCK, blocks_for, lanes_for
+from plait._runtime.scalars import Factor
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import bind_pair
 from plait._sparse.layouts import Strides, is_column_major
-from plait._sparse.scalars import Factor
 from plait._sparse.sparse_result.problem import DenseForm, GpuKernel, SampledProblem
 from plait._sparse.staging import Staging
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from plait._runtime.arrays import Array
 from plait._runtime.launch import BLOCK, blocks_for, lanes_for, launch
+from plait._runtime.scalars import Factor
 from plait._sparse.dense_result.problem import CsrKernel, SolveProblem
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import bind
 from plait._sparse.layouts import Strides
-from plait._sparse.scalars import Factor
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu

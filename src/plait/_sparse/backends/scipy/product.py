@@ -9,10 +9,10 @@ from scipy.sparse import _sparsetools as kernels  # its operator hides how many 
 
 from plait._runtime.arrays import Array
 from plait._runtime.memory import require_host_memory, require_within_limit
+from plait._runtime.scalars import Scalar, scale_in_place
 from plait._sparse.backends.scipy.zeros import on_whole
-from plait._sparse.dtypes import Scalar, index_dtype
+from plait._sparse.dtypes import index_dtype
 from plait._sparse.pattern import Pattern, cut_rows
-from plait._sparse.scalars import scale_in_place
 from plait._sparse.sparse_result.problem import HostKernel, ProductProblem
 
 _BYTES_AN_ENTRY = 80  # of a block's result, at most, while its zeros are put back

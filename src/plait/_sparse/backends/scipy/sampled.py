@@ -3,9 +3,8 @@
 import numpy as np
 
 from plait._runtime.arrays import Array
-from plait._sparse.dtypes import Scalar
+from plait._runtime.scalars import Scalar, scale_in_place
 from plait._sparse.pattern import Pattern, expand
-from plait._sparse.scalars import scale_in_place
 from plait._sparse.sparse_result.problem import HostKernel, SampledProblem
 
 _GATHERED_BYTES = 1 << 18  # of each operand at a time, so that they stay in the cache

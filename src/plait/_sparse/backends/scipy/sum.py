@@ -6,10 +6,10 @@ import numpy as np
 from scipy.sparse import _sparsetools as kernels  # its operators would check and convert the arrays again
 
 from plait._runtime.arrays import Array
+from plait._runtime.scalars import Scalar, scale_in_place
 from plait._sparse.backends.scipy.zeros import on_whole, places_in
-from plait._sparse.dtypes import Scalar, index_dtype
+from plait._sparse.dtypes import index_dtype
 from plait._sparse.pattern import Pattern
-from plait._sparse.scalars import scale_in_place
 from plait._sparse.sparse_result.problem import HostKernel, SumProblem
 
 

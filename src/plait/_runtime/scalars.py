@@ -11,9 +11,13 @@ import numpy as np
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Array, Dense, DType, StreamFramework, describe, framework_of
 from plait._runtime.devices import CPU, device_name
-from plait._sparse.dtypes import VALUE_TYPES, Scalar, is_scalar, plain_scalar, scaled_dtype
 
-# In the order of `Factor::load` in vectors.cuh.
+Scalar: TypeAlias = complex  # Python's int, float or complex
+
+VALUE_TYPES = tuple(np.dtype(name) for name in ("float32", "float64", "complex64", "complex128"))
+VALUE_NAMES = "float32, float64, complex64 or complex128"
+
+# In the order of `Factor::load` in factor.cuh.
 _DEVICE_TYPES = (*VALUE_TYPES, np.dtype("int32"), np.dtype("int64"))
 
 
@@ -36,6 +40,29 @@ class DeviceScalar:
 
 
 Factor: TypeAlias = Scalar | DeviceScalar
+
+
+def is_scalar(value: object) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.ndim == 0 and value.dtype.kind in "biufc"
+    return isinstance(value, int | float | complex)
+
+
+def plain_scalar(value: Any, name: str) -> Scalar:
+    if not is_scalar(value):
+        raise InvalidTypeError(f"{name} is a {type(value).__name__}; pass a Python or NumPy number")
+    try:
+        return complex(value) if np.iscomplexobj(value) else float(value)
+    except OverflowError:
+        raise InvalidValueError(f"{name} is too large for float64") from None
+
+
+def scaled_dtype(dtype: DType, *scalars: Any) -> DType:
+    """NumPy's rule: Python's numbers can make the result complex, and NumPy's can also widen it."""
+    scaled = np.result_type(dtype, *scalars)
+    if scaled not in VALUE_TYPES:
+        raise InvalidTypeError(f"the scalars make the result {scaled}; use Python numbers, or {VALUE_NAMES}")
+    return scaled
 
 
 def factor_of(value: Any, name: str) -> Factor:

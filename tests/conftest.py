@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from plait._runtime.devices import why_no_gpu
+from plait._runtime.devices import open_gpu, why_no_gpu
 from plait._sparse.backends.cusparse.rules import Fault
 from tests.emulator import EmulatedGpu
 from tests.helpers import Target
+from tests.tensor.helpers import Contractor
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
 
@@ -63,6 +64,38 @@ def gpu_target(request):
 def place(request):
     """Every device, for what does not depend on the back end."""
     return Target(request.param)
+
+
+def contractor_for(backend):
+    if backend in ("cutensor", "cutensornet"):
+        from plait._tensor.backends.cutensor.library import open_library as open_cutensor
+        from plait._tensor.backends.cutensornet.library import open_library as open_cutensornet
+
+        gpu = open_gpu()
+        library = open_cutensor(gpu) if backend == "cutensor" else open_cutensornet(gpu.architecture)
+        if isinstance(library, str):
+            (pytest.fail if os.environ.get("PLAIT_REQUIRE_WHEELS") else pytest.skip)(library)
+    return Contractor(backend)
+
+
+GPU_CONTRACTORS = [*map(on_gpu, ["auto", "native", "cublas", "cutensor", "cutensornet"])]
+
+
+@pytest.fixture(params=["numpy", *GPU_CONTRACTORS])
+def contractor(request):
+    """Every back end of einsum."""
+    return contractor_for(request.param)
+
+
+@pytest.fixture(params=GPU_CONTRACTORS)
+def gpu_contractor(request):
+    return contractor_for(request.param)
+
+
+@pytest.fixture(params=["numpy", on_gpu("auto")], ids=["cpu", "cuda"])
+def anywhere(request):
+    """Every device, with the back ends that it would choose."""
+    return Contractor(request.param)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Sparse linear algebra on NVIDIA GPUs and the CPU."""
+"""Sparse linear algebra and tensor contraction on NVIDIA GPUs and the CPU."""
 
 from importlib import import_module as _import_module
 
@@ -10,6 +10,7 @@ __all__ = [
     "SparseMatrix",
     "add",
     "as_linear_operator",
+    "einsum",
     "matrix",
     "multiply",
     "plan",
@@ -31,6 +32,7 @@ _HOMES = {
     "add": "plait._sparse.operations",
     "as_linear_operator": "plait._sparse.linear_operator",
     "read_matrix": "plait._sparse.files",
+    "einsum": "plait._tensor.einsum",
 }
 
 TYPE_CHECKING = False  # importing `typing` would cost more than all the rest
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from plait._sparse.linear_operator import as_linear_operator
     from plait._sparse.matrix import SparseMatrix, matrix
     from plait._sparse.operations import add, multiply, sampled_multiply, triangular_solve
+    from plait._tensor.einsum import einsum
 del TYPE_CHECKING
 
 

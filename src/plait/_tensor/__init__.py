@@ -1,0 +1,1 @@
+"""Dense tensor contraction: `plait.einsum`."""

@@ -1,0 +1,64 @@
+"""A whole network as one step, by cuTensorNet. It has no scalars: alpha must be 1, and beta 0 or 1."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from ctypes import c_int64
+from functools import partial
+from typing import Any
+
+from opt_einsum.paths import ssa_to_linear
+
+from plait._errors import OutOfMemoryError
+from plait._planning.choice import Candidate, Declined
+from plait._runtime.memory import format_bytes
+from plait._tensor.backends.cutensornet.library import Library, open_library
+from plait._tensor.backends.cutensornet.network import Network, integers
+from plait._tensor.dtypes import LIBRARY_CODES
+from plait._tensor.staging import irregular_tensors, with_copies
+from plait._tensor.step import SCRATCH_ALIGNMENT, Kernel, Offers, Step, rounded_up
+
+
+def offers(step: Step) -> Offers:
+    if step.dtype.name not in LIBRARY_CODES:
+        return [Declined(f"cuTensorNet has no {step.dtype}")]
+    if isinstance(library := open_library(step.gpu.architecture), str):
+        return [Declined(library)]
+    return [Candidate("network", partial(with_copies, step, irregular_tensors(step), partial(prepare, library)))]
+
+
+def prepare(library: Library, step: Step) -> Kernel:
+    """The step's tensors must be regular."""
+    extents, terms, strides = [mode.extent for mode in step.modes], [], []
+    for tensor in range(len(step.tensors)):
+        own = sorted((mode.strides[tensor], label) for label, mode in enumerate(step.modes) if mode.strides[tensor])
+        if not own and tensor < step.inputs:  # it refuses a scalar
+            own = [(1, len(extents))]
+            extents.append(1)
+        terms.append([label for _, label in own])
+        strides.append(integers(c_int64, [stride for stride, _ in own]))
+    conjugated = [tensor.conjugated for tensor in step.tensors[:-1]]
+    network = Network(library, terms[:-1], terms[-1], extents, LIBRARY_CODES[step.dtype.name], conjugated)
+    room = step.room - step.room % SCRATCH_ALIGNMENT
+    if step.path:
+        network.set_path(ssa_to_linear(step.path))
+    else:
+        network.find_path(room)
+    least, preferred = network.scratch_bytes()
+    if least > room:
+        raise OutOfMemoryError(f"it needs {format_bytes(least)}, and {format_bytes(room)} is left for it")
+    scratch_bytes = min(rounded_up(preferred), room)
+    network.set_scratch(0, scratch_bytes)
+    network.prepare()
+    known: list[int | None] = [None] * len(step.tensors)
+
+    def run(addresses: Sequence[int], scratch: int, alpha: Any, beta: Any, stream: int) -> None:
+        assert alpha == 1 and beta in (0, 1)
+        for tensor, address in enumerate(addresses):
+            if known[tensor] != address:
+                network.set_tensor(tensor, address, strides[tensor])
+                known[tensor] = address
+        network.set_scratch(scratch, scratch_bytes)
+        network.contract(bool(beta), stream)
+
+    return Kernel(run, "network", scratch_bytes, calls_library=True)

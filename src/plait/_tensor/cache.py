@@ -1,0 +1,31 @@
+"""A bounded cache that threads may share."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Entry = TypeVar("Entry")
+
+
+class BoundedCache(Generic[Entry]):
+    """It drops the oldest entry, so that a hit is one lookup and takes no lock."""
+
+    def __init__(self, capacity: int) -> None:
+        self._entries: dict[Hashable, Entry] = {}
+        self._capacity, self._lock = capacity, threading.RLock()
+        self.get = self._entries.get
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def put(self, key: Hashable, entry: Entry) -> None:
+        with self._lock:
+            self._entries[key] = entry
+            if len(self._entries) > self._capacity:
+                del self._entries[next(iter(self._entries))]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()

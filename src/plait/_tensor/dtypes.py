@@ -1,0 +1,100 @@
+"""The types of a contraction's result, of its sums, and of its scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from plait._errors import InvalidTypeError, InvalidValueError
+from plait._runtime.arrays import DType, describe
+from plait._runtime.devices import device_name
+from plait._runtime.scalars import DeviceScalar, Factor, factor_of, is_complex, is_scalar
+
+FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
+# cudaDataType_t
+LIBRARY_CODES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5, "bfloat16": 14}
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
+
+
+def require_numbers(dtype: DType, name: str) -> None:
+    if dtype.kind not in "biufc" and not is_half(dtype):
+        raise InvalidTypeError(f"{name} is an array of {dtype}; pass booleans, integers, floats or complex numbers")
+
+
+@cache
+def sum_dtype(dtype: DType) -> DType:
+    """What a kernel adds in. A count in float32 never comes back to zero, so it serves as the `or` of booleans."""
+    if dtype.kind in "iu":
+        return np.dtype(np.uint64 if dtype.itemsize == 8 else np.uint32)
+    return FLOAT32 if dtype.kind == "b" or is_half(dtype) else dtype
+
+
+def _promoted(dtypes: Sequence[DType], *numbers: complex) -> DType:
+    """NumPy's promotion, in which bfloat16 ranks as float16 does, and the two together give float32."""
+    halves = {dtype for dtype in dtypes if is_half(dtype)}
+    dtype = np.result_type(*{FLOAT16 if each in halves else each for each in dtypes}, *numbers)
+    if dtype != FLOAT16 or not halves:
+        return dtype
+    return halves.pop() if len(halves) == 1 else FLOAT32
+
+
+def result_dtype(operands: Sequence[DType], out: DType | None, alpha: Any, beta: Any) -> DType:
+    """An `out` sets the dtype if it loses nothing. Beside one, a scalar counts only by its kind, as Python's do."""
+    dtypes, numbers = [*operands], []
+    for name, value in {"alpha": alpha, "beta": beta}.items():
+        if type(value) in (bool, int, float, complex):
+            numbers += [] if isinstance(value, int) and value in (0, 1) else [type(value)(1)]
+            continue
+        factor_of(value, name)
+        kind = np.asarray(value).dtype if is_scalar(value) else describe(value, name).dtype
+        if out is None:
+            dtypes.append(kind)
+        else:
+            numbers.append(kind.type(1).item())
+    dtype = _promoted(dtypes, *numbers)
+    if out is None:
+        return dtype
+    require_numbers(out, "out")
+    if _promoted([*dtypes, out], *numbers) != out:
+        raise InvalidTypeError(
+            f"out is {out}, but with these operands and scalars the result is {dtype}; "
+            "pass an out of that type or a wider one"
+        )
+    return out
+
+
+def scalar_for(dtype: DType, device: int, value: Any, name: str) -> Factor:
+    """alpha or beta, for a result of `dtype`. For integers it is exact, and read on the host."""
+    factor = factor_of(value, name)
+    if dtype.kind in "biu":
+        whole = value.item() if hasattr(value, "item") else value
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if isinstance(whole, complex) or not (low <= whole <= high and whole == int(whole)):
+            raise InvalidValueError(f"{name}={whole} does not fit the result, which is {dtype}; use wider operands")
+        return int(whole)
+    if is_complex(factor) and dtype.kind != "c":
+        raise InvalidTypeError(f"{name}={factor} is complex, but the plan gives {dtype}; plan with a complex {name}")
+    if isinstance(factor, DeviceScalar) and factor.dense.device != device:
+        raise InvalidValueError(
+            f"the work is on {device_name(device)}, but {name} is on {device_name(factor.dense.device)}; move it"
+        )
+    return factor
+
+
+class HostScalars:
+    """alpha and beta in host memory, where libraries read them during a call."""
+
+    def __init__(self, dtype: DType) -> None:
+        self._values = np.zeros(2, dtype)
+        self.alpha = self._values.ctypes.data
+        self.beta = self.alpha + dtype.itemsize
+        self.is_double = dtype in (np.float64, np.complex128)
+
+    def set(self, alpha: complex, beta: complex) -> None:
+        self._values[0], self._values[1] = alpha, beta

@@ -1,0 +1,106 @@
+"""`plait.einsum`, and the caches in which a repeated call finds its way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from plait._errors import OutOfMemoryError
+from plait._planning.options import checked_options
+from plait._planning.plan import planned_by
+from plait._runtime.arrays import describe
+from plait._runtime.devices import CPU, resolve_device
+from plait._runtime.memory import Allocator
+from plait._runtime.scalars import are_plain
+from plait._runtime.streams import stream_handle
+from plait._tensor.backends import TENSOR_BACKENDS
+from plait._tensor.cache import BoundedCache
+from plait._tensor.contraction import Contraction, Route
+from plait._tensor.expression import split_arguments
+from plait._tensor.glance import describe_all, glance, scalar_kind, scalars_for
+from plait._tensor.gpu_contraction import GpuContraction
+from plait._tensor.host_contraction import HostContraction
+from plait._tensor.order.choice import ONE_CALL, choose_order
+from plait._tensor.order.given import checked_optimize
+from plait._tensor.plan import EinsumPlan
+from plait._tensor.progress import Progress, check_progress
+from plait._tensor.request import lender_of, model_of, request_for
+
+_routes = BoundedCache[Route](1024)
+_contractions = BoundedCache[Contraction](256)  # so that other strides do not search for the order again
+
+
+@planned_by(EinsumPlan, options=["constants"])
+def einsum(
+    *arguments: Any,
+    out: Any = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+    optimize: Any = "auto",
+    memory_limit: int | None = None,
+    progress: Progress = False,
+    backend: str = "auto",
+    device: Any = None,
+    stream: Any = None,
+    allocator: Allocator | None = None,
+    deterministic: bool = False,
+) -> Any:
+    """alpha * numpy.einsum(*arguments) + beta * out, on arrays of NumPy, CuPy, PyTorch or JAX.
+
+    The result is a new array of the operands' kind. Given `out`, it goes there; `out` is not read when beta is 0, and
+    may overlap an operand. `optimize` is "auto", a name or an optimizer of opt_einsum's, or a path. `memory_limit`
+    bounds the intermediates, in bytes, by slicing; it defaults to what is free. `progress` is True for a bar, or a
+    function of (task, done, total).
+    """
+    subscripts, operands = split_arguments(arguments)
+    operands, kinds, addresses = glance(operands, out)
+    if progress is not False:
+        check_progress(progress)
+    if allocator is not None:
+        checked_options(TENSOR_BACKENDS, backend, device, stream, allocator, deterministic)
+    handle = None if stream is None else stream_handle(stream)
+    settings = (
+        scalar_kind(alpha),
+        scalar_kind(beta),
+        optimize if type(optimize) is str else checked_optimize(optimize),
+        None if device is None else (str(device), resolve_device(device, CPU)),  # "cuda" is the current GPU
+    )
+    key = (subscripts, out is None, memory_limit, backend, deterministic, settings, *kinds)
+    try:
+        route = _routes.get(key)
+    except TypeError:  # an option that cannot be hashed is a wrong one, and is refused below
+        route = None
+    if route:
+        try:
+            return route(
+                operands,
+                addresses,
+                out,
+                *scalars_for(route.request, alpha, beta, out is not None),
+                handle,
+                allocator,
+                progress,
+            )
+        except OutOfMemoryError:
+            if memory_limit is not None or deterministic or scalar_kind(beta) != scalar_kind(0):
+                raise
+            _routes.clear()  # less is free than when it was prepared
+            _contractions.clear()
+            addresses = glance(operands, out)[2]
+
+    options = checked_options(TENSOR_BACKENDS, backend, device, stream, allocator, deterministic)
+    dense, target = describe_all(operands), None if out is None else describe(out, "out")
+    request = request_for(subscripts, dense, target, alpha, beta, optimize, memory_limit, options)
+    scalars = scalars_for(request, alpha, beta, bool(target))
+    if target:
+        target.framework.prepare_to_write(target)
+    else:
+        request.require_room_for_result(model_of(dense))
+    if not (contraction := _contractions.get(request)):
+        limit = request.limit(bool(target), lender_of(model_of(dense)))
+        order = choose_order(request, limit, ONE_CALL, progress)
+        contraction = HostContraction(request, order) if request.device == CPU else GpuContraction(request, order)
+        _contractions.put(request, contraction)
+    route = contraction.route(dense, target, are_plain(*scalars), handle)
+    if not route.is_provisional:
+        _routes.put(key, route)
+    return route(operands, addresses, out, *scalars, handle, allocator, progress)

@@ -1,0 +1,111 @@
+"""A contraction on a GPU: its programs, one for each layout of the operands, and their workspace."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from plait._errors import OutOfMemoryError
+from plait._runtime.arrays import Dense, StreamFramework
+from plait._runtime.devices import open_gpu
+from plait._runtime.places import Place, operands_stream
+from plait._tensor.cache import BoundedCache
+from plait._tensor.contraction import Contraction, Route
+from plait._tensor.gpu_program import GpuProgram
+from plait._tensor.gpu_routes import CopyingRoute, DirectRoute
+from plait._tensor.layouts import Layout, gpu_layout, packed_layout
+from plait._tensor.lowering import Lowering
+from plait._tensor.order.tree import Order
+from plait._tensor.recipe import Limit, for_gpu
+from plait._tensor.request import Request, lender_of
+from plait._tensor.step import Tensor
+from plait._tensor.tuning import Tuner
+from plait._tensor.workspace import HeldWorkspace
+
+_MOST_PROGRAMS = 16
+
+
+class GpuContraction(Contraction):
+    def __init__(self, request: Request, order: Order, workspace: HeldWorkspace | None = None, **options: Any) -> None:
+        """Without a `workspace`, each call borrows one."""
+        super().__init__(request, order, **options)
+        self.gpu, self.workspace = open_gpu(request.device), workspace
+        self._programs = BoundedCache[GpuProgram](_MOST_PROGRAMS)
+        self._planned: dict[Any, GpuProgram] = {}  # never evicted: a capture may need it
+
+    def route(self, operands: Sequence[Dense], out: Dense | None, plain_scalars: bool, stream: int | None) -> Route:
+        model_place = self.model_place(operands)
+        model = self.model_at(model_place, [operand.source for operand in operands])
+        lender, layouts = lender_of(out or model), self.layouts(operands, out)
+        leader = next(filter(None, map(lender_of, [model, *operands[: self._visible], *([out] if out else [])])), None)
+        if not layouts or not lender or not leader:
+            return CopyingRoute(self, model_place)
+        key = (*layouts, plain_scalars)
+        program, is_provisional = self._planned.get(key) or self._programs.get(key), False
+        if not program and 0 not in self.request.network.shape:
+            place = Place(self.gpu, operands_stream(self.gpu, model, *operands, out) if stream is None else stream)
+            limit = self.request.limit(bool(out), None if self.workspace else lender)
+            program = self._prepare(layouts, plain_scalars, limit, place, tune_on=None)
+            is_provisional = program.recipe.slicing.count > 1 and not limit.is_given and not self.workspace
+            if not is_provisional:
+                self._programs.put(key, program)
+        route = DirectRoute(self, program, layouts, leader, lender, CopyingRoute(self, model_place))
+        route.is_provisional = is_provisional
+        return route
+
+    def layouts(self, operands: Sequence[Dense], out: Dense | None) -> list[Layout] | None:
+        """Of the operands and the result, if kernels can take them all where they lie."""
+        request, network = self.request, self.request.network
+        result = packed_layout(network.output, network.extents, request.dtype)
+        if out and 0 not in out.shape:
+            found = gpu_layout(out, network.output_axes, request.device)
+            if not found or found.tensor.conjugated:
+                return None
+            result = found
+        if network.is_empty:  # it is a sum of no terms, of a tensor that is never read
+            return [Layout(((network.extents.index(0), 1),), Tensor(request.dtype)), result]
+        layouts = [gpu_layout(dense, axes, request.device) for dense, axes in zip(operands, network.axes, strict=True)]
+        return [*filter(None, layouts), result] if all(layouts) else None
+
+    def plan_for(
+        self, operands: Sequence[Dense], out: Dense | None, plain_scalars: bool, place: Place, tune: bool
+    ) -> GpuProgram:
+        """Prepares all that a call on operands like these needs. Kernels can take the operands where they lie."""
+        layouts = self.layouts(operands, out) or self.layouts(operands, None)
+        assert layouts and self.workspace
+        addresses = [
+            dense.framework.memory_of(dense)[0] for dense in operands if isinstance(dense.framework, StreamFramework)
+        ]
+        is_tuned = tune and not self.request.network.is_empty
+        program = self._prepare(
+            layouts, plain_scalars, self.request.limit(bool(out)), place, addresses if is_tuned else None
+        )
+        self._planned[(*layouts, plain_scalars)] = program
+        workspace = self.workspace.reserve(program.workspace_bytes, place.stream)
+        with place.working("making a plan"):
+            program.make_graph([*addresses, 0, workspace])
+        return program
+
+    def _prepare(
+        self, layouts: Sequence[Layout], plain_scalars: bool, limit: Limit, place: Place, tune_on: Sequence[int] | None
+    ) -> GpuProgram:
+        request, network, order = self.request, self.request.network, self.order
+        values = [layout.value for layout in layouts[:-1]]
+        if network.is_empty:
+            network, order = replace(network, axes=(values[0].term,)), order._replace(path=())
+            limit = Limit(2**1000, is_given=True)
+        failure = None
+        with replace(place, allocator=None).working("preparing a contraction"):
+            for room_for_copies in (False, True):
+                recipe = for_gpu(
+                    network, order, values, request.dtype, request.backend, limit,
+                    plain_scalars=plain_scalars, room_for_copies=room_for_copies,
+                )  # fmt: skip
+                lowering = Lowering(self.gpu, recipe, layouts, request.backend, limit.nbytes)
+                try:
+                    timer = Tuner(place, tune_on, lowering.arena.nbytes).timer if tune_on else None
+                    return GpuProgram(self.gpu, recipe, layouts, *lowering.run(timer))
+                except OutOfMemoryError as error:  # a named library has no room for its copies
+                    failure, timer = str(error), None
+        raise OutOfMemoryError(f"{request.title} does not fit {limit}: {failure}")

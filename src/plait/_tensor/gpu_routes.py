@@ -1,0 +1,183 @@
+"""The two ways of a call on a GPU: on the operands where they lie, or on copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from plait._runtime.arrays import NUMPY, Array, Dense, StreamFramework, describe
+from plait._runtime.arrays.overlap import overlap
+from plait._runtime.devices import CPU
+from plait._runtime.memory import Allocator
+from plait._runtime.places import Place, operands_stream
+from plait._runtime.scalars import DeviceScalar, Factor, are_plain, on_device
+from plait._tensor.contraction import Route
+from plait._tensor.gpu_program import GpuProgram
+from plait._tensor.layouts import Layout, gpu_layout, reach_of
+from plait._tensor.progress import Progress
+from plait._tensor.request import lender_of
+from plait._tensor.workspace import with_borrowed
+
+if TYPE_CHECKING:
+    from plait._tensor.gpu_contraction import GpuContraction
+
+
+class DirectRoute(Route):
+    """`leader` gives the stream, and `lender` the result and any borrowed workspace."""
+
+    def __init__(
+        self,
+        contraction: GpuContraction,
+        program: GpuProgram | None,
+        layouts: Sequence[Layout],
+        leader: StreamFramework,
+        lender: StreamFramework,
+        copying: CopyingRoute,
+    ) -> None:
+        super().__init__(contraction.request)
+        network = contraction.request.network
+        self._gpu, self._workspace, self._shape = contraction.gpu, contraction.workspace, network.shape
+        self._program, self._lender, self._copying = program, lender, copying
+        self._current_stream = leader.stream_reader(self._gpu)
+        self._make_result = (
+            lender.array_maker(self._gpu, network.shape, self.request.dtype) if leader is lender else None
+        )
+        *reaches, self._out_reach = (reach_of(layout, network) for layout in layouts)
+        self._reaches = [] if network.is_empty else reaches
+
+    def __call__(
+        self,
+        operands: Sequence[Any],
+        addresses: list[int],
+        out: Any,
+        alpha: Factor,
+        beta: Factor,
+        stream: int | None,
+        allocator: Allocator | None,
+        progress: Progress,
+    ) -> Any:
+        gpu, program = self._gpu, self._program
+        if gpu.current_context() != gpu.context_address:
+            with gpu.made_current():
+                return self(operands, addresses, out, alpha, beta, stream, allocator, progress)
+        if gpu.retired:
+            gpu.release_retired()
+        own_stream = self._current_stream() if stream is None else stream
+        capturing = bool(own_stream) and gpu.is_capturing(own_stream)
+        if out is None:
+            if capturing:
+                gpu.refuse_capture(own_stream, "a contraction without out=")
+            out, address = self._new_result(stream, own_stream)
+            addresses.append(address)
+        elif program and self._overlaps(operands, addresses, out, alpha, beta):
+            return self._copying(operands, addresses, out, alpha, beta, own_stream, allocator, progress)
+        else:
+            self._lender.note_write(out)
+        if not program:
+            return out
+
+        def queue(workspace: int) -> None:
+            addresses.append(workspace)
+            program.run(addresses, alpha, beta, own_stream, capturing, progress)
+
+        if self._workspace:
+            self._workspace.run(program.workspace_bytes, own_stream, capturing, queue)
+        elif program.workspace_bytes:
+            with_borrowed(Place(gpu, own_stream, allocator), self._lender, program.workspace_bytes, queue)
+        else:
+            queue(0)
+        return out
+
+    def _new_result(self, asked_stream: int | None, stream: int) -> tuple[Any, int]:
+        try:
+            if asked_stream is None and self._make_result:
+                return self._make_result()
+        except (MemoryError, RuntimeError):
+            pass  # `empty` meets the same failure, and gives it one type
+        try:
+            return self._lender.empty(self._gpu, self._shape, self.request.dtype, stream)
+        except MemoryError as error:
+            raise self._gpu.out_of_memory("making the result of a contraction", error) from None
+
+    def _overlaps(self, operands: Sequence[Any], addresses: list[int], out: Any, alpha: Factor, beta: Factor) -> bool:
+        start, end = addresses[-1] + self._out_reach[0], addresses[-1] + self._out_reach[1]
+        for operand, address, (low, high) in zip(operands, addresses, self._reaches, strict=False):
+            if address + low < end and start < address + high:
+                dense = describe(operand, "an operand")
+                dense.address = address  # a lazy conjugate is described without one
+                if overlap(dense, describe(out, "out")):
+                    return True
+        if type(alpha) is DeviceScalar or type(beta) is DeviceScalar:
+            return any(start <= each.address < end for each in on_device(alpha=alpha, beta=beta).values())
+        return False
+
+
+class CopyingRoute(Route):
+    """For operands on the host, JAX's, misaligned or lazily negated ones, and an `out` that overlaps an operand."""
+
+    def __init__(self, contraction: GpuContraction, model: int | None) -> None:
+        super().__init__(contraction.request)
+        self._contraction, self._model = contraction, model
+
+    def __call__(
+        self,
+        operands: Sequence[Any],
+        addresses: list[int],
+        out: Any,
+        alpha: Factor,
+        beta: Factor,
+        stream: int | None,
+        allocator: Allocator | None,
+        progress: Progress,
+    ) -> Any:
+        contraction, gpu, shape = self._contraction, self._contraction.gpu, self._contraction.request.network.shape
+        given = [describe(operand, "an operand") for operand in operands]
+        model, target = contraction.model_at(self._model, operands), None if out is None else describe(out, "out")
+        if target:
+            target.framework.prepare_to_write(target)
+        place = Place(gpu, operands_stream(gpu, model, *given, target) if stream is None else stream, allocator)
+        with place.working("a contraction whose operands overlap or must be copied,") as xp:
+            if not target and (lender := lender_of(model)):
+                result = lender.empty(gpu, shape, self.request.dtype, place.stream)[0]
+            elif target and beta:
+                result = place.fetch(target).copy()
+            else:
+                result = (
+                    xp.empty(shape, self.request.dtype)
+                    if target or model.device == CPU
+                    else place.result(shape, self.request.dtype)
+                )
+            readable = [*on_gpu(given, contraction, place), describe(result, "out")]
+            route = contraction.route(readable[:-1], readable[-1], are_plain(alpha, beta), place.stream)
+            addresses = [dense.framework.glance(dense.source)[1] for dense in readable]
+            route(
+                [dense.source for dense in readable[:-1]],
+                addresses,
+                result,
+                alpha,
+                beta,
+                place.stream,
+                allocator,
+                progress,
+            )
+            for dense in given:
+                place.finish_reading(dense)
+            return _deliver(result, model, target)
+
+
+def on_gpu(operands: Sequence[Dense], contraction: GpuContraction, place: Place) -> list[Dense]:
+    """Each as it is if kernels can read it, and otherwise a copy. Call while `working`."""
+    return [
+        dense if gpu_layout(dense, axes, place.device) else describe(place.fetch(dense), "an operand")
+        for dense, axes in zip(operands, contraction.request.network.axes, strict=True)
+    ]
+
+
+def _deliver(result: Array, model: Dense, target: Dense | None) -> Any:
+    if not target and lender_of(model):
+        return result
+    values = result.get() if (target or model).device == CPU else result
+    if target:
+        target.framework.write(target, values)
+        return target.source
+    return values[()] if model.framework is NUMPY and not values.ndim else model.framework.adopt(values, model)

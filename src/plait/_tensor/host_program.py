@@ -1,0 +1,121 @@
+"""A recipe's stages on the CPU, slice by slice."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from plait._runtime.arrays import Array, DType
+from plait._runtime.scalars import scale_in_place
+from plait._tensor.backends.numpy import step_for, subscripts_of
+from plait._tensor.network import UNIT, Term, distinct
+from plait._tensor.progress import Progress, reporting
+from plait._tensor.recipe import Recipe
+from plait._tensor.report import StageReport
+from plait._tensor.slicing import Slice
+
+
+class _Pass:
+    """The stages for slices of one shape."""
+
+    def __init__(self, recipe: Recipe, extents: tuple[int, ...]) -> None:
+        schedule, network = recipe.schedule, recipe.schedule.network
+        terms = [tuple(label for label in value.term if extents[label] != 1) for value in schedule.values]
+        views = [_view(axes, term, extents) for axes, term in zip(network.axes, terms, strict=False)]
+        self._views = [(operand, view) for operand, view in enumerate(views) if view]
+        self._stages, self.descriptions = [], []
+        for inputs, result in schedule.stages:
+            step = step_for([terms[value] for value in inputs], terms[result], extents, schedule.values[result].dtype)
+            terms[result] = step.term
+            self._stages.append((step.run, inputs))
+            self.descriptions.append(step.description)
+        self._axes = [terms[-1].index(label) for label in network.output if extents[label] != 1]
+        self._shape = [1 if label == UNIT else extents[label] for label in network.output_axes]
+
+    def run(self, values: list[Any]) -> Array:
+        """Takes over the list of operands. The result is new, but may be transposed."""
+        for operand, view in self._views:
+            values[operand] = view(values[operand])
+        for run, inputs in self._stages:
+            values.append(run(*[values[value] for value in inputs]))
+            for value in inputs:
+                values[value] = None
+        return np.asarray(values[-1]).transpose(self._axes).reshape(self._shape)
+
+
+def _view(axes: Term, term: Term, extents: Sequence[int]) -> Callable[[Array], Array] | None:
+    """Drops the axes of one element, takes diagonals, and puts the labels in the order of `term`."""
+    if axes == term:
+        return None
+    long = tuple(label for label in axes if label != UNIT and extents[label] != 1)
+    shape = [extents[label] for label in long]
+    if long == distinct(long):
+        order = [long.index(label) for label in term]
+        return lambda array: array.reshape(shape).transpose(order)
+    diagonal = partial(np.einsum, subscripts_of([long], term))
+    return lambda array: diagonal(array.reshape(shape))
+
+
+class HostProgram:
+    def __init__(self, recipe: Recipe, dtype: DType) -> None:
+        self.recipe, self._dtype, self._network = recipe, dtype, recipe.schedule.network
+        self.workspace_bytes = recipe.peak_bytes
+        self._passes = {extents: _Pass(recipe, extents) for extents in recipe.slicing.shapes()}
+        self._whole = self._passes.get(self._network.extents)
+        self.reports = [StageReport("numpy", each) for each in self._passes[recipe.slicing.extents].descriptions]
+
+    def run(self, operands: list[Array], out: Array, alpha: Any, beta: Any, progress: Progress) -> Array:
+        """`out` may be None."""
+        network = self._network
+        with np.errstate(all="ignore"):  # as in NumPy's einsum, an overflow gives no warning
+            if network.is_empty:
+                return self._deliver(np.zeros(network.shape, self.recipe.schedule.values[-1].dtype), out, alpha, beta)
+            if self._whole:
+                return self._deliver(self._whole.run(operands), out, alpha, beta)
+            if out is not None and any(np.may_share_memory(out, operand) for operand in operands):
+                out[...] = self.run(operands, out.copy(), alpha, beta, progress)
+                return out
+            out = np.empty(network.shape, self._dtype) if out is None else out
+            self._run_slices(operands, out, alpha, beta, progress)
+            return out
+
+    def _run_slices(self, operands: list[Array], out: Array, alpha: Any, beta: Any, progress: Progress) -> None:
+        network, slicing, total = self._network, self.recipe.slicing, None
+        with reporting(progress, "contracting slices") as report:
+            for done, piece in enumerate(slicing, 1):
+                parts = [_part(operand, axes, piece) for operand, axes in zip(operands, network.axes, strict=True)]
+                if total is None:
+                    total = self._passes[piece.extents].run(parts)
+                else:
+                    total += self._passes[piece.extents].run(parts)
+                if piece.is_last:
+                    self._deliver(total, _part(out, network.output_axes, piece), alpha, beta)
+                    total = None
+                report(done, slicing.count)
+
+    def _deliver(self, total: Array, out: Array, alpha: Any, beta: Any) -> Array:
+        if alpha != 1:
+            _scale(total, alpha)
+        if out is None:
+            return total.astype(self._dtype, copy=False)
+        if beta:
+            total += _scale(out.astype(total.dtype), beta)
+        out[...] = total
+        return out
+
+
+def _scale(array: Array, factor: Any) -> Array:
+    if array.dtype.kind == "c":
+        return scale_in_place(array, factor)
+    array *= array.dtype.type(factor)
+    return array
+
+
+def _part(array: Array, axes: Term, piece: Slice) -> Array:
+    starts, extents = piece.starts, piece.extents
+    return array[
+        *(slice(starts[each], starts[each] + extents[each]) if each in starts else slice(None) for each in axes), ...
+    ]

@@ -1,0 +1,79 @@
+// output = alpha * (sum of the product of up to four inputs) + beta * output, for tensors of any strides.
+//
+// It is for work with little reuse: permutations, conversions, element-wise and outer products, dots and sums.
+// A group of `lanes` threads owns OUTPUTS elements of the output, and each lane takes TERMS terms of their sums at a
+// time; 0 means that there is no sum. Either way several loads are in flight. The order of the modes (spaces.py)
+// makes neighbouring threads touch neighbouring memory. No atomics: repeated runs agree bit for bit.
+//
+// Every product is loaded anew, so it is slow for products of matrices.
+#include "modes.cuh"
+#include "operands.cuh"
+
+template <int TENSORS, int CAPACITY>
+struct Loops {
+  Space kept, summed;
+  int64 outputs, terms;
+  Parts parts;
+  int64 lanes_log2;
+  int64 conjugated;  // a bit for each input
+  Mode<TENSORS> modes[CAPACITY];
+};
+
+template <class Index, int CAPACITY, class In, class Sum, class Out, int INPUTS, int OUTPUTS, int TERMS>
+__global__ void __launch_bounds__(BLOCK)
+loop(const Operands<INPUTS> operands, const __grid_constant__ Loops<INPUTS + 1, CAPACITY> loops) {
+  using At = Position<Index, INPUTS + 1>;
+  const int lanes_log2 = TERMS > 1 ? loops.lanes_log2 : 0, lanes = 1 << lanes_log2, lane = threadIdx.x % lanes;
+  int part = blockIdx.x;
+  const int block = loops.parts.blocks.take_remainder(part);
+
+  Index numbers[OUTPUTS];
+  At kept[OUTPUTS];
+#pragma unroll
+  for (int item = 0; item < OUTPUTS; ++item)
+    numbers[item] = (Index(block) * OUTPUTS + item) * (BLOCK >> lanes_log2) + (threadIdx.x >> lanes_log2);
+  locate(loops.modes, loops.kept, Index(loops.outputs), numbers, kept);
+
+  const auto product = [&](const At& output, const At& term) {
+    Sum result;
+#pragma unroll
+    for (int input = 0; input < INPUTS; ++input) {
+      const In* address = static_cast<const In*>(operands.inputs[input]) + (output.offsets[input] + term.offsets[input]);
+      const In stored = output.inside && term.inside ? load_cached(address) : In{};
+      const Sum factor = convert<Sum>(conjugate_if(loops.conjugated >> input & 1, stored));
+      result = input ? multiply_add(result, factor, Sum{}) : factor;
+    }
+    return result;
+  };
+
+  Sum sums[OUTPUTS] = {};
+  if constexpr (TERMS == 0) {
+#pragma unroll
+    for (int item = 0; item < OUTPUTS; ++item) sums[item] = product(kept[item], At{{}, true});
+  } else {
+    const Index begin = part * Index(loops.parts.terms);
+    const Index end = begin + smaller(Index(loops.parts.terms), Index(loops.terms) - begin);
+    for (Index first = begin + lane; first < end; first += TERMS * lanes) {
+      Index term_numbers[TERMS];
+      At terms[TERMS];
+#pragma unroll
+      for (int term = 0; term < TERMS; ++term) term_numbers[term] = first + term * lanes;
+      locate(loops.modes, loops.summed, end, term_numbers, terms);
+#pragma unroll
+      for (int item = 0; item < OUTPUTS; ++item) {
+        Sum round = product(kept[item], terms[0]);
+#pragma unroll
+        for (int term = 1; term < TERMS; ++term) round = round + product(kept[item], terms[term]);
+        sums[item] = sums[item] + round;
+      }
+    }
+  }
+
+  const Writer<Sum, Out> write(operands.alpha, operands.beta);
+  Out* output = static_cast<Out*>(operands.output) + part * loops.parts.stride;
+#pragma unroll
+  for (int item = 0; item < OUTPUTS; ++item) {
+    const Sum sum = group_sum(sums[item], lanes);
+    if (kept[item].inside && lane == 0) write(output + kept[item].offsets[INPUTS], sum);
+  }
+}

@@ -1,0 +1,92 @@
+"""Any step by loop.cu. Every back end uses it for copies and conversions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from plait._runtime.launch import BLOCK, WARP, blocks_for, lanes_for
+from plait._runtime.scalars import Factor
+from plait._tensor.dtypes import sum_dtype
+from plait._tensor.kernels import kernel
+from plait._tensor.launches import bind, conjugation_bits
+from plait._tensor.spaces import Space, divisor, encode, following, interleaved
+from plait._tensor.step import OUTPUT, Kernel, Mode, Step, Tensor, by_stride, restrided, rounded_up, size_of
+
+MOST_INPUTS = 4
+_ITEMS = 4  # loads that a thread has in flight, for each input
+_SECTOR_BYTES = 32
+_FEWEST_TERMS_A_PART = 32  # for each thread
+_MOST_TERMS_A_PART = 1 << 14  # for each thread; a longer run of float32 sums loses digits
+RUN_BYTES = 64
+
+
+def loop_kernel(step: Step) -> Kernel:
+    largest = max(range(step.inputs), key=step.bytes_of)
+    outputs, terms = size_of(step.kept), size_of(step.summed)
+    threads = step.gpu.resident_threads
+    fastest = next(iter(step.modes_of(largest)), None)
+    lanes = 1
+    if fastest and not fastest.strides[OUTPUT] and terms * step.tensors[0].dtype.itemsize > _SECTOR_BYTES:
+        lanes = lanes_for(terms / _ITEMS)
+    elif outputs * WARP <= threads:
+        lanes = lanes_for(terms / _ITEMS) if outputs < WARP else min(lanes_for(terms / _ITEMS), _ITEMS)
+    parts = min(blocks_for(threads, outputs * lanes), terms // (lanes * _FEWEST_TERMS_A_PART))
+    if sum_dtype(step.dtype).kind != "u":
+        parts = max(parts, blocks_for(terms, lanes * _MOST_TERMS_A_PART))
+    return in_parts(step, parts, lambda step, parts: _one_launch(step, largest, lanes, parts))
+
+
+def _one_launch(step: Step, largest: int, lanes: int, parts: int) -> Kernel:
+    kept, summed = _kept_space(step, largest), following(step.summed, largest)
+    if lanes > 1 or summed.size >= 2 * _ITEMS:
+        outputs, terms = 1, _ITEMS
+    else:
+        outputs, terms = _ITEMS, int(summed.size != 1)
+    blocks = blocks_for(kept.size, outputs * BLOCK // lanes)
+    encoded = encode(step, [kept, summed])
+    types = step.tensors[0].dtype, sum_dtype(step.dtype), step.dtype
+    name = kernel("loop", encoded.index_dtype, encoded.capacity, *types, step.inputs, outputs, terms)
+    fields = [
+        *encoded.spaces,
+        *(kept.size, summed.size),
+        *parts_fields(step, blocks, blocks_for(summed.size, parts)),
+        *(lanes.bit_length() - 1, conjugation_bits(step)),
+        *encoded.modes,
+    ]
+    return Kernel(bind(step, name, blocks * parts, fields), "loop" + f", {lanes} lanes a sum" * (lanes > 1))
+
+
+def _kept_space(step: Step, largest: int) -> Space:
+    """The output's order, unless that would read a large input across its grain."""
+    read = by_stride([mode for mode in step.kept if mode.strides[largest]], largest)
+    if not read or read[0] is step.modes_of(OUTPUT)[0] or 2 * step.bytes_of(largest) < step.bytes_of(OUTPUT):
+        return following(step.kept, OUTPUT % len(step.tensors))
+    if size_of(step.summed) >= 2 * _ITEMS:
+        return following(step.kept, largest)
+    return interleaved(step.kept, OUTPUT, RUN_BYTES // max(step.dtype.itemsize, 4), largest)
+
+
+def parts_fields(step: Step, blocks: int, terms: int) -> list[int]:
+    """`Parts` of modes.cuh."""
+    return [*divisor(blocks), terms, size_of(step.kept)]
+
+
+def in_parts(step: Step, parts: int, build: Callable[[Step, int], Kernel]) -> Kernel:
+    """Cuts the sum into as many of `parts` as there is room for. `build` writes their results side by side."""
+    partial, outputs = Tensor(sum_dtype(step.dtype)), size_of(step.kept)
+    parts = min(parts, (step.room - step.room % 256) // (outputs * partial.dtype.itemsize))
+    if parts <= 1:
+        return build(step, 1)
+    order = [step.modes.index(mode) for mode in step.modes_of(OUTPUT)]
+    packed = restrided(step.modes, OUTPUT, order)
+    first = build(replace(step, modes=packed, tensors=(*step.tensors[:OUTPUT], partial)), parts)
+    modes = [Mode(packed[at].extent, (packed[at].strides[OUTPUT], step.modes[at].strides[OUTPUT])) for at in order]
+    add = loop_kernel(Step(step.gpu, (*modes, Mode(parts, (outputs, 0))), (partial, step.tensors[OUTPUT]), room=0)).run
+
+    def run(addresses: Sequence[int], scratch: int, alpha: Factor, beta: Factor, stream: Any) -> None:
+        first.run([*addresses[:OUTPUT], scratch], 0, 1, 0, stream)
+        add((scratch, addresses[OUTPUT]), 0, alpha, beta, stream)
+
+    return Kernel(run, f"{first.description}, {parts} parts", rounded_up(parts * outputs * partial.dtype.itemsize))

@@ -1,0 +1,160 @@
+"""Gives each stage of a recipe a kernel, and each intermediate its place in the workspace."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from plait._errors import DeviceError
+from plait._planning.choice import Choice, choose
+from plait._runtime.scalars import Factor
+from plait._tensor.arena import Need, arrange
+from plait._tensor.backends import NETWORK_BACKENDS, STEP_BACKENDS
+from plait._tensor.layouts import Layout, packed_layout
+from plait._tensor.recipe import Recipe, intermediates_arena
+from plait._tensor.report import StageReport
+from plait._tensor.schedule import Stage
+from plait._tensor.step import Kernel, Mode, Step, rounded_up
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+# A call's bases are the addresses of its operands, then these two.
+RESULT, WORKSPACE = -2, -1
+_SPARE_FOR_BRANCHES = 64 << 20
+_MOST_STAGES_IN_BRANCHES = 2000  # placing them takes quadratic time
+
+
+class Slot(NamedTuple):
+    base: int
+    offset: int
+
+
+@dataclass(slots=True)
+class Launch:
+    step: Step
+    kernel: Kernel
+    choice: Choice
+    may_fall_back: bool
+    slots: Sequence[Slot] = ()
+    scratch: int = 0
+    after: Sequence[int] = ()  # the launches that must finish first
+
+    def queue(self, bases: Sequence[int], alpha: Factor, beta: Factor, stream: Any) -> None:
+        addresses = [bases[base] + offset for base, offset in self.slots]
+        self.kernel.run(addresses, bases[WORKSPACE] + self.scratch, alpha, beta, stream)
+
+    def fall_back(self, error: DeviceError) -> None:
+        """A library may refuse a step only when it runs. plait's own kernels need no scratch memory for it."""
+        if not (self.may_fall_back and self.kernel.calls_library):
+            raise error
+        failure = f"{self.choice.backend} {self.choice.name}: failed when it ran: {error}"
+        self.kernel, choice = choose(replace(self.step, room=0), STEP_BACKENDS, "native")
+        self.choice = replace(choice, notes=(failure, *choice.notes))
+
+    @property
+    def report(self) -> StageReport:
+        return StageReport(self.choice.backend, self.kernel.description, self.choice.notes)
+
+
+Timer = Callable[[Step, Sequence[Slot]], Callable[[Kernel], float] | None]
+
+
+class Lowering:
+    """`layouts` are those of the operands and the result."""
+
+    def __init__(self, gpu: Gpu, recipe: Recipe, layouts: Sequence[Layout], backend: str, limit: int) -> None:
+        self._gpu, self._recipe, self._backend, self._limit = gpu, recipe, backend, limit
+        self._schedule = schedule = recipe.schedule
+        self._intermediates = schedule.intermediates()
+        self._places = {value: place for place, value in enumerate(self._intermediates)}
+        self.arena = intermediates_arena(schedule, recipe.slicing.extents)
+        self._given = {**dict(enumerate(layouts[:-1])), len(schedule.values) - 1: layouts[-1]}
+        self._chosen: dict[tuple[Step, str], tuple[Kernel, Choice]] = {}
+
+    def run(self, timer: Timer | None) -> tuple[dict[tuple[int, ...], list[Launch]], int]:
+        """The launches for each shape of slice, and the workspace's size. Only the commonest shape is timed."""
+        stages, slicing = self._schedule.stages, self._recipe.slicing
+        passes = {
+            extents: [self._launch(stage, extents, timer if extents == slicing.extents else None) for stage in stages]
+            for extents in slicing.shapes()
+        }
+        scratch = max(launch.kernel.scratch_bytes for launches in passes.values() for launch in launches)
+        nbytes = rounded_up(self.arena.nbytes) + scratch if scratch else self.arena.nbytes
+        if slicing.count == 1 and 2 < len(stages) <= _MOST_STAGES_IN_BRANCHES:
+            nbytes = self._spread_branches(passes[slicing.extents], nbytes)
+        return passes, nbytes
+
+    def _launch(self, stage: Stage, extents: tuple[int, ...], timer: Timer | None) -> Launch:
+        layouts = [self._layout(value) for value in (*stage.inputs, stage.result)]
+        strides = [dict(layout.strides) for layout in layouts]
+        modes = tuple(
+            Mode(extents[label], tuple(each.get(label, 0) for each in strides))
+            for label in self._schedule.labels_of(stage)
+            if extents[label] != 1
+        )
+        backend = self._backend_for(stage, layouts)
+        path = self._recipe.order.path if backend in NETWORK_BACKENDS and self._recipe.order.is_given else None
+        room = max(self._limit - rounded_up(self.arena.nbytes), 0)
+        step = Step(self._gpu, modes, tuple(layout.tensor for layout in layouts), room, path)
+        slots = self._slots(stage, self.arena.offsets)
+        if (step, backend) not in self._chosen:
+            backends = NETWORK_BACKENDS if backend in NETWORK_BACKENDS else STEP_BACKENDS
+            seconds_of = timer(step, slots) if timer and backends is STEP_BACKENDS else None
+            self._chosen[step, backend] = choose(step, backends, backend, seconds_of=seconds_of)
+        number = stage.result - self._schedule.stages[0].result
+        after = [number - 1] if number else []
+        return Launch(
+            step, *self._chosen[step, backend], backend == "auto", slots, rounded_up(self.arena.nbytes), after
+        )
+
+    def _backend_for(self, stage: Stage, layouts: Sequence[Layout]) -> str:
+        """Whichever is named, plait's own kernels convert, scale, and do the steps on one tensor that it cannot."""
+        schedule = self._schedule
+        if schedule.network.is_empty or (schedule.finishes and stage is schedule.stages[-1]):
+            return "native"
+        takes_one = self._backend in ("auto", "cutensor") and layouts[0].tensor.dtype == layouts[-1].tensor.dtype
+        return self._backend if len(stage.inputs) > 1 or takes_one else "native"
+
+    def _layout(self, value: int) -> Layout:
+        if value not in self._given:
+            term, dtype = self._schedule.values[value]
+            return packed_layout(term, self._recipe.slicing.extents, dtype)
+        strides, tensor = self._given[value]
+        slicing = self._recipe.slicing
+        jumps = [
+            stride * slicing.extents[label] * tensor.dtype.itemsize
+            for label, stride in strides
+            if label in slicing.counts
+        ]
+        return Layout(strides, tensor._replace(alignment=math.gcd(tensor.alignment, *jumps)))
+
+    def _slots(self, stage: Stage, offsets: Sequence[int]) -> list[Slot]:
+        last = len(self._schedule.values) - 1
+        return [
+            Slot(WORKSPACE, offsets[self._places[value]])
+            if value in self._places
+            else Slot(RESULT if value == last else value, 0)
+            for value in (*stage.inputs, stage.result)
+        ]
+
+    def _spread_branches(self, launches: Sequence[Launch], nbytes: int) -> int:
+        """Gives independent steps memory of their own, so that a graph runs them side by side, if that costs little."""
+        stages, extents = self._schedule.stages, self._recipe.slicing.extents
+        first_made = stages[0].result
+        makers = [[value - first_made for value in stage.inputs if value >= first_made] for stage in stages]
+        ancestors: list[int] = []
+        for own in makers:
+            ancestors.append(sum(ancestors[maker] | 1 << maker for maker in own))  # subtrees share nothing
+        needs = [
+            Need(each.nbytes(extents), value - first_made, each.last) for value, each in self._intermediates.items()
+        ]
+        scratch = [Need(launch.kernel.scratch_bytes, number, number) for number, launch in enumerate(launches)]
+        spread = arrange([*needs, *scratch], ancestors)
+        if spread.nbytes > min(self._limit, 2 * nbytes + _SPARE_FOR_BRANCHES):
+            return nbytes
+        for launch, stage, after, offset in zip(launches, stages, makers, spread.offsets[len(needs) :], strict=True):
+            launch.slots, launch.after, launch.scratch = self._slots(stage, spread.offsets), after, offset
+        return spread.nbytes

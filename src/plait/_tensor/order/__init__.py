@@ -1,0 +1,1 @@
+"""The order in which a network's operands are contracted."""

@@ -1,0 +1,52 @@
+"""Settles a request's order: the user's, or the quickest that a search finds, slices included."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from plait._errors import OutOfMemoryError
+from plait._runtime.devices import CPU
+from plait._tensor.order.given import given_order
+from plait._tensor.order.search import Search
+from plait._tensor.order.tree import GPU, HOST, Order
+from plait._tensor.progress import Progress
+from plait._tensor.recipe import Limit, for_gpu, for_host
+from plait._tensor.request import Request
+from plait._tensor.schedule import Value
+
+# How many calls a search may cost.
+ONE_CALL, PLANNED_CALLS = 20, 20_000
+_MOST_SLICED = 4
+
+
+def choose_order(
+    request: Request, limit: Limit, calls: int, progress: Progress, constants: Collection[int] = ()
+) -> Order:
+    """Refuses, before anything is allocated, a request that no slices bring within `limit`."""
+    network = request.network
+    if request.optimize != "auto" or network.is_empty:
+        found = [(given_order(network, request.optimize), 0.0)]
+    else:
+        search = Search(network, HOST if request.device == CPU else GPU, constants)
+        found = search.run(calls, progress, request.deterministic)
+    if network.is_empty:
+        return found[0][0]
+    operands = [Value(term, dtype) for term, dtype in zip(network.terms, request.dtypes, strict=True)]
+    best: tuple[float, Order] | None = None
+    failures = []
+    for order, seconds in found[:_MOST_SLICED]:
+        if best and best[0] <= seconds:
+            break
+        try:
+            if request.device == CPU:
+                recipe = for_host(network, order, operands, request.dtype, False, limit)
+            else:
+                recipe = for_gpu(network, order, operands, request.dtype, "native", limit)
+        except OutOfMemoryError as error:
+            failures.append(error)
+            continue
+        if not best or max(recipe.seconds, seconds) < best[0]:
+            best = max(recipe.seconds, seconds), order
+    if not best:
+        raise OutOfMemoryError(f"{request.title}: {failures[0]}")
+    return best[1]

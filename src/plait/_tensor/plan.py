@@ -1,0 +1,165 @@
+"""The plan of a contraction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from plait._errors import InvalidTypeError
+from plait._planning.options import checked_options
+from plait._planning.plan import Plan, as_planned, closed_plan
+from plait._runtime.arrays import Dense, describe
+from plait._runtime.devices import device_name
+from plait._runtime.memory import format_bytes
+from plait._runtime.places import Place
+from plait._runtime.scalars import are_plain
+from plait._runtime.streams import stream_handle
+from plait._tensor.backends import TENSOR_BACKENDS
+from plait._tensor.cache import BoundedCache
+from plait._tensor.constants import Folded, checked_constants, fold
+from plait._tensor.contraction import Contraction, Program, Route
+from plait._tensor.expression import split_arguments
+from plait._tensor.glance import describe_all, glance, scalars_for
+from plait._tensor.gpu_contraction import GpuContraction
+from plait._tensor.gpu_program import GpuProgram
+from plait._tensor.gpu_routes import on_gpu
+from plait._tensor.host_contraction import HostContraction
+from plait._tensor.order.choice import ONE_CALL, PLANNED_CALLS, choose_order
+from plait._tensor.progress import Progress, check_progress
+from plait._tensor.report import describe_stages, main_backend
+from plait._tensor.request import model_of, request_for
+from plait._tensor.workspace import HeldWorkspace
+
+_MOST_ROUTES = 64
+
+
+class EinsumPlan(Plan):
+    def __init__(
+        self,
+        *,
+        arguments: Sequence[Any],
+        out: Any,
+        alpha: Any,
+        beta: Any,
+        optimize: Any,
+        memory_limit: Any,
+        progress: Progress,
+        tune: bool,
+        mutable: bool,
+        constants: Any = None,
+        **common: Any,
+    ) -> None:
+        options = checked_options(TENSOR_BACKENDS, **common)
+        check_progress(progress)
+        subscripts, given = split_arguments(arguments)
+        operands, target = describe_all(given), None if out is None else describe(out, "out")
+        request = request_for(subscripts, operands, target, alpha, beta, optimize, memory_limit, options)
+        constants, model = checked_constants(constants, len(operands)), model_of(operands)
+        if not target:
+            request.require_room_for_result(model)
+        self._request, self._options, self._progress = request, options, progress
+        self._alpha, self._beta = alpha, beta
+        plain = are_plain(*scalars_for(request, self._alpha, self._beta, has_out=True))
+        variables = {place: operand for place, operand in enumerate(operands) if place not in constants}
+        self._kinds = {f"operand {place}": (each.shape, each.dtype, each.device) for place, each in variables.items()}
+        self._out_kind = request.network.shape, request.dtype, (target or model).device
+
+        place, limit = options.place(request.device, model, *operands, target), request.limit(bool(target))
+        if place.gpu:
+            place.gpu.refuse_capture(place.stream, "making a plan")
+        order = choose_order(request, limit, PLANNED_CALLS if tune else ONE_CALL, progress, constants)
+        with place.gpu.made_current() if place.gpu else nullcontext():
+            folded = fold(request, order, operands, constants, limit, place, progress)
+            examples = [*variables.values(), *describe_all(folded.arrays)]
+            stand_in = None if any(each is model for each in variables.values()) else model
+            self._prepare(folded, examples, target, stand_in, plain, place, tune and not options.deterministic)
+            place.wait()
+        self._constants, self._contracted_bytes = folded.arrays, folded.contracted_bytes
+        held = format_bytes(sum(each.nbytes for each in folded.arrays))
+        self._constants_note = f"{len(constants)}, held as {len(folded.arrays)} in {held}"
+        self._routes = BoundedCache[Route](_MOST_ROUTES)
+
+    def _prepare(
+        self,
+        folded: Folded,
+        examples: list[Dense],
+        out: Dense | None,
+        model: Dense | None,
+        plain: bool,
+        place: Place,
+        tune: bool,
+    ) -> None:
+        self._contraction: Contraction | None
+        self._program: Program
+        self._workspace = HeldWorkspace(place, folded.arrays) if place.gpu else None
+        if not place.gpu:
+            self._contraction = on_host = HostContraction(
+                folded.request, folded.order, constants=len(folded.arrays), model=model
+            )
+            self._program = on_host.route(examples, out, plain, None).program
+            return
+        self._contraction = GpuContraction(
+            folded.request, folded.order, self._workspace, constants=len(folded.arrays), model=model
+        )
+        with place.working("making a plan"):
+            examples = on_gpu(examples, self._contraction, place)
+        self._program = self._contraction.plan_for(examples, out, plain, place, tune)
+
+    def __call__(self, *operands: Any, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
+        """Takes the operands that are not constants. The scalars and the stream default to the planned ones."""
+        contraction, constants = self._contraction, self._constants
+        if not contraction:
+            raise closed_plan()
+        if len(operands) != len(self._kinds):
+            names = ", ".join(self._kinds) or "none"
+            raise InvalidTypeError(f"the plan takes {len(self._kinds)} operands ({names}), but got {len(operands)}")
+        handle = self._options.stream if stream is None else stream_handle(stream)
+        alpha, beta = scalars_for(
+            self._request,
+            self._alpha if alpha is None else alpha,
+            self._beta if beta is None else beta,
+            out is not None,
+        )
+        arrays, kinds, addresses = glance((*operands, *constants), out)
+        key = (plain := are_plain(alpha, beta), *kinds)
+        if not (route := self._routes.get(key)):
+            dense = [as_planned(operand, *kind) for operand, kind in zip(arrays, self._kinds.items(), strict=False)]
+            target = None if out is None else as_planned(out, "out", self._out_kind)
+            if target:
+                target.framework.prepare_to_write(target)
+            route = contraction.route([*dense, *describe_all(constants)], target, plain, handle)
+            self._routes.put(key, route)
+        return route(arrays, addresses, out, alpha, beta, handle, self._options.allocator, self._progress)
+
+    @property
+    def backend(self) -> str:
+        asked = self._request.backend
+        return main_backend(self._program.recipe, self._program.reports) if asked == "auto" else asked
+
+    @property
+    def workspace_bytes(self) -> int:
+        if not self._contraction:
+            return 0
+        return self._contracted_bytes + (self._workspace.nbytes if self._workspace else self._program.workspace_bytes)
+
+    def explain(self) -> str:
+        request, program = self._request, self._program
+        lines = [
+            f"{request.title}: {request.dtype} on {device_name(request.device)}" + "; closed" * (not self._contraction)
+        ]
+        if self._constants:
+            lines.append(f"Constants: {self._constants_note}")
+        if isinstance(program, GpuProgram) and program.has_graph:
+            lines.append("Replayed as a CUDA graph")
+        peak = self._contracted_bytes + program.workspace_bytes
+        return "\n".join([*lines, *describe_stages(program.recipe, program.reports, peak)])
+
+    def close(self) -> None:
+        self._contraction, self._constants = None, []
+        self._routes.clear()
+        if self._workspace:
+            self._workspace.close()
+
+    def __repr__(self) -> str:
+        return f"<plait.Plan by {self.backend}: {self._request.title}>"

@@ -1,0 +1,125 @@
+"""A schedule and its slices, for one back end and one limit on memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from plait._errors import OutOfMemoryError
+from plait._runtime.arrays import DType
+from plait._runtime.memory import format_bytes
+from plait._tensor.arena import Arena, Need, arrange
+from plait._tensor.backends import NETWORK_BACKENDS
+from plait._tensor.dtypes import FLOAT32, is_half
+from plait._tensor.network import Network
+from plait._tensor.order.tree import GPU, HOST, Machine, Order
+from plait._tensor.schedule import Buffer, Schedule, Value, as_one_stage, pairwise
+from plait._tensor.slicing import Slicer, Slicing, live_bytes
+from plait._tensor.step import SCRATCH_ALIGNMENT, rounded_up
+
+
+class Limit(NamedTuple):
+    nbytes: int
+    is_given: bool
+
+    def __str__(self) -> str:
+        return f"memory_limit={self.nbytes}" if self.is_given else f"the {format_bytes(self.nbytes)} that are free"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    order: Order
+    schedule: Schedule
+    slicing: Slicing
+    peak_bytes: int  # of intermediates, and on the CPU of copies
+    seconds: float = 0.0  # an estimate, if it is sliced
+
+    @property
+    def flops(self) -> int:
+        """Uneven slices count as whole ones."""
+        return self.slicing.count * sum(
+            self.schedule.flops(stage, self.slicing.extents) for stage in self.schedule.stages
+        )
+
+
+def for_host(
+    network: Network, order: Order, operands: Sequence[Value], dtype: DType, has_out: bool, limit: Limit
+) -> Recipe:
+    """Halves are multiplied as float32. Without an `out` and slices, the last value is the result itself."""
+    schedule = pairwise(network, order.path, operands, FLOAT32 if is_half(dtype) else dtype, fuse=False)
+    buffers, last = [*schedule.intermediates().values(), *schedule.copies(of_results=False)], len(schedule.stages) - 1
+    if has_out or is_half(dtype) or live_bytes(buffers, network.extents) > limit.nbytes:
+        buffers += [Buffer(schedule.values[-1], 0, last), Buffer(schedule.values[-1], last, last)]
+    return _sliced(order, schedule, buffers, partial(live_bytes, buffers), limit, HOST)
+
+
+def for_gpu(
+    network: Network,
+    order: Order,
+    operands: Sequence[Value],
+    dtype: DType,
+    backend: str,
+    limit: Limit,
+    *,
+    plain_scalars: bool = True,
+    room_for_copies: bool = False,
+) -> Recipe:
+    """Halves stay halves only in a lone step, since an intermediate could overflow or lose digits."""
+    fuse, is_whole = backend in ("auto", "native"), backend in NETWORK_BACKENDS and bool(order.path)
+    if is_half(dtype) and plain_scalars and not is_whole and not room_for_copies:
+        schedule = pairwise(network, order.path, operands, dtype, fuse)
+        if len(schedule.stages) == 1:
+            return _on_gpu(order, schedule, limit, room_for_copies)
+    work = FLOAT32 if is_half(dtype) else dtype
+    schedules = [pairwise(network, order.path, operands, work, fuse)]
+    if is_whole:
+        schedules.append(as_one_stage(network, operands, work))
+    recipe = None
+    for schedule in schedules:
+        if work != dtype or is_whole or not plain_scalars:
+            schedule.finish(dtype)
+        recipe = _on_gpu(order, schedule, limit, room_for_copies, recipe.slicing if recipe else None)
+    assert recipe
+    return recipe
+
+
+def intermediates_arena(schedule: Schedule, extents: Sequence[int]) -> Arena:
+    return arrange([Need(each.nbytes(extents), each.first, each.last) for each in schedule.intermediates().values()])
+
+
+def _on_gpu(
+    order: Order, schedule: Schedule, limit: Limit, room_for_copies: bool, start: Slicing | None = None
+) -> Recipe:
+    copies = schedule.copies(of_results=True) if room_for_copies else []
+    padding = SCRATCH_ALIGNMENT * (1 + max(len(stage.inputs) for stage in schedule.stages))
+
+    def peak_of(extents: Sequence[int]) -> int:
+        nbytes = intermediates_arena(schedule, extents).nbytes
+        return rounded_up(nbytes) + live_bytes(copies, extents) + padding if copies else nbytes
+
+    return _sliced(order, schedule, [*schedule.intermediates().values(), *copies], peak_of, limit, GPU, start)
+
+
+def _sliced(
+    order: Order,
+    schedule: Schedule,
+    buffers: Sequence[Buffer],
+    peak_of: Callable[[Sequence[int]], int],
+    limit: Limit,
+    machine: Machine,
+    start: Slicing | None = None,
+) -> Recipe:
+    slicing = start or Slicing(schedule.network, schedule.network.extents)
+    if (peak := peak_of(slicing.extents)) <= limit.nbytes and slicing.count == 1:
+        return Recipe(order, schedule, slicing, peak)
+    slicer = Slicer(schedule, buffers, machine)
+    try:
+        slicing = slicer.fit(slicing, limit.nbytes, peak_of)
+    except OutOfMemoryError as reason:
+        raise OutOfMemoryError(
+            f"the contraction needs {format_bytes(peak)} of workspace, and slicing cannot bring that within {limit}: "
+            f"{reason}. Allow more memory, or pass a better order as optimize="
+        ) from None
+    return Recipe(order, schedule, slicing, peak_of(slicing.extents), slicer.seconds(slicing))

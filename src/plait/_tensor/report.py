@@ -1,0 +1,44 @@
+"""What `explain()` says of a contraction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from plait._runtime.memory import format_bytes
+from plait._tensor.recipe import Recipe
+
+
+class StageReport(NamedTuple):
+    backend: str
+    description: str
+    notes: Sequence[str] = ()  # what became of each candidate
+
+
+def describe_stages(recipe: Recipe, reports: Sequence[StageReport], peak_bytes: int) -> list[str]:
+    schedule, slicing = recipe.schedule, recipe.slicing
+    lines = [
+        f"Order: {recipe.order.source}",
+        f"Flops: {float(recipe.flops):.3g}",
+        f"Peak memory: {format_bytes(peak_bytes)} beside the operands and the result",
+        f"Slices: {slicing}",
+        "Steps:",
+    ]
+    reasons: set[str] = set()
+    for number, (stage, report) in enumerate(zip(schedule.stages, reports, strict=True), 1):
+        flops = float(schedule.flops(stage, slicing.extents))
+        lines.append(f"  {number}. {schedule.formula(stage)}: {report.backend} {report.description}; {flops:.3g} flops")
+        for note in report.notes:
+            # A missing library declines every step, at length.
+            is_repeated = note in reasons and ": declined: " in note
+            lines.append(f"       {note.partition(': ')[0] + ': declined, as above' if is_repeated else note}")
+            reasons.add(note)
+    return lines
+
+
+def main_backend(recipe: Recipe, reports: Sequence[StageReport]) -> str:
+    """The one with the most flops."""
+    flops: dict[str, int] = {}
+    for stage, report in zip(recipe.schedule.stages, reports, strict=True):
+        flops[report.backend] = flops.get(report.backend, 0) + recipe.schedule.flops(stage, recipe.slicing.extents)
+    return max(flops, key=flops.__getitem__)

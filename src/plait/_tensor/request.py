@@ -1,0 +1,130 @@
+"""A call's checked arguments: all that decides its order, whatever the operands' strides."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from plait._errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
+from plait._planning.options import Options, checked_memory_limit
+from plait._runtime.arrays import NUMPY, Dense, DType, StreamFramework
+from plait._runtime.devices import CPU, device_name, open_gpu, resolve_device
+from plait._runtime.launch import has_c_type
+from plait._runtime.memory import format_bytes, require_host_memory
+from plait._runtime.scalars import factor_of, on_device
+from plait._tensor.dtypes import require_numbers, result_dtype
+from plait._tensor.expression import Subscripts, network_of, title_of
+from plait._tensor.network import Network
+from plait._tensor.order.given import checked_optimize
+from plait._tensor.recipe import Limit
+
+_ALWAYS_FITS = 1 << 24
+_SHARE_OF_FREE = 0.9
+_MOST_AXES = 64  # of NumPy's and CuPy's arrays
+
+
+@dataclass(frozen=True)
+class Request:
+    title: str
+    network: Network
+    dtypes: tuple[DType, ...]
+    dtype: DType
+    device: int
+    backend: str
+    deterministic: bool
+    memory_limit: int | None
+    optimize: Hashable
+
+    @property
+    def result_bytes(self) -> int:
+        return self.network.size(self.network.output) * self.dtype.itemsize
+
+    def limit(self, has_out: bool, lender: StreamFramework | None = None) -> Limit:
+        """The user's, or else what is free beside the result. `lender` is the framework that gives the memory."""
+        if self.memory_limit is not None:
+            return Limit(self.memory_limit, is_given=True)
+        # Slices change the order of sums, so a repeatable run must not depend on what else holds memory.
+        if self.deterministic:
+            total = psutil.virtual_memory().total if self.device == CPU else open_gpu(self.device).total_bytes
+            return Limit(total // 2, is_given=True)
+        free = self._free_bytes(lender) - (0 if has_out else self.result_bytes)
+        return Limit(max(int(free * _SHARE_OF_FREE), _ALWAYS_FITS), is_given=False)
+
+    def _free_bytes(self, lender: StreamFramework | None) -> int:
+        if self.device == CPU:
+            return int(psutil.virtual_memory().available)
+        gpu = open_gpu(self.device)
+        return lender.free_bytes(gpu) if lender else gpu.free_bytes()
+
+    def require_room_for_result(self, like: Dense) -> None:
+        what = f"the result of {self.title}, of shape {self.network.shape},"
+        if like.device == CPU:
+            require_host_memory(self.result_bytes, what)
+        if self.device != CPU and self.result_bytes > _ALWAYS_FITS:
+            free = self._free_bytes(lender_of(like))
+            if self.result_bytes > free:
+                raise OutOfMemoryError(
+                    f"{what} needs {format_bytes(self.result_bytes)} of memory, "
+                    f"but {device_name(self.device)} has {format_bytes(free)} free"
+                )
+
+
+def lender_of(dense: Dense) -> StreamFramework | None:
+    return dense.framework if dense.device != CPU and isinstance(dense.framework, StreamFramework) else None
+
+
+def model_of(operands: Sequence[Dense]) -> Dense:
+    """The operand whose kind the result takes: the first on a GPU, else the first that is not NumPy's."""
+    return max(operands, key=lambda operand: (operand.device != CPU, operand.framework is not NUMPY))
+
+
+def request_for(
+    subscripts: Subscripts,
+    operands: Sequence[Dense],
+    out: Dense | None,
+    alpha: Any,
+    beta: Any,
+    optimize: Any,
+    memory_limit: Any,
+    options: Options,
+) -> Request:
+    title, network = title_of(subscripts), network_of(subscripts, [operand.shape for operand in operands])
+    named = {f"operand {place}": operand for place, operand in enumerate(operands)}
+    for name, operand in named.items():
+        require_numbers(operand.dtype, name)
+    if out and out.shape != network.shape:
+        raise InvalidValueError(f"{title} gives shape {network.shape}, but out has shape {out.shape}")
+    if len(network.shape) > _MOST_AXES:
+        raise InvalidValueError(f"{title} gives {len(network.shape)} axes, but an array has at most {_MOST_AXES}")
+    dtypes = tuple(operand.dtype for operand in operands)
+    dtype = result_dtype(dtypes, out.dtype if out else None, alpha, beta)
+    scalars = on_device(alpha=factor_of(alpha, "alpha"), beta=factor_of(beta, "beta"))
+    device = _work_device(options, {**named, **({"out": out} if out else {})}, scalars)
+    if device != CPU and not has_c_type(dtype):
+        raise InvalidTypeError(f"a GPU has no {dtype}; convert the operands, or pass device='cpu'")
+    limit = checked_memory_limit(memory_limit)
+    return Request(
+        title, network, dtypes, dtype, device, options.backend, options.deterministic, limit, checked_optimize(optimize)
+    )
+
+
+def _work_device(options: Options, arrays: dict[str, Dense], scalars: dict[str, Dense]) -> int:
+    found = next((dense.device for dense in arrays.values() if dense.device != CPU), CPU)
+    device = resolve_device(options.device, found)
+    for name, dense in {**arrays, **scalars}.items():
+        if dense.device not in (CPU, device):
+            why = "where the operands are" if options.device is None else f"as device={options.device!r} asks"
+            raise InvalidValueError(
+                f"the work is on {device_name(device)}, {why}, but {name} is on {device_name(dense.device)}. "
+                f"Pass device='{device_name(dense.device)}', or move {name} to {device_name(device)}."
+            )
+    if options.backend != "auto" and (options.backend == "numpy") != (device == CPU):
+        place = "the CPU" if options.backend == "numpy" else "a GPU"
+        raise InvalidValueError(
+            f"backend={options.backend!r} runs on {place}, but the work is on {device_name(device)}; "
+            "pass device=, or backend='auto'"
+        )
+    return device

@@ -1,0 +1,111 @@
+"""The memory for a contraction's intermediates: borrowed for one call, or held by a plan."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from plait._planning.plan import closed_plan
+from plait._runtime.arrays import StreamFramework
+from plait._runtime.places import Place
+from plait._tensor.step import SCRATCH_ALIGNMENT, rounded_up
+
+_BYTE = np.dtype(np.uint8)
+_kept_for_graphs: set[HeldWorkspace] = set()
+
+
+def allocate(place: Place, nbytes: int) -> tuple[int, Any]:
+    """An address that suits any library, and what keeps its memory. Work on the place's stream may outlast that."""
+    if not nbytes:
+        return 0, None
+    with place.working("allocating a contraction's workspace") as xp:
+        memory = xp.empty(nbytes, _BYTE)
+        if memory.data.ptr % SCRATCH_ALIGNMENT:
+            memory = xp.empty(nbytes + SCRATCH_ALIGNMENT, _BYTE)
+    return rounded_up(memory.data.ptr), memory
+
+
+def with_borrowed(place: Place, framework: StreamFramework | None, nbytes: int, queue: Callable[[int], None]) -> None:
+    """Calls `queue` with an address. The operands' own framework lends it, so that two pools do not compete."""
+    gpu, doing = place.gpu, "a contraction that needs a workspace"
+    assert gpu
+    if place.allocator or not framework:
+        address, memory = allocate(place, nbytes)
+    else:
+        gpu.refuse_capture(place.stream, doing)
+        try:
+            memory, address = framework.empty(gpu, (nbytes,), _BYTE, place.stream)
+        except MemoryError as error:
+            raise gpu.out_of_memory(doing, error) from None
+    try:
+        queue(address)
+    finally:
+        if place.allocator:
+            gpu.hold_until_done(memory, place.stream)
+
+
+class HeldWorkspace:
+    """A plan's. Runs on different streams take turns in it, through one event."""
+
+    def __init__(self, place: Place, constants: list[Any]) -> None:
+        assert place.gpu
+        self._gpu, self._allocator = place.gpu, place.allocator
+        self._lock = threading.RLock()
+        self._usage, self._turn = place.gpu.new_usage(), place.gpu.Event()
+        self._held: dict[str, Any] = {"constants": constants, "captured": []}
+        self._address = self.nbytes = 0
+        self._is_open, self._is_captured = True, False
+        self._cancel_retirement = self._usage.retire_after(self, self._held, pooled=not place.allocator)
+
+    def reserve(self, nbytes: int, stream: int) -> int:
+        """Gives its address."""
+        if nbytes > self.nbytes:
+            doing = "a call whose operands are not laid out as planned"
+            self._gpu.refuse_capture(stream, doing)
+            if self._is_captured:
+                self._held["captured"].append(self._held.get("memory"))
+            else:
+                self._usage.retire(self._held.pop("memory", None), wait=True)
+                self.nbytes = 0
+            self._address, self._held["memory"] = allocate(Place(self._gpu, stream, self._allocator), nbytes)
+            self.nbytes = nbytes
+            self._note_work(stream)  # the pool may have lent it to work that is still queued there
+        return self._address
+
+    def run(self, nbytes: int, stream: int, capturing: bool, queue: Callable[[int], None]) -> None:
+        with self._lock:
+            if not self._is_open:
+                raise closed_plan()
+            address = self.reserve(nbytes, stream)
+            if not (nbytes or self._held["constants"]):
+                return queue(0)
+            if capturing:
+                self._is_captured = True
+                _kept_for_graphs.add(self)
+            self._turn.hold_back(stream, capturing)
+            try:
+                queue(address)
+            finally:
+                self._turn.record(stream, True) if capturing else self._note_work(stream)
+
+    def _note_work(self, stream: int) -> None:
+        self._usage.enter(stream)
+        self._turn.record(stream)
+        self._usage.leave(stream)
+
+    def close(self) -> None:
+        with self._lock, self._gpu.made_current():
+            if not self._is_open:
+                return
+            self._is_open = False
+            if self._is_captured:
+                self._gpu.wait_for_all_streams()
+                _kept_for_graphs.discard(self)
+            self._cancel_retirement()
+            self._usage.retire(None, wait=True)
+            self._held.clear()
+            self.nbytes = 0
+            self._gpu.release_retired()

@@ -1,0 +1,117 @@
+"""plait's own kernels, step by step: on a GPU, and emulated on the host."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from plait._runtime.devices import open_gpu
+from plait._tensor.backends.native.tiles import TILES, Tiling, tiles_kernel
+from plait._tensor.loops import loop_kernel
+from plait._tensor.step import Mode, Step, Tensor
+from tests.helpers import host, random_values
+from tests.tensor.helpers import assert_einsum, operands_for, scrambled
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    return open_gpu() if request.param == "real" else request.getfixturevalue("emulated_gpu")
+
+
+def run(gpu, build, subscripts, operands, out, alpha=1, beta=0, conjugated=()):
+    terms, arrays = subscripts.replace("->", ",").split(","), [*operands, out]
+    extents = {
+        label: extent
+        for term, array in zip(terms, arrays, strict=True)
+        for label, extent in zip(term, array.shape, strict=True)
+    }
+    strides = [dict(zip(term, array.strides, strict=True)) for term, array in zip(terms, arrays, strict=True)]
+    modes = tuple(
+        Mode(extent, tuple(own.get(label, 0) // array.itemsize for own, array in zip(strides, arrays, strict=True)))
+        for label, extent in extents.items()
+    )
+    tensors = tuple(Tensor(array.dtype, array.itemsize, place in conjugated) for place, array in enumerate(arrays))
+    kernel = build(Step(gpu, modes, tensors, room=1 << 24))
+    scratch = gpu.xp.empty(kernel.scratch_bytes + 1, "uint8")
+    kernel.run([*map(gpu.address, arrays)], gpu.address(scratch), alpha, beta, 0)
+    return kernel
+
+
+def check(gpu, rng, build, subscripts, extents, dtype="float64", scramble=False, conjugated=()):
+    operands = operands_for(rng, subscripts, extents, dtype)
+    old = np.asarray(random_values(rng, [extents[label] for label in subscripts.partition("->")[2]], dtype))
+    *arrays, out = (
+        scrambled(rng, gpu.xp, each, writable=True) if scramble else gpu.xp.array(each) for each in (*operands, old)
+    )
+    alpha = 2 - 1j if old.dtype.kind == "c" else 2
+    kernel = run(gpu, build, subscripts, arrays, out, alpha, -0.5, conjugated)
+    operands = [each.conj() if place in conjugated else each for place, each in enumerate(operands)]
+    assert_einsum(out, subscripts, *operands, alpha=alpha, beta=-0.5, old=old)
+    return kernel
+
+
+def tiled(tile, swapped=False, parts=1):
+    return lambda step: tiles_kernel(step, Tiling(tile, swapped, parts, 0))
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "extents"),
+    [
+        ("ab->ba", {"a": 67, "b": 45}),
+        ("abc->cab", {"a": 3, "b": 47, "c": 16}),
+        ("abcdefghijklmn->nbldjfhgiekcma", dict.fromkeys("abcdefghijklmn", 2)),
+        ("ab,ab->a", {"a": 1100, "b": 2}),
+        ("ab,ab->a", {"a": 70, "b": 45}),
+        ("ab,ab->b", {"a": 700, "b": 33}),
+        ("ab,ba->", {"a": 90, "b": 101}),
+        ("ia,ib,ic->iabc", {"i": 50, "a": 3, "b": 3, "c": 3}),
+        ("ab,bc,ac,->", {"a": 5, "b": 6, "c": 7}),
+    ],
+)
+@pytest.mark.parametrize("scramble", [False, True])
+def test_loops(gpu, rng, subscripts, extents, scramble):
+    check(gpu, rng, loop_kernel, subscripts, extents, scramble=scramble)
+
+
+def test_a_long_sum_is_cut_into_parts(gpu, rng):
+    assert "parts" in check(gpu, rng, loop_kernel, "a,a->", {"a": 9001}, "complex64", conjugated=[1]).description
+
+
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
+def test_every_tile_at_its_edges(gpu, rng, tile):
+    check(gpu, rng, tiled(tile), "ab,bc->ac", {"a": tile.rows + 1, "b": 73, "c": tile.columns + 3})
+    check(
+        gpu, rng, tiled(tile, swapped=True, parts=3), "zba,czb->zca", {"a": 9, "b": 70, "c": 31, "z": 2}, scramble=True
+    )
+    check(gpu, rng, tiled(tile), "adb,cd->cba", {"a": 23, "b": 18, "c": 5, "d": 7})  # its rows are interleaved
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
+def test_tiles_with_interleaved_columns_and_terms(gpu, rng, dtype):
+    extents = {"a": 5, "b": 7, "c": 6, "d": 11, "e": 9}
+    for conjugated in ([0], [1], []):
+        check(gpu, rng, tiled(TILES[-1]), "ade,bedc->acb", extents, dtype, conjugated=conjugated)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "float16", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("build", [loop_kernel, tiled(TILES[-1], parts=2)], ids=["loop", "tiles"])
+def test_other_types(gpu, rng, build, dtype):
+    a, b = (rng.integers(-9, 10, shape) * (rng.random(shape) < 0.2) for shape in [(20, 40), (40, 9)])
+    a, b, out = a.astype(dtype), b.astype(dtype), gpu.xp.array(np.ones((20, 9), dtype))
+    run(gpu, build, "ab,bc->ac", [gpu.xp.array(a), gpu.xp.array(b)], out)
+    assert host(out).tobytes() == (a.astype(float) @ b.astype(float)).astype(int).astype(dtype).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16])
+def test_halves_are_rounded_to_the_nearest(gpu, rng, dtype):
+    edges = [0, np.inf, -np.inf, 3.4e38, 65519, 65520, 1e-7, 1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11]
+    values = np.array([*edges, *rng.normal(size=100), np.nan], "float32")
+    out = gpu.xp.array(np.zeros(values.size, dtype))
+    run(gpu, loop_kernel, "a->a", [gpu.xp.array(values)], out)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(host(out).astype(float), values.astype(dtype).astype(float))
+
+
+def test_offsets_of_64_bits(gpu, rng, monkeypatch):
+    monkeypatch.setattr("plait._tensor.spaces._MOST_IN_INT32", 0)
+    for build in (loop_kernel, tiled(TILES[2], parts=2)):
+        check(gpu, rng, build, "adb,cd->cba", {"a": 23, "b": 18, "c": 5, "d": 40}, scramble=True)

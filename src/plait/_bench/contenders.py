@@ -23,7 +23,7 @@ from plait._sparse.matrix import SparseMatrix
 @dataclass(frozen=True)
 class Contender:
     name: str
-    prepare: Callable[[Case, ExitStack], Prepared]  # what it must free goes on the stack
+    prepare: Callable[[Any, ExitStack], Prepared]  # of a case; what it must free goes on the stack
     is_plait: bool = False
     is_baseline: bool = False  # the fastest of these sets the speed-ups
     plans: bool = False  # whether `prepare` is analysis, and not just a conversion

@@ -22,14 +22,8 @@ _WARM_UP_CALLS = 4000
 _BATCH_SECONDS = 0.02
 
 
-@dataclass
-class Result:
-    operation: str
-    matrix: str
-    rows: int
-    columns: int
-    nnz: int
-    dtype: str
+@dataclass(kw_only=True)
+class Timing:
     contender: str
     is_plait: bool
     detail: str = ""
@@ -41,21 +35,60 @@ class Result:
     plan_seconds: float | None = None
     calls_to_repay: int | None = None
 
+    @property
+    def subject(self) -> str:
+        """The name of what was timed."""
+        raise NotImplementedError
+
+    @property
+    def heading(self) -> str:
+        raise NotImplementedError
+
+    def judge(self, deviation: float, is_correct: bool, nbytes: int) -> None:
+        assert self.seconds
+        self.error, self.correct = deviation if math.isfinite(deviation) else None, is_correct
+        self.gigabytes_per_second = nbytes / self.seconds / 1e9
+
+
+@dataclass
+class Result(Timing):
+    operation: str
+    matrix: str
+    rows: int
+    columns: int
+    nnz: int
+    dtype: str
+
+    @property
+    def subject(self) -> str:
+        return self.matrix
+
+    @property
+    def heading(self) -> str:
+        return f"{self.matrix}: {self.rows:,} x {self.columns:,}, {self.nnz:,} entries, {self.dtype}"
+
 
 def measure(case: Case, contenders: Sequence[Contender]) -> list[Result]:
+    def judge(result: Timing, found: Any) -> None:
+        deviation = case.error(found := on_host(found))
+        is_correct = deviation <= case.tolerance and (not result.is_plait or case.has_right_pattern(found))
+        result.judge(deviation, is_correct, case.bytes_moved(found))
+
     matrix = case.matrix
-    results = [
-        Result(
-            type(case).__name__.lower(),
-            case.name,
-            *matrix.shape,
-            matrix.nnz,
-            str(matrix.dtype),
-            each.name,
-            each.is_plait,
-        )
-        for each in contenders
-    ]
+    subject = type(case).__name__.lower(), case.name, *matrix.shape, matrix.nnz, str(matrix.dtype)
+    results = [Result(*subject, contender=each.name, is_plait=each.is_plait) for each in contenders]
+    take_turns(case, contenders, results, judge, rehearse=True)
+    return results
+
+
+def take_turns(
+    case: Any,
+    contenders: Sequence[Contender],
+    results: Sequence[Timing],
+    judge: Callable[[Timing, Any], None],
+    rehearse: bool,
+) -> None:
+    """Fills in `results`. With `rehearse`, the time to plan leaves out what happens once in a process."""
     with ExitStack() as cleanup:
         running: dict[int, tuple[Callable[[], Any], int, list[float]]] = {}
 
@@ -66,13 +99,13 @@ def measure(case: Case, contenders: Sequence[Contender]) -> list[Result]:
             except Exception as error:  # whatever another library raises, the rest are still worth timing
                 running.pop(number, None)
                 result = results[number]
-                result.detail = f"{type(error).__name__}: {error}"
+                result.seconds, result.detail = None, f"{type(error).__name__}: {error}"
                 if result.is_plait and not isinstance(error, InvalidValueError):  # which is how a back end declines
                     result.correct = False
 
         for number, contender in enumerate(contenders):
             with dropping_out(number):
-                call = _prepare(case, contender, results[number], cleanup)
+                call = _prepare(case, contender, results[number], cleanup, rehearse)
                 running[number] = call, _warm_up(call, case.place.wait), []
         for _ in range(_ROUNDS):
             for number, (call, calls, timings) in [*running.items()]:
@@ -80,21 +113,14 @@ def measure(case: Case, contenders: Sequence[Contender]) -> list[Result]:
                     timings.append(batch_seconds(call, case.place.wait, calls))
         for number, (call, _, timings) in [*running.items()]:
             with dropping_out(number):
-                _judge(case, results[number], on_host(call()), statistics.median(timings))
+                found, results[number].seconds = call(), statistics.median(timings)
+                judge(results[number], found)
     _compare(results, [result for each, result in zip(contenders, results, strict=True) if each.is_baseline])
-    return results
 
 
-def _judge(case: Case, result: Result, found: Any, seconds: float) -> None:
-    deviation = case.error(found)
-    result.error = deviation if math.isfinite(deviation) else None
-    result.correct = deviation <= case.tolerance and (not result.is_plait or case.has_right_pattern(found))
-    result.seconds, result.gigabytes_per_second = seconds, case.bytes_moved(found) / seconds / 1e9
-
-
-def _prepare(case: Case, contender: Contender, result: Result, cleanup: ExitStack) -> Callable[[], Any]:
-    if contender.plans:
-        with ExitStack() as rehearsal:  # compiling and loading happen once in a process, so they are left out
+def _prepare(case: Any, contender: Contender, result: Timing, cleanup: ExitStack, rehearse: bool) -> Callable[[], Any]:
+    if contender.plans and rehearse:
+        with ExitStack() as rehearsal:
             contender.prepare(case, rehearsal)
     case.place.wait()
     start = time.perf_counter()
@@ -117,7 +143,7 @@ def _warm_up(call: Callable[[], Any], wait: Callable[[], None]) -> int:
     return math.ceil(_BATCH_SECONDS / seconds)
 
 
-def _compare(results: list[Result], baselines: list[Result]) -> None:
+def _compare(results: Sequence[Timing], baselines: list[Timing]) -> None:
     baseline = min((each.seconds for each in baselines if each.seconds and each.correct), default=None)
     for result in results:
         if baseline and result.seconds and result.correct:
@@ -126,7 +152,7 @@ def _compare(results: list[Result], baselines: list[Result]) -> None:
                 result.calls_to_repay = math.ceil(result.plan_seconds / (baseline - result.seconds))
 
 
-def mean_speedups(results: Iterable[Result]) -> dict[str, float]:
+def mean_speedups(results: Iterable[Timing]) -> dict[str, float]:
     """Each contender's geometric mean."""
     speedups: dict[str, list[float]] = {}
     for result in results:

@@ -1,5 +1,6 @@
 """The results as a table, and as a chart."""
 
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from plait._bench.measure import Result, mean_speedups
+from plait._bench.measure import Timing, mean_speedups
 
 
 def format_seconds(seconds: float | None) -> str:
@@ -18,13 +19,11 @@ def format_seconds(seconds: float | None) -> str:
     return f"{seconds * scale:.3g} {unit}"
 
 
-def print_table(console: Console, results: list[Result], work: str, baseline: str) -> None:
+def print_table(console: Console, results: Sequence[Timing], work: str, baseline: str) -> None:
     console.print(Text(f"{work}. Speed-up is over {baseline}; GB/s counts each operand and the result once."))
-    for _, group in groupby(results, key=lambda result: result.matrix):
+    for _, group in groupby(results, key=lambda result: result.subject):
         rows = [*group]
-        first = rows[0]
-        title = f"\n{first.matrix}: {first.rows:,} x {first.columns:,}, {first.nnz:,} entries, {first.dtype}"
-        console.print(Text(title, style="bold"))
+        console.print(Text(f"\n{rows[0].heading}", style="bold"))
         table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for heading in ("time", "GB/s", "speed-up", "error", "plan time", "calls to repay"):
             table.add_column(heading, justify="right")
@@ -41,7 +40,7 @@ def print_table(console: Console, results: list[Result], work: str, baseline: st
             console.print(Text(f"  {contender:<20}{mean:5.2f}x"))
 
 
-def _cells(result: Result) -> list[str]:
+def _cells(result: Timing) -> list[str]:
     return [
         result.contender,
         format_seconds(result.seconds),
@@ -53,21 +52,21 @@ def _cells(result: Result) -> list[str]:
     ]
 
 
-def save_chart(path: Path, results: list[Result], work: str, baseline: str) -> None:
+def save_chart(path: Path, results: Sequence[Timing], work: str, baseline: str) -> None:
     from matplotlib.figure import Figure
 
-    matrices = [*dict.fromkeys(result.matrix for result in results)]
+    subjects = [*dict.fromkeys(result.subject for result in results)]
     contenders = [*mean_speedups(results)]
-    figure = Figure(figsize=(max(7.0, 2.5 + len(matrices)), 4.5), layout="constrained")
+    figure = Figure(figsize=(max(7.0, 2.5 + len(subjects)), 4.5), layout="constrained")
     axes = figure.subplots()
     width = 0.8 / max(len(contenders), 1)
     for slot, contender in enumerate(contenders):
         shown = [result for result in results if result.contender == contender and result.speedup]
         offset = (slot + 0.5) * width - 0.4
-        positions = [matrices.index(result.matrix) + offset for result in shown]
+        positions = [subjects.index(result.subject) + offset for result in shown]
         axes.bar(positions, [result.speedup for result in shown], width, label=contender)
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(matrices)), matrices, rotation=20, ha="right", parse_math=False)
+    axes.set_xticks(range(len(subjects)), subjects, rotation=20, ha="right", parse_math=False)
     axes.set(ylabel=f"speed-up over {baseline}", title=work)
     figure.legend(loc="outside right upper")
     figure.savefig(path, dpi=130)

@@ -14,7 +14,7 @@ _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 @click.command()
-@click.argument("files", metavar="[FILE]...", nargs=-1, type=Path)
+@click.argument("files", metavar="[FILE]...", nargs=-1)
 @click.option(
     "--op", "operation", type=click.Choice(_OPERATIONS), default="spmv", show_default=True, help="What to time."
 )
@@ -25,17 +25,21 @@ _CHART_SUFFIXES = (".png", ".svg", ".pdf")
     show_default=True,
     help="Of the dense operands of spmm, spsm and sddmm.",
 )
+@click.option("--einsum", "subscripts", metavar="EXPR", help="Time this contraction instead, such as 'ij,jk->ik'.")
+@click.option("--shapes", is_flag=True, help="The arguments are the contraction's shapes, such as 200x300 300x64.")
 @click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
-@click.option("--dtype", help="float32, float64, complex64 or complex128; by default the matrix's own.")
+@click.option("--dtype", help="float32, float64, complex64 or complex128; by default the matrix's own, or float64.")
 @click.option(
     "--size", type=click.FloatRange(1e-4, 8), help="Scales the generated matrices; 1 is about 50 million entries."
 )
 @json_option
 @click.option("--plot", type=Path, help="Also draw the speed-ups to this .png, .svg or .pdf file.")
 def bench(
-    files: tuple[Path, ...],
+    files: tuple[str, ...],
     operation: str,
     columns: int,
+    subscripts: str | None,
+    shapes: bool,
     device: str,
     dtype: str | None,
     size: float | None,
@@ -45,16 +49,29 @@ def bench(
     """Time an operation on every back end and installed peer, and check each result.
 
     A FILE is .mtx, .mtx.gz or .npz. Without any, it times ten generated matrices.
+
+    For a contraction: plait bench --einsum 'ij,jk->ik' --shapes 200x300 300x64
     """
     from rich.console import Console
 
+    from plait._bench.einsum.suite import EinsumSuite
     from plait._bench.report import print_table, save_chart
     from plait._bench.suite import Suite
 
     if plot:
         _check_chart(plot)
+    if (subscripts is not None) != shapes or (shapes and (size or operation != "spmv")):
+        fail(
+            "bench",
+            "--einsum and --shapes go together, without --op or --size: --einsum 'ij,j' --shapes 200x300 300",
+            2,
+        )
     try:
-        suite = Suite(list(files), device, dtype, size, operation, columns)
+        suite: Suite | EinsumSuite
+        if subscripts is None:
+            suite = Suite([*map(Path, files)], device, dtype, size, operation, columns)
+        else:
+            suite = EinsumSuite(subscripts, files, device, dtype)
         results = suite.run(Console(stderr=True))
     except PlaitError as error:
         fail("bench", str(error), 1 if isinstance(error, DeviceError) else 2)
@@ -68,7 +85,7 @@ def bench(
             save_chart(plot, results, suite.work, suite.baseline)
         except OSError as error:
             fail("bench", f"{plot}: {error.strerror}", 2)
-    if wrong := [f"{each.contender} on {each.matrix}" for each in results if each.correct is False]:
+    if wrong := [f"{each.contender} on {each.subject}" for each in results if each.correct is False]:
         fail("bench", f"wrong results or failures from {', '.join(wrong)}", 1)
 
 

@@ -43,7 +43,9 @@ class GpuContraction(Contraction):
             return CopyingRoute(self, model_place)
         key = (*layouts, plain_scalars)
         program, is_provisional = self._planned.get(key) or self._programs.get(key), False
-        if not program and 0 not in self.request.network.shape:
+        if 0 in self.request.network.shape:
+            program = None
+        elif not program:
             place = Place(self.gpu, operands_stream(self.gpu, model, *operands, out) if stream is None else stream)
             limit = self.request.limit(bool(out), None if self.workspace else lender)
             program = self._prepare(layouts, plain_scalars, limit, place, tune_on=None)

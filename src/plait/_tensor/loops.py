@@ -24,7 +24,7 @@ RUN_BYTES = 64
 
 def loop_kernel(step: Step) -> Kernel:
     largest = max(range(step.inputs), key=step.bytes_of)
-    outputs, terms = size_of(step.kept), size_of(step.summed)
+    outputs, terms = max(size_of(step.kept), 1), size_of(step.summed)
     threads = step.gpu.resident_threads
     fastest = next(iter(step.modes_of(largest)), None)
     lanes = 1
@@ -76,7 +76,7 @@ def parts_fields(step: Step, blocks: int, terms: int) -> list[int]:
 def in_parts(step: Step, parts: int, build: Callable[[Step, int], Kernel]) -> Kernel:
     """Cuts the sum into as many of `parts` as there is room for. `build` writes their results side by side."""
     partial, outputs = Tensor(sum_dtype(step.dtype)), size_of(step.kept)
-    parts = min(parts, (step.room - step.room % 256) // (outputs * partial.dtype.itemsize))
+    parts = min(parts, step.whole_room // max(outputs * partial.dtype.itemsize, 1))
     if parts <= 1:
         return build(step, 1)
     order = [step.modes.index(mode) for mode in step.modes_of(OUTPUT)]

@@ -50,6 +50,10 @@ class Step:
     def dtype(self) -> DType:
         return self.tensors[OUTPUT].dtype
 
+    @property
+    def whole_room(self) -> int:
+        return self.room - self.room % SCRATCH_ALIGNMENT
+
     @cached_property
     def kept(self) -> list[Mode]:
         return [mode for mode in self.modes if mode.strides[OUTPUT]]

@@ -27,24 +27,22 @@ template <class Index, class In, class Sum, int LINES, bool SPREAD>
 struct Gather {
   static constexpr int COPIES = LINES / 16;
   const In* start;
+  const Index* offsets;  // of each line; registers are better spent on sums
   int lane, term;
-  Index offsets[COPIES];
 
-  __device__ Gather(const In* start, const Index* line_offsets, bool along_terms)
-      : start(start), lane(along_terms ? threadIdx.x / 16 : threadIdx.x % 16),
-        term(along_terms ? threadIdx.x % 16 : threadIdx.x / 16) {
-#pragma unroll
-    for (int copy = 0; copy < COPIES; ++copy) offsets[copy] = line_offsets[line(copy)];
-  }
+  __device__ Gather(const In* start, const Index* offsets, bool along_terms)
+      : start(start), offsets(offsets), lane(along_terms ? threadIdx.x / 16 : threadIdx.x % 16),
+        term(along_terms ? threadIdx.x % 16 : threadIdx.x / 16) {}
 
   // SPREAD serves rows that come in runs of COPIES that are neighbours in C, where the runs are neighbours in A.
   __device__ int line(int copy) const { return SPREAD ? lane * COPIES + copy : lane + 16 * copy; }
 
   __device__ void fill(Sum* panel, Index term_offset, bool inside) const {
     const In* source = start + (inside ? term_offset : 0);
+    keep_in_register(source);
 #pragma unroll
     for (int copy = 0; copy < COPIES; ++copy)
-      start_copy(panel + slot<Sum, SPREAD>(line(copy), term), source + offsets[copy], inside);
+      start_copy(panel + slot<Sum, SPREAD>(line(copy), term), source + offsets[line(copy)], inside);
   }
 };
 
@@ -55,7 +53,7 @@ tiles(const Operands<2> operands, const __grid_constant__ Tiling<CAPACITY> tilin
   constexpr int ROWS = WARPS_DOWN * DOWN * 16, COLUMNS = BLOCK / WARP / WARPS_DOWN * ACROSS * 8;
   constexpr int LINES = ROWS + (COLUMNS + 15) / 16 * 16;
   constexpr Index OUTSIDE = Index(1) << (8 * sizeof(Index) - 1);
-  __shared__ Index input_offsets[LINES], output_offsets[LINES];
+  alignas(16) __shared__ Index input_offsets[LINES], output_offsets[LINES];
   Sum* panels = reinterpret_cast<Sum*>(launch_shared_memory());
 
   int part = blockIdx.x;

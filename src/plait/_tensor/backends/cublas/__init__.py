@@ -91,4 +91,4 @@ def _gemm_kernel(library: _Library, step: Step) -> Kernel:
 def _scratch_bytes(step: Step, gemm: Gemm) -> int:
     """cuBLAS uses it for the parts of a long sum."""
     wanted = rounded_up(step.bytes_of(2) * min(gemm.terms // 64, 1024))
-    return min(wanted, _MOST_SCRATCH, step.room - step.room % SCRATCH_ALIGNMENT)
+    return min(wanted, _MOST_SCRATCH, step.whole_room)

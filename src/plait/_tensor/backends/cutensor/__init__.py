@@ -69,14 +69,14 @@ class _Operation:
         return descriptor, labels, _CONJUGATE if kind.conjugated else _IDENTITY
 
     def _make_plan(self, create: Any, *arguments: Any) -> int:
-        api, handle, room = self._library.api, self._library.handle, self._step.room
+        api, handle, room = self._library.api, self._library.handle, self._step.whole_room
         with ExitStack() as cleanup:
             operation = create(handle, *arguments)
             cleanup.callback(api.destroy_operation_descriptor, operation)
             preference = api.create_plan_preference(handle, _DEFAULT_ALGORITHM, _NO_JIT)
             cleanup.callback(api.destroy_plan_preference, preference)
             wanted = api.estimate_workspace_size(handle, operation, preference, _DEFAULT_WORKSPACE)
-            plan = api.create_plan(handle, operation, preference, min(wanted, room - room % SCRATCH_ALIGNMENT))
+            plan = api.create_plan(handle, operation, preference, min(wanted, room))
         weakref.finalize(self, api.destroy_plan, plan).atexit = False
         needed = ctypes.c_uint64()
         api.plan_get_attribute(handle, plan, _REQUIRED_WORKSPACE, ctypes.addressof(needed), ctypes.sizeof(needed))

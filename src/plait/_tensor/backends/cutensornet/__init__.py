@@ -39,7 +39,7 @@ def prepare(library: Library, step: Step) -> Kernel:
         strides.append(integers(c_int64, [stride for stride, _ in own]))
     conjugated = [tensor.conjugated for tensor in step.tensors[:-1]]
     network = Network(library, terms[:-1], terms[-1], extents, LIBRARY_CODES[step.dtype.name], conjugated)
-    room = step.room - step.room % SCRATCH_ALIGNMENT
+    room = step.whole_room
     if step.path:
         network.set_path(ssa_to_linear(step.path))
     else:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from plait._runtime.launch import BLOCK, WARP, blocks_for
 from plait._runtime.scalars import Factor
 from plait._tensor.dtypes import sum_dtype
@@ -74,7 +76,9 @@ def _tilings(step: Step) -> Iterator[Tiling]:
     rows, columns, terms, batches = map(size_of, step.groups)
     itemsize, processors = sum_dtype(step.dtype).itemsize, step.gpu.multiprocessors
     for tile in TILES:
-        if tile.shared_bytes(itemsize) + 4096 > step.gpu.most_shared_bytes or tile.down * tile.across * itemsize > 72:
+        if tile.shared_bytes(itemsize) + 4096 > step.gpu.most_shared_bytes or tile.down * tile.across * itemsize > (
+            72 if itemsize == 8 else 64
+        ):
             continue
         for swapped, (down, across) in enumerate([(rows, columns), (columns, rows)]):
             blocks = blocks_for(down, tile.rows) * blocks_for(across, tile.columns) * batches
@@ -113,7 +117,10 @@ def _one_launch(step: Step, tiling: Tiling, parts: int) -> Kernel:
     blocks = row_tiles * column_tiles * batches.size
     encoded = encode(step, [rows, columns, terms, batches])
     types = step.tensors[_A].dtype, sum_dtype(step.dtype), step.dtype
-    name = kernel("tiles", encoded.index_dtype, encoded.capacity, *types, *tile, int(rows.first_run == spread_run))
+    resident = tile.resident if types[1] == np.float64 else max(tile.resident - 1, 2)  # others need more registers
+    name = kernel(
+        "tiles", encoded.index_dtype, encoded.capacity, *types, *tile[:-1], resident, int(rows.first_run == spread_run)
+    )
     fields = [
         *encoded.spaces,
         *(rows.size, columns.size, terms.size),

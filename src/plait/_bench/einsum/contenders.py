@@ -1,0 +1,112 @@
+"""Who is timed on a contraction. Each is prepared beforehand, and gives a C-ordered result."""
+
+from __future__ import annotations
+
+import importlib.util
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import opt_einsum
+
+from plait._bench.contenders import Contender
+from plait._bench.einsum.case import EinsumCase
+from plait._bench.peers import Prepared
+from plait._errors import InvalidValueError
+from plait._planning.plan import plan
+from plait._runtime.arrays import describe
+from plait._tensor.backends import TENSOR_BACKENDS, cutensor, cutensornet
+from plait._tensor.backends.cutensor.library import open_library as open_cutensor
+from plait._tensor.backends.cutensornet.library import open_library as open_cutensornet
+from plait._tensor.einsum import einsum
+from plait._tensor.layouts import gpu_layout
+from plait._tensor.step import SCRATCH_ALIGNMENT, Mode, Step, Tensor
+
+
+def _planned(case: EinsumCase, cleanup: ExitStack, **options: Any) -> Prepared:
+    prepared = cleanup.enter_context(plan(einsum, case.subscripts, *case.operands, **options))
+    out = case.poisoned_result() if case.place.gpu else None  # on the CPU, an `out` costs a copy
+    return partial(prepared, *case.operands, out=out), prepared.backend
+
+
+def planned_with(name: str, **options: Any) -> Contender:
+    return Contender(name, partial(_planned, **options), is_plait=True, plans=True)
+
+
+def _one_call(case: EinsumCase, cleanup: ExitStack) -> Prepared:
+    return partial(einsum, case.subscripts, *case.operands), ""
+
+
+def _expression(case: EinsumCase) -> Any:
+    return opt_einsum.contract_expression(case.subscripts, *(each.shape for each in case.operands))
+
+
+def _with_opt_einsum(case: EinsumCase, cleanup: ExitStack) -> Prepared:
+    """As on the CPU plait does, it may give a transposed result."""
+    return partial(_expression(case), *case.operands), "opt_einsum on NumPy"
+
+
+def _with_cupy(case: EinsumCase, cleanup: ExitStack) -> Prepared:
+    xp = case.place.xp
+    contract = (
+        partial(xp.einsum, case.subscripts) if len(case.operands) == 2 else partial(_expression(case), backend="cupy")
+    )
+    return lambda: xp.asarray(contract(*case.operands), order="C"), ""
+
+
+def _with_torch(case: EinsumCase, cleanup: ExitStack) -> Prepared:
+    import torch
+
+    cleanup.callback(torch.cuda.empty_cache)
+    tensors = [*map(torch.from_dlpack, case.operands)]
+    contract = (
+        partial(torch.einsum, case.subscripts) if len(tensors) == 2 else partial(_expression(case), backend="torch")
+    )
+    return lambda: contract(*tensors).contiguous(), ""
+
+
+def _bare(case: EinsumCase, cleanup: ExitStack, is_network: bool) -> Prepared:
+    """The library's own call, on 256-byte aligned tensors, with the workspace that it prefers."""
+    gpu, network, out = case.place.gpu, case.network, case.poisoned_result()
+    assert gpu
+    arrays = [*case.operands, out]
+    library: Any = open_cutensornet(gpu.architecture) if is_network else open_cutensor(gpu)
+    if isinstance(library, str):
+        raise InvalidValueError(library)
+    if network.is_empty or len(arrays) < 3 or (len(arrays) > 3 and not is_network):
+        raise InvalidValueError("it does not take this many operands")
+    layouts = [
+        gpu_layout(describe(array, ""), axes, gpu.index)
+        for array, axes in zip(arrays, (*network.axes, network.output_axes), strict=True)
+    ]
+    strides = [dict(layout.strides) for layout in layouts if layout]
+    modes = tuple(
+        Mode(extent, tuple(own.get(label, 0) for own in strides)) for label, extent in enumerate(network.extents)
+    )
+    step = Step(gpu, modes, (Tensor(case.dtype, SCRATCH_ALIGNMENT),) * len(arrays), gpu.free_bytes() // 2)
+    kernel = (cutensornet if is_network else cutensor).prepare(library, step)
+    scratch, addresses = gpu.xp.empty(kernel.scratch_bytes, np.uint8), [*map(gpu.address, arrays)]
+
+    def run() -> Any:
+        kernel.run(addresses, scratch.data.ptr, 1, 0, case.place.stream)
+        return out
+
+    return run, ""
+
+
+PLAN = planned_with("plait plan")
+ONE_CALL = Contender("plait einsum", _one_call, is_plait=True)
+OPT_EINSUM = Contender("opt_einsum", _with_opt_einsum, is_baseline=True)
+CUPY = Contender("CuPy", _with_cupy, is_baseline=True)
+TORCH = Contender("PyTorch", _with_torch, is_baseline=True)
+CUTENSOR = Contender("cuTENSOR", partial(_bare, is_network=False), is_baseline=True, plans=True)
+CUTENSORNET = Contender("cuTensorNet", partial(_bare, is_network=True), is_baseline=True, plans=True)
+
+
+def everyone(on_gpu: bool) -> list[Contender]:
+    torch = [TORCH] if importlib.util.find_spec("torch") else []
+    if not on_gpu:
+        return [PLAN, ONE_CALL, OPT_EINSUM, *torch]
+    named = [planned_with(f"plait {backend}", backend=backend) for backend in TENSOR_BACKENDS if backend != "numpy"]
+    return [PLAN, ONE_CALL, *named, CUTENSOR, CUTENSORNET, CUPY, *torch]

@@ -31,11 +31,12 @@ kernels:
 	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-12 'cuda-bindings==12.*' 'nvidia-cuda-nvrtc-cu12'
 	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-13 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'
 
-# Loads NVIDIA's real wheels, and compares with cuda-pathfinder. It downloads about 1.5 GB, and needs no GPU.
+# Loads NVIDIA's real wheels, compares with cuda-pathfinder, and checks our declarations against their headers.
+# It downloads about 1.5 GB, and needs no GPU.
 libraries:
 	$(PYTHON) -m venv .venv-libraries
 	.venv-libraries/bin/pip install --quiet --upgrade --editable '.[cu13-tensor]' 'cuda-toolkit[crt]' pytest hypothesis
-	PLAIT_REQUIRE_WHEELS=1 .venv-libraries/bin/pytest -q tests/toolchain/test_real_wheels.py
+	PLAIT_REQUIRE_WHEELS=1 .venv-libraries/bin/pytest -q tests/toolchain/test_real_wheels.py tests/tensor/test_declarations.py
 
 installs: $(DEVELOPS)
 	tools/check_installs.sh $(BIN)/python
@@ -46,6 +47,8 @@ benchmarks: $(DEVELOPS)
 	$(BIN)/python benchmarks/spmv_real.py
 	$(BIN)/python benchmarks/operations_real.py
 	$(BIN)/python benchmarks/operations_cpu.py
+	$(BIN)/python benchmarks/einsum_gpu.py
+	$(BIN)/python benchmarks/einsum_cpu.py
 
 sanitize: $(DEVELOPS)
 	tools/sanitize.sh $(BIN)/python

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse.linalg
 
-from examples import conjugate_gradient, lanczos, pagerank
+from examples import conjugate_gradient, dmrg, lanczos, pagerank
 from tests.helpers import host, listed, random_values
 
 
@@ -48,9 +48,20 @@ def test_lanczos_survives_its_breakdown_on_the_identity(place):  # cupy/cupy#749
     assert (energy, np.linalg.norm(host(state))) == pytest.approx((1, 1))
 
 
+def test_dmrg_against_exact_diagonalisation(place):
+    assert dmrg.exact_energy(2) == pytest.approx(-0.75)
+    assert dmrg.ground_energy(10, 32, place.xp) == pytest.approx(dmrg.exact_energy(10), abs=1e-9)
+    assert 1e-6 < dmrg.ground_energy(10, 4, place.xp) - dmrg.exact_energy(10) < 1e-2
+
+
 @pytest.mark.parametrize(
     ("name", "printed"),
-    [("conjugate_gradient", "preconditioned=True"), ("pagerank", "page 0: "), ("lanczos", "energy a site: -0.447396")],
+    [
+        ("conjugate_gradient", "preconditioned=True"),
+        ("dmrg", "DMRG:  -6.026724"),
+        ("pagerank", "page 0: "),
+        ("lanczos", "energy a site: -0.447396"),
+    ],
 )
 def test_each_runs_as_a_script(capsys, name, printed):
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"), run_name="__main__")

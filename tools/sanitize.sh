@@ -12,5 +12,6 @@ for tool in memcheck racecheck; do
         tests/sparse/test_views.py::test_triangles_of_any_shape \
         tests/sparse/test_spmm.py::test_a_plan_takes_other_layouts tests/sparse/test_multiply.py::test_views \
         tests/sparse/test_multiply.py::test_against_dense tests/sparse/test_multiply.py::test_no_entries \
-        tests/sparse/test_matrix.py::test_raw_arrays_in_any_order_with_duplicates
+        tests/sparse/test_matrix.py::test_raw_arrays_in_any_order_with_duplicates \
+        tests/tensor/test_kernels.py
 done

@@ -114,3 +114,39 @@ def test_wrong_use(arguments, message):
     run = bench(*arguments)
     assert (run.exit_code, run.stdout) == (2, "")
     assert message in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("ij,jk->ki", ["20x30", "30x4"]),
+        ("ij,jk", ["20,30", "30,4"]),
+        ("ij,jk,k", ["20x30,30x4,4"]),
+        ("...j,j,", ["(20, 30), (30,), ()"]),
+        ("ij->j", ["20,30"]),
+    ],
+)
+def test_a_contraction(place, subscripts, shapes):
+    run = bench("--einsum", subscripts, "--shapes", *shapes, "--json", "--device", place.device)
+    assert run.exit_code == 0, run.stderr
+    results = {result["contender"]: result for result in json.loads(run.stdout)["results"]}
+    peers = ["opt_einsum"] if place.device == "cpu" else ["plait native", "plait cublas", "CuPy"]
+    for name in ("plait plan", "plait einsum", *peers):
+        result = results[name]
+        assert (result["shapes"][0], result["correct"]) == ([20, 30], True), result
+        assert result["speedup"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--einsum", "ij"], "go together"),
+        (["--einsum", "ij", "--shapes"], "one shape for each operand"),
+        (["--einsum", "ij", "--shapes", "2xb"], "one shape for each operand"),
+        (["--einsum", "ij,j", "--shapes", "2x3", "4"], "index 'j' is 3 in operand 0"),
+        (["--einsum", "ij", "--shapes", "9999999x9999999", "--device", "cpu"], "not enough memory"),
+    ],
+)
+def test_a_bad_contraction(arguments, message):
+    run = bench(*arguments)
+    assert run.exit_code == 2 and message in " ".join(run.stderr.split())

@@ -6,6 +6,7 @@ import pytest
 
 import plait
 from plait._errors import DeviceError
+from plait._tensor import lowering
 from plait._tensor.backends import STEP_BACKENDS
 from plait._tensor.backends.cublas.gemm import cheapest_copies
 from plait._tensor.layouts import packed_layout
@@ -72,16 +73,12 @@ def test_a_step_on_which_cutensor_fails_goes_to_another_back_end(gpu_contractor,
         raise cutensor.cuTENSORError(14)
 
     monkeypatch.setattr(cutensor, failing, fail)
-    for name in ("native", "cublas"):  # so that the rule asks cuTENSOR first
-        monkeypatch.setitem(STEP_BACKENDS, name, STEP_BACKENDS.pop(name))
+    monkeypatch.setattr(lowering, "STEP_BACKENDS", dict(reversed(STEP_BACKENDS.items())))  # so that it is asked first
     subscripts = "ab,bc,cd,de->ae"
     operands = gpu_contractor.arrays(*operands_for(rng, subscripts, 11))
-    try:
-        for tune in (False, True):
-            plan = plait.plan(plait.einsum, subscripts, *operands, tune=tune)
-            assert_einsum(plan(*operands), subscripts, *operands)
-            assert "cutensor contraction: failed" in plan.explain() and plan.backend != "cutensor"
-        with refused(DeviceError, "cuTENSOR .* reports INTERNAL_ERROR"):
-            gpu_contractor.run(True, subscripts, *operands)
-    finally:
-        STEP_BACKENDS["cutensor"] = STEP_BACKENDS.pop("cutensor")
+    for tune in (False, True):
+        plan = plait.plan(plait.einsum, subscripts, *operands, tune=tune)
+        assert_einsum(plan(*operands), subscripts, *operands)
+        assert "cutensor contraction: failed" in plan.explain() and plan.backend != "cutensor"
+    with refused(DeviceError, "cuTENSOR .* reports INTERNAL_ERROR"):
+        gpu_contractor.run(True, subscripts, *operands)

@@ -36,7 +36,8 @@ def peak_of(contractor, call):
     ],
 )
 def test_the_measured_peak_is_within_the_limit(contractor, planned, rng, subscripts, extents):
-    operands, limit = operands_for(rng, subscripts, extents), 4 << 20
+    limit = (40 if contractor.backend == "cutensornet" else 4) << 20  # it keeps 32 MiB for cuTENSOR
+    operands = operands_for(rng, subscripts, extents)
     arrays = contractor.arrays(*operands)
     out = contractor.xp.empty([extents[label] for label in subscripts.partition("->")[2]])
     options = {"out": out, "optimize": IN_ORDER, "memory_limit": limit}
@@ -48,7 +49,7 @@ def test_the_measured_peak_is_within_the_limit(contractor, planned, rng, subscri
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_random_expressions_in_slices(contractor, dtype):
     rng, sliced = np.random.default_rng(3), 0
-    limit = {"numpy": 600, "auto": 300, "native": 300, "cutensornet": 1 << 16}.get(contractor.backend, 3000)
+    limit = {"numpy": 600, "auto": 300, "native": 300, "cutensornet": 1 << 18}.get(contractor.backend, 3000)
     for _ in range(40):
         subscripts, extents = random_expression(rng, extents=(3, 5, 6, 7))
         operands = [scrambled(rng, contractor.xp, each) for each in operands_for(rng, subscripts, extents, dtype)]

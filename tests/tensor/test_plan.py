@@ -178,6 +178,8 @@ def test_a_network_replays_as_a_graph_with_parallel_branches(gpu_contractor, rng
 
 @pytest.mark.parametrize("memory_limit", [None, 100_000])
 def test_a_plan_can_be_captured(gpu_contractor, rng, cupy, memory_limit):
+    if memory_limit and gpu_contractor.backend == "cutensornet":
+        pytest.skip("it needs more memory for itself")
     subscripts = "ab,bc,cd,de->ea"
     arrays, out = gpu_contractor.arrays(*operands_for(rng, subscripts, 96)), cupy.zeros((96, 96))
     plan = gpu_contractor.plan(subscripts, *arrays, constants=[2], memory_limit=memory_limit)

@@ -1,12 +1,14 @@
 """`plait doctor`, beyond the cases of test_reports.py."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from plait._sparse.backends import SPARSE_BACKENDS
+from plait._tensor.backends import TENSOR_BACKENDS
 
 
 def by_component(findings):
@@ -26,7 +28,10 @@ def test_nothing_installed_is_no_problem(world):
     findings = by_component(world.doctor())
     assert {finding["severity"] for finding in findings.values()} == {"ok", "info"}
     assert findings["cutensor"]["fix"] == "pip install cutensor-cu13==2.9.0 nvidia-cublas"
-    assert {name.removesuffix(" back end") for name in findings if name.endswith("back end")} == SPARSE_BACKENDS.keys()
+    assert {name.removesuffix(" back end") for name in findings if name.endswith("back end")} == {
+        *SPARSE_BACKENDS,
+        *TENSOR_BACKENDS,
+    }
     assert world.plait("doctor").stdout.endswith("No problems found.\n")
 
 
@@ -239,5 +244,7 @@ def test_nvrtc_without_its_builtins(healthy):
 def test_on_this_machine():
     done = subprocess.run([sys.executable, "-m", "plait", "doctor", "--json"], capture_output=True)
     findings = by_component(json.loads(done.stdout)["findings"])
-    assert all("gave the right value" in findings[f"{name} back end"]["message"] for name in SPARSE_BACKENDS), findings
+    optional = ("cutensor", "cutensornet") if os.environ.get("PLAIT_REQUIRE_WHEELS") else ()
+    for name in (*SPARSE_BACKENDS, "numpy", "cublas", *optional):
+        assert "gave the right value" in findings[f"{name} back end"]["message"], findings
     assert findings["gpu"]["severity"] == findings["driver"]["severity"] == "ok"

@@ -16,7 +16,13 @@ BACKENDS = {
     "scipy": (["numpy", "scipy"], []),
     "native": (_ON_GPU, ["nvrtc"]),
     "cusparse": ([*_ON_GPU, "nvmath"], ["nvrtc", "cusparse"]),
+    "numpy": (["numpy", "opt_einsum", "cotengra", "cotengrust"], []),
+    "cublas": ([*_ON_GPU, "nvmath"], ["nvrtc", "cublas"]),
+    "cutensor": ([*_ON_GPU, "nvmath"], ["nvrtc", "cutensor"]),
+    "cutensornet": (_ON_GPU, ["nvrtc", "cutensornet"]),
 }
+_SPARSE = ("scipy", "native", "cusparse")
+_OPTIONAL = ("cutensor", "cutensornet")
 _MATRIX, _VECTOR, _PRODUCT = [[1.0, 0, 2], [0, 3, 0], [4, 0, 5]], [1.0, 2, 3], [7.0, 6, 19]
 
 
@@ -36,6 +42,8 @@ def backend_findings(diagnosis: Diagnosis, trial: bool) -> Iterator[Finding]:
         missing += (library for library in libraries if library not in loaded)
         if libraries and not gpus:
             return Finding(INFO, name, "not usable: there is no GPU that it can run on")
+        if missing and backend in _OPTIONAL:
+            return Finding(INFO, name, f"not usable: it needs {', '.join(missing)}; einsum runs without it")
         if missing:
             fix = install if libraries else f"pip install {' '.join(missing)}"
             return Finding(WARNING if libraries else ERROR, name, f"not usable: it needs {', '.join(missing)}", fix)
@@ -73,6 +81,8 @@ def _multiply(backend: str, device: str) -> list[float] | str:
     import plait
 
     try:
-        return plait.multiply(plait.matrix(_MATRIX, device=device), _VECTOR, backend=backend).tolist()
+        if backend in _SPARSE:
+            return plait.multiply(plait.matrix(_MATRIX, device=device), _VECTOR, backend=backend).tolist()
+        return plait.einsum("ij,j->i", _MATRIX, _VECTOR, backend=backend, device=device).tolist()
     except plait.PlaitError as error:
         return str(error)

@@ -112,7 +112,7 @@ def _prepare_packages() -> None:
     _enforce(refusals[newest])
     # Before CuPy takes the first copies that it sees. Only NVRTC is needed: a back end without its library declines.
     load_library("nvrtc", newest)
-    for name in ("cusparse", "cutensor", "cutensorMg"):
+    for name in ("cusparse", "cublas", "cutensor", "cutensorMg"):
         with suppress(toolchain.DynamicLibNotFoundError):
             load_library(name, newest)
     try:

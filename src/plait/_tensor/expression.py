@@ -28,10 +28,10 @@ class _Broadcast(NamedTuple):
 
 def split_arguments(arguments: Sequence[Any]) -> tuple[Subscripts, Sequence[Any]]:
     """The subscripts and the operands."""
+    if len(arguments) > 1 and isinstance(arguments[0], str):
+        return arguments[0], arguments[1:]
     if len(arguments) < 2:
         raise InvalidValueError('einsum takes subscripts and operands, as in einsum("ij,jk->ik", a, b)')
-    if isinstance(arguments[0], str):
-        return str(arguments[0]), arguments[1:]
     if isinstance(arguments[0], bytes):
         return arguments[0].decode(errors="replace"), arguments[1:]
     output = _label_list(arguments[-1], "the output") if len(arguments) % 2 else None

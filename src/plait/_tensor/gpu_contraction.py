@@ -24,6 +24,8 @@ from plait._tensor.tuning import Tuner
 from plait._tensor.workspace import HeldWorkspace
 
 _MOST_PROGRAMS = 16
+# While a named library lacks room: whether slices allow for its copies, and into how many shares the limit goes.
+_ATTEMPTS = ((False, 1), (True, 1), (True, 4))
 
 
 class GpuContraction(Contraction):
@@ -99,15 +101,21 @@ class GpuContraction(Contraction):
             limit = Limit(2**1000, is_given=True)
         failure = None
         with replace(place, allocator=None).working("preparing a contraction"):
-            for room_for_copies in (False, True):
-                recipe = for_gpu(
-                    network, order, values, request.dtype, request.backend, limit,
-                    plain_scalars=plain_scalars, room_for_copies=room_for_copies,
-                )  # fmt: skip
+            for room_for_copies, share in _ATTEMPTS:
+                target = limit._replace(nbytes=limit.nbytes // share)
+                try:
+                    recipe = for_gpu(
+                        network, order, values, request.dtype, request.backend, target,
+                        plain_scalars=plain_scalars, room_for_copies=room_for_copies,
+                    )  # fmt: skip
+                except OutOfMemoryError:
+                    if not failure:
+                        raise
+                    break
                 lowering = Lowering(self.gpu, recipe, layouts, request.backend, limit.nbytes)
                 try:
                     timer = Tuner(place, tune_on, lowering.arena.nbytes).timer if tune_on else None
                     return GpuProgram(self.gpu, recipe, layouts, *lowering.run(timer))
-                except OutOfMemoryError as error:  # a named library has no room for its copies
+                except OutOfMemoryError as error:
                     failure, timer = str(error), None
         raise OutOfMemoryError(f"{request.title} does not fit {limit}: {failure}")

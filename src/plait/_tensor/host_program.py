@@ -34,6 +34,7 @@ class _Pass:
             self.descriptions.append(step.description)
         self._axes = [terms[-1].index(label) for label in network.output if extents[label] != 1]
         self._shape = [1 if label == UNIT else extents[label] for label in network.output_axes]
+        self._is_in_order = terms[-1] == network.output_axes
 
     def run(self, values: list[Any]) -> Array:
         """Takes over the list of operands. The result is new, but may be transposed."""
@@ -43,7 +44,8 @@ class _Pass:
             values.append(run(*[values[value] for value in inputs]))
             for value in inputs:
                 values[value] = None
-        return np.asarray(values[-1]).transpose(self._axes).reshape(self._shape)
+        result = np.asarray(values[-1])
+        return result if self._is_in_order else result.transpose(self._axes).reshape(self._shape)
 
 
 def _view(axes: Term, term: Term, extents: Sequence[int]) -> Callable[[Array], Array] | None:
@@ -67,20 +69,20 @@ class HostProgram:
         self._whole = self._passes.get(self._network.extents)
         self.reports = [StageReport("numpy", each) for each in self._passes[recipe.slicing.extents].descriptions]
 
+    @np.errstate(all="ignore")  # as in NumPy's einsum, an overflow gives no warning
     def run(self, operands: list[Array], out: Array, alpha: Any, beta: Any, progress: Progress) -> Array:
         """`out` may be None."""
         network = self._network
-        with np.errstate(all="ignore"):  # as in NumPy's einsum, an overflow gives no warning
-            if network.is_empty:
-                return self._deliver(np.zeros(network.shape, self.recipe.schedule.values[-1].dtype), out, alpha, beta)
-            if self._whole:
-                return self._deliver(self._whole.run(operands), out, alpha, beta)
-            if out is not None and any(np.may_share_memory(out, operand) for operand in operands):
-                out[...] = self.run(operands, out.copy(), alpha, beta, progress)
-                return out
-            out = np.empty(network.shape, self._dtype) if out is None else out
-            self._run_slices(operands, out, alpha, beta, progress)
+        if network.is_empty:
+            return self._deliver(np.zeros(network.shape, self.recipe.schedule.values[-1].dtype), out, alpha, beta)
+        if self._whole:
+            return self._deliver(self._whole.run(operands), out, alpha, beta)
+        if out is not None and any(np.may_share_memory(out, operand) for operand in operands):
+            out[...] = self.run(operands, out.copy(), alpha, beta, progress)
             return out
+        out = np.empty(network.shape, self._dtype) if out is None else out
+        self._run_slices(operands, out, alpha, beta, progress)
+        return out
 
     def _run_slices(self, operands: list[Array], out: Array, alpha: Any, beta: Any, progress: Progress) -> None:
         network, slicing, total = self._network, self.recipe.slicing, None

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # A call's bases are the addresses of its operands, then these two.
 RESULT, WORKSPACE = -2, -1
+_POOL_BLOCK = 512  # to which CuPy and PyTorch round each allocation
 _SPARE_FOR_BRANCHES = 64 << 20
 _MOST_STAGES_IN_BRANCHES = 2000  # placing them takes quadratic time
 
@@ -97,7 +98,7 @@ class Lowering:
         )
         backend = self._backend_for(stage, layouts)
         path = self._recipe.order.path if backend in NETWORK_BACKENDS and self._recipe.order.is_given else None
-        room = max(self._limit - rounded_up(self.arena.nbytes), 0)
+        room = max(self._limit // _POOL_BLOCK * _POOL_BLOCK - rounded_up(self.arena.nbytes, _POOL_BLOCK), 0)
         step = Step(self._gpu, modes, tuple(layout.tensor for layout in layouts), room, path)
         slots = self._slots(stage, self.arena.offsets)
         if (step, backend) not in self._chosen:

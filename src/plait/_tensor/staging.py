@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from plait._errors import OutOfMemoryError
-from plait._runtime.memory import format_bytes
 from plait._runtime.scalars import Factor
 from plait._tensor.loops import loop_kernel
 from plait._tensor.step import Kernel, Mode, Step, Tensor, restrided, rounded_up, size_of
@@ -21,8 +19,7 @@ def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable
     for tensor, order in copies.items():
         modes, tensors[tensor], offsets[tensor] = restrided(modes, tensor, order), Tensor(step.dtype), used
         used += rounded_up(size_of(modes[place] for place in order) * step.dtype.itemsize)
-    if used > step.room:
-        raise OutOfMemoryError(f"its copies need {format_bytes(used)}, and {format_bytes(step.room)} is left for them")
+    step.require_room(used)
     inner = build(replace(step, modes=modes, tensors=tuple(tensors), room=step.room - used))
 
     def copier(tensor: int) -> Kernel:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from plait._errors import OutOfMemoryError
 from plait._planning.choice import Candidate, Declined
 from plait._runtime.arrays import ALIGNMENT, DType
+from plait._runtime.memory import format_bytes
 from plait._runtime.scalars import Factor
 
 if TYPE_CHECKING:
@@ -71,6 +73,10 @@ class Step:
             terms=self.summed,
             batches=[mode for mode in self.kept if mode.strides[0] and mode.strides[1]],
         )
+
+    def require_room(self, nbytes: int) -> None:
+        if nbytes > self.whole_room:
+            raise OutOfMemoryError(f"it needs {format_bytes(nbytes)}, and {format_bytes(self.room)} is left for it")
 
     def modes_of(self, tensor: int) -> list[Mode]:
         """Fastest first."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -16,10 +18,11 @@ from plait._tensor.backends.cutensornet.network import Network as LibraryNetwork
 from plait._tensor.dtypes import LIBRARY_CODES
 from plait._tensor.network import Network
 from plait._tensor.order.given import follow, join_by
-from plait._tensor.order.tree import Machine, Order, Tree
+from plait._tensor.order.tree import Machine, Order, Path, Tree
 from plait._tensor.progress import Progress, reporting
 
 MOST_SECONDS = 10
+_LIKELY_CALLS, _MOMENT_SECONDS = 2000, 1.0
 _MOST_SMALL = 9  # operands; an exhaustive search of more can take seconds
 _MOST_FOR_SLOW_FINDERS = 600
 _TRIALS = 32
@@ -33,11 +36,17 @@ class Turn(NamedTuple):
     find: Callable[[], Tree | None]
 
 
+def _patience(seconds: float, calls: int) -> float:
+    """A single call is often repeated, so it may take a moment to search, as it does to compile kernels."""
+    return min(max(calls * seconds, min(_LIKELY_CALLS * seconds, _MOMENT_SECONDS)), MOST_SECONDS)
+
+
 class Search:
     def __init__(self, network: Network, machine: Machine, constants: Collection[int] = ()) -> None:
         self._network, self._machine, self._constants = network, machine, constants
         self._operands = range(len(network.terms))
         self._found: dict[Order, float] = {}
+        self._repaired_paths: set[Path] = set()
         self._objective = f"combo-{round(machine.products / machine.elements * 2)}"  # an element is written and read
 
     def run(self, calls: int, progress: Progress, repeatable: bool) -> list[tuple[Order, float]]:
@@ -51,7 +60,7 @@ class Search:
                 report(done, len(turns))
                 if self._found and turn.nominal_seconds:
                     is_late = not repeatable and time.monotonic() > deadline
-                    if is_late or charged + turn.nominal_seconds > min(calls * self._best()[1], MOST_SECONDS):
+                    if is_late or charged + turn.nominal_seconds > _patience(min(self._found.values()), calls):
                         continue
                 charged += turn.nominal_seconds
                 if tree := turn.find():
@@ -61,9 +70,6 @@ class Search:
 
     def _note(self, source: str, tree: Tree) -> None:
         self._found[Order(tree.path, source)] = tree.seconds(self._machine, self._constants)
-
-    def _best(self) -> tuple[Order, float]:
-        return min(self._found.items(), key=lambda found: found[1])
 
     def _turns(self) -> Iterator[Turn]:
         count = len(self._operands)
@@ -76,11 +82,14 @@ class Search:
             yield Turn("by opt_einsum", 3e-6 * 3**count, partial(self._by, exhaustive))
             return
         yield Turn("by cotengra", 0, partial(self._random_greedy, 0, 1))
-        repair = Turn("by cotengra", 2e-3 * min(count, _REPAIRS) + 1e-4 * count, self._repaired)
+        repair = Turn("by cotengra", 1e-3 * min(count, _REPAIRS) + 3e-4 * count, self._repaired)
+        uses = Counter(label for term in self._network.terms for label in term if label not in self._network.output)
+        neighbours = sum(math.comb(each, 2) for each in uses.values())
         for seed in range(1, _ROUNDS + 1):
-            yield Turn("by cotengra", 1e-5 * count * _TRIALS * seed, partial(self._random_greedy, seed, _TRIALS * seed))
+            yield Turn("by cotengra", 4e-6 * count * _TRIALS * seed, partial(self._random_greedy, seed, _TRIALS * seed))
             if seed == 1 and count <= _MOST_FOR_SLOW_FINDERS:
-                yield Turn("by cuTensorNet", 0.1 + 4e-3 * count, self._by_cutensornet)
+                yield Turn("by cuTensorNet", 0.1 + 2.5e-3 * max(count, neighbours), self._by_cutensornet)
+                yield repair
             yield repair
 
     def _by(self, finder: Callable[..., object]) -> Tree:
@@ -114,13 +123,19 @@ class Search:
         find = cotengrust.optimize_random_greedy_track_flops
         return self._from_numbered(find(*self._in_symbols(), ntrials=trials, seed=seed, use_ssa=True)[0])
 
-    def _repaired(self) -> Tree:
-        """The best order so far, with its costliest subtrees made optimal."""
+    def _repaired(self) -> Tree | None:
+        """The best order that has not had this turn, with its costliest subtrees made optimal."""
         from cotengra import ContractionTree  # which takes 0.2 s
 
-        tree = ContractionTree.from_path(*self._in_symbols(), ssa_path=self._best()[0].path)
+        waiting = [order for order in self._found if order.path not in self._repaired_paths]
+        if not waiting:
+            return None
+        path = min(waiting, key=self._found.__getitem__).path
+        tree = ContractionTree.from_path(*self._in_symbols(), ssa_path=path)
         tree.subtree_reconfigure_(minimize=self._objective, maxiter=_REPAIRS, seed=0)
-        return self._from_numbered(tree.get_ssa_path())
+        repaired = self._from_numbered(tree.get_ssa_path())
+        self._repaired_paths |= {path, repaired.path}
+        return repaired
 
     def _by_cutensornet(self) -> Tree | None:
         if isinstance(library := open_library(None), str):

@@ -22,6 +22,8 @@ def supported(component: str, cuda: int, architecture: int | None) -> Resolution
 @cache
 def versions_for(library: str, cuda: int, architecture: int | None) -> SpecifierSet | None:
     """The versions of a library that a back end accepts, or None where the data sets no limit."""
+    if library == "cublas":
+        return None
     component = {"nvrtc": "cuda", "cutensorMg": "cutensor"}.get(library, library)  # NVRTC has its toolkit's number
     found = supported(component, cuda, architecture)
     if not found.ok and architecture:  # then each copy is rejected for the GPU, which says more than a range

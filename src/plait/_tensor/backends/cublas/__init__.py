@@ -14,7 +14,7 @@ from plait._runtime.bindings import nvmath_bindings
 from plait._tensor.backends.cublas.gemm import Gemm, as_gemm, cheapest_copies, copied_bytes
 from plait._tensor.dtypes import LIBRARY_CODES, HostScalars, sum_dtype
 from plait._tensor.staging import with_copies
-from plait._tensor.step import SCRATCH_ALIGNMENT, Kernel, Offers, Step, rounded_up, size_of
+from plait._tensor.step import Kernel, Offers, Step, rounded_up, size_of
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu

@@ -14,7 +14,7 @@ from plait._planning.choice import Candidate, Declined
 from plait._tensor.backends.cutensor.library import Library, open_library
 from plait._tensor.dtypes import LIBRARY_CODES, HostScalars, sum_dtype
 from plait._tensor.staging import irregular_tensors, with_copies
-from plait._tensor.step import OUTPUT, SCRATCH_ALIGNMENT, Kernel, Offers, Step, by_stride, merged, rounded_up
+from plait._tensor.step import OUTPUT, Kernel, Offers, Step, by_stride, merged, rounded_up
 
 _IDENTITY, _ADD, _CONJUGATE = 1, 3, 9
 _DEFAULT_ALGORITHM, _NO_JIT, _DEFAULT_WORKSPACE, _REQUIRED_WORKSPACE = -1, 0, 2, 0
@@ -80,6 +80,7 @@ class _Operation:
         weakref.finalize(self, api.destroy_plan, plan).atexit = False
         needed = ctypes.c_uint64()
         api.plan_get_attribute(handle, plan, _REQUIRED_WORKSPACE, ctypes.addressof(needed), ctypes.sizeof(needed))
+        self._step.require_room(needed.value)  # some plans ignore the limit
         self.scratch_bytes = max(self.scratch_bytes, rounded_up(needed.value))
         return plan
 

@@ -9,14 +9,12 @@ from typing import Any
 
 from opt_einsum.paths import ssa_to_linear
 
-from plait._errors import OutOfMemoryError
 from plait._planning.choice import Candidate, Declined
-from plait._runtime.memory import format_bytes
 from plait._tensor.backends.cutensornet.library import Library, open_library
 from plait._tensor.backends.cutensornet.network import Network, integers
 from plait._tensor.dtypes import LIBRARY_CODES
 from plait._tensor.staging import irregular_tensors, with_copies
-from plait._tensor.step import SCRATCH_ALIGNMENT, Kernel, Offers, Step, rounded_up
+from plait._tensor.step import Kernel, Offers, Step, rounded_up
 
 
 def offers(step: Step) -> Offers:
@@ -45,8 +43,7 @@ def prepare(library: Library, step: Step) -> Kernel:
     else:
         network.find_path(room)
     least, preferred = network.scratch_bytes()
-    if least > room:
-        raise OutOfMemoryError(f"it needs {format_bytes(least)}, and {format_bytes(room)} is left for it")
+    step.require_room(least)
     scratch_bytes = min(rounded_up(preferred), room)
     network.set_scratch(0, scratch_bytes)
     network.prepare()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import groupby
 from string import ascii_letters
 from typing import NamedTuple
 
@@ -36,7 +37,8 @@ def step_for(terms: Sequence[Term], kept: Collection[int], extents: Sequence[int
     if len(terms) == 1:
         return _single(terms[0], kept, dtype)
     result = result_order(terms, kept, extents)
-    summed = [label for label in max(terms, key=lambda term: size_of(term, extents)) if label not in kept]
+    leader = max(terms, key=lambda term: (_is_matrix(term, kept), size_of(term, extents)))
+    summed = [label for label in leader if label not in kept]
     batches = [label for label in result if all(label in term for term in terms)]
     if not summed:
         return _product(terms, result, extents)
@@ -44,6 +46,11 @@ def step_for(terms: Sequence[Term], kept: Collection[int], extents: Sequence[int
         subscripts = subscripts_of(terms, result)
         return HostStep(lambda a, b: np.einsum(subscripts, a, b), result, "einsum")
     return _matrix_product(terms, result, batches, summed, extents)
+
+
+def _is_matrix(term: Term, kept: Collection[int]) -> bool:
+    """Whether its summed labels lie together at one end, so that their order there saves it a copy."""
+    return sum(1 for _ in groupby(term, kept.__contains__)) <= 2
 
 
 def _suits_blas(terms: Sequence[Term], summed: list[int], extents: Sequence[int]) -> bool:

@@ -1,0 +1,36 @@
+"""The kernels of contractions compile for each kind of GPU that the installed NVRTC serves. No GPU is needed."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from plait._tensor.backends.native.tiles import TILES
+from plait._tensor.dtypes import sum_dtype
+from plait._tensor.kernels import kernel
+
+pytest.importorskip("cuda.bindings", reason="`make kernels` installs NVRTC and runs these")
+
+from plait._runtime import compiler
+
+I32, I64, F64 = map(np.dtype, ["i4", "i8", "f8"])
+TYPES = [
+    (each, sum_dtype(each), each)
+    for each in map(np.dtype, ["?", "i1", "i8", "f2", ml_dtypes.bfloat16, "f4", "c8", "c16"])
+]
+
+INSTANCES = [
+    *(kernel("tiles", I32, 12, F64, F64, F64, *tile, place % 2) for place, tile in enumerate(TILES)),
+    *(kernel("tiles", I64, 52, *types, *TILES[-1], 0) for types in TYPES),
+    *(kernel("loop", I32, 12, *types, 2, 1, 4) for types in TYPES),
+    kernel("loop", I64, 52, F64, F64, F64, 4, 4, 1),
+    kernel("loop", I32, 12, np.dtype("f2"), *TYPES[-1][1:], 1, 4, 0),
+]
+
+
+@pytest.mark.parametrize("which", ["oldest", "Ampere", "newest"])
+@pytest.mark.parametrize("instance", INSTANCES, ids=lambda instance: instance.instance)
+def test_compiles(instance, which):
+    known = compiler.architectures()
+    name, cubin = compiler.compile_kernel(instance, {"oldest": known[0], "Ampere": 80, "newest": known[-1]}[which])
+    assert cubin.startswith(b"\x7fELF")
+    assert name in cubin

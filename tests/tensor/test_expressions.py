@@ -44,6 +44,8 @@ def test_random_pairs_with_longer_axes(contractor, dtype):
         a, b, c = ("".join(rng.permutation([label for label in extents if each in owners[label]])) for each in "ABC")
         operands = operands_for(rng, subscripts := f"{a},{b}->{c}", extents, dtype)
         assert_einsum(contractor.einsum(subscripts, *contractor.arrays(*operands)), subscripts, *operands)
+        views = [scrambled(rng, contractor.xp, each) for each in operands]
+        assert_einsum(contractor.einsum(subscripts, *views), subscripts, *views)
 
 
 @both_ways

@@ -1,11 +1,14 @@
 """plait's own kernels, step by step: on a GPU, and emulated on the host."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from plait._runtime.devices import open_gpu
-from plait._tensor.backends.native.tiles import TILES, Tiling, tiles_kernel
+from plait._tensor.backends.native.tiles import tiles_kernel
+from plait._tensor.backends.native.tilings import TILES, Tiling
 from plait._tensor.loops import loop_kernel
 from plait._tensor.step import Mode, Step, Tensor
 from tests.helpers import host, random_values
@@ -29,7 +32,9 @@ def run(gpu, build, subscripts, operands, out, alpha=1, beta=0, conjugated=()):
         Mode(extent, tuple(own.get(label, 0) // array.itemsize for own, array in zip(strides, arrays, strict=True)))
         for label, extent in extents.items()
     )
-    tensors = tuple(Tensor(array.dtype, array.itemsize, place in conjugated) for place, array in enumerate(arrays))
+    tensors = tuple(
+        Tensor(array.dtype, math.gcd(gpu.address(array), 16), place in conjugated) for place, array in enumerate(arrays)
+    )
     kernel = build(Step(gpu, modes, tensors, room=1 << 24))
     scratch = gpu.xp.empty(kernel.scratch_bytes + 1, "uint8")
     kernel.run([*map(gpu.address, arrays)], gpu.address(scratch), alpha, beta, 0)
@@ -57,6 +62,8 @@ def tiled(tile, swapped=False, parts=1):
     ("subscripts", "extents"),
     [
         ("ab->ba", {"a": 67, "b": 45}),
+        ("ab,ab->ba", {"a": 64, "b": 45}),
+        ("ab->ba", {"a": 24, "b": 145}),
         ("abc->cab", {"a": 3, "b": 47, "c": 16}),
         ("abcdefghijklmn->nbldjfhgiekcma", dict.fromkeys("abcdefghijklmn", 2)),
         ("ab,ab->a", {"a": 1100, "b": 2}),
@@ -83,6 +90,9 @@ def test_every_tile_at_its_edges(gpu, rng, tile):
         gpu, rng, tiled(tile, swapped=True, parts=3), "zba,czb->zca", {"a": 9, "b": 70, "c": 31, "z": 2}, scramble=True
     )
     check(gpu, rng, tiled(tile), "adb,cd->cba", {"a": 23, "b": 18, "c": 5, "d": 7})  # its rows are interleaved
+    for subscripts in ("adb,cd->cba", "adb,dc->bac", "abd,cd->abc"):  # even extents move in pairs
+        for swapped in (False, True):
+            check(gpu, rng, tiled(tile, swapped), subscripts, {"a": 22, "b": 18, "c": 10, "d": 22})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
@@ -109,6 +119,13 @@ def test_halves_are_rounded_to_the_nearest(gpu, rng, dtype):
     run(gpu, loop_kernel, "a->a", [gpu.xp.array(values)], out)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(host(out).astype(float), values.astype(dtype).astype(float))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_small_input_that_lies_badly_is_packed_first(gpu, rng, monkeypatch, dtype):
+    monkeypatch.setattr("plait._tensor.backends.native.tiles._FEWEST_BYTES_TO_PACK", 0)
+    kernel = check(gpu, rng, tiled(TILES[-1]), "adb,cd->cba", {"a": 8, "b": 6, "c": 200, "d": 4}, dtype)
+    assert "copies input 0" in kernel.description
 
 
 def test_offsets_of_64_bits(gpu, rng, monkeypatch):

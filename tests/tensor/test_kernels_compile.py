@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from plait._tensor.backends.native.tiles import TILES
+from plait._tensor.backends.native.tilings import TILES
 from plait._tensor.dtypes import sum_dtype
 from plait._tensor.kernels import kernel
 
@@ -19,8 +19,8 @@ TYPES = [
 ]
 
 INSTANCES = [
-    *(kernel("tiles", I32, 12, F64, F64, F64, *tile, place % 2) for place, tile in enumerate(TILES)),
-    *(kernel("tiles", I64, 52, *types, *TILES[-1], 0) for types in TYPES),
+    *(kernel("tiles", I32, 12, F64, F64, F64, *tile) for tile in TILES),
+    *(kernel("tiles", I64, 52, *types, *TILES[-1]) for types in TYPES),
     *(kernel("loop", I32, 12, *types, 2, 1, 4) for types in TYPES),
     kernel("loop", I64, 52, F64, F64, F64, 4, 4, 1),
     kernel("loop", I32, 12, np.dtype("f2"), *TYPES[-1][1:], 1, 4, 0),

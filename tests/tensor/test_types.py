@@ -66,7 +66,13 @@ def test_an_intermediate_of_halves_does_not_overflow(contractor):
 def test_bfloat16(contractor, rng):
     torch = pytest.importorskip("torch")
     a, b = (torch.tensor(random_values(rng, (48, 48)), device=contractor.device).bfloat16() for _ in range(2))
-    for subscripts, operands in [("ij,jk->ki", [a, b]), ("ij,jk,kl->il", [a, b, a]), ("ij->j", [a])]:
+    for subscripts, operands in [
+        ("ij,jk->ki", [a, b]),
+        ("ij,jk,kl->il", [a, b, a]),
+        ("ij->j", [a]),
+        ("ij,ij->j", [a, b]),
+        ("ij,i->j", [a, b[0]]),
+    ]:
         found = contractor.einsum(subscripts, *operands)
         expected = torch.einsum(subscripts, *(each.double() for each in operands))
         torch.testing.assert_close(found, expected.bfloat16(), rtol=2**-7, atol=1e-4)

@@ -19,6 +19,7 @@ from plait._runtime.driver import Context, architecture_of, attribute, beside_ca
 from plait._runtime.launch import BLOCK, Arguments, KernelName
 from plait._runtime.memory import Allocator, allocate_aligned, format_bytes
 
+_STATIC_SHARED_BYTES = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
 _MOST_SHARED_BYTES = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _usual_allocator: ContextVar[Allocator | None] = ContextVar("usual_allocator", default=None)  # while a user's stands in
 
@@ -179,7 +180,7 @@ class Gpu:
     ) -> Callable[[int], None]:
         """A function of the stream that queues the kernel. The driver copies `arguments` at each launch."""
         # CuPy's binding is a tenth faster than cuda.bindings', which builds a status object.
-        function, launch_kernel = int(self.function(kernel, shared_bytes)), cupy.cuda.driver.launchKernel
+        function, launch_kernel = int(self.function(kernel)), cupy.cuda.driver.launchKernel
 
         def launch(stream: int) -> None:
             try:
@@ -189,15 +190,14 @@ class Gpu:
 
         return launch
 
-    def function(self, kernel: KernelName, shared_bytes: int) -> Any:
-        """An instance of a kernel always asks for the same `shared_bytes`."""
+    def function(self, kernel: KernelName) -> Any:
         with self._compiling:
             if kernel not in self._functions:
                 name, cubin = compiler.cubin_for(kernel, self.architecture)
                 with self.made_current(), beside_captures():
                     module = check(cuda.cuModuleLoadData(cubin))
                     function = check(cuda.cuModuleGetFunction(module, name))
-                    if shared_bytes:
-                        check(cuda.cuFuncSetAttribute(function, _MOST_SHARED_BYTES, shared_bytes))
+                    own_bytes = check(cuda.cuFuncGetAttribute(_STATIC_SHARED_BYTES, function))
+                    check(cuda.cuFuncSetAttribute(function, _MOST_SHARED_BYTES, self.most_shared_bytes - own_bytes))
                     self._functions[kernel] = function
             return self._functions[kernel]

@@ -40,7 +40,7 @@ class Graph:
 
         def add(kernel: KernelName, blocks: int, arguments: Arguments, shared_bytes: int) -> None:
             parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
-            parameters.func, parameters.kernelParams = self._gpu.function(kernel, shared_bytes), arguments.address
+            parameters.func, parameters.kernelParams = self._gpu.function(kernel), arguments.address
             parameters.gridDimX, parameters.blockDimX, parameters.sharedMemBytes = blocks, BLOCK, shared_bytes
             parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1
             before = [nodes[-1][0]] if nodes else self._ends(after)

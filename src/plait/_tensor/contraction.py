@@ -50,7 +50,7 @@ class Route(ABC):
 class Contraction(ABC):
     def __init__(self, request: Request, order: Order, *, constants: int = 0, model: Dense | None = None) -> None:
         """The last `constants` operands are a plan's own. `model` stands in for them, to give the result its kind."""
-        self.request, self.order = request, order
+        self.request, self.order, self.constants = request, order, constants
         self._visible, self._model = len(request.dtypes) - constants, model
 
     def model_place(self, operands: Sequence[Dense]) -> int | None:

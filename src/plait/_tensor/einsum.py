@@ -16,7 +16,7 @@ from plait._tensor.backends import TENSOR_BACKENDS
 from plait._tensor.cache import BoundedCache
 from plait._tensor.contraction import Contraction, Route
 from plait._tensor.expression import split_arguments
-from plait._tensor.glance import Dense, describe_all, glance, scalar_kind, scalars_for
+from plait._tensor.glance import describe_all, glance, scalar_kind, scalars_for
 from plait._tensor.gpu_contraction import GpuContraction
 from plait._tensor.host_contraction import HostContraction
 from plait._tensor.order.choice import ONE_CALL, choose_order

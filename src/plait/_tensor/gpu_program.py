@@ -77,6 +77,9 @@ class GpuProgram:
         self._is_sliced = recipe.slicing.count > 1
         self._replay: _Replay | None = None
         self._runs = 0
+        self.is_one_launch = len(self._launches) == 1 and not workspace_bytes and not self._is_sliced
+        self.is_one_launch &= [slot.base for slot in self._launches[0].slots[:-1]] == [*range(len(layouts) - 1)]
+        self.is_one_launch &= not (self._launches[0].kernel.calls_library or recipe.schedule.network.is_empty)
         self._lock = threading.RLock()  # a launch rewrites its kernel's arguments
 
     @property
@@ -103,6 +106,11 @@ class GpuProgram:
             if self._tail == 2:
                 self._queue(self._launches[-2], bases, 1, 0, stream)
             self._queue(self._launches[-1], bases, alpha, beta, stream)
+
+    def run_one_launch(self, addresses: list[int], alpha: Factor, beta: Factor, stream: int) -> None:
+        """A shorter way, if `is_one_launch`: Python's steps set the time of a small contraction."""
+        with self._lock:
+            self._launches[0].kernel.run(addresses, 0, alpha, beta, stream)
 
     def _run_body(self, bases: list[int], stream: int, capturing: bool) -> None:
         if not capturing and not self._replay:

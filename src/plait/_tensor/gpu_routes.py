@@ -38,6 +38,7 @@ class DirectRoute(Route):
         network = contraction.request.network
         self._gpu, self._workspace, self._shape = contraction.gpu, contraction.workspace, network.shape
         self._program, self._lender, self._copying = program, lender, copying
+        self._needs_no_memory = bool(program and program.is_one_launch) and not contraction.constants
         self._current_stream = leader.stream_reader(self._gpu)
         self._make_result = (
             lender.array_maker(self._gpu, network.shape, self.request.dtype) if leader is lender else None
@@ -73,20 +74,32 @@ class DirectRoute(Route):
             return self._copying(operands, addresses, out, alpha, beta, own_stream, allocator, progress)
         else:
             self._lender.note_write(out)
-        if not program:
-            return out
+        if program and self._needs_no_memory:
+            program.run_one_launch(addresses, alpha, beta, own_stream)
+        elif program:
+            self._run(program, addresses, alpha, beta, Place(gpu, own_stream, allocator), capturing, progress)
+        return out
 
+    def _run(
+        self,
+        program: GpuProgram,
+        addresses: list[int],
+        alpha: Factor,
+        beta: Factor,
+        place: Place,
+        capturing: bool,
+        progress: Progress,
+    ) -> None:
         def queue(workspace: int) -> None:
             addresses.append(workspace)
-            program.run(addresses, alpha, beta, own_stream, capturing, progress)
+            program.run(addresses, alpha, beta, place.stream, capturing, progress)
 
         if self._workspace:
-            self._workspace.run(program.workspace_bytes, own_stream, capturing, queue)
+            self._workspace.run(program.workspace_bytes, place.stream, capturing, queue)
         elif program.workspace_bytes:
-            with_borrowed(Place(gpu, own_stream, allocator), self._lender, program.workspace_bytes, queue)
+            with_borrowed(place, self._lender, program.workspace_bytes, queue)
         else:
             queue(0)
-        return out
 
     def _new_result(self, asked_stream: int | None, stream: int) -> tuple[Any, int]:
         try:

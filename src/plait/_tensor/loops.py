@@ -19,7 +19,8 @@ _ITEMS = 4  # loads that a thread has in flight, for each input
 _SECTOR_BYTES = 32
 _FEWEST_TERMS_A_PART = 32  # for each thread
 _MOST_TERMS_A_PART = 1 << 14  # for each thread; a longer run of float32 sums loses digits
-RUN_BYTES = 64
+_RUNS = (32, 16, 8)  # of a transposition, the best first
+_MOST_PARTIAL_SUMS = 1 << 26
 
 
 def loop_kernel(step: Step) -> Kernel:
@@ -33,8 +34,7 @@ def loop_kernel(step: Step) -> Kernel:
     elif outputs * WARP <= threads:
         lanes = lanes_for(terms / _ITEMS) if outputs < WARP else min(lanes_for(terms / _ITEMS), _ITEMS)
     parts = min(blocks_for(threads, outputs * lanes), terms // (lanes * _FEWEST_TERMS_A_PART))
-    if sum_dtype(step.dtype).kind != "u":
-        parts = max(parts, blocks_for(terms, lanes * _MOST_TERMS_A_PART))
+    parts = max(parts, blocks_for(terms, lanes * _MOST_TERMS_A_PART))
     return in_parts(step, parts, lambda step, parts: _one_launch(step, largest, lanes, parts))
 
 
@@ -44,49 +44,54 @@ def _one_launch(step: Step, largest: int, lanes: int, parts: int) -> Kernel:
         outputs, terms = 1, _ITEMS
     else:
         outputs, terms = _ITEMS, int(summed.size != 1)
-    blocks = blocks_for(kept.size, outputs * BLOCK // lanes)
     encoded = encode(step, [kept, summed])
     types = step.tensors[0].dtype, sum_dtype(step.dtype), step.dtype
     name = kernel("loop", encoded.index_dtype, encoded.capacity, *types, step.inputs, outputs, terms)
+    run = kept.first_run if kept.first_run in _RUNS and not terms else 1
     fields = [
         *encoded.spaces,
-        *(kept.size, summed.size),
-        *parts_fields(step, blocks, blocks_for(summed.size, parts)),
-        *(lanes.bit_length() - 1, conjugation_bits(step)),
+        *(kept.size * parts, summed.size),
+        *parts_fields(step, kept.size, blocks_for(summed.size, parts)),
+        *(lanes.bit_length() - 1, run.bit_length() - 1, conjugation_bits(step)),
         *encoded.modes,
     ]
-    return Kernel(bind(step, name, blocks * parts, fields), "loop" + f", {lanes} lanes a sum" * (lanes > 1))
+    description = "loop" + f", {lanes} lanes a sum" * (lanes > 1) + ", transposing" * (run > 1)
+    return Kernel(bind(step, name, blocks_for(kept.size * parts, outputs * BLOCK // lanes), fields), description)
 
 
 def _kept_space(step: Step, largest: int) -> Space:
     """The output's order, unless that would read a large input across its grain."""
     read = by_stride([mode for mode in step.kept if mode.strides[largest]], largest)
     if not read or read[0] is step.modes_of(OUTPUT)[0] or 2 * step.bytes_of(largest) < step.bytes_of(OUTPUT):
-        return following(step.kept, OUTPUT % len(step.tensors))
+        return following(step.kept, OUTPUT)
     if size_of(step.summed) >= 2 * _ITEMS:
         return following(step.kept, largest)
-    return interleaved(step.kept, OUTPUT, RUN_BYTES // max(step.dtype.itemsize, 4), largest)
+    for run in _RUNS[-1:] if step.summed else _RUNS:
+        if (space := interleaved(step.kept, OUTPUT, run, largest)).first_run == run:
+            break
+    return space
 
 
-def parts_fields(step: Step, blocks: int, terms: int) -> list[int]:
+def parts_fields(step: Step, size: int, terms: int) -> list[int]:
     """`Parts` of modes.cuh."""
-    return [*divisor(blocks), terms, size_of(step.kept)]
+    return [*divisor(size), terms, size_of(step.kept)]
 
 
 def in_parts(step: Step, parts: int, build: Callable[[Step, int], Kernel]) -> Kernel:
     """Cuts the sum into as many of `parts` as there is room for. `build` writes their results side by side."""
     partial, outputs = Tensor(sum_dtype(step.dtype)), size_of(step.kept)
-    parts = min(parts, step.whole_room // max(outputs * partial.dtype.itemsize, 1))
+    parts = min(parts, min(step.whole_room // partial.dtype.itemsize, _MOST_PARTIAL_SUMS) // max(outputs, 1))
     if parts <= 1:
         return build(step, 1)
-    order = [step.modes.index(mode) for mode in step.modes_of(OUTPUT)]
+    order, used = step.places_of(OUTPUT), rounded_up(parts * outputs * partial.dtype.itemsize)
     packed = restrided(step.modes, OUTPUT, order)
     first = build(replace(step, modes=packed, tensors=(*step.tensors[:OUTPUT], partial)), parts)
     modes = [Mode(packed[at].extent, (packed[at].strides[OUTPUT], step.modes[at].strides[OUTPUT])) for at in order]
-    add = loop_kernel(Step(step.gpu, (*modes, Mode(parts, (outputs, 0))), (partial, step.tensors[OUTPUT]), room=0)).run
+    tensors = partial, step.tensors[OUTPUT]
+    second = loop_kernel(Step(step.gpu, (*modes, Mode(parts, (outputs, 0))), tensors, step.room - used))
 
     def run(addresses: Sequence[int], scratch: int, alpha: Factor, beta: Factor, stream: Any) -> None:
         first.run([*addresses[:OUTPUT], scratch], 0, 1, 0, stream)
-        add((scratch, addresses[OUTPUT]), 0, alpha, beta, stream)
+        second.run((scratch, addresses[OUTPUT]), scratch + used, alpha, beta, stream)
 
-    return Kernel(run, f"{first.description}, {parts} parts", rounded_up(parts * outputs * partial.dtype.itemsize))
+    return Kernel(run, f"{first.description}, {parts} parts", used + second.scratch_bytes)

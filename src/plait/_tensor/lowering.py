@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait._errors import DeviceError
@@ -60,7 +61,8 @@ class Launch:
         return StageReport(self.choice.backend, self.kernel.description, self.choice.notes)
 
 
-Timer = Callable[[Step, Sequence[Slot]], Callable[[Kernel], float] | None]
+SecondsOf = Callable[[Kernel], float]
+Timer = Callable[[Step, Sequence[Slot]], SecondsOf | None]
 
 
 class Lowering:
@@ -96,28 +98,32 @@ class Lowering:
             for label in self._schedule.labels_of(stage)
             if extents[label] != 1
         )
-        backend = self._backend_for(stage, layouts)
-        path = self._recipe.order.path if backend in NETWORK_BACKENDS and self._recipe.order.is_given else None
+        order = self._recipe.order
+        path = order.path if self._backend in NETWORK_BACKENDS and order.is_given else None
         room = max(self._limit // _POOL_BLOCK * _POOL_BLOCK - rounded_up(self.arena.nbytes, _POOL_BLOCK), 0)
         step = Step(self._gpu, modes, tuple(layout.tensor for layout in layouts), room, path)
-        slots = self._slots(stage, self.arena.offsets)
+        slots, backend = self._slots(stage, self.arena.offsets), self._backend_for(stage, step)
         if (step, backend) not in self._chosen:
-            backends = NETWORK_BACKENDS if backend in NETWORK_BACKENDS else STEP_BACKENDS
-            seconds_of = timer(step, slots) if timer and backends is STEP_BACKENDS else None
-            self._chosen[step, backend] = choose(step, backends, backend, seconds_of=seconds_of)
+            self._chosen[step, backend] = self._choose(step, backend, partial(timer, step, slots) if timer else None)
         number = stage.result - self._schedule.stages[0].result
         after = [number - 1] if number else []
         return Launch(
             step, *self._chosen[step, backend], backend == "auto", slots, rounded_up(self.arena.nbytes), after
         )
 
-    def _backend_for(self, stage: Stage, layouts: Sequence[Layout]) -> str:
-        """Whichever is named, plait's own kernels convert, scale, and do the steps on one tensor that it cannot."""
+    def _backend_for(self, stage: Stage, step: Step) -> str:
+        """Whichever is named, plait's own kernels convert and scale."""
         schedule = self._schedule
-        if schedule.network.is_empty or (schedule.finishes and stage is schedule.stages[-1]):
-            return "native"
-        takes_one = self._backend in ("auto", "cutensor") and layouts[0].tensor.dtype == layouts[-1].tensor.dtype
-        return self._backend if len(stage.inputs) > 1 or takes_one else "native"
+        is_chore = step.tensors[0].dtype != step.dtype or (schedule.finishes and stage is schedule.stages[-1])
+        is_network = self._backend in NETWORK_BACKENDS
+        return "native" if is_chore or schedule.network.is_empty or (is_network and step.inputs == 1) else self._backend
+
+    def _choose(self, step: Step, backend: str, timer: Callable[[], SecondsOf | None] | None) -> tuple[Kernel, Choice]:
+        if backend in NETWORK_BACKENDS:
+            return choose(step, NETWORK_BACKENDS, backend)
+        if backend not in ("auto", "native") and not step.has_reuse:  # if the library declines it, it is a chore too
+            return choose(step, {name: STEP_BACKENDS[name] for name in (backend, "native")}, "auto")
+        return choose(step, STEP_BACKENDS, backend, seconds_of=timer() if timer else None)
 
     def _layout(self, value: int) -> Layout:
         if value not in self._given:

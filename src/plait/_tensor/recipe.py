@@ -93,7 +93,7 @@ def _on_gpu(
     order: Order, schedule: Schedule, limit: Limit, room_for_copies: bool, start: Slicing | None = None
 ) -> Recipe:
     copies = schedule.copies(of_results=True) if room_for_copies else []
-    padding = SCRATCH_ALIGNMENT * (1 + max(len(stage.inputs) for stage in schedule.stages))
+    padding = SCRATCH_ALIGNMENT * (5 + max(len(stage.inputs) for stage in schedule.stages))  # all is rounded up
 
     def peak_of(extents: Sequence[int]) -> int:
         nbytes = intermediates_arena(schedule, extents).nbytes

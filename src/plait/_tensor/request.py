@@ -15,7 +15,7 @@ from plait._runtime.devices import CPU, device_name, open_gpu, resolve_device
 from plait._runtime.launch import has_c_type
 from plait._runtime.memory import format_bytes, require_host_memory
 from plait._runtime.scalars import factor_of, on_device
-from plait._tensor.dtypes import require_numbers, result_dtype
+from plait._tensor.dtypes import LIBRARY_CODES, require_numbers, result_dtype
 from plait._tensor.expression import Subscripts, network_of, title_of
 from plait._tensor.network import Network
 from plait._tensor.order.given import checked_optimize
@@ -105,6 +105,8 @@ def request_for(
     device = _work_device(options, {**named, **({"out": out} if out else {})}, scalars)
     if device != CPU and not has_c_type(dtype):
         raise InvalidTypeError(f"a GPU has no {dtype}; convert the operands, or pass device='cpu'")
+    if options.backend not in ("auto", "numpy", "native") and dtype.name not in LIBRARY_CODES:
+        raise InvalidValueError(f"backend={options.backend!r} has no {dtype}; backend='auto' takes one that has")
     limit = checked_memory_limit(memory_limit)
     return Request(
         title, network, dtypes, dtype, device, options.backend, options.deterministic, limit, checked_optimize(optimize)

@@ -98,7 +98,7 @@ def pairwise(network: Network, path: Path, operands: Sequence[Value], dtype: DTy
     fused = _fused_nodes(tree) if fuse else set()
     factors: dict[int, list[int]] = {}  # the values whose product each node is
     for node in tree.depth_first(root):
-        if children := tree.children(node):
+        if children := sorted(tree.children(node)):
             factors[node] = [
                 value
                 for child in children

@@ -53,7 +53,7 @@ def interleaved(modes: Sequence[Mode], first: int, run: int, second: int) -> Spa
         order.append(mode)
     first_run = size_of(order)
     # Then the first again, so that blocks which run together complete each other's cache lines.
-    for tensor, enough in ((second, 16), (first, 4)):
+    for tensor, enough in ((second, 32), (first, 4)):
         waiting, goal = by_stride(waiting, tensor), enough * size_of(order)
         while waiting and size_of(order) < goal:
             order.append(waiting.pop(0))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from plait._runtime.arrays import ALIGNMENT
 from plait._runtime.scalars import Factor
 from plait._tensor.loops import loop_kernel
 from plait._tensor.step import Kernel, Mode, Step, Tensor, restrided, rounded_up, size_of
@@ -50,17 +51,16 @@ def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable
 def irregular_tensors(step: Step) -> dict[int, list[int]]:
     """The copies that cuTENSOR and cuTensorNet need: strides must be positive, and elements apart.
 
-    Every mode must belong to an input, so the first takes those that broadcasting has left to none.
+    Every mode must belong to an input, so the first takes those that broadcasting has left to none. And cuTENSOR 2.9
+    faults in a reduction of a tensor with less than full alignment, whatever its descriptor says.
     """
     copies = {}
-    for tensor in range(len(step.tensors)):
-        own = [place for place, mode in enumerate(step.modes) if mode.strides[tensor]]
-        own.sort(key=lambda place: abs(step.modes[place].strides[tensor]))
+    for tensor, kind in enumerate(step.tensors):
         orphans = [place for place, mode in enumerate(step.modes) if not tensor and not any(mode.strides[:-1])]
-        reach, is_regular = 0, not orphans
-        for extent, strides in (step.modes[place] for place in own):
+        reach, is_regular = 0, not orphans and kind.alignment >= ALIGNMENT
+        for extent, strides in step.modes_of(tensor):
             is_regular &= strides[tensor] > reach
             reach += strides[tensor] * (extent - 1)
         if not is_regular:
-            copies[tensor] = own + orphans
+            copies[tensor] = step.places_of(tensor) + orphans
     return copies

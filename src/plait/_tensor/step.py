@@ -13,6 +13,7 @@ from plait._planning.choice import Candidate, Declined
 from plait._runtime.arrays import ALIGNMENT, DType
 from plait._runtime.memory import format_bytes
 from plait._runtime.scalars import Factor
+from plait._tensor.dtypes import is_half
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
@@ -80,7 +81,12 @@ class Step:
 
     def modes_of(self, tensor: int) -> list[Mode]:
         """Fastest first."""
-        return by_stride([mode for mode in self.modes if mode.strides[tensor]], tensor)
+        return [self.modes[place] for place in self.places_of(tensor)]
+
+    def places_of(self, tensor: int) -> list[int]:
+        """Of its modes among the step's, fastest first."""
+        own = [place for place, mode in enumerate(self.modes) if mode.strides[tensor]]
+        return sorted(own, key=lambda place: abs(self.modes[place].strides[tensor]))
 
     def bytes_of(self, tensor: int) -> int:
         return size_of(self.modes_of(tensor)) * self.tensors[tensor].dtype.itemsize
@@ -88,6 +94,17 @@ class Step:
     def span_of(self, tensor: int) -> int:
         """The distance between its outermost elements, in elements."""
         return sum(abs(mode.strides[tensor]) * (mode.extent - 1) for mode in self.modes)
+
+    @property
+    def has_reuse(self) -> bool:
+        """Whether it is a product of matrices, or of a matrix and a vector: more than dots or element-wise products."""
+        return self.inputs == 2 and bool(self.summed) and bool(self.groups.rows or self.groups.columns)
+
+    @property
+    def least_seconds(self) -> float:
+        """On an H100, by its products or by its bytes. Rules compare their candidates with it."""
+        products = size_of(self.modes) * (4 if self.dtype.kind == "c" else 1) / (10 if is_half(self.dtype) else 1)
+        return max(products / 2.8e13, sum(map(self.bytes_of, range(len(self.tensors)))) / 2.8e12)
 
     def swapped(self) -> Step:
         """With its two inputs exchanged."""

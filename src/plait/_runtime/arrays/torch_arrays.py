@@ -140,8 +140,8 @@ class PyTorch(StreamFramework):
 
     def array_maker(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> Callable[[], tuple[Any, int]]:
         empty, own_dtype, device = self._torch.empty, self._own(dtype), self._torch.device("cuda", gpu.index)
-        size = shape[0] if len(shape) == 1 else shape  # PyTorch parses a number faster
-        return lambda: (tensor := empty(size, dtype=own_dtype, device=device), tensor.data_ptr())
+        make = partial(empty, *shape or [()], dtype=own_dtype, device=device)  # it parses numbers faster than a tuple
+        return lambda: (tensor := make(), tensor.data_ptr())
 
     def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:
         cuda, other_stream = self._torch.cuda, None

@@ -76,9 +76,9 @@ __device__ Position<Index, TENSORS> locate(const Mode<TENSORS>* modes, const Spa
   return found[0];
 }
 
-// A long sum is cut into parts, which different blocks write side by side. Another launch adds them.
+// A long sum is cut into parts, whose results are written side by side. Another launch adds them.
 struct Parts {
-  Divisor blocks;  // of each part
-  int64 terms;     // in each part
-  int64 stride;    // between the parts' results
+  Divisor size;  // of each part, in what the kernel deals out: tiles, or outputs
+  int64 terms;   // in each part
+  int64 stride;  // between the parts' results
 };

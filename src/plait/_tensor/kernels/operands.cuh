@@ -36,4 +36,12 @@ struct Writer {
     if (reads) sum = sum + times(beta, convert<Sum>(*target));
     *target = convert<Out>(sum);
   }
+
+  // Two aligned neighbours, with one store.
+  __device__ void pair(Out* target, Sum first, Sum second) const {
+    struct alignas(2 * sizeof(Out)) Pair { Out first, second; } both{};
+    if (reads) both = *reinterpret_cast<Pair*>(target);
+    (*this)(&both.first, first), (*this)(&both.second, second);
+    *reinterpret_cast<Pair*>(target) = both;
+  }
 };

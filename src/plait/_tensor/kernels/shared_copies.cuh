@@ -12,17 +12,22 @@ __device__ inline char* launch_shared_memory() {
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
-// Unless `wanted`, it stores zero and reads nothing.
-template <class To, class From>
+// Copies COUNT aligned neighbours. Unless `wanted`, it stores zeros and reads nothing.
+template <int COUNT, class To, class From>
 __device__ void start_copy(To* target, const From* source, bool wanted) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (is_same<To, From>) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(unsigned(__cvta_generic_to_shared(target))),
-                 "l"(source), "n"(sizeof(To)), "r"(wanted ? int(sizeof(To)) : 0));
+    constexpr int BYTES = COUNT * sizeof(To);
+    const unsigned address = __cvta_generic_to_shared(target);
+    const int read = wanted ? BYTES : 0;
+    if constexpr (BYTES == 16)  // only these can pass by the first cache
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(read));
+    else
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(source), "n"(BYTES), "r"(read));
     return;
   }
 #endif
-  *target = convert<To>(wanted ? load_cached(source) : From{});
+  for (int item = 0; item < COUNT; ++item) target[item] = convert<To>(wanted ? load_cached(source + item) : From{});
 }
 
 __device__ inline void end_group_of_copies() {

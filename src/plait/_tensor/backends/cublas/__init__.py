@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from plait import toolchain
-from plait._errors import DeviceError
+from plait._errors import DeviceError, PlaitError
 from plait._planning.choice import Candidate, Declined
 from plait._runtime.bindings import nvmath_bindings
 from plait._tensor.backends.cublas.gemm import Gemm, as_gemm, cheapest_copies, copied_bytes
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
 _MOST_SCRATCH = 32 << 20  # what NVIDIA advises for Hopper
+_COPIED_A_SECOND = 1.3e12
 _DEFAULT_ALGORITHM = -1
 
 
@@ -33,9 +33,12 @@ class _Library(NamedTuple):
 def _open(gpu: Gpu) -> _Library | str:
     try:
         api, _ = nvmath_bindings("cublas", gpu.architecture)
-        handle = api.create()
-    except (DeviceError, toolchain.DynamicLibNotFoundError) as error:
+    except PlaitError as error:
         return str(error)
+    try:
+        handle = api.create()
+    except api.cuBLASError as error:
+        return f"cuBLAS does not start on this GPU: {error}"
     api.set_math_mode(handle, api.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
     return _Library(api, handle, threading.Lock())
 
@@ -43,15 +46,14 @@ def _open(gpu: Gpu) -> _Library | str:
 def offers(step: Step) -> Offers:
     if step.dtype.name not in LIBRARY_CODES:
         return [Declined(f"cuBLAS has no products of {step.dtype}")]
-    if step.inputs != 2:
-        return [Declined("cuBLAS multiplies two tensors")]
-    rows, columns, terms, batches = sizes = [*map(size_of, step.groups)]
-    copies = cheapest_copies(step) if max(sizes) < 2**31 else None
+    if not step.has_reuse:
+        return [Declined("the step is no product of matrices")]
+    copies = cheapest_copies(step) if max(map(size_of, step.groups)) < 2**31 else None
     if copies is None:
         return [Declined("a matrix would have 2^31 rows or columns")]
     if isinstance(library := _open(step.gpu), str):
         return [Declined(library)]
-    copies_dominate = 100 * copied_bytes(step, (*copies,)) > rows * columns * terms * batches * 8
+    copies_dominate = copied_bytes(step, (*copies,)) / _COPIED_A_SECOND > step.least_seconds / 2
     return [Candidate("gemm", partial(with_copies, step, copies, partial(_gemm_kernel, library)), copies_dominate)]
 
 

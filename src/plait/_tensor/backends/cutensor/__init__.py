@@ -12,7 +12,7 @@ from typing import Any
 
 from plait._planning.choice import Candidate, Declined
 from plait._tensor.backends.cutensor.library import Library, open_library
-from plait._tensor.dtypes import LIBRARY_CODES, HostScalars, sum_dtype
+from plait._tensor.dtypes import LIBRARY_CODES, HostScalars, is_half, sum_dtype
 from plait._tensor.staging import irregular_tensors, with_copies
 from plait._tensor.step import OUTPUT, Kernel, Offers, Step, by_stride, merged, rounded_up
 
@@ -25,6 +25,8 @@ def offers(step: Step) -> Offers:
         return [Declined(f"cuTENSOR has no {step.dtype}")]
     if step.inputs > 2:
         return [Declined("it takes one or two tensors")]
+    if step.inputs == 1 and step.summed and is_half(step.dtype):
+        return [Declined("its reductions round their partial sums to half precision")]
     if isinstance(library := open_library(step.gpu), str):
         return [Declined(library)]
     name = "contraction" if step.inputs == 2 else "reduction" if step.summed else "permutation"

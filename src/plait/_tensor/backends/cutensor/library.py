@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from plait import toolchain
-from plait._errors import DeviceError
+from plait._errors import DeviceError, PlaitError
 from plait._runtime.bindings import nvmath_bindings
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ def open_library(gpu: Gpu) -> Library | str:
     """Or why there is none."""
     try:
         api, loaded = nvmath_bindings("cutensor", gpu.architecture)
-    except (DeviceError, toolchain.DynamicLibNotFoundError) as error:
+    except PlaitError as error:
         return str(error)
     title = f"cuTENSOR {loaded.version}"
     try:

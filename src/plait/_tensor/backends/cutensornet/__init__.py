@@ -18,8 +18,6 @@ from plait._tensor.step import Kernel, Offers, Step, rounded_up
 
 
 def offers(step: Step) -> Offers:
-    if step.dtype.name not in LIBRARY_CODES:
-        return [Declined(f"cuTensorNet has no {step.dtype}")]
     if isinstance(library := open_library(step.gpu.architecture), str):
         return [Declined(library)]
     return [Candidate("network", partial(with_copies, step, irregular_tensors(step), partial(prepare, library)))]

@@ -8,8 +8,7 @@ from ctypes import POINTER, Structure, byref, c_char_p, c_int, c_int32, c_int64,
 from functools import cache
 from typing import Any
 
-from plait import toolchain
-from plait._errors import DeviceError, OutOfMemoryError
+from plait._errors import DeviceError, OutOfMemoryError, PlaitError
 from plait._runtime.devices import load_library
 
 
@@ -100,7 +99,7 @@ def open_library(architecture: int | None) -> Library | str:
     """Or why there is none. With no architecture, it is only for finding paths."""
     try:
         loaded = load_library("cutensornet", architecture)
-    except (DeviceError, toolchain.DynamicLibNotFoundError) as error:
+    except PlaitError as error:
         return str(error)
     title = f"cuTensorNet {loaded.version}"
     try:

@@ -1,102 +1,66 @@
-"""A contraction of two tensors by tiles.cu: the shapes of tile, a model of their times, and their arguments."""
+"""A contraction of two tensors by tiles.cu: the order of each space, the panels' layouts, and the arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait._runtime.launch import BLOCK, WARP, blocks_for
+from plait._runtime.launch import blocks_for
 from plait._runtime.scalars import Factor
+from plait._tensor.backends.native.tilings import DEPTH, Tiling, has_tensor_cores
 from plait._tensor.dtypes import sum_dtype
 from plait._tensor.kernels import kernel
 from plait._tensor.launches import bind, conjugation_bits
 from plait._tensor.loops import in_parts, parts_fields
 from plait._tensor.spaces import Space, divisor, encode, following, interleaved
-from plait._tensor.step import Kernel, Mode, Step, rounded_up, size_of
+from plait._tensor.staging import with_copies
+from plait._tensor.step import Kernel, Mode, Step, rounded_up
 
-_DEPTH = 16  # as in warp_product.cuh
 _A, _B, _C = range(3)
 _SECTOR_RUN = 4
-SPREADS = True
+_FEWEST_BYTES_TO_PACK = 1 << 26  # of the largest tensor, so that a launch more does not count
+_SMALL_SHARE = 32
 
 
-class Tile(NamedTuple):
-    """Each warp has `down` x `across` blocks of 16 x 8 sums. `resident` blocks should fit a multiprocessor."""
+class _Panel(NamedTuple):
+    """`PanelLayout` of panel.cuh."""
 
-    warps_down: int
-    down: int
-    across: int
-    stages: int
-    resident: int
-
-    @property
-    def rows(self) -> int:
-        return self.warps_down * self.down * 16
+    start: int
+    along_terms: int
+    term_stride: int
+    spread: int
+    in_pairs: int
 
     @property
-    def columns(self) -> int:
-        return BLOCK // WARP // self.warps_down * self.across * 8
-
-    def shared_bytes(self, itemsize: int) -> int:
-        return self.stages * (self.rows + rounded_up(self.columns, 16)) * _DEPTH * itemsize
-
-
-TILES = (
-    Tile(8, 1, 1, 3, 3),
-    Tile(8, 1, 2, 3, 3),
-    Tile(8, 1, 3, 3, 3),
-    Tile(8, 1, 4, 3, 3),
-    Tile(8, 1, 6, 3, 2),
-    Tile(8, 1, 9, 3, 2),
-    Tile(4, 2, 4, 3, 2),
-    Tile(4, 1, 4, 3, 3),
-    Tile(2, 1, 1, 4, 4),
-)
-
-
-class Tiling(NamedTuple):
-    tile: Tile
-    swapped: bool
-    parts: int
-    seconds: float
-
-    @property
-    def name(self) -> str:
-        return f"tiles {self.tile.rows}x{self.tile.columns}" + " swapped" * self.swapped
-
-
-def tilings(step: Step) -> list[Tiling]:
-    """Fastest first, by a rough model of an H100."""
-    return sorted(_tilings(step), key=lambda tiling: tiling.seconds)
-
-
-def _tilings(step: Step) -> Iterator[Tiling]:
-    rows, columns, terms, batches = map(size_of, step.groups)
-    itemsize, processors = sum_dtype(step.dtype).itemsize, step.gpu.multiprocessors
-    for tile in TILES:
-        if tile.shared_bytes(itemsize) + 4096 > step.gpu.most_shared_bytes or tile.down * tile.across * itemsize > (
-            72 if itemsize == 8 else 64
-        ):
-            continue
-        for swapped, (down, across) in enumerate([(rows, columns), (columns, rows)]):
-            blocks = blocks_for(down, tile.rows) * blocks_for(across, tile.columns) * batches
-            panels = blocks_for(terms, _DEPTH)
-            busy = max(tile.rows * tile.columns * _DEPTH / 110, (tile.rows + tile.columns) * _DEPTH / 4)
-            options = []
-            for parts in {1, *(max(1, min(processors * share // blocks, panels // 2)) for share in (1, tile.resident))}:
-                each = blocks_for(panels, parts)
-                waves = blocks_for(blocks * parts, processors)
-                cycles = max(waves * (each * busy + 150 + tile.rows * tile.columns / 4), each * 350) + 2500
-                cycles += (parts > 1) * (4500 + parts * rows * columns * batches * itemsize / 1500)
-                options.append(Tiling(tile, bool(swapped), parts, cycles / 1.7e9))
-            yield min(options, key=lambda option: option.seconds)
+    def end(self) -> int:
+        return self.start + self.term_stride * DEPTH
 
 
 def tiles_kernel(step: Step, tiling: Tiling) -> Kernel:
-    oriented = step.swapped() if tiling.swapped else step
-    inner = in_parts(oriented, tiling.parts, lambda step, parts: _one_launch(step, tiling, parts))
+    return with_copies(step, _small_inputs_that_lie_badly(step), partial(_oriented, tiling))
+
+
+def _small_inputs_that_lie_badly(step: Step) -> dict[int, list[int]]:
+    """Packed with its terms fastest, such an input suits any order of its lines."""
+    largest, copies = max(map(step.bytes_of, (_A, _B, _C))), {}
+    for tensor, lines in ((_A, step.groups.rows), (_B, step.groups.columns)):
+        nbytes, fastest = step.bytes_of(tensor), _fastest(step, tensor)
+        conflicts = _fastest(step, _C) in lines and _fastest(step, _C) != fastest
+        is_small = largest >= max(_FEWEST_BYTES_TO_PACK, _SMALL_SHARE * nbytes) and 4 * nbytes <= step.whole_room
+        if is_small and fastest in lines and (conflicts or not has_tensor_cores(step)):
+            own = step.places_of(tensor)
+            terms = [
+                place for place in step.places_of(1 - tensor) if place in own and not step.modes[place].strides[_C]
+            ]
+            copies[tensor] = [*terms, *(place for place in own if place not in terms)]
+    return copies
+
+
+def _oriented(tiling: Tiling, step: Step) -> Kernel:
+    inner = in_parts(step.swapped() if tiling.swapped else step, tiling.parts, partial(_one_launch, tiling))
     if not tiling.swapped:
         return inner
 
@@ -106,32 +70,31 @@ def tiles_kernel(step: Step, tiling: Tiling) -> Kernel:
     return inner._replace(run=run)
 
 
-def _one_launch(step: Step, tiling: Tiling, parts: int) -> Kernel:
+def _one_launch(tiling: Tiling, step: Step, parts: int) -> Kernel:
     tile, groups = tiling.tile, step.groups
-    spread_run = tile.rows // 16
-    rows = _space(step, groups.rows, _C, _A, max(spread_run, _SECTOR_RUN) if SPREADS else _SECTOR_RUN)
+    rows = _space(step, groups.rows, _C, _A, max(_spread_run(tile.rows), _SECTOR_RUN))
     columns = _space(step, groups.columns, _C, _B, _SECTOR_RUN)
     terms = _space(step, groups.terms, _B, _A, _SECTOR_RUN)
     batches = following(groups.batches, max((_A, _B, _C), key=step.bytes_of))
+    spaces = [rows, columns, terms, batches]
+    a = _panel(step, _A, spaces, tile.rows, start=0)
+    b = _panel(step, _B, spaces, tile.columns, start=a.end)
     row_tiles, column_tiles = blocks_for(rows.size, tile.rows), blocks_for(columns.size, tile.columns)
-    blocks = row_tiles * column_tiles * batches.size
-    encoded = encode(step, [rows, columns, terms, batches])
+    blocks, encoded = row_tiles * column_tiles * batches.size, encode(step, spaces)
     types = step.tensors[_A].dtype, sum_dtype(step.dtype), step.dtype
     resident = tile.resident if types[1] == np.float64 else max(tile.resident - 1, 2)  # others need more registers
-    name = kernel(
-        "tiles", encoded.index_dtype, encoded.capacity, *types, *tile[:-1], resident, int(rows.first_run == spread_run)
-    )
+    name = kernel("tiles", encoded.index_dtype, encoded.capacity, *types, *tile._replace(resident=resident))
     fields = [
         *encoded.spaces,
         *(rows.size, columns.size, terms.size),
-        *parts_fields(step, blocks, rounded_up(blocks_for(terms.size, parts), _DEPTH)),
+        *parts_fields(step, blocks, rounded_up(blocks_for(terms.size, parts), DEPTH)),
         *divisor(row_tiles),
         *divisor(column_tiles),
-        *(int(_fastest(step, tensor) in groups.terms) for tensor in (_A, _B)),
-        conjugation_bits(step),
+        *(*a, *b, b.end),
+        *(_in_pairs(step, _C, spaces, columns), conjugation_bits(step)),
         *encoded.modes,
     ]
-    return Kernel(bind(step, name, blocks * parts, fields, tile.shared_bytes(types[1].itemsize)), tiling.name)
+    return Kernel(bind(step, name, blocks * parts, fields, tile.stages * b.end * types[1].itemsize), tiling.name)
 
 
 def _fastest(step: Step, tensor: int) -> Mode | None:
@@ -145,3 +108,31 @@ def _space(step: Step, modes: list[Mode], first: int, second: int, run: int) -> 
     if len(leading) == 2 and (leading[first] != leading[second] or leading[first].extent < run):
         return interleaved(modes, first, run, second)
     return following(modes, max(leading or (first, second), key=step.bytes_of))
+
+
+def _spread_run(lines: int) -> int:
+    """A thread reads every eighth line, so the run must divide that."""
+    return lines // 16 if lines in (64, 128) else 0
+
+
+def _panel(step: Step, tensor: int, spaces: Sequence[Space], lines: int, start: int) -> _Panel:
+    own, terms, slots = spaces[tensor], spaces[2], rounded_up(lines, 16)
+    if _fastest(step, tensor) in step.groups.terms:
+        return _Panel(start, True, slots, False, _in_pairs(step, tensor, spaces, terms))
+    spread = own.first_run == _spread_run(lines) != 0 and own.modes[0].strides[tensor] != 1
+    in_pairs = _in_pairs(step, tensor, spaces, own, own.first_run if spread else 1)
+    return _Panel(start, False, slots + 4 + spread * rounded_up(slots // 8, 16), spread, in_pairs)
+
+
+def _in_pairs(step: Step, tensor: int, spaces: Sequence[Space], along: Space, distance: int = 1) -> bool:
+    """Whether, in one space, each number and the one `distance` after it are aligned neighbours in the tensor."""
+    kind, passed = step.tensors[tensor], 1
+    odd = [mode for space in spaces for mode in space.modes if mode.strides[tensor] % 2]
+    for mode in along.modes:
+        if passed == distance:
+            is_whole = mode.extent % 2 == 0 and (not mode.strides[-1] or along.cut_extent % 2 == 0)
+            return (
+                is_whole and odd == [mode] and mode.strides[tensor] == 1 and kind.alignment >= 2 * kind.dtype.itemsize
+            )
+        passed *= mode.extent
+    return False

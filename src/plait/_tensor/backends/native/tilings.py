@@ -1,0 +1,89 @@
+"""The shapes of tile that tiles.cu is compiled for, and a rough model of their times on an H100."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from plait._runtime.launch import BLOCK, WARP, blocks_for
+from plait._tensor.dtypes import sum_dtype
+from plait._tensor.step import Step, rounded_up, size_of
+
+DEPTH = 16  # as in panel.cuh
+_MOST_SUM_BYTES = 288  # of a thread's registers
+_OFFSET_BYTES = 4096
+
+
+class Tile(NamedTuple):
+    """Each warp has `down` x `across` blocks of 16 x 8 sums. `resident` blocks should fit a multiprocessor."""
+
+    warps_down: int
+    down: int
+    across: int
+    stages: int
+    resident: int
+
+    @property
+    def rows(self) -> int:
+        return self.warps_down * self.down * 16
+
+    @property
+    def columns(self) -> int:
+        return BLOCK // WARP // self.warps_down * self.across * 8
+
+    def fits(self, step: Step) -> bool:
+        itemsize, lines = sum_dtype(step.dtype).itemsize, self.rows + rounded_up(self.columns, 16)
+        shared_bytes = self.stages * (lines * 9 // 8 + 8) * DEPTH * itemsize + _OFFSET_BYTES
+        return shared_bytes <= step.gpu.most_shared_bytes and self.down * self.across * 4 * itemsize <= _MOST_SUM_BYTES
+
+
+TILES = (
+    Tile(8, 1, 1, 3, 3),
+    Tile(8, 1, 2, 3, 3),
+    Tile(8, 1, 3, 3, 3),
+    Tile(8, 1, 4, 3, 3),
+    Tile(8, 1, 6, 3, 2),
+    Tile(8, 1, 9, 3, 2),
+    Tile(4, 2, 4, 3, 2),
+    Tile(4, 1, 4, 3, 3),
+    Tile(2, 1, 1, 3, 4),
+)
+
+
+class Tiling(NamedTuple):
+    tile: Tile
+    swapped: bool
+    parts: int
+    seconds: float
+
+    @property
+    def name(self) -> str:
+        return f"tiles {self.tile.rows}x{self.tile.columns}" + " swapped" * self.swapped
+
+
+def has_tensor_cores(step: Step) -> bool:
+    return step.dtype in (np.float64, np.complex128) and step.gpu.architecture >= 80
+
+
+def tilings(step: Step) -> list[Tiling]:
+    """Fastest first."""
+    found = [_best_parts(step, tile, swapped) for tile in TILES if tile.fits(step) for swapped in (False, True)]
+    return sorted(found, key=lambda tiling: tiling.seconds)
+
+
+def _best_parts(step: Step, tile: Tile, swapped: bool) -> Tiling:
+    rows, columns, terms, batches = map(size_of, step.groups)
+    down, across = (columns, rows) if swapped else (rows, columns)
+    itemsize, processors = sum_dtype(step.dtype).itemsize, step.gpu.multiprocessors
+    blocks, panels = blocks_for(down, tile.rows) * blocks_for(across, tile.columns) * batches, blocks_for(terms, DEPTH)
+    products_a_cycle = (110 if has_tensor_cores(step) else 40) / (4 if step.dtype.kind == "c" else 1)
+    busy = tile.rows * tile.columns * DEPTH / products_a_cycle + (tile.rows + tile.columns) * itemsize / 6
+    options = []
+    for parts in {1, *(max(1, min(processors * share // blocks, panels // 2)) for share in (1, tile.resident))}:
+        each, waves = blocks_for(panels, parts), blocks_for(blocks * parts, processors)
+        cycles = waves * (each * busy + 150 + tile.rows * tile.columns / 8) + 2500
+        cycles += each * 350 * blocks_for(waves, tile.resident) / min(waves, tile.resident) ** 2  # waiting, if alone
+        cycles += (parts > 1) * (4500 + parts * rows * columns * batches * itemsize / 1500)
+        options.append(Tiling(tile, swapped, parts, cycles / 1.7e9))
+    return min(options, key=lambda option: option.seconds)

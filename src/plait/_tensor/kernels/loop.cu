@@ -35,15 +35,15 @@ loop(const Operands<INPUTS> operands, const __grid_constant__ Loops<INPUTS + 1, 
 
   At kept[OUTPUTS];
   Index part = 0;
-  const auto find = [&](auto element_of) {
+  const auto find = [&](bool across) {
     Index numbers[OUTPUTS];
 #pragma unroll
     for (int item = 0; item < OUTPUTS; ++item)
-      numbers[item] = Index(blockIdx.x) * (OUTPUTS * BLOCK >> lanes_log2) + element_of(item);
+      numbers[item] = Index(blockIdx.x) * (OUTPUTS * BLOCK >> lanes_log2) + (across ? across_runs(item) : own(item));
     if (TERMS > 1 && numbers[0] < Index(loops.outputs)) numbers[0] = loops.parts.size.take_remainder(part = numbers[0]);
     locate(loops.modes, loops.kept, Index(loops.outputs), numbers, kept);
   };
-  find([&](int item) { return run_log2 ? across_runs(item) : own(item); });
+  find(run_log2 != 0);
 
   const auto product = [&](const At& output, const At& term) {
     Sum result;
@@ -66,7 +66,7 @@ loop(const Operands<INPUTS> operands, const __grid_constant__ Loops<INPUTS + 1, 
       __shared__ Sum exchange[OUTPUTS * BLOCK / 32 * 33];
 #pragma unroll
       for (int item = 0; item < OUTPUTS; ++item) exchange[across_runs(item) + across_runs(item) / 32] = sums[item];
-      find(own);
+      find(false);
       __syncthreads();
 #pragma unroll
       for (int item = 0; item < OUTPUTS; ++item) sums[item] = exchange[own(item) + own(item) / 32];

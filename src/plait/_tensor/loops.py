@@ -19,7 +19,7 @@ _ITEMS = 4  # loads that a thread has in flight, for each input
 _SECTOR_BYTES = 32
 _FEWEST_TERMS_A_PART = 32  # for each thread
 _MOST_TERMS_A_PART = 1 << 14  # for each thread; a longer run of float32 sums loses digits
-_RUNS = (32, 16, 8)  # of a transposition, the best first
+_RUNS = (32, 16, 8)  # of neighbours in the output of a transposition
 _MOST_PARTIAL_SUMS = 1 << 26
 
 
@@ -47,15 +47,14 @@ def _one_launch(step: Step, largest: int, lanes: int, parts: int) -> Kernel:
     encoded = encode(step, [kept, summed])
     types = step.tensors[0].dtype, sum_dtype(step.dtype), step.dtype
     name = kernel("loop", encoded.index_dtype, encoded.capacity, *types, step.inputs, outputs, terms)
-    run = kept.first_run if kept.first_run in _RUNS and not terms else 1
     fields = [
         *encoded.spaces,
         *(kept.size * parts, summed.size),
         *parts_fields(step, kept.size, blocks_for(summed.size, parts)),
-        *(lanes.bit_length() - 1, run.bit_length() - 1, conjugation_bits(step)),
+        *(lanes.bit_length() - 1, conjugation_bits(step)),
         *encoded.modes,
     ]
-    description = "loop" + f", {lanes} lanes a sum" * (lanes > 1) + ", transposing" * (run > 1)
+    description = "loop" + f", {lanes} lanes a sum" * (lanes > 1)
     return Kernel(bind(step, name, blocks_for(kept.size * parts, outputs * BLOCK // lanes), fields), description)
 
 
@@ -66,7 +65,9 @@ def _kept_space(step: Step, largest: int) -> Space:
         return following(step.kept, OUTPUT)
     if size_of(step.summed) >= 2 * _ITEMS:
         return following(step.kept, largest)
-    for run in _RUNS[-1:] if step.summed else _RUNS:
+    # Short runs read best, but each that starts within a sector makes the cache fetch the rest of it.
+    are_aligned = read[0].strides[OUTPUT] * step.dtype.itemsize % _SECTOR_BYTES == 0
+    for run in _RUNS[-1:] if are_aligned else _RUNS:
         if (space := interleaved(step.kept, OUTPUT, run, largest)).first_run == run:
             break
     return space

@@ -5,9 +5,6 @@
 // time; 0 means that there is no sum. Either way several loads are in flight. The order of the modes (spaces.py)
 // makes neighbouring threads touch neighbouring memory. No atomics: repeated runs agree bit for bit.
 //
-// In a transposition, a block's elements are runs of neighbours in the output, and the runs are neighbours in the
-// input. Threads then load across the runs, and exchange their products through shared memory.
-//
 // Every product is loaded anew, so it is slow for products of matrices.
 #include "modes.cuh"
 #include "operands.cuh"
@@ -18,7 +15,6 @@ struct Loops {
   int64 outputs, terms;  // the outputs of all parts count
   Parts parts;
   int64 lanes_log2;
-  int64 run_log2;    // of a transposition, else 0
   int64 conjugated;  // a bit for each input
   Mode<TENSORS> modes[CAPACITY];
 };
@@ -28,22 +24,17 @@ __global__ void __launch_bounds__(BLOCK)
 loop(const Operands<INPUTS> operands, const __grid_constant__ Loops<INPUTS + 1, CAPACITY> loops) {
   using At = Position<Index, INPUTS + 1>;
   const int lanes_log2 = TERMS > 1 ? loops.lanes_log2 : 0, lanes = 1 << lanes_log2, lane = threadIdx.x % lanes;
-  const int run_log2 = TERMS ? 0 : loops.run_log2, runs = OUTPUTS * BLOCK >> run_log2;
-  const auto own = [&](int item) { return (item * BLOCK + int(threadIdx.x)) >> lanes_log2; };
-  const auto across_runs = [&](int item) { return (own(item) & (runs - 1)) << run_log2 | own(item) << run_log2 >> 10; };
-  static_assert(TERMS || OUTPUTS * BLOCK == 1 << 10);
 
-  At kept[OUTPUTS];
-  Index part = 0;
-  const auto find = [&](bool across) {
-    Index numbers[OUTPUTS];
+  Index numbers[OUTPUTS], part = 0;
 #pragma unroll
-    for (int item = 0; item < OUTPUTS; ++item)
-      numbers[item] = Index(blockIdx.x) * (OUTPUTS * BLOCK >> lanes_log2) + (across ? across_runs(item) : own(item));
-    if (TERMS > 1 && numbers[0] < Index(loops.outputs)) numbers[0] = loops.parts.size.take_remainder(part = numbers[0]);
-    locate(loops.modes, loops.kept, Index(loops.outputs), numbers, kept);
-  };
-  find(run_log2 != 0);
+  for (int item = 0; item < OUTPUTS; ++item)
+    numbers[item] = (Index(blockIdx.x) * OUTPUTS + item) * (BLOCK >> lanes_log2) + (threadIdx.x >> lanes_log2);
+  if (TERMS > 1 && numbers[0] < Index(loops.outputs)) {
+    part = numbers[0];
+    numbers[0] = loops.parts.size.take_remainder(part);
+  }
+  At kept[OUTPUTS];
+  locate(loops.modes, loops.kept, Index(loops.outputs), numbers, kept);
 
   const auto product = [&](const At& output, const At& term) {
     Sum result;
@@ -62,15 +53,6 @@ loop(const Operands<INPUTS> operands, const __grid_constant__ Loops<INPUTS + 1, 
   if constexpr (TERMS == 0) {
 #pragma unroll
     for (int item = 0; item < OUTPUTS; ++item) sums[item] = product(kept[item], At{{}, true});
-    if (run_log2) {
-      __shared__ Sum exchange[OUTPUTS * BLOCK / 32 * 33];
-#pragma unroll
-      for (int item = 0; item < OUTPUTS; ++item) exchange[across_runs(item) + across_runs(item) / 32] = sums[item];
-      find(false);
-      __syncthreads();
-#pragma unroll
-      for (int item = 0; item < OUTPUTS; ++item) sums[item] = exchange[own(item) + own(item) / 32];
-    }
   } else {
     const Index begin = part * Index(loops.parts.terms);
     const Index end = begin + smaller(Index(loops.parts.terms), Index(loops.terms) - begin);

@@ -52,7 +52,8 @@ __device__ void locate(const Mode<TENSORS>* modes, const Space& space, Index end
   for (int item = 0; item < ITEMS; ++item) found[item] = {{}, numbers[item] < end};
   const auto advance = [](Position<Index, TENSORS>& position, const Mode<TENSORS>& mode, Index coordinate) {
 #pragma unroll
-    for (int tensor = 0; tensor <= TENSORS; ++tensor) position.offsets[tensor] += coordinate * Index(mode.strides[tensor]);
+    for (int tensor = 0; tensor <= TENSORS; ++tensor)
+      position.offsets[tensor] += coordinate * Index(mode.strides[tensor]);
   };
   const int last = space.last;
 #pragma unroll 1

@@ -33,7 +33,8 @@ struct Panel {
 };
 
 // One input's way into its panel. Each thread copies one term, or a pair, of every 16th or 32nd line.
-template <class In, class Sum, int LINES>
+// An input is REUSED if the next block on this multiprocessor is likely to read the same.
+template <class In, class Sum, int LINES, bool REUSED>
 struct Gather {
   static constexpr bool HAS_PAIRS = is_same<In, Sum> && sizeof(Sum) <= 8;
   const In* start;
@@ -53,37 +54,44 @@ struct Gather {
   __device__ void fill(Sum* stage, const Index* offsets, Index term_offset, bool inside) const {
     const In* source = start + (inside ? term_offset : 0);
     keep_in_register(source);
-    if constexpr (HAS_PAIRS) {
-      if (in_pairs) {
-#pragma unroll
-        for (int copy = 0; copy < (LINES + 31) / 32; ++copy)
-          if (32 * copy + 32 <= LINES || slot + 32 * copy < LINES)
-            start_copy<2>(stage + target + copy * target_step, source + offsets[slot + 32 * copy], inside);
-        return;
-      }
-    }
-#pragma unroll
-    for (int copy = 0; copy < LINES / 16; ++copy)
-      start_copy<1>(stage + target + copy * target_step, source + offsets[slot + 16 * copy], inside);
+    if (in_pairs) copy_lines<HAS_PAIRS ? 2 : 1>(stage + target, source, offsets, inside);
+    else copy_lines<1>(stage + target, source, offsets, inside);
   }
+
+ private:
+  template <int WIDTH, class Index>
+  __device__ void copy_lines(Sum* first, const In* source, const Index* offsets, bool inside) const {
+    constexpr int STEP = 16 * WIDTH, COPIES = (LINES + STEP - 1) / STEP;
+    // All the offsets come first, since a copy waits for every load from shared memory before it.
+    Index own[COPIES];
+#pragma unroll
+    for (int copy = 0; copy < COPIES; ++copy) own[copy] = offsets[slot + STEP * copy - is_past<STEP>(copy) * 16];
+#pragma unroll
+    for (int copy = 0; copy < COPIES; ++copy)
+      if (!is_past<STEP>(copy)) start_copy<WIDTH, REUSED>(first + copy * target_step, source + own[copy], inside);
+  }
+
+  template <int STEP>
+  __device__ bool is_past(int copy) const { return STEP * (copy + 1) > LINES && slot + STEP * copy >= LINES; }
 };
 
-// A thread's view of every 8th line of a panel, from one term of each four.
+// A thread's view of every 8th line of a panel, from one term of each four. Counting in bytes saves instructions.
 template <class Sum>
 struct Reader {
-  int first, line_step, twist, four_step, term_step;
+  static constexpr int SIZE = sizeof(Sum);
+  int first, line_step, twist, term_step;
 
   template <int LINES>
   __device__ Reader(Panel<LINES> panel, int line, int term) {
     const bool along_terms = panel.layout.along_terms;
-    twist = along_terms ? line % 4 * 4 : 0;
-    first = panel.place(panel.slot(line), term) - twist;
-    line_step = panel.place(panel.slot(8), 0) - panel.place(0, 0);
+    twist = along_terms ? line % 4 * 4 * SIZE : 0;
+    first = panel.place(panel.slot(line), term) * SIZE - twist;
+    line_step = (panel.place(panel.slot(8), 0) - panel.place(0, 0)) * SIZE;
     term_step = along_terms ? 1 : panel.layout.term_stride;
-    four_step = 4 * term_step;
   }
 
   __device__ const Sum* at(const Sum* stage, int eighth, int four) const {
-    return stage + first + eighth * line_step + (four * four_step ^ twist);
+    const char* line = reinterpret_cast<const char*>(stage) + (first + (four * 4 * SIZE * term_step ^ twist));
+    return reinterpret_cast<const Sum*>(line + eighth * line_step);
   }
 };

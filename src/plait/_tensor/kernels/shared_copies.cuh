@@ -13,15 +13,15 @@ template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
 // Copies COUNT aligned neighbours. Unless `wanted`, it stores zeros and reads nothing.
-template <int COUNT, class To, class From>
+template <int COUNT, bool REUSED, class To, class From>
 __device__ void start_copy(To* target, const From* source, bool wanted) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (is_same<To, From>) {
     constexpr int BYTES = COUNT * sizeof(To);
     const unsigned address = __cvta_generic_to_shared(target);
     const int read = wanted ? BYTES : 0;
-    if constexpr (BYTES == 16)  // only these can pass by the first cache
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(read));
+    if constexpr (BYTES == 16 && !REUSED)  // only these can pass by the first cache
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(read));
     else
       asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(source), "n"(BYTES), "r"(read));
     return;

@@ -38,7 +38,8 @@ tiles(const Operands<2> operands, const __grid_constant__ Tiling<CAPACITY> tilin
 
   int part = blockIdx.x;
   int batch = tiling.parts.size.take_remainder(part);
-  const Index column_tile = tiling.column_tiles.take_remainder(batch), row_tile = tiling.row_tiles.take_remainder(batch);
+  const Index column_tile = tiling.column_tiles.take_remainder(batch);
+  const Index row_tile = tiling.row_tiles.take_remainder(batch);
   const auto origin = locate(tiling.modes, tiling.batch_space, Index(batch) + 1, Index(batch));
 
   // A line outside the tensor reads the first one, and its sums are dropped.
@@ -54,8 +55,9 @@ tiles(const Operands<2> operands, const __grid_constant__ Tiling<CAPACITY> tilin
   }
   __syncthreads();
 
-  const Gather<In, Sum, ROWS> a(static_cast<const In*>(operands.inputs[0]) + origin.offsets[0], a_panel);
-  const Gather<In, Sum, LINES - ROWS> b(static_cast<const In*>(operands.inputs[1]) + origin.offsets[1], b_panel);
+  const auto input = [&](int which) { return static_cast<const In*>(operands.inputs[which]) + origin.offsets[which]; };
+  const Gather<In, Sum, ROWS, false> a(input(0), a_panel);
+  const Gather<In, Sum, LINES - ROWS, ROWS >= 4 * COLUMNS> b(input(1), b_panel);
   const Index begin = part * Index(tiling.parts.terms);
   const Index end = begin + smaller(Index(tiling.parts.terms), Index(tiling.terms) - begin);
   const auto fetch = [&](Index first, int stage) {

@@ -9,7 +9,8 @@ from plait._tensor.step import Mode, Step, by_stride, merged, restrided, size_of
 
 _A, _B, _C = range(3)
 _UNIT = Mode(1, (0, 0, 0))
-_FEWEST_LINES = 32  # to loop over a mode is worse than a copy if it leaves smaller matrices
+# To loop over a mode is worse than a copy if it leaves fewer lines, or fewer than a quarter of the other side's.
+_FEWEST_LINES, _ALWAYS_ENOUGH_LINES = 32, 256
 
 
 class Matrix(NamedTuple):
@@ -40,7 +41,8 @@ def as_gemm(step: Step) -> Gemm | None:
     for row in rows or [_UNIT]:
         for column in columns or [_UNIT]:
             others = [mode for mode in rows + columns if mode is not row and mode is not column]
-            if others and (row if len(rows) > 1 else column).extent < _FEWEST_LINES:
+            left, other_side = (row, column) if len(rows) > 1 else (column, row)
+            if others and left.extent < min(max(other_side.extent // 4, _FEWEST_LINES), _ALWAYS_ENOUGH_LINES):
                 continue
             if gemm := _oriented(step, row, column, *terms or [_UNIT], *others + batches or [_UNIT]):
                 return gemm

@@ -5,9 +5,11 @@ Target: never slower by more than 10%.
 
 import sys
 
+import numpy as np
 from contractions import cases, microseconds, timed
 from tables import print_table, verdict
 
+from plait._bench.einsum.case import EinsumCase
 from plait._bench.einsum.contenders import ONE_CALL, OPT_EINSUM
 from plait._runtime.places import Place
 
@@ -22,10 +24,23 @@ GROUPS = {
 }
 
 
+# Little reuse, where copies for BLAS do not pay.
+THIN = {
+    "ijb,jb->ib": [(3, 3, 100_000), (3, 100_000)],
+    "ijb,jkb->ikb": [(8, 8, 10_000), (8, 8, 10_000)],
+    "bij,bj->bi": [(100_000, 3, 3), (100_000, 3)],
+    "bij,bjk->bik": [(20_000, 5, 5), (20_000, 5, 5)],
+    "ijk,j->ik": [(150, 150, 150), (150,)],
+    "i,j->ij": [(1000,), (1000,)],
+}
+
+
 def main() -> int:
     rows, lowest = [], []
-    for group, (prefixes, longest) in GROUPS.items():
-        runs = [timed(case, [ONE_CALL, OPT_EINSUM]) for case in cases(prefixes, Place(), longest)]
+    groups = {group: cases(prefixes, Place(), longest) for group, (prefixes, longest) in GROUPS.items()}
+    groups["Thin products"] = (EinsumCase(*each, np.dtype(float), Place()) for each in THIN.items())
+    for group, members in groups.items():
+        runs = [timed(case, [ONE_CALL, OPT_EINSUM]) for case in members]
         runs.sort(key=lambda run: run[ONE_CALL.name].speedup)
         worst, median = runs[0][ONE_CALL.name], runs[len(runs) // 2][ONE_CALL.name]
         times = " against ".join(map(microseconds, runs[0].values()))

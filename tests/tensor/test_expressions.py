@@ -99,6 +99,11 @@ def test_the_interleaved_form(anywhere, rng):
     np.testing.assert_allclose(host(plait.einsum(x, np.arange(3), y, range(2, 4))), a @ b)
 
 
+def test_tensors_that_hold_integers_are_labels():
+    torch = pytest.importorskip("torch")
+    assert plait.einsum(np.ones(3), [*torch.tensor([0])], np.ones(3), [*torch.tensor([0])]) == 3
+
+
 def test_more_operands_and_labels_than_numpy_takes(contractor, rng):
     matrices = [np.linalg.qr(random_values(rng, (3, 3)))[0] for _ in range(120)]
     found = contractor.einsum(chain(120), *contractor.arrays(*matrices))

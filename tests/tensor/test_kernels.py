@@ -1,6 +1,7 @@
 """plait's own kernels, step by step: on a GPU, and emulated on the host."""
 
 import math
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -77,6 +78,12 @@ def tiled(tile, swapped=False, parts=1):
 @pytest.mark.parametrize("scramble", [False, True])
 def test_loops(gpu, rng, subscripts, extents, scramble):
     check(gpu, rng, loop_kernel, subscripts, extents, scramble=scramble)
+
+
+def test_a_long_sum_with_no_room_for_parts_keeps_its_digits(gpu):
+    values, out = gpu.xp.full(2**21, 0.3, "float32"), gpu.xp.zeros((), "float32")
+    run(gpu, lambda step: loop_kernel(replace(step, room=0)), "a->", [values], out)
+    assert float(out) == pytest.approx(0.3 * 2**21, rel=1e-5)
 
 
 def test_a_long_sum_is_cut_into_parts(gpu, rng):

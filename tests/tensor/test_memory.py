@@ -9,7 +9,7 @@ from plait._tensor.arena import Need, arrange
 from plait._tensor.recipe import Limit
 from plait._tensor.request import Request
 from tests.helpers import Tracking, both_ways, host, listed, pool_forbidden, random_values, refused
-from tests.tensor.helpers import assert_einsum, grid, operands_for, random_expression, scrambled
+from tests.tensor.helpers import Contractor, assert_einsum, grid, operands_for, random_expression, scrambled
 
 QUADRATIC, IN_ORDER = "ab,cbe,ae->ac", [(0, 1), (0, 1)]
 
@@ -79,6 +79,18 @@ def test_slices_never_read_what_they_have_written(anywhere, rng):
     assert_einsum(x, "ab,bc,cd->ad", a, a, a, beta=1, old=a)
 
 
+def test_conjugates_byte_orders_and_neighbouring_columns_stay_within_the_limit_on_the_cpu():
+    torch = pytest.importorskip("torch")
+    wide, swapped, tensor = np.ones((700, 1400)), np.ones((700, 700), ">f8"), torch.full((700, 700), 1j)
+    for call, expected in [
+        (lambda: plait.einsum("ij,ij->", tensor.conj(), tensor, memory_limit=10**6), 490_000),
+        (lambda: plait.einsum("ij,ij->", swapped, swapped, memory_limit=10**6), 490_000),
+        (lambda: plait.einsum("ij->ij", wide[:, :700], out=wide[:, 700:], beta=1, memory_limit=10**6).sum(), 980_000),
+    ]:
+        found, peak = peak_of(Contractor("numpy"), call)
+        assert found == expected and 300_000 < peak < 1_300_000
+
+
 def test_the_limit_defaults_to_what_is_free(anywhere, rng, monkeypatch):
     monkeypatch.setattr(Request, "_free_bytes", lambda request, lender: 20 << 20)
     operands = anywhere.arrays(*operands_for(rng, QUADRATIC, {"a": 10_000, "b": 30, "c": 20, "e": 30}))
@@ -117,6 +129,22 @@ def test_slices_tell_their_progress_and_stop_on_ctrl_c(anywhere, rng, capsys):
     task, done, total = seen[-1]
     assert (task, done) == ("contracting slices", total) and total > 4
     assert "contracting slices" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_a_long_sum_keeps_room_for_its_parts(cupy):
+    operands = cupy.full(2**24, 3, "int8"), cupy.full(2**24, 0.1, "float32")
+    plan = plait.plan(plait.einsum, "i,i->", *operands, memory_limit=2**26, tune=False)
+    assert "parts" in plan.explain()
+    assert float(plan(*operands)) == pytest.approx(0.3 * 2**24, rel=1e-5)
+
+
+@pytest.mark.gpu
+def test_tuning_makes_no_stand_in_for_a_result_that_is_spread_wide(cupy):
+    a, x, wide = cupy.ones((1000, 9)), cupy.ones(9), cupy.zeros((1000, 5000))
+    with pool_forbidden(cupy):
+        plait.plan(plait.einsum, "ij,j->i", a, x, out=wide[:, 0], memory_limit=4096)(a, x, out=wide[:, 0])
+    assert float(wide.sum()) == 9000
 
 
 @pytest.mark.gpu

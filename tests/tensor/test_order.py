@@ -43,7 +43,7 @@ def test_a_chain_is_taken_from_its_vector(rng, optimize):
         ["einsum_path", (1, 0), (2, 0), (0, 1)],
         [[3], [0, 1], [0, 2], [0, 1]],
         cotengra.ContractionTree.from_path(["ij", "jk", "kl", "l"], "i", EXTENTS, path=[(0, 1), (0, 2), (0, 1)]),
-        lambda inputs, output, extents: [(0, 1), (0, 2), (0, 1)],
+        lambda inputs, output, extents, limit: [(0, 1), (0, 2), (0, 1)],
     ],
 )
 def test_the_users_own_order_is_followed(contractor, rng, optimize):
@@ -63,6 +63,7 @@ def test_a_step_of_many_operands(rng):
     ("kind", "optimize", "message"),
     [
         (ValueError, "fastest", "is unknown"),
+        (TypeError, lambda *problem: None, "the optimizer's None is not an order"),
         (TypeError, 3, "is not an order"),
         (TypeError, [("a", "b")], "is not an order"),
         (ValueError, [(0, 1)], "leaves 3 operands"),
@@ -96,6 +97,13 @@ def test_a_search_ends_in_time_and_tells_its_progress(monkeypatch):
     assert len(found[0][0].path) == 399
     assert seen[0][:2] == ("searching for an order", 0) and seen[-1][1] == seen[-1][2]
     assert time.monotonic() - start < 30, "only a search that ignores its bound takes this long"
+
+
+def test_a_hopeless_network_is_refused_without_a_search(rng, monkeypatch):
+    monkeypatch.setattr(search.Search, "_repaired", lambda search: pytest.fail("it went on"))
+    legs = rng.permutation(np.repeat(np.arange(2000), 2)).reshape(1000, 4)
+    with refused(MemoryError, "slices"):
+        plait.einsum(*(each for labels in legs for each in (np.ones((2,) * 4), labels)), [])
 
 
 def test_ctrl_c_stops_a_search(rng):

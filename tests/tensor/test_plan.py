@@ -1,5 +1,6 @@
 import gc
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -67,6 +68,8 @@ def test_a_plan_refuses_what_it_was_not_made_for(anywhere):
         anywhere.plan("ij,jk", a, a, constants=[2])
     with refused(TypeError, "constants"):
         anywhere.plan("ij,jk", a, a, constants=0)
+    with refused(TypeError, "constants"):
+        anywhere.plan("ij,jk", a, a, constants=[False, True])
 
 
 @pytest.mark.parametrize("constants", [[1], [3, 4], [1, 2, 3, 4], [0, -1], range(5)])
@@ -82,6 +85,13 @@ def test_constants_are_copied_in(contractor, operands, rng, constants):
         found = plan(*(contractor.array(operands[place]) for place in variables))
         assert_einsum(found, NETWORK, *operands)
         found[...] = 0
+
+
+def test_a_plan_lets_go_of_the_users_constants(anywhere):
+    constant, x = anywhere.xp.eye(3), anywhere.xp.ones(3)
+    plan, alive = anywhere.plan("ij,j", constant, x, constants=[0]), weakref.ref(constant)
+    del constant
+    assert alive() is None and listed(plan(x)) == [1, 1, 1]
 
 
 def test_constants_are_contracted_once(anywhere, rng):
@@ -200,6 +210,18 @@ def test_a_plan_can_be_captured(gpu_contractor, rng, cupy, memory_limit):
     graphs[0].launch()
     assert_einsum(out, subscripts, *arrays)
     assert all(cupy.isnan(each).all() for each in litter)
+
+
+def test_dropping_a_plan_does_not_break_a_capture(gpu_contractor, operands, cupy):
+    arrays, out = gpu_contractor.arrays(*operands), cupy.zeros((12, 2, 2, 12))
+    dropped, plan = (gpu_contractor.plan(NETWORK, *arrays, tune=False) for _ in range(2))
+    dropped(*arrays)
+    with capturing(cupy) as graphs:
+        del dropped
+        gc.collect()
+        plan(*arrays, out=out)
+    graphs[0].launch()
+    assert_einsum(out, NETWORK, *operands)
 
 
 def test_work_stays_on_its_stream(gpu_contractor, operands, cupy):

@@ -113,6 +113,14 @@ def test_alpha_promotes_as_in_numpy(anywhere, dtype, alpha, expected):
 
 
 @both_ways
+def test_the_scalars_do_not_change_the_sum(anywhere, planned):
+    flags, small, large = anywhere.xp.ones(5, bool), anywhere.xp.full(5, 100, "int8"), anywhere.xp.full(3, 2**27 + 1)
+    assert listed(anywhere.run(planned, "i,i", flags, flags, alpha=2)) == 2
+    assert listed(anywhere.run(planned, "i,i", small, small, alpha=0.5)) == 40
+    assert listed(anywhere.run(planned, "i,i", large, large, beta=0.0)) == 3 * (2**27 + 1) ** 2
+
+
+@both_ways
 def test_integer_scalars_are_exact(anywhere, planned):
     out = anywhere.array([1, 2])
     anywhere.run(planned, "i->i", anywhere.array([1, -1]), out=out, alpha=2**60 + 1, beta=-3)

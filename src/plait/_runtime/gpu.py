@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -137,6 +138,15 @@ class Gpu:
         usage.enter(stream)
         usage.leave(stream)
         usage.retire(held)
+
+    def finalize(self, owner: object, destroy: Callable[[], object]) -> None:
+        """Calls `destroy` when `owner` is gone, which may be on any thread and during a capture."""
+
+        def guarded() -> None:
+            with self.made_current(), beside_captures():
+                destroy()
+
+        weakref.finalize(owner, guarded).atexit = False
 
     def new_usage(self) -> ordering.Usage:
         return ordering.Usage(self._context)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -27,7 +26,7 @@ class Graph:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._cleanup = gpu, ExitStack()
-        weakref.finalize(self, self._cleanup.close).atexit = False  # the driver waits for launches in flight
+        gpu.finalize(self, self._cleanup.close)  # the driver waits for launches in flight
         self._graph = check(cuda.cuGraphCreate(0))
         self._cleanup.callback(cuda.cuGraphDestroy, self._graph)
         self._steps: list[list[tuple[Any, Any]]] = []  # the nodes of each, with their parameters

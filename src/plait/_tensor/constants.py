@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Array, Dense, describe
 from plait._runtime.places import Place
-from plait._tensor.dtypes import FLOAT32, is_half
+from plait._tensor.dtypes import Types, widened
 from plait._tensor.gpu_contraction import GpuContraction
 from plait._tensor.host_contraction import HostContraction
 from plait._tensor.network import Term
@@ -30,10 +30,10 @@ class Folded(NamedTuple):
 
 
 def checked_constants(constants: Any, count: int) -> frozenset[int]:
-    try:
-        places = [operator.index(place) for place in ([] if constants is None else constants)]
-    except TypeError:
-        raise InvalidTypeError(f"constants={constants!r} is not a list of operands' places, such as [0, 2]") from None
+    given: list[Any] = [*constants] if isinstance(constants, Iterable) else [] if constants is None else [None]
+    if not all(isinstance(place, Integral) and not isinstance(place, bool) for place in given):
+        raise InvalidTypeError(f"constants={constants!r} is not a list of operands' places, such as [0, 2]")
+    places = [*map(int, given)]
     if wrong := [place for place in places if not -count <= place < count]:
         raise InvalidValueError(f"constants names operand {wrong[0]}, but the operands are 0 to {count - 1}")
     return frozenset(place % count for place in places)
@@ -50,7 +50,7 @@ def fold(
 ) -> Folded:
     """What is contracted now takes at most half of `limit`."""
     network, tree = request.network, Tree(request.network, order.path)
-    dtype = FLOAT32 if is_half(request.dtype) else request.dtype
+    dtype = widened(request.types.operands)
     is_constant, roots, held = tree.constant_nodes(constants), [], 0
     waiting = [len(tree.nodes) - 1]
     while waiting:
@@ -75,7 +75,7 @@ def fold(
                 request, [network.axes[leaf] for leaf in leaves], [request.dtypes[leaf] for leaf in leaves], axes[-1]
             )
             part_order = order._replace(path=_renumbered(tree, root, leaves))
-            part = replace(part, dtype=dtype, memory_limit=memory_limit)
+            part = replace(part, types=Types(dtype, dtype), memory_limit=memory_limit)
             arrays.append(_contracted(part, part_order, [operands[leaf] for leaf in leaves], place, progress))
         else:
             axes.append(network.axes[root])

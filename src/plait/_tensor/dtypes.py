@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,11 @@ LIBRARY_CODES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "comp
 
 def is_half(dtype: DType) -> bool:
     return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
+
+
+def widened(dtype: DType) -> DType:
+    """What an intermediate is stored as: a half could overflow, or lose digits at each step."""
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def require_numbers(dtype: DType, name: str) -> None:
@@ -44,14 +49,20 @@ def _promoted(dtypes: Sequence[DType], *numbers: complex) -> DType:
     return halves.pop() if len(halves) == 1 else FLOAT32
 
 
-def result_dtype(operands: Sequence[DType], out: DType | None, alpha: Any, beta: Any) -> DType:
-    """An `out` sets the dtype if it loses nothing. Beside one, a scalar counts only by its kind, as Python's do."""
+class Types(NamedTuple):
+    operands: DType  # in which they are multiplied and summed
+    result: DType  # which the scalars may have widened
+
+
+def types_for(operands: Sequence[DType], out: DType | None, alpha: Any, beta: Any) -> Types:
+    """An `out` sets both if it loses nothing. Beside one, a scalar counts only by its kind, as Python's do."""
     dtypes, numbers = [*operands], []
     for name, value in {"alpha": alpha, "beta": beta}.items():
+        factor = factor_of(value, name)
         if type(value) in (bool, int, float, complex):
-            numbers += [] if isinstance(value, int) and value in (0, 1) else [type(value)(1)]
+            changes_nothing = (isinstance(value, int) and value in (0, 1)) or (name == "beta" and not factor)
+            numbers += [] if changes_nothing else [type(value)(1)]
             continue
-        factor_of(value, name)
         kind = np.asarray(value).dtype if is_scalar(value) else describe(value, name).dtype
         if out is None:
             dtypes.append(kind)
@@ -59,14 +70,14 @@ def result_dtype(operands: Sequence[DType], out: DType | None, alpha: Any, beta:
             numbers.append(kind.type(1).item())
     dtype = _promoted(dtypes, *numbers)
     if out is None:
-        return dtype
+        return Types(_promoted(operands), dtype)
     require_numbers(out, "out")
     if _promoted([*dtypes, out], *numbers) != out:
         raise InvalidTypeError(
             f"out is {out}, but with these operands and scalars the result is {dtype}; "
             "pass an out of that type or a wider one"
         )
-    return out
+    return Types(out, out)
 
 
 def scalar_for(dtype: DType, device: int, value: Any, name: str) -> Factor:
@@ -75,9 +86,9 @@ def scalar_for(dtype: DType, device: int, value: Any, name: str) -> Factor:
     if dtype.kind in "biu":
         whole = value.item() if hasattr(value, "item") else value
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if isinstance(whole, complex) or not (low <= whole <= high and whole == int(whole)):
+        if not (low <= whole.real <= high and whole == int(whole.real)):
             raise InvalidValueError(f"{name}={whole} does not fit the result, which is {dtype}; use wider operands")
-        return int(whole)
+        return int(whole.real)
     if is_complex(factor) and dtype.kind != "c":
         raise InvalidTypeError(f"{name}={factor} is complex, but the plan gives {dtype}; plan with a complex {name}")
     if isinstance(factor, DeviceScalar) and factor.dense.device != device:

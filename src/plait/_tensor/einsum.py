@@ -63,7 +63,7 @@ def einsum(
         subscripts,
         out is None,
         is_unscaled or (scalar_kind(alpha), scalar_kind(beta)),
-        optimize if type(optimize) is str else checked_optimize(optimize),
+        optimize := optimize if type(optimize) is str else checked_optimize(optimize),
         None if device is None else (str(device), resolve_device(device, CPU)),  # "cuda" is the current GPU
         memory_limit,
         backend,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,8 +44,11 @@ def split_arguments(arguments: Sequence[Any]) -> tuple[Subscripts, Sequence[Any]
 def _label_list(labels: Any, owner: str) -> Labels:
     if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iuU":
         labels = labels.tolist()
-    if isinstance(labels, list | tuple | range | str) and all(isinstance(label, Hashable) for label in labels):
-        return tuple(label.item() if isinstance(label, np.generic) else label for label in labels)
+    if isinstance(labels, list | tuple | range | str):
+        with suppress(TypeError):  # a tensor that holds an integer would be hashed by its identity
+            found = tuple(operator.index(label) if hasattr(label, "__index__") else label for label in labels)
+            hash(found)
+            return found
     raise InvalidTypeError(
         f'the subscripts of {owner} are a {type(labels).__name__}. Write einsum("ij,jk->ik", a, b), or follow each '
         "operand with a list of its labels, as in einsum(a, [0, 1], b, [1, 2], [0, 2])"

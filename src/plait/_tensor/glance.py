@@ -48,7 +48,7 @@ def scalar_kind(value: Any) -> object:
         return np.asarray(value).dtype, not value
     if not (framework := framework_of(value)):
         return kind
-    return framework.glance(value)[0], not factor_of(value, "a scalar")
+    return framework.glance(value)[0], not factor_of(value, "alpha or beta")
 
 
 def scalars_for(request: Request, alpha: Any, beta: Any, has_out: bool) -> tuple[Factor, Factor]:

@@ -68,7 +68,7 @@ class GpuContraction(Contraction):
                 return None
             result = found
         if network.is_empty:  # it is a sum of no terms, of a tensor that is never read
-            return [Layout(((network.extents.index(0), 1),), Tensor(request.dtype)), result]
+            return [Layout(((network.extents.index(0), 1),), Tensor(request.types.operands)), result]
         layouts = [gpu_layout(dense, axes, request.device) for dense, axes in zip(operands, network.axes, strict=True)]
         return [*filter(None, layouts), result] if all(layouts) else None
 
@@ -87,8 +87,7 @@ class GpuContraction(Contraction):
         )
         self._planned[(*layouts, plain_scalars)] = program
         workspace = self.workspace.reserve(program.workspace_bytes, place.stream)
-        with place.working("making a plan"):
-            program.make_graph([*addresses, 0, workspace])
+        program.make_graph([*addresses, 0, workspace], place.stream)
         return program
 
     def _prepare(
@@ -105,7 +104,7 @@ class GpuContraction(Contraction):
                 target = limit._replace(nbytes=limit.nbytes // share)
                 try:
                     recipe = for_gpu(
-                        network, order, values, request.dtype, request.backend, target,
+                        network, order, values, request.types, request.backend, target,
                         plain_scalars=plain_scalars, room_for_copies=room_for_copies,
                     )  # fmt: skip
                 except OutOfMemoryError:

@@ -90,9 +90,14 @@ class GpuProgram:
     def has_graph(self) -> bool:
         return self._replay is not None
 
-    def make_graph(self, bases: list[int]) -> None:
+    def drop_graph(self) -> None:
+        with self._lock:
+            self._replay = None
+
+    def make_graph(self, bases: list[int], stream: int) -> None:
         if len(self._body) >= _FEWEST_FOR_GRAPH and not self._is_sliced:
-            with suppress(DeviceError):  # a library that cannot be captured may still run
+            # A library that cannot be captured may still run.
+            with self._gpu.working(stream, "making a graph"), suppress(DeviceError):
                 self._replay = _Replay(self._gpu, self._body, bases)
 
     def run(
@@ -117,7 +122,7 @@ class GpuProgram:
             self._runs += 1
             # A library's calls would need a capture, which can break other threads' waits. Only `plan` does that.
             if self._runs == _RUNS_BEFORE_GRAPH + 1 and not any(each.kernel.calls_library for each in self._body):
-                self.make_graph(bases)
+                self.make_graph(bases, stream)
         if capturing or not (self._replay and self._replay.run(bases, stream)):
             for launch in self._body:
                 self._queue(launch, bases, 1, 0, stream)

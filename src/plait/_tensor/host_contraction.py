@@ -22,12 +22,14 @@ from plait._tensor.schedule import Value
 class HostContraction(Contraction):
     def route(self, operands: Sequence[Dense], out: Dense | None, plain_scalars: bool, stream: int | None) -> HostRoute:
         request, network = self.request, self.request.network
-        values = [
-            Value(tuple(label for label, _ in strides_by_label(axes, dense.framework.read(dense).strides)), dense.dtype)
-            for dense, axes in zip(operands, network.axes, strict=True)
-        ]
+        values = []
+        for dense, axes in zip(operands, network.axes, strict=True):
+            array, is_conjugate = dense.framework.stored_on_host(dense)
+            values.append(
+                Value(tuple(label for label, _ in strides_by_label(axes, array.strides)), array.dtype, is_conjugate)
+            )
         limit = Limit(2**1000, is_given=True) if network.is_empty else request.limit(has_out=bool(out))
-        recipe = for_host(network, self.order, values, request.dtype, bool(out), limit)
+        recipe = for_host(network, self.order, values, request.types, bool(out), limit)
         route = HostRoute(self, HostProgram(recipe, request.dtype), operands)
         route.is_provisional = recipe.slicing.count > 1 and not limit.is_given
         return route
@@ -38,7 +40,7 @@ class HostRoute(Route):
         super().__init__(contraction.request)
         self._contraction, self.program = contraction, program
         self._model = contraction.model_place(operands)
-        self._are_numpy = all(dense.framework is NUMPY and dense.source.dtype.isnative for dense in operands)
+        self._are_numpy = all(dense.framework is NUMPY for dense in operands)
         self._gives_numpy = contraction.model_at(self._model, [each.source for each in operands]).framework is NUMPY
 
     def __call__(
@@ -78,4 +80,4 @@ class HostRoute(Route):
 
 def _read(operand: Any) -> Any:
     dense = describe(operand, "an operand")
-    return dense.framework.read(dense)
+    return dense.framework.stored_on_host(dense)[0]

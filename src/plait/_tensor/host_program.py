@@ -11,6 +11,7 @@ import numpy as np
 from plait._runtime.arrays import Array, DType
 from plait._runtime.scalars import scale_in_place
 from plait._tensor.backends.numpy import step_for, subscripts_of
+from plait._tensor.dtypes import widened
 from plait._tensor.network import UNIT, Term, distinct
 from plait._tensor.progress import Progress, reporting
 from plait._tensor.recipe import Recipe
@@ -30,22 +31,37 @@ class _Pass:
         for inputs, result in schedule.stages:
             step = step_for([terms[value] for value in inputs], terms[result], extents, schedule.values[result].dtype)
             terms[result] = step.term
-            self._stages.append((step.run, inputs))
+            self._stages.append(
+                (_conjugating(step.run) if schedule.values[inputs[0]].awaits_conjugation else step.run, inputs)
+            )
             self.descriptions.append(step.description)
         self._axes = [terms[-1].index(label) for label in network.output if extents[label] != 1]
         self._shape = [1 if label == UNIT else extents[label] for label in network.output_axes]
         self._is_in_order = terms[-1] == network.output_axes
+        self._as_result = _view(network.output_axes, terms[-1], extents)
 
-    def run(self, values: list[Any]) -> Array:
-        """Takes over the list of operands. The result is new, but may be transposed."""
+    def run(self, values: list[Any], out: Array = None) -> Array:
+        """Takes over the list of operands. Without `out`, the result is new, but may be transposed."""
         for operand, view in self._views:
             values[operand] = view(values[operand])
-        for run, inputs in self._stages:
+        for run, inputs in self._stages if out is None else self._stages[:-1]:
             values.append(run(*[values[value] for value in inputs]))
             for value in inputs:
                 values[value] = None
+        if out is not None:
+            run, inputs = self._stages[-1]
+            run(*[values[value] for value in inputs], out=self._as_result(out) if self._as_result else out)
+            return out
         result = np.asarray(values[-1])
         return result if self._is_in_order else result.transpose(self._axes).reshape(self._shape)
+
+
+def _conjugating(run: Callable[..., Array]) -> Callable[..., Array]:
+    def conjugated(array: Array, out: Array = None) -> Array:
+        result = np.asarray(run(array, out=out))
+        return np.conjugate(result, out=result)
+
+    return conjugated
 
 
 def _view(axes: Term, term: Term, extents: Sequence[int]) -> Callable[[Array], Array] | None:
@@ -64,6 +80,7 @@ def _view(axes: Term, term: Term, extents: Sequence[int]) -> Callable[[Array], A
 class HostProgram:
     def __init__(self, recipe: Recipe, dtype: DType) -> None:
         self.recipe, self._dtype, self._network = recipe, dtype, recipe.schedule.network
+        self._sum_dtype, self._scaled_dtype = recipe.schedule.values[-1].dtype, widened(dtype)
         self.workspace_bytes = recipe.peak_bytes
         self._passes = {extents: _Pass(recipe, extents) for extents in recipe.slicing.shapes()}
         self._whole = self._passes.get(self._network.extents)
@@ -74,10 +91,13 @@ class HostProgram:
         """`out` may be None."""
         network = self._network
         if network.is_empty:
-            return self._deliver(np.zeros(network.shape, self.recipe.schedule.values[-1].dtype), out, alpha, beta)
-        if self._whole:
+            return self._deliver(np.zeros(network.shape, self._sum_dtype), out, alpha, beta)
+        overlaps = out is not None and any(_overlap(out, operand) for operand in operands)
+        if self._whole and (out is None or overlaps or beta or out.dtype != self._sum_dtype):
             return self._deliver(self._whole.run(operands), out, alpha, beta)
-        if out is not None and any(np.may_share_memory(out, operand) for operand in operands):
+        if self._whole:
+            return _scale(self._whole.run(operands, out), alpha)
+        if overlaps:
             out[...] = self.run(operands, out.copy(), alpha, beta, progress)
             return out
         out = np.empty(network.shape, self._dtype) if out is None else out
@@ -99,8 +119,8 @@ class HostProgram:
                 report(done, slicing.count)
 
     def _deliver(self, total: Array, out: Array, alpha: Any, beta: Any) -> Array:
-        if alpha != 1:
-            _scale(total, alpha)
+        if alpha != 1 or beta:
+            total = _scale(total.astype(self._scaled_dtype, copy=False), alpha)
         if out is None:
             return total.astype(self._dtype, copy=False)
         if beta:
@@ -110,10 +130,19 @@ class HostProgram:
 
 
 def _scale(array: Array, factor: Any) -> Array:
+    if factor == 1:
+        return array
     if array.dtype.kind == "c":
         return scale_in_place(array, factor)
     array *= array.dtype.type(factor)
     return array
+
+
+def _overlap(first: Array, second: Array) -> bool:
+    try:
+        return np.shares_memory(first, second, max_work=1000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def _part(array: Array, axes: Term, piece: Slice) -> Array:

@@ -18,7 +18,6 @@ MOST_INPUTS = 4
 _ITEMS = 4  # loads that a thread has in flight, for each input
 _SECTOR_BYTES = 32
 _FEWEST_TERMS_A_PART = 32  # for each thread
-_MOST_TERMS_A_PART = 1 << 14  # for each thread; a longer run of float32 sums loses digits
 _RUNS = (32, 16, 8)  # of neighbours in the output of a transposition
 _MOST_PARTIAL_SUMS = 1 << 26
 
@@ -34,7 +33,6 @@ def loop_kernel(step: Step) -> Kernel:
     elif outputs * WARP <= threads:
         lanes = lanes_for(terms / _ITEMS) if outputs < WARP else min(lanes_for(terms / _ITEMS), _ITEMS)
     parts = min(blocks_for(threads, outputs * lanes), terms // (lanes * _FEWEST_TERMS_A_PART))
-    parts = max(parts, blocks_for(terms, lanes * _MOST_TERMS_A_PART))
     return in_parts(step, parts, lambda step, parts: _one_launch(step, largest, lanes, parts))
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # A call's bases are the addresses of its operands, then these two.
 RESULT, WORKSPACE = -2, -1
-_POOL_BLOCK = 512  # to which CuPy and PyTorch round each allocation
+_POOL_BLOCK = 512  # to which CuPy and PyTorch round an allocation; aligning one may take another
 _SPARE_FOR_BRANCHES = 64 << 20
 _MOST_STAGES_IN_BRANCHES = 2000  # placing them takes quadratic time
 
@@ -69,7 +69,12 @@ class Lowering:
     """`layouts` are those of the operands and the result."""
 
     def __init__(self, gpu: Gpu, recipe: Recipe, layouts: Sequence[Layout], backend: str, limit: int) -> None:
-        self._gpu, self._recipe, self._backend, self._limit = gpu, recipe, backend, limit
+        self._gpu, self._recipe, self._backend, self._limit = (
+            gpu,
+            recipe,
+            backend,
+            limit // _POOL_BLOCK * _POOL_BLOCK - 2 * _POOL_BLOCK,
+        )
         self._schedule = schedule = recipe.schedule
         self._intermediates = schedule.intermediates()
         self._places = {value: place for place, value in enumerate(self._intermediates)}
@@ -100,7 +105,7 @@ class Lowering:
         )
         order = self._recipe.order
         path = order.path if self._backend in NETWORK_BACKENDS and order.is_given else None
-        room = max(self._limit // _POOL_BLOCK * _POOL_BLOCK - rounded_up(self.arena.nbytes, _POOL_BLOCK), 0)
+        room = max(self._limit - rounded_up(self.arena.nbytes, _POOL_BLOCK), 0)
         step = Step(self._gpu, modes, tuple(layout.tensor for layout in layouts), room, path)
         slots, backend = self._slots(stage, self.arena.offsets), self._backend_for(stage, step)
         if (step, backend) not in self._chosen:
@@ -127,7 +132,7 @@ class Lowering:
 
     def _layout(self, value: int) -> Layout:
         if value not in self._given:
-            term, dtype = self._schedule.values[value]
+            term, dtype, _ = self._schedule.values[value]
             return packed_layout(term, self._recipe.slicing.extents, dtype)
         strides, tensor = self._given[value]
         slicing = self._recipe.slicing

@@ -72,7 +72,8 @@ class EinsumPlan(Plan):
         with place.gpu.made_current() if place.gpu else nullcontext():
             folded = fold(request, order, operands, constants, limit, place, progress)
             examples = [*variables.values(), *describe_all(folded.arrays)]
-            stand_in = None if any(each is model for each in variables.values()) else model
+            is_variable = any(each is model for each in variables.values())
+            stand_in = None if is_variable else Dense(model.framework, None, (), model.dtype, model.device)
             self._prepare(folded, examples, target, stand_in, plain, place, tune and not options.deterministic)
             place.wait()
         self._constants, self._contracted_bytes = folded.arrays, folded.contracted_bytes
@@ -160,6 +161,8 @@ class EinsumPlan(Plan):
         self._routes.clear()
         if self._workspace:
             self._workspace.close()
+        if isinstance(self._program, GpuProgram):
+            self._program.drop_graph()
 
     def __repr__(self) -> str:
         return f"<plait.Plan by {self.backend}: {self._request.title}>"

@@ -13,7 +13,7 @@ Progress: TypeAlias = bool | Callable[[str, int, int], object]
 
 
 def check_progress(progress: Any) -> None:
-    if not callable(progress) and progress not in (None, False, True):
+    if not callable(progress) and not isinstance(progress, bool | None):
         raise InvalidTypeError(f"progress={progress!r} is neither True, False nor a function of (task, done, total)")
 
 

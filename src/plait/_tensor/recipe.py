@@ -8,16 +8,17 @@ from functools import partial
 from typing import NamedTuple
 
 from plait._errors import OutOfMemoryError
-from plait._runtime.arrays import DType
 from plait._runtime.memory import format_bytes
 from plait._tensor.arena import Arena, Need, arrange
 from plait._tensor.backends import NETWORK_BACKENDS
-from plait._tensor.dtypes import FLOAT32, is_half
+from plait._tensor.dtypes import Types, is_half, widened
 from plait._tensor.network import Network
 from plait._tensor.order.tree import GPU, HOST, Machine, Order
 from plait._tensor.schedule import Buffer, Schedule, Value, as_one_stage, pairwise
 from plait._tensor.slicing import Slicer, Slicing, live_bytes
 from plait._tensor.step import SCRATCH_ALIGNMENT, rounded_up
+
+_SCRATCH_MARGIN = 4 << 20  # without scratch memory a long sum is not cut into parts, and leaves the GPU idle
 
 
 class Limit(NamedTuple):
@@ -33,7 +34,7 @@ class Recipe:
     order: Order
     schedule: Schedule
     slicing: Slicing
-    peak_bytes: int  # of intermediates, and on the CPU of copies
+    peak_bytes: int  # on the CPU; on a GPU the kernels decide
     seconds: float = 0.0  # an estimate, if it is sliced
 
     @property
@@ -45,13 +46,14 @@ class Recipe:
 
 
 def for_host(
-    network: Network, order: Order, operands: Sequence[Value], dtype: DType, has_out: bool, limit: Limit
+    network: Network, order: Order, operands: Sequence[Value], types: Types, has_out: bool, limit: Limit
 ) -> Recipe:
     """Halves are multiplied as float32. Without an `out` and slices, the last value is the result itself."""
-    schedule = pairwise(network, order.path, operands, FLOAT32 if is_half(dtype) else dtype, fuse=False)
+    schedule = pairwise(network, order.path, operands, widened(types.operands), fuse=False)
     buffers, last = [*schedule.intermediates().values(), *schedule.copies(of_results=False)], len(schedule.stages) - 1
-    if has_out or is_half(dtype) or live_bytes(buffers, network.extents) > limit.nbytes:
-        buffers += [Buffer(schedule.values[-1], 0, last), Buffer(schedule.values[-1], last, last)]
+    if has_out or schedule.values[-1].dtype != types.result or live_bytes(buffers, network.extents) > limit.nbytes:
+        total = Value(network.output, widened(types.result))
+        buffers += [Buffer(total, 0, last), Buffer(total, last, last)]
     return _sliced(order, schedule, buffers, partial(live_bytes, buffers), limit, HOST)
 
 
@@ -59,20 +61,20 @@ def for_gpu(
     network: Network,
     order: Order,
     operands: Sequence[Value],
-    dtype: DType,
+    types: Types,
     backend: str,
     limit: Limit,
     *,
     plain_scalars: bool = True,
     room_for_copies: bool = False,
 ) -> Recipe:
-    """Halves stay halves only in a lone step, since an intermediate could overflow or lose digits."""
+    """Halves stay halves only in a lone step."""
+    dtype, work = types.result, widened(types.operands)
     fuse, is_whole = backend in ("auto", "native"), backend in NETWORK_BACKENDS and bool(order.path)
-    if is_half(dtype) and plain_scalars and not is_whole and not room_for_copies:
+    if is_half(dtype) and types.operands == dtype and plain_scalars and not is_whole and not room_for_copies:
         schedule = pairwise(network, order.path, operands, dtype, fuse)
         if len(schedule.stages) == 1:
             return _on_gpu(order, schedule, limit, room_for_copies)
-    work = FLOAT32 if is_half(dtype) else dtype
     schedules = [pairwise(network, order.path, operands, work, fuse)]
     if is_whole:
         schedules.append(as_one_stage(network, operands, work))
@@ -94,10 +96,11 @@ def _on_gpu(
 ) -> Recipe:
     copies = schedule.copies(of_results=True) if room_for_copies else []
     padding = SCRATCH_ALIGNMENT * (5 + max(len(stage.inputs) for stage in schedule.stages))  # all is rounded up
+    margin = min(limit.nbytes // 16, _SCRATCH_MARGIN)
 
     def peak_of(extents: Sequence[int]) -> int:
         nbytes = intermediates_arena(schedule, extents).nbytes
-        return rounded_up(nbytes) + live_bytes(copies, extents) + padding if copies else nbytes
+        return margin + (rounded_up(nbytes) + live_bytes(copies, extents) + padding if copies else nbytes)
 
     return _sliced(order, schedule, [*schedule.intermediates().values(), *copies], peak_of, limit, GPU, start)
 

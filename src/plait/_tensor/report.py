@@ -20,7 +20,7 @@ def describe_stages(recipe: Recipe, reports: Sequence[StageReport], peak_bytes: 
     lines = [
         f"Order: {recipe.order.source}",
         f"Flops: {float(recipe.flops):.3g}",
-        f"Peak memory: {format_bytes(peak_bytes)} beside the operands and the result",
+        f"Peak memory: {format_bytes(peak_bytes)} at most, beside the operands and the result",
         f"Slices: {slicing}",
         "Steps:",
     ]

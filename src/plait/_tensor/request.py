@@ -15,7 +15,7 @@ from plait._runtime.devices import CPU, device_name, open_gpu, resolve_device
 from plait._runtime.launch import has_c_type
 from plait._runtime.memory import format_bytes, require_host_memory
 from plait._runtime.scalars import factor_of, on_device
-from plait._tensor.dtypes import LIBRARY_CODES, require_numbers, result_dtype
+from plait._tensor.dtypes import LIBRARY_CODES, Types, require_numbers, types_for
 from plait._tensor.expression import Subscripts, network_of, title_of
 from plait._tensor.network import Network
 from plait._tensor.order.given import checked_optimize
@@ -31,12 +31,16 @@ class Request:
     title: str
     network: Network
     dtypes: tuple[DType, ...]
-    dtype: DType
+    types: Types
     device: int
     backend: str
     deterministic: bool
     memory_limit: int | None
     optimize: Hashable
+
+    @property
+    def dtype(self) -> DType:
+        return self.types.result
 
     @property
     def result_bytes(self) -> int:
@@ -100,16 +104,18 @@ def request_for(
     if len(network.shape) > _MOST_AXES:
         raise InvalidValueError(f"{title} gives {len(network.shape)} axes, but an array has at most {_MOST_AXES}")
     dtypes = tuple(operand.dtype for operand in operands)
-    dtype = result_dtype(dtypes, out.dtype if out else None, alpha, beta)
+    types = types_for(dtypes, out.dtype if out else None, alpha, beta)
     scalars = on_device(alpha=factor_of(alpha, "alpha"), beta=factor_of(beta, "beta"))
     device = _work_device(options, {**named, **({"out": out} if out else {})}, scalars)
-    if device != CPU and not has_c_type(dtype):
-        raise InvalidTypeError(f"a GPU has no {dtype}; convert the operands, or pass device='cpu'")
-    if options.backend not in ("auto", "numpy", "native") and dtype.name not in LIBRARY_CODES:
-        raise InvalidValueError(f"backend={options.backend!r} has no {dtype}; backend='auto' takes one that has")
+    if (device != CPU or (not out and model_of(operands).framework is not NUMPY)) and not has_c_type(types.result):
+        raise InvalidTypeError(f"only NumPy has {types.result}; convert the operands, or use NumPy's on the CPU")
+    if options.backend not in ("auto", "numpy", "native") and types.operands.name not in LIBRARY_CODES:
+        raise InvalidValueError(
+            f"backend={options.backend!r} has no {types.operands}; backend='auto' takes one that has"
+        )
     limit = checked_memory_limit(memory_limit)
     return Request(
-        title, network, dtypes, dtype, device, options.backend, options.deterministic, limit, checked_optimize(optimize)
+        title, network, dtypes, types, device, options.backend, options.deterministic, limit, checked_optimize(optimize)
     )
 
 

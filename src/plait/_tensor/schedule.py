@@ -17,6 +17,7 @@ _SMALL_SPACE = 1 << 18  # so few products take less time than a launch
 class Value(NamedTuple):
     term: Term  # slowest first
     dtype: DType
+    awaits_conjugation: bool = False  # of an operand on the CPU; kernels on a GPU conjugate as they load
 
 
 class Stage(NamedTuple):
@@ -121,7 +122,7 @@ def _prepared(schedule: Schedule, tree: Tree, operand: int, dtype: DType) -> int
     """Converted, and summed over the labels that nothing else has."""
     value = schedule.values[operand]
     term = tuple(label for label in value.term if label in tree.nodes[operand])
-    return operand if value == (term, dtype) else schedule.add([operand], term, dtype)
+    return operand if value == Value(term, dtype) else schedule.add([operand], term, dtype)
 
 
 def _fused_nodes(tree: Tree) -> set[int]:

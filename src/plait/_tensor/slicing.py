@@ -125,6 +125,8 @@ class Slicer:
             labels = [
                 label for label in np.flatnonzero(self._in_buffers.T @ alive).tolist() if slicing.extents[label] > 1
             ]
+            if peak * slicing.count > limit * MOST_SLICES and labels:  # so many slices shrink it at most so much
+                raise OutOfMemoryError(f"it would take over {MOST_SLICES:,} slices")
             if not labels:
                 raise OutOfMemoryError(f"even one element at a time needs {format_bytes(peak)}")
             shorter = [self._shortened(slicing, label, min(peak / limit, 2)) for label in labels]
@@ -136,8 +138,6 @@ class Slicer:
             extents = [*slicing.extents]
             extents[labels[best]] = shorter[best]
             slicing = Slicing(self._network, tuple(extents))
-            if slicing.count > MOST_SLICES:
-                raise OutOfMemoryError(f"it would take over {MOST_SLICES:,} slices")
         return slicing
 
     def _shortened(self, slicing: Slicing, label: int, factor: float) -> int:

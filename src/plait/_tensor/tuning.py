@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,16 +28,15 @@ class Tuner:
         self._scratch, self._scratch_memory, self._scratch_bytes = 0, None, 0
 
     def timer(self, step: Step, slots: Sequence[Slot]) -> Callable[[Kernel], float] | None:
-        """None if there is no memory for a stand-in result, so that the step is chosen by rule."""
-        result, memory, itemsize = 0, None, step.dtype.itemsize
+        """None if there is no room for a stand-in result, so that the step is chosen by rule."""
+        result, memory = 0, None
         if slots[OUTPUT].base == RESULT:
-            try:
-                result, memory = allocate(
-                    Place(self._place.gpu, self._place.stream), (step.span_of(OUTPUT) + 1) * itemsize
-                )
-            except OutOfMemoryError:
+            nbytes = (step.span_of(OUTPUT) + 1) * step.dtype.itemsize
+            if nbytes > step.room or any(mode.strides[OUTPUT] < 0 for mode in step.modes):
                 return None
-            if any(mode.strides[OUTPUT] < 0 for mode in step.modes):
+            try:
+                result, memory = allocate(replace(self._place, allocator=None), nbytes)
+            except OutOfMemoryError:
                 return None
         bases = [*self._operands, result, self._workspace]
         return partial(self._seconds, [bases[base] + offset for base, offset in slots], memory)

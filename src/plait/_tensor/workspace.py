@@ -22,17 +22,15 @@ def allocate(place: Place, nbytes: int) -> tuple[int, Any]:
     if not nbytes:
         return 0, None
     with place.working("allocating a contraction's workspace") as xp:
-        memory = xp.empty(nbytes, _BYTE)
-        if memory.data.ptr % SCRATCH_ALIGNMENT:
-            memory = xp.empty(nbytes + SCRATCH_ALIGNMENT, _BYTE)
+        memory = xp.empty(nbytes + SCRATCH_ALIGNMENT * bool(place.allocator), _BYTE)  # pools align to it anyway
     return rounded_up(memory.data.ptr), memory
 
 
-def with_borrowed(place: Place, framework: StreamFramework | None, nbytes: int, queue: Callable[[int], None]) -> None:
+def with_borrowed(place: Place, framework: StreamFramework, nbytes: int, queue: Callable[[int], None]) -> None:
     """Calls `queue` with an address. The operands' own framework lends it, so that two pools do not compete."""
     gpu, doing = place.gpu, "a contraction that needs a workspace"
     assert gpu
-    if place.allocator or not framework:
+    if place.allocator:
         address, memory = allocate(place, nbytes)
     else:
         gpu.refuse_capture(place.stream, doing)
@@ -59,6 +57,7 @@ class HeldWorkspace:
         self._address = self.nbytes = 0
         self._is_open, self._is_captured = True, False
         self._cancel_retirement = self._usage.retire_after(self, self._held, pooled=not place.allocator)
+        self._note_work(place.stream)  # to which the pool will give the constants back
 
     def reserve(self, nbytes: int, stream: int) -> int:
         """Gives its address."""

@@ -68,6 +68,10 @@ class Framework:
         """The array as NumPy's or CuPy's, sharing its memory wherever that can be."""
         return np.asarray(dense.source, dense.dtype)
 
+    def stored_on_host(self, dense: Dense) -> tuple[Array, bool]:
+        """Unlike `read`, it keeps the byte order, and says whether the array is the conjugate of what it gives."""
+        return np.asarray(dense.source), False
+
     def prepare_to_write(self, dense: Dense) -> None:
         if not dense.source.flags.writeable:
             raise InvalidValueError("out is read-only; pass an array that can be written, or leave out= away")

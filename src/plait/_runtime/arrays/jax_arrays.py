@@ -43,5 +43,6 @@ class Jax(Framework):
     def adopt(self, values: Array, like: Dense) -> Any:
         with self._jax.enable_x64(True):  # or JAX would round a float64 result without a word
             if like.device == CPU:
-                return self._jax.device_put(values, next(iter(like.source.devices())))
+                devices = self._jax.devices("cpu") if like.source is None else like.source.devices()
+                return self._jax.device_put(values, next(iter(devices)))
             return self._jax.dlpack.from_dlpack(values)

@@ -78,6 +78,10 @@ class PyTorch(StreamFramework):
             return tensor.numpy(force=True)
         return self._apply_lazy_signs(tensor, self._stored(dense))
 
+    def stored_on_host(self, dense: Dense) -> tuple[Array, bool]:
+        is_conjugate = dense.source.is_conj()
+        return self.read(self.describe(dense.source.conj()) if is_conjugate else dense), is_conjugate
+
     def _stored(self, dense: Dense) -> Array:
         tensor = dense.source
         return open_gpu(dense.device).array_at(tensor.data_ptr(), dense.shape, dense.dtype, dense.strides, tensor)

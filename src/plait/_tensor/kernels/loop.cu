@@ -56,7 +56,8 @@ loop(const Operands<INPUTS> operands, const __grid_constant__ Loops<INPUTS + 1, 
   } else {
     const Index begin = part * Index(loops.parts.terms);
     const Index end = begin + smaller(Index(loops.parts.terms), Index(loops.terms) - begin);
-    for (Index first = begin + lane; first < end; first += TERMS * lanes) {
+    Sum earlier = {};  // a long sum goes in two levels, or float32 would lose digits
+    for (Index first = begin + lane, rounds = 1; first < end; first += TERMS * lanes, ++rounds) {
       Index term_numbers[TERMS];
       At terms[TERMS];
 #pragma unroll
@@ -69,7 +70,9 @@ loop(const Operands<INPUTS> operands, const __grid_constant__ Loops<INPUTS + 1, 
         for (int term = 1; term < TERMS; ++term) round = round + product(kept[item], terms[term]);
         sums[item] = sums[item] + round;
       }
+      if (TERMS > 1 && rounds % 256 == 0) earlier = earlier + sums[0], sums[0] = {};
     }
+    sums[0] = sums[0] + earlier;
   }
 
   const Writer<Sum, Out> write(operands.alpha, operands.beta);

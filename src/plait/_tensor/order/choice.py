@@ -39,9 +39,9 @@ def choose_order(
             break
         try:
             if request.device == CPU:
-                recipe = for_host(network, order, operands, request.dtype, False, limit)
+                recipe = for_host(network, order, operands, request.types, False, limit)
             else:
-                recipe = for_gpu(network, order, operands, request.dtype, "native", limit)
+                recipe = for_gpu(network, order, operands, request.types, "native", limit)
         except OutOfMemoryError as error:
             failures.append(error)
             continue

@@ -12,13 +12,15 @@ from plait._errors import InvalidTypeError, InvalidValueError
 from plait._tensor.network import Network
 from plait._tensor.order.tree import Order, Tree
 
-Finder = Callable[..., Any]  # as opt_einsum has them: (inputs, output, extents) -> a path
+Finder = Callable[..., Any]  # as opt_einsum has them: (inputs, output, extents, a limit) -> a path
 
 
 def checked_optimize(optimize: Any) -> Hashable:
     """In a form that can be compared."""
     if optimize is None or isinstance(optimize, bool):
         return "auto" if optimize else False
+    if isinstance(optimize, _ByIdentity):
+        return optimize
     if isinstance(optimize, str):
         try:
             paths.get_path_fn(optimize)
@@ -32,12 +34,16 @@ def checked_optimize(optimize: Any) -> Hashable:
         optimize = optimize.get_path()
     elif callable(optimize):
         return _ByIdentity(optimize)
+    return _checked_path(optimize, "optimize=")
+
+
+def _checked_path(optimize: Any, source: str) -> tuple[tuple[int, ...], ...]:
     try:
         steps = [step for step in optimize if not (isinstance(step, str) and step == "einsum_path")]
         return tuple(tuple(map(operator.index, step)) for step in steps)
     except TypeError:
         raise InvalidTypeError(
-            f"optimize={optimize!r} is not an order; pass 'auto', or a path such as [(0, 1), (0, 1)]"
+            f"{source}{optimize!r} is not an order; pass 'auto', or a path such as [(0, 1), (0, 1)]"
         ) from None
 
 
@@ -66,7 +72,7 @@ def given_order(network: Network, optimize: Any) -> Order:
     if isinstance(optimize, str):
         join_by(tree, operands, paths.get_path_fn(optimize))
         return Order(tree.path, f"by opt_einsum's {optimize}", is_given=True)
-    join_by(tree, operands, optimize.finder, get_symbol)
+    join_by(tree, operands, lambda *problem: _checked_path(optimize.finder(*problem), "the optimizer's "), get_symbol)
     return Order(tree.path, "by the given optimizer", is_given=True)
 
 
@@ -76,7 +82,7 @@ def join_by(tree: Tree, nodes: Sequence[int], finder: Finder, symbol: Callable[[
         return tree.join(*nodes) if len(nodes) == 2 else nodes[0]
     inputs = [frozenset(map(symbol, tree.nodes[node])) for node in nodes]
     extents = {symbol(label): tree.network.extents[label] for node in nodes for label in tree.nodes[node]}
-    return follow(tree, nodes, finder(inputs, frozenset(map(symbol, tree.labels_kept(nodes))), extents))
+    return follow(tree, nodes, finder(inputs, frozenset(map(symbol, tree.labels_kept(nodes))), extents, None))
 
 
 def follow(tree: Tree, nodes: Sequence[int], path: Iterable[Sequence[int]]) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -25,7 +26,9 @@ MOST_SECONDS = 10
 _LIKELY_CALLS, _MOMENT_SECONDS = 2000, 1.0
 _MOST_SMALL = 9  # operands; an exhaustive search of more can take seconds
 _MOST_FOR_SLOW_FINDERS = 600
+_HOPELESS_SECONDS = 1e30  # a search gains up to about fifteen digits on a greedy order
 _TRIALS = 32
+_OPERANDS_A_BATCH = 3000  # of trials; neither the clock nor Ctrl-C can stop one
 _ROUNDS = 4
 _REPAIRS = 150
 
@@ -46,6 +49,7 @@ class Search:
         self._network, self._machine, self._constants = network, machine, constants
         self._operands = range(len(network.terms))
         self._found: dict[Order, float] = {}
+        self._deadline = math.inf
         self._repaired_paths: set[Path] = set()
         self._objective = f"combo-{round(machine.products / machine.elements * 2)}"  # an element is written and read
 
@@ -54,13 +58,15 @@ class Search:
         if len(self._operands) <= 2:
             self._note("with no choice", self._by(paths.greedy))
             return [*self._found.items()]
-        turns, charged, deadline = [*self._turns()], 0.0, time.monotonic() + MOST_SECONDS
+        turns, charged = [*self._turns()], 0.0
+        self._deadline = math.inf if repeatable else time.monotonic() + MOST_SECONDS
         with reporting(progress, "searching for an order") as report:
             for done, turn in enumerate(turns):
                 report(done, len(turns))
                 if self._found and turn.nominal_seconds:
-                    is_late = not repeatable and time.monotonic() > deadline
-                    if is_late or charged + turn.nominal_seconds > _patience(min(self._found.values()), calls):
+                    best = min(self._found.values())
+                    is_over = time.monotonic() > self._deadline or best > _HOPELESS_SECONDS
+                    if is_over or charged + turn.nominal_seconds > _patience(best, calls):
                         continue
                 charged += turn.nominal_seconds
                 if tree := turn.find():
@@ -120,8 +126,13 @@ class Search:
         return tree
 
     def _random_greedy(self, seed: int, trials: int) -> Tree:
-        find = cotengrust.optimize_random_greedy_track_flops
-        return self._from_numbered(find(*self._in_symbols(), ntrials=trials, seed=seed, use_ssa=True)[0])
+        find = partial(cotengrust.optimize_random_greedy_track_flops, *self._in_symbols(), use_ssa=True)
+        batch, found = min(max(_OPERANDS_A_BATCH // len(self._operands), 1), trials), []
+        for first in range(0, trials, batch):
+            found.append(find(ntrials=batch, seed=1000 * seed + first))
+            if time.monotonic() > self._deadline:
+                break
+        return self._from_numbered(min(found, key=lambda path_and_flops: path_and_flops[1])[0])
 
     def _repaired(self) -> Tree | None:
         """The best order that has not had this turn, with its costliest subtrees made optimal."""
@@ -143,7 +154,9 @@ class Search:
         tree, extents = Tree(self._network), [*self._network.extents, 1]
         terms = [[*labels] or [len(extents) - 1] for labels in tree.nodes]
         try:
-            network = LibraryNetwork(library, terms, self._network.output, extents, LIBRARY_CODES["float64"])
+            network = LibraryNetwork(
+                library, terms, self._network.output, extents, LIBRARY_CODES["float64"], weakref.finalize
+            )
             follow(tree, self._operands, network.find_path(most_bytes=None))
         except PlaitError:
             return None

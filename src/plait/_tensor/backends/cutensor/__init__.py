@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -79,7 +78,7 @@ class _Operation:
             cleanup.callback(api.destroy_plan_preference, preference)
             wanted = api.estimate_workspace_size(handle, operation, preference, _DEFAULT_WORKSPACE)
             plan = api.create_plan(handle, operation, preference, min(wanted, room))
-        weakref.finalize(self, api.destroy_plan, plan).atexit = False
+        self._step.gpu.finalize(self, partial(api.destroy_plan, plan))
         needed = ctypes.c_uint64()
         api.plan_get_attribute(handle, plan, _REQUIRED_WORKSPACE, ctypes.addressof(needed), ctypes.sizeof(needed))
         self._step.require_room(needed.value)  # some plans ignore the limit

@@ -34,7 +34,9 @@ def prepare(library: Library, step: Step) -> Kernel:
         terms.append([label for _, label in own])
         strides.append(integers(c_int64, [stride for stride, _ in own]))
     conjugated = [tensor.conjugated for tensor in step.tensors[:-1]]
-    network = Network(library, terms[:-1], terms[-1], extents, LIBRARY_CODES[step.dtype.name], conjugated)
+    network = Network(
+        library, terms[:-1], terms[-1], extents, LIBRARY_CODES[step.dtype.name], step.gpu.finalize, conjugated
+    )
     room = step.whole_room
     if step.path:
         network.set_path(ssa_to_linear(step.path))

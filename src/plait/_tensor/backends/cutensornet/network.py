@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_int32, c_int64, c_void_p, sizeof
 from typing import Any
@@ -28,10 +27,11 @@ class Network:
         output: Sequence[int],
         extents: Sequence[int],
         code: int,
+        finalize: Callable[[object, Callable[[], object]], object],
         conjugated: Sequence[bool] = (),
     ) -> None:
         self._library, self._cleanup = library, ExitStack()
-        weakref.finalize(self, self._cleanup.close).atexit = False
+        finalize(self, self._cleanup.close)
         self._handle = self._create("")
         self._network = self._create("Network", self._handle)
         self._ids = [c_int64() for _ in terms]

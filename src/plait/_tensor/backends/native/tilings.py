@@ -13,6 +13,7 @@ from plait._tensor.step import Step, rounded_up, size_of
 DEPTH = 16  # as in panel.cuh
 _MOST_SUM_BYTES = 288  # of a thread's registers
 _OFFSET_BYTES = 4096
+_PADDING_LINES = 40  # at most, of both panels
 
 
 class Tile(NamedTuple):
@@ -34,7 +35,7 @@ class Tile(NamedTuple):
 
     def fits(self, step: Step) -> bool:
         itemsize, lines = sum_dtype(step.dtype).itemsize, self.rows + rounded_up(self.columns, 16)
-        shared_bytes = self.stages * (lines * 9 // 8 + 8) * DEPTH * itemsize + _OFFSET_BYTES
+        shared_bytes = self.stages * (lines + _PADDING_LINES) * DEPTH * itemsize + _OFFSET_BYTES
         return shared_bytes <= step.gpu.most_shared_bytes and self.down * self.across * 4 * itemsize <= _MOST_SUM_BYTES
 
 

@@ -1,9 +1,10 @@
-"""Steps on the CPU. Each is a function of arrays whose axes are its inputs' labels, and gives a new array."""
+"""Steps on the CPU. Each is a function of arrays whose axes are its inputs' labels, and fills `out` or a new one."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
-from itertools import groupby
+from functools import cached_property, partial
 from string import ascii_letters
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from plait._runtime.arrays import Array, DType
 from plait._tensor.network import Term, distinct, size_of
 from plait._tensor.schedule import result_order
 
-_FEWEST_FOR_BLAS = 64  # terms of each of many dot products
+# In the time of one product in einsum's loop: a call of BLAS, and copying an element across its grain.
+_CALL_PRODUCTS, _COPY_PRODUCTS = 100, 5
 
 
 class HostStep(NamedTuple):
@@ -34,65 +36,67 @@ def subscripts_of(inputs: Sequence[Term], output: Term) -> str:
 
 def step_for(terms: Sequence[Term], kept: Collection[int], extents: Sequence[int], dtype: DType) -> HostStep:
     """The inputs of a product are of `dtype` already, and each summed label is in both."""
-    if len(terms) == 1:
-        return _single(terms[0], kept, dtype)
     result = result_order(terms, kept, extents)
-    leader = max(terms, key=lambda term: (_is_matrix(term, kept), size_of(term, extents)))
-    summed = [label for label in leader if label not in kept]
-    batches = [label for label in result if all(label in term for term in terms)]
-    if not summed:
-        return _product(terms, result, extents)
-    if batches and len(batches) == len(result) and not _suits_blas(terms, summed, extents):
-        subscripts = subscripts_of(terms, result)
-        return HostStep(lambda a, b: np.einsum(subscripts, a, b), result, "einsum")
-    return _matrix_product(terms, result, batches, summed, extents)
+    if len(terms) == 1 and result == terms[0]:
+        return HostStep(partial(_copy, dtype), result, "copy")
+    if len(terms) == 2 and (product := _MatrixProduct(terms, result, extents)).beats_einsum(dtype):
+        return HostStep(product.run, product.term, "matmul")
+    conversion = {"dtype": dtype, "casting": "unsafe"} if len(terms) == 1 else {}
+    return HostStep(partial(np.einsum, subscripts_of(terms, result), **conversion), result, "einsum")
 
 
-def _is_matrix(term: Term, kept: Collection[int]) -> bool:
-    """Whether its summed labels lie together at one end, so that their order there saves it a copy."""
-    return sum(1 for _ in groupby(term, kept.__contains__)) <= 2
+def _copy(dtype: DType, array: Array, out: Array = None) -> Array:
+    if out is None:
+        return array.astype(dtype)
+    out[...] = array
+    return out
 
 
-def _suits_blas(terms: Sequence[Term], summed: list[int], extents: Sequence[int]) -> bool:
-    return size_of(summed, extents) >= _FEWEST_FOR_BLAS and all([*term[-len(summed) :]] == summed for term in terms)
+class _MatrixProduct:
+    def __init__(self, terms: Sequence[Term], result: Term, extents: Sequence[int]) -> None:
+        batches = [label for label in result if all(label in term for term in terms)]
+        free = [label for label in result if label not in batches]
+        self._swapped = bool(free) and free[0] not in terms[0]
+        left, right = terms[::-1] if self._swapped else terms
+        rows, columns = ([label for label in free if label in term] for term in (left, right))
 
+        def copied(summed: list[int]) -> int:
+            """The elements of one batch that must move if the sum takes its labels in this order."""
+            return sum(
+                size_of([*lines, *summed], extents)
+                for term, lines in ((left, rows), (right, columns))
+                if [*term] not in ([*batches, *lines, *summed], [*batches, *summed, *lines])
+            )
 
-def _single(term: Term, kept: Collection[int], dtype: DType) -> HostStep:
-    result = tuple(label for label in term if label in kept)
-    if result == term:
-        return HostStep(lambda array: array.astype(dtype), result, "copy")
-    subscripts = subscripts_of([term], result)
-    return HostStep(lambda array: np.einsum(subscripts, array, dtype=dtype, casting="unsafe"), result, "einsum")
+        summed = min(([label for label in term if label not in result] for term in terms), key=copied)
+        self._copied, self._has_batches, self._has_sum = copied(summed), bool(batches), bool(summed)
+        self._sizes = [size_of(labels, extents) for labels in (rows, columns, summed)]
+        self.term = (*batches, *rows, *columns)
+        self._shape = [extents[label] for label in self.term]
+        self._matrices_shape = [*([size_of(batches, extents)] if batches else []), *self._sizes[:2]]
+        self._groups = (left, batches, rows, summed, extents), (right, batches, summed, columns, extents)
 
+    @cached_property
+    def _views(self) -> list[Callable[[Array], Array]]:
+        return [_as_matrices(*groups) for groups in self._groups]
 
-def _product(terms: Sequence[Term], result: Term, extents: Sequence[int]) -> HostStep:
-    first, second = ([term.index(label) for label in result if label in term] for term in terms)
-    wide_first, wide_second = ([extents[label] if label in term else 1 for label in result] for term in terms)
+    def beats_einsum(self, dtype: DType) -> bool:
+        if not self._has_sum or (self._has_batches and dtype.kind not in "fc"):
+            return False
+        if not self._has_batches and (min(self._sizes) > 1 or not self._copied):
+            return True
+        return _CALL_PRODUCTS + _COPY_PRODUCTS * self._copied < math.prod(self._sizes)
 
-    def run(a: Array, b: Array) -> Array:
-        return np.multiply(a.transpose(first).reshape(wide_first), b.transpose(second).reshape(wide_second))
-
-    return HostStep(run, result, "multiply")
-
-
-def _matrix_product(
-    terms: Sequence[Term], result: Term, batches: list[int], summed: list[int], extents: Sequence[int]
-) -> HostStep:
-    free = [label for label in result if label not in batches]
-    swapped = bool(free) and free[0] not in terms[0]
-    left, right = terms[::-1] if swapped else terms
-    rows, columns = ([label for label in free if label in term] for term in (left, right))
-    as_left, as_right = (
-        _as_matrices(left, batches, rows, summed, extents),
-        _as_matrices(right, batches, summed, columns, extents),
-    )
-    term = (*batches, *rows, *columns)
-    shape = [extents[label] for label in term]
-
-    def run(a: Array, b: Array) -> Array:
-        return (as_left(b) @ as_right(a) if swapped else as_left(a) @ as_right(b)).reshape(shape)
-
-    return HostStep(run, term, "matmul")
+    def run(self, a: Array, b: Array, out: Array = None) -> Array:
+        as_left, as_right = self._views
+        matrices = (as_left(b), as_right(a)) if self._swapped else (as_left(a), as_right(b))
+        if out is None:
+            return np.matmul(*matrices).reshape(self._shape)
+        if out.flags.c_contiguous:
+            np.matmul(*matrices, out=out.reshape(self._matrices_shape))
+        else:
+            out[...] = np.matmul(*matrices).reshape(self._shape)
+        return out
 
 
 def _as_matrices(

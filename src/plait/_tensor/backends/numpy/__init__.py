@@ -17,6 +17,7 @@ from plait._tensor.schedule import result_order
 
 # In the time of one product in einsum's loop: a call of BLAS, and copying an element across its grain.
 _CALL_PRODUCTS, _COPY_PRODUCTS = 100, 5
+_SHORT_LOOP = 8
 
 
 class HostStep(NamedTuple):
@@ -99,11 +100,23 @@ class _MatrixProduct:
         return out
 
 
+def _inner_loop(labels: list[int], term: Term, extents: Sequence[int]) -> int:
+    """Of a copy that ends in `labels`: the last of them that are neighbours in `term` too."""
+    first = len(labels) - 1
+    while first and term.index(labels[first - 1]) + 1 == term.index(labels[first]):
+        first -= 1
+    return size_of(labels[first:], extents)
+
+
 def _as_matrices(
     term: Term, batches: list[int], rows: list[int], columns: list[int], extents: Sequence[int]
 ) -> Callable[[Array], Array]:
-    """A view where strides allow one. A copy keeps the fastest axis on the fast side."""
+    """A view where strides allow one. A copy keeps the fastest axis last, unless that makes its inner loop short."""
     transposed = term[-1] in rows
+    last, other = (rows, columns) if transposed else (columns, rows)
+    is_copied = [*term] != [*batches, *other, *last]
+    if is_copied and other and _inner_loop(last, term, extents) < min(_inner_loop(other, term, extents), _SHORT_LOOP):
+        transposed = not transposed
     groups = [*([batches] if batches else []), *((columns, rows) if transposed else (rows, columns))]
     axes, shape = (
         [term.index(label) for group in groups for label in group],

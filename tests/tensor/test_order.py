@@ -50,8 +50,7 @@ def test_the_users_own_order_is_followed(contractor, rng, optimize):
     operands = contractor.arrays(*operands_for(rng, CHAIN, EXTENTS))
     plan = contractor.plan(CHAIN, *operands, optimize=optimize, tune=False)
     assert_einsum(plan(*operands), CHAIN, *operands)
-    if contractor.backend != "cutensornet":
-        assert flops_of(plan) == pytest.approx(2 * 30 * (31 * 32 + 32 * 33 + 33), rel=0.01)
+    assert flops_of(plan) == pytest.approx(2 * 30 * (31 * 32 + 32 * 33 + 33), rel=0.01)
 
 
 def test_a_step_of_many_operands(rng):

@@ -12,7 +12,7 @@ from plait._tensor.dtypes import sum_dtype
 from plait._tensor.kernels import kernel
 from plait._tensor.launches import bind, conjugation_bits
 from plait._tensor.spaces import Space, divisor, encode, following, interleaved
-from plait._tensor.step import OUTPUT, Kernel, Mode, Step, Tensor, by_stride, restrided, rounded_up, size_of
+from plait._tensor.step import OUTPUT, Kernel, Mode, Step, Tensor, by_stride, restrided, rounded_up, volume
 
 MOST_INPUTS = 4
 _ITEMS = 4  # loads that a thread has in flight, for each input
@@ -24,7 +24,7 @@ _MOST_PARTIAL_SUMS = 1 << 26
 
 def loop_kernel(step: Step) -> Kernel:
     largest = max(range(step.inputs), key=step.bytes_of)
-    outputs, terms = max(size_of(step.kept), 1), size_of(step.summed)
+    outputs, terms = max(volume(step.kept), 1), volume(step.summed)
     threads = step.gpu.resident_threads
     fastest = next(iter(step.modes_of(largest)), None)
     lanes = 1
@@ -61,7 +61,7 @@ def _kept_space(step: Step, largest: int) -> Space:
     read = by_stride([mode for mode in step.kept if mode.strides[largest]], largest)
     if not read or read[0] is step.modes_of(OUTPUT)[0] or 2 * step.bytes_of(largest) < step.bytes_of(OUTPUT):
         return following(step.kept, OUTPUT)
-    if size_of(step.summed) >= 2 * _ITEMS:
+    if volume(step.summed) >= 2 * _ITEMS:
         return following(step.kept, largest)
     # Short runs read best, but each that starts within a sector makes the cache fetch the rest of it.
     are_aligned = read[0].strides[OUTPUT] * step.dtype.itemsize % _SECTOR_BYTES == 0
@@ -73,12 +73,12 @@ def _kept_space(step: Step, largest: int) -> Space:
 
 def parts_fields(step: Step, size: int, terms: int) -> list[int]:
     """`Parts` of modes.cuh."""
-    return [*divisor(size), terms, size_of(step.kept)]
+    return [*divisor(size), terms, volume(step.kept)]
 
 
 def in_parts(step: Step, parts: int, build: Callable[[Step, int], Kernel]) -> Kernel:
     """Cuts the sum into as many of `parts` as there is room for. `build` writes their results side by side."""
-    partial, outputs = Tensor(sum_dtype(step.dtype)), size_of(step.kept)
+    partial, outputs = Tensor(sum_dtype(step.dtype)), volume(step.kept)
     parts = min(parts, min(step.whole_room // partial.dtype.itemsize, _MOST_PARTIAL_SUMS) // max(outputs, 1))
     if parts <= 1:
         return build(step, 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -37,12 +37,15 @@ class Recipe:
     peak_bytes: int  # on the CPU; on a GPU the kernels decide
     seconds: float = 0.0  # an estimate, if it is sliced
 
-    @property
-    def flops(self) -> int:
-        """Uneven slices count as whole ones."""
-        return self.slicing.count * sum(
-            self.schedule.flops(stage, self.slicing.extents) for stage in self.schedule.stages
-        )
+    network_flops: int = 0  # of a stage that is a whole network, as if it took our order
+
+    def stage_flops(self) -> list[int]:
+        """For one slice."""
+        schedule, extents = self.schedule, self.slicing.extents
+        return [
+            self.network_flops if self.network_flops and len(stage.inputs) > 1 else schedule.flops(stage, extents)
+            for stage in schedule.stages
+        ]
 
 
 def for_host(
@@ -75,16 +78,18 @@ def for_gpu(
         schedule = pairwise(network, order.path, operands, dtype, fuse)
         if len(schedule.stages) == 1:
             return _on_gpu(order, schedule, limit, room_for_copies)
-    schedules = [pairwise(network, order.path, operands, work, fuse)]
-    if is_whole:
-        schedules.append(as_one_stage(network, operands, work))
-    recipe = None
-    for schedule in schedules:
-        if work != dtype or is_whole or not plain_scalars:
-            schedule.finish(dtype)
-        recipe = _on_gpu(order, schedule, limit, room_for_copies, recipe.slicing if recipe else None)
-    assert recipe
-    return recipe
+    schedule = pairwise(network, order.path, operands, work, fuse)
+    if work != dtype or is_whole or not plain_scalars:
+        schedule.finish(dtype)
+    in_pairs = _on_gpu(order, schedule, limit, room_for_copies)
+    if not is_whole:
+        return in_pairs
+    schedule = as_one_stage(network, operands, work)
+    schedule.finish(dtype)
+    order = order if order.is_given else order._replace(source=f"{backend}'s own")
+    whole = _on_gpu(order, schedule, limit, room_for_copies, in_pairs.slicing)
+    flops = sum(replace(in_pairs, slicing=whole.slicing).stage_flops())
+    return replace(whole, seconds=in_pairs.seconds, network_flops=flops)
 
 
 def intermediates_arena(schedule: Schedule, extents: Sequence[int]) -> Arena:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,17 +18,18 @@ class StageReport(NamedTuple):
 
 def describe_stages(recipe: Recipe, reports: Sequence[StageReport], peak_bytes: int) -> list[str]:
     schedule, slicing = recipe.schedule, recipe.slicing
+    flops = recipe.stage_flops()
     lines = [
         f"Order: {recipe.order.source}",
-        f"Flops: {float(recipe.flops):.3g}",
+        f"Flops: {float(slicing.count * sum(flops)):.3g}",
         f"Peak memory: {format_bytes(peak_bytes)} at most, beside the operands and the result",
         f"Slices: {slicing}",
         "Steps:",
     ]
     reasons: set[str] = set()
     for number, (stage, report) in enumerate(zip(schedule.stages, reports, strict=True), 1):
-        flops = float(schedule.flops(stage, slicing.extents))
-        lines.append(f"  {number}. {schedule.formula(stage)}: {report.backend} {report.description}; {flops:.3g} flops")
+        kernel = f"{report.backend} {report.description}"
+        lines.append(f"  {number}. {schedule.formula(stage)}: {kernel}; {float(flops[number - 1]):.3g} flops")
         for note in report.notes:
             # A missing library declines every step, at length.
             is_repeated = note in reasons and ": declined: " in note
@@ -38,7 +40,7 @@ def describe_stages(recipe: Recipe, reports: Sequence[StageReport], peak_bytes: 
 
 def main_backend(recipe: Recipe, reports: Sequence[StageReport]) -> str:
     """The one with the most flops."""
-    flops: dict[str, int] = {}
-    for stage, report in zip(recipe.schedule.stages, reports, strict=True):
-        flops[report.backend] = flops.get(report.backend, 0) + recipe.schedule.flops(stage, recipe.slicing.extents)
-    return max(flops, key=flops.__getitem__)
+    totals = Counter[str]()
+    for flops, report in zip(recipe.stage_flops(), reports, strict=True):
+        totals[report.backend] += flops
+    return totals.most_common(1)[0][0]

@@ -86,7 +86,7 @@ class Slicer:
     """Shortens one index at a time: the one that saves the most memory for the least repeated work."""
 
     def __init__(self, schedule: Schedule, buffers: Sequence[Buffer], machine: Machine) -> None:
-        self._network, self._buffers, self._machine = schedule.network, buffers, machine
+        self._network, self._machine = schedule.network, machine
         self._stages = len(schedule.stages)
         self._in_buffers = self._incidence([buffer.value.term for buffer in buffers])
         self._in_stages = self._incidence([*map(schedule.labels_of, schedule.stages)])

@@ -10,7 +10,7 @@ import numpy as np
 from plait._errors import DeviceError
 from plait._runtime.arrays import DType
 from plait._runtime.launch import blocks_for
-from plait._tensor.step import Mode, Step, by_stride, merged, size_of
+from plait._tensor.step import Mode, Step, by_stride, merged, volume
 
 _CAPACITIES = (12, 52)  # few modes make a launch quicker; many just fit a kernel's 4 kB of arguments
 _MOST_IN_INT32 = 2**31 - 2**20
@@ -26,7 +26,7 @@ class Space(NamedTuple):
 
     @property
     def size(self) -> int:
-        return size_of(self.modes)
+        return volume(self.modes)
 
 
 def _uncut(mode: Mode) -> Mode:
@@ -43,19 +43,19 @@ def interleaved(modes: Sequence[Mode], first: int, run: int, second: int) -> Spa
     tensors = len(modes[0].strides)
     first, second = first % tensors, second % tensors
     waiting, order, cut_extent = following(modes, first).modes, list[Mode](), 1
-    while waiting and size_of(order) < run:
-        mode, wanted = waiting.pop(0), blocks_for(run, size_of(order))
+    while waiting and volume(order) < run:
+        mode, wanted = waiting.pop(0), blocks_for(run, volume(order))
         count = blocks_for(mode.extent, wanted)
         if count > 1 and count * wanted <= _MOST_PADDING * mode.extent and waiting:
             strides, cut_extent = (*mode.strides[:-1], 1), mode.extent
             waiting.insert(0, Mode(count, tuple(stride * wanted for stride in strides)))
             mode = Mode(wanted, strides)
         order.append(mode)
-    first_run = size_of(order)
+    first_run = volume(order)
     # Then the first again, so that blocks which run together complete each other's cache lines.
     for tensor, enough in ((second, 32), (first, 4)):
-        waiting, goal = by_stride(waiting, tensor), enough * size_of(order)
-        while waiting and size_of(order) < goal:
+        waiting, goal = by_stride(waiting, tensor), enough * volume(order)
+        while waiting and volume(order) < goal:
             order.append(waiting.pop(0))
     return Space(merged([*order, *by_stride(waiting, second)]), cut_extent, first_run)
 

@@ -9,7 +9,7 @@ from typing import Any
 from plait._runtime.arrays import ALIGNMENT
 from plait._runtime.scalars import Factor
 from plait._tensor.loops import loop_kernel
-from plait._tensor.step import Kernel, Mode, Step, Tensor, restrided, rounded_up, size_of
+from plait._tensor.step import Kernel, Mode, Step, Tensor, restrided, rounded_up, volume
 
 
 def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable[[Step], Kernel]) -> Kernel:
@@ -19,7 +19,7 @@ def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable
     modes, tensors, offsets, used = step.modes, [*step.tensors], {}, 0
     for tensor, order in copies.items():
         modes, tensors[tensor], offsets[tensor] = restrided(modes, tensor, order), Tensor(step.dtype), used
-        used += rounded_up(size_of(modes[place] for place in order) * step.dtype.itemsize)
+        used += rounded_up(volume(modes[place] for place in order) * step.dtype.itemsize)
     step.require_room(used)
     inner = build(replace(step, modes=modes, tensors=tuple(tensors), room=step.room - used))
 

@@ -89,7 +89,7 @@ class Step:
         return sorted(own, key=lambda place: abs(self.modes[place].strides[tensor]))
 
     def bytes_of(self, tensor: int) -> int:
-        return size_of(self.modes_of(tensor)) * self.tensors[tensor].dtype.itemsize
+        return volume(self.modes_of(tensor)) * self.tensors[tensor].dtype.itemsize
 
     def span_of(self, tensor: int) -> int:
         """The distance between its outermost elements, in elements."""
@@ -103,7 +103,7 @@ class Step:
     @property
     def least_seconds(self) -> float:
         """On an H100, by its products or by its bytes. Rules compare their candidates with it."""
-        products = size_of(self.modes) * (4 if self.dtype.kind == "c" else 1) / (10 if is_half(self.dtype) else 1)
+        products = volume(self.modes) * (4 if self.dtype.kind == "c" else 1) / (10 if is_half(self.dtype) else 1)
         return max(products / 2.8e13, sum(map(self.bytes_of, range(len(self.tensors)))) / 2.8e12)
 
     def swapped(self) -> Step:
@@ -138,7 +138,7 @@ class Kernel(NamedTuple):
 Offers: TypeAlias = Iterable[Candidate[Kernel] | Declined]
 
 
-def size_of(modes: Iterable[Mode]) -> int:
+def volume(modes: Iterable[Mode]) -> int:
     return math.prod(mode.extent for mode in modes)
 
 

@@ -64,7 +64,7 @@ class Library:
 
 @cache
 def open_library(architecture: int) -> Library:
-    cusparse, loaded = nvmath_bindings("cusparse", architecture)
+    cusparse, loaded = nvmath_bindings("cusparse", architecture, lambda api: api.get_property(0))
     if not loaded.version:  # the guards against its bugs go by version
         raise DeviceError(f"{loaded.abs_path} does not tell its version, so it is not a cuSPARSE that plait can use")
     return Library(cusparse, loaded.version, ctypes.CDLL(loaded.abs_path, handle=loaded._handle_uint))

@@ -13,7 +13,7 @@ from plait._runtime.bindings import nvmath_bindings
 from plait._tensor.backends.cublas.gemm import Gemm, as_gemm, cheapest_copies, copied_bytes
 from plait._tensor.dtypes import LIBRARY_CODES, HostScalars, sum_dtype
 from plait._tensor.staging import with_copies
-from plait._tensor.step import Kernel, Offers, Step, rounded_up, size_of
+from plait._tensor.step import Kernel, Offers, Step, rounded_up, volume
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
@@ -32,7 +32,7 @@ class _Library(NamedTuple):
 @cache
 def _open(gpu: Gpu) -> _Library | str:
     try:
-        api, _ = nvmath_bindings("cublas", gpu.architecture)
+        api, _ = nvmath_bindings("cublas", gpu.architecture, lambda api: api.get_property(0))
     except PlaitError as error:
         return str(error)
     try:
@@ -48,12 +48,12 @@ def offers(step: Step) -> Offers:
         return [Declined(f"cuBLAS has no products of {step.dtype}")]
     if not step.has_reuse:
         return [Declined("the step is no product of matrices")]
-    copies = cheapest_copies(step) if max(map(size_of, step.groups)) < 2**31 else None
+    copies = cheapest_copies(step) if max(map(volume, step.groups)) < 2**31 else None
     if copies is None:
         return [Declined("a matrix would have 2^31 rows or columns")]
     if isinstance(library := _open(step.gpu), str):
         return [Declined(library)]
-    copies_dominate = copied_bytes(step, (*copies,)) / _COPIED_A_SECOND > step.least_seconds / 2
+    copies_dominate = copied_bytes(step, (*copies,)) / _COPIED_A_SECOND > step.least_seconds
     return [Candidate("gemm", partial(with_copies, step, copies, partial(_gemm_kernel, library)), copies_dominate)]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import combinations
 from typing import NamedTuple
 
-from plait._tensor.step import Mode, Step, by_stride, merged, restrided, size_of
+from plait._tensor.step import Mode, Step, by_stride, merged, restrided, volume
 
 _A, _B, _C = range(3)
 _UNIT = Mode(1, (0, 0, 0))
@@ -91,7 +91,7 @@ def _own_groups(step: Step, tensor: int) -> list[tuple[list[Mode], tuple[int, ..
 
 
 def copied_bytes(step: Step, tensors: tuple[int, ...]) -> int:
-    sizes = [size_of(mode for modes, _ in _own_groups(step, tensor) for mode in modes) for tensor in tensors]
+    sizes = [volume(mode for modes, _ in _own_groups(step, tensor) for mode in modes) for tensor in tensors]
     return sum(sizes) * step.dtype.itemsize
 
 

@@ -43,7 +43,7 @@ class Library:
 def open_library(gpu: Gpu) -> Library | str:
     """Or why there is none."""
     try:
-        api, loaded = nvmath_bindings("cutensor", gpu.architecture)
+        api, loaded = nvmath_bindings("cutensor", gpu.architecture, lambda api: api.get_version())
     except PlaitError as error:
         return str(error)
     title = f"cuTENSOR {loaded.version}"

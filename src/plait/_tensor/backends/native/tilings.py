@@ -8,7 +8,7 @@ import numpy as np
 
 from plait._runtime.launch import BLOCK, WARP, blocks_for
 from plait._tensor.dtypes import sum_dtype
-from plait._tensor.step import Step, rounded_up, size_of
+from plait._tensor.step import Step, rounded_up, volume
 
 DEPTH = 16  # as in panel.cuh
 _MOST_SUM_BYTES = 288  # of a thread's registers
@@ -74,7 +74,7 @@ def tilings(step: Step) -> list[Tiling]:
 
 
 def _best_parts(step: Step, tile: Tile, swapped: bool) -> Tiling:
-    rows, columns, terms, batches = map(size_of, step.groups)
+    rows, columns, terms, batches = map(volume, step.groups)
     down, across = (columns, rows) if swapped else (rows, columns)
     itemsize, processors = sum_dtype(step.dtype).itemsize, step.gpu.multiprocessors
     blocks, panels = blocks_for(down, tile.rows) * blocks_for(across, tile.columns) * batches, blocks_for(terms, DEPTH)

@@ -114,8 +114,8 @@ def _as_matrices(
     """A view where strides allow one. A copy keeps the fastest axis last, unless that makes its inner loop short."""
     transposed = term[-1] in rows
     last, other = (rows, columns) if transposed else (columns, rows)
-    is_copied = [*term] != [*batches, *other, *last]
-    if is_copied and other and _inner_loop(last, term, extents) < min(_inner_loop(other, term, extents), _SHORT_LOOP):
+    can_turn = rows and columns and [*term] != [*batches, *other, *last]
+    if can_turn and _inner_loop(last, term, extents) < min(_inner_loop(other, term, extents), _SHORT_LOOP):
         transposed = not transposed
     groups = [*([batches] if batches else []), *((columns, rows) if transposed else (rows, columns))]
     axes, shape = (

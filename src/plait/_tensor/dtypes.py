@@ -10,8 +10,7 @@ import numpy as np
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import DType, describe
-from plait._runtime.devices import device_name
-from plait._runtime.scalars import DeviceScalar, Factor, factor_of, is_complex, is_scalar
+from plait._runtime.scalars import Factor, factor_of, is_scalar, planned_factor
 
 FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 # cudaDataType_t
@@ -82,20 +81,14 @@ def types_for(operands: Sequence[DType], out: DType | None, alpha: Any, beta: An
 
 def scalar_for(dtype: DType, device: int, value: Any, name: str) -> Factor:
     """alpha or beta, for a result of `dtype`. For integers it is exact, and read on the host."""
-    factor = factor_of(value, name)
-    if dtype.kind in "biu":
-        whole = value.item() if hasattr(value, "item") else value
-        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not (low <= whole.real <= high and whole == int(whole.real)):
-            raise InvalidValueError(f"{name}={whole} does not fit the result, which is {dtype}; use wider operands")
-        return int(whole.real)
-    if is_complex(factor) and dtype.kind != "c":
-        raise InvalidTypeError(f"{name}={factor} is complex, but the plan gives {dtype}; plan with a complex {name}")
-    if isinstance(factor, DeviceScalar) and factor.dense.device != device:
-        raise InvalidValueError(
-            f"the work is on {device_name(device)}, but {name} is on {device_name(factor.dense.device)}; move it"
-        )
-    return factor
+    if dtype.kind not in "biu":
+        return planned_factor(value, name, dtype, device)
+    factor_of(value, name)  # refuses what is no number
+    whole = value.item() if hasattr(value, "item") else value
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if not (low <= whole.real <= high and whole == int(whole.real)):
+        raise InvalidValueError(f"{name}={whole} does not fit the result, which is {dtype}; use wider operands")
+    return int(whole.real)
 
 
 class HostScalars:

@@ -18,7 +18,7 @@ from tables import print_table, verdict
 import plait
 from plait._bench.contenders import Contender
 from plait._bench.einsum.case import EinsumCase
-from plait._bench.einsum.contenders import CUPY, CUTENSOR, CUTENSORNET, ONE_CALL, PLAN, TORCH
+from plait._bench.einsum.contenders import CUPY, CUTENSOR, CUTENSORNET, NVMATH, ONE_CALL, PLAN, TORCH
 from plait._planning.timing import quick_seconds
 from plait._runtime.devices import open_gpu
 from plait._runtime.places import Place
@@ -55,24 +55,26 @@ def table(place: Place, prefixes: list[str], contenders: list[Contender]) -> lis
     return runs
 
 
-def mean_ratio(runs: list[dict[str, Any]], peer: Contender, ours: Contender) -> float:
-    return statistics.geometric_mean(run[peer.name].seconds / run[ours.name].seconds for run in runs)
+def mean_ratio(runs: list[dict[str, Any]], ours: Contender, *peers: Contender) -> float:
+    """Over the fastest of `peers` in each case."""
+    ratios = (min(run[peer.name].seconds for peer in peers) / run[ours.name].seconds for run in runs)
+    return statistics.geometric_mean(ratios)
 
 
 def tccg(place: Place) -> list[bool]:
-    runs = table(place, ["tccg"], [PLAN, WITHOUT, ONE_CALL, CUTENSOR, CUTENSORNET, TORCH, CUPY])
-    print(f"single calls over cuTENSOR: {mean_ratio(runs, CUTENSOR, ONE_CALL):.2f}")
+    runs = table(place, ["tccg"], [PLAN, WITHOUT, ONE_CALL, CUTENSOR, NVMATH, CUTENSORNET, TORCH, CUPY])
+    print(f"single calls over cuTENSOR: {mean_ratio(runs, ONE_CALL, CUTENSOR, NVMATH):.2f}")
     return [
-        verdict("over cuTENSOR", mean_ratio(runs, CUTENSOR, PLAN), 1.1),
+        verdict("over cuTENSOR", mean_ratio(runs, PLAN, CUTENSOR, NVMATH), 1.1),
         verdict("lowest over the best peer", min(run[PLAN.name].speedup for run in runs), 0.95),
-        verdict("without cuTENSOR, over PyTorch", mean_ratio(runs, TORCH, WITHOUT), 1.3),
+        verdict("without cuTENSOR, over PyTorch", mean_ratio(runs, WITHOUT, TORCH), 1.3),
     ]
 
 
 def networks(place: Place) -> list[bool]:
     runs = table(place, [*NETWORKS], [PLAN, ONE_CALL, CUTENSORNET, TORCH])
-    print(f"single calls over cuTensorNet: {mean_ratio(runs, CUTENSORNET, ONE_CALL):.2f}")
-    return [verdict("over cuTensorNet", mean_ratio(runs, CUTENSORNET, PLAN), 1.5)]
+    print(f"single calls over cuTensorNet: {mean_ratio(runs, ONE_CALL, CUTENSORNET):.2f}")
+    return [verdict("over cuTensorNet", mean_ratio(runs, PLAN, CUTENSORNET), 1.5)]
 
 
 def bandwidth(place: Place) -> list[bool]:
@@ -91,7 +93,7 @@ def bandwidth(place: Place) -> list[bool]:
 
 def tiny(place: Place) -> list[bool]:
     case = EinsumCase("abc,cd->abd", [(4, 4, 4), (4, 4)], np.dtype(float), place)
-    run = timed(case, [ONE_CALL, ON_TENSORS, PLAN, TORCH, CUPY])
+    run = timed(case, [ONE_CALL, ON_TENSORS, PLAN, NVMATH, TORCH, CUPY])
     print_table([*run], [[*map(microseconds, run.values())]])
     return [
         verdict(f"{each.name}, 20 us over time", 20e-6 / run[each.name].seconds, 1) for each in (ONE_CALL, ON_TENSORS)

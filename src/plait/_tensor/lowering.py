@@ -69,12 +69,8 @@ class Lowering:
     """`layouts` are those of the operands and the result."""
 
     def __init__(self, gpu: Gpu, recipe: Recipe, layouts: Sequence[Layout], backend: str, limit: int) -> None:
-        self._gpu, self._recipe, self._backend, self._limit = (
-            gpu,
-            recipe,
-            backend,
-            limit // _POOL_BLOCK * _POOL_BLOCK - 2 * _POOL_BLOCK,
-        )
+        self._gpu, self._recipe, self._backend = gpu, recipe, backend
+        self._limit = (limit // _POOL_BLOCK - 2) * _POOL_BLOCK
         self._schedule = schedule = recipe.schedule
         self._intermediates = schedule.intermediates()
         self._places = {value: place for place, value in enumerate(self._intermediates)}

@@ -42,6 +42,7 @@ class Tuner:
         return partial(self._seconds, [bases[base] + offset for base, offset in slots], memory)
 
     def _seconds(self, addresses: Sequence[int], result_memory: Any, kernel: Kernel) -> float:
+        """`result_memory` is here only to stay alive."""
         from plait._runtime.graphs import Graph
 
         place = self._place

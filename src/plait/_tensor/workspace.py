@@ -88,7 +88,10 @@ class HeldWorkspace:
             try:
                 queue(address)
             finally:
-                self._turn.record(stream, True) if capturing else self._note_work(stream)
+                if capturing:
+                    self._turn.record(stream, capturing)
+                else:
+                    self._note_work(stream)
 
     def _note_work(self, stream: int) -> None:
         self._usage.enter(stream)

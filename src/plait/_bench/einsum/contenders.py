@@ -66,6 +66,17 @@ def _with_torch(case: EinsumCase, cleanup: ExitStack) -> Prepared:
     return lambda: contract(*tensors).contiguous(), ""
 
 
+def _with_nvmath(case: EinsumCase, cleanup: ExitStack) -> Prepared:
+    """It plans cuTENSOR with other preferences, which are faster on some cases and slower on others."""
+    from nvmath.tensor import BinaryContraction
+
+    if len(case.operands) != 2:
+        raise InvalidValueError("it takes two operands")
+    contraction = cleanup.enter_context(BinaryContraction(case.subscripts, *case.operands, out=case.poisoned_result()))
+    contraction.plan()
+    return contraction.execute, ""
+
+
 def _bare(case: EinsumCase, cleanup: ExitStack, is_network: bool) -> Prepared:
     """The library's own call, on 256-byte aligned tensors, with the workspace that it prefers."""
     gpu, network, out = case.place.gpu, case.network, case.poisoned_result()
@@ -101,6 +112,7 @@ OPT_EINSUM = Contender("opt_einsum", _with_opt_einsum, is_baseline=True)
 CUPY = Contender("CuPy", _with_cupy, is_baseline=True)
 TORCH = Contender("PyTorch", _with_torch, is_baseline=True)
 CUTENSOR = Contender("cuTENSOR", partial(_bare, is_network=False), is_baseline=True, plans=True)
+NVMATH = Contender("nvmath", _with_nvmath, is_baseline=True, plans=True)
 CUTENSORNET = Contender("cuTensorNet", partial(_bare, is_network=True), is_baseline=True, plans=True)
 
 
@@ -109,4 +121,4 @@ def everyone(on_gpu: bool) -> list[Contender]:
     if not on_gpu:
         return [PLAN, ONE_CALL, OPT_EINSUM, *torch]
     named = [planned_with(f"plait {backend}", backend=backend) for backend in TENSOR_BACKENDS if backend != "numpy"]
-    return [PLAN, ONE_CALL, *named, CUTENSOR, CUTENSORNET, CUPY, *torch]
+    return [PLAN, ONE_CALL, *named, CUTENSOR, NVMATH, CUTENSORNET, CUPY, *torch]

@@ -67,6 +67,7 @@ def tiled(tile, swapped=False, parts=1):
         ("ab->ba", {"a": 24, "b": 145}),
         ("abc->cab", {"a": 3, "b": 47, "c": 16}),
         ("abcdefghijklmn->nbldjfhgiekcma", dict.fromkeys("abcdefghijklmn", 2)),
+        ("ab,b->ab", {"a": 5, "b": 301}),
         ("ab,ab->a", {"a": 1100, "b": 2}),
         ("ab,ab->a", {"a": 70, "b": 45}),
         ("ab,ab->b", {"a": 700, "b": 33}),

@@ -42,18 +42,30 @@ def _one_launch(step: Step, largest: int, lanes: int, parts: int) -> Kernel:
         outputs, terms = 1, _ITEMS
     else:
         outputs, terms = _ITEMS, int(summed.size != 1)
+    groups, item_strides = _items(step, kept, outputs)
     encoded = encode(step, [kept, summed])
     types = step.tensors[0].dtype, sum_dtype(step.dtype), step.dtype
     name = kernel("loop", encoded.index_dtype, encoded.capacity, *types, step.inputs, outputs, terms)
     fields = [
         *encoded.spaces,
-        *(kept.size * parts, summed.size),
+        *(kept.size, summed.size, groups * parts, *item_strides),
         *parts_fields(step, kept.size, blocks_for(summed.size, parts)),
         *(lanes.bit_length() - 1, conjugation_bits(step)),
         *encoded.modes,
     ]
     description = "loop" + f", {lanes} lanes a sum" * (lanes > 1)
-    return Kernel(bind(step, name, blocks_for(kept.size * parts, outputs * BLOCK // lanes), fields), description)
+    return Kernel(bind(step, name, blocks_for(groups * parts, BLOCK // lanes), fields), description)
+
+
+def _items(step: Step, kept: Space, outputs: int) -> tuple[int, list[int]]:
+    """How many groups of lanes there are, and the strides between the outputs of one. It finds only the first."""
+    if not kept.modes or not kept.size:
+        return kept.size, [0] * (len(step.tensors) + 1)
+    extent, strides = kept.modes[-1]
+    jump = blocks_for(extent, outputs)
+    if outputs > 1 and extent >= WARP * WARP:
+        jump = rounded_up(jump, WARP)  # so that the later outputs are as aligned as the first
+    return kept.size // extent * jump, [stride * jump for stride in strides]
 
 
 def _kept_space(step: Step, largest: int) -> Space:

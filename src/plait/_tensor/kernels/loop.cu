@@ -12,7 +12,9 @@
 template <int TENSORS, int CAPACITY>
 struct Loops {
   Space kept, summed;
-  int64 outputs, terms;  // the outputs of all parts count
+  int64 outputs, terms;
+  int64 groups;                     // of lanes, in all parts
+  int64 item_strides[TENSORS + 1];  // between a group's outputs, which differ in the last mode alone
   Parts parts;
   int64 lanes_log2;
   int64 conjugated;  // a bit for each input
@@ -25,16 +27,22 @@ loop(const Operands<INPUTS> operands, const __grid_constant__ Loops<INPUTS + 1, 
   using At = Position<Index, INPUTS + 1>;
   const int lanes_log2 = TERMS > 1 ? loops.lanes_log2 : 0, lanes = 1 << lanes_log2, lane = threadIdx.x % lanes;
 
-  Index numbers[OUTPUTS], part = 0;
-#pragma unroll
-  for (int item = 0; item < OUTPUTS; ++item)
-    numbers[item] = (Index(blockIdx.x) * OUTPUTS + item) * (BLOCK >> lanes_log2) + (threadIdx.x >> lanes_log2);
-  if (TERMS > 1 && numbers[0] < Index(loops.outputs)) {
-    part = numbers[0];
-    numbers[0] = loops.parts.size.take_remainder(part);
+  const Index number = Index(blockIdx.x) * (BLOCK >> lanes_log2) + (threadIdx.x >> lanes_log2);
+  Index within = number < Index(loops.groups) ? number : 0, part = 0;
+  if constexpr (TERMS > 1) {
+    part = within;
+    within = loops.parts.size.take_remainder(part);
   }
-  At kept[OUTPUTS];
-  locate(loops.modes, loops.kept, Index(loops.outputs), numbers, kept);
+  At kept[OUTPUTS] = {locate(loops.modes, loops.kept, Index(loops.outputs), within)};
+  kept[0].inside &= number < Index(loops.groups);
+#pragma unroll
+  for (int item = 1; item < OUTPUTS; ++item) {
+#pragma unroll
+    for (int tensor = 0; tensor <= INPUTS + 1; ++tensor)
+      kept[item].offsets[tensor] = kept[item - 1].offsets[tensor] + Index(loops.item_strides[tensor]);
+    kept[item].inside = kept[0].inside && item * loops.groups + number < loops.outputs &&
+                        kept[item].offsets[INPUTS + 1] < Index(loops.kept.cut_extent);
+  }
 
   const auto product = [&](const At& output, const At& term) {
     Sum result;

@@ -1,9 +1,14 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import run_python
 
 
-def test_the_example_runs():
-    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
-    assert "Chosen: " in run_python(example)
+@pytest.mark.parametrize(
+    ("page", "printed"), [("README.md", "Chosen: "), ("docs/einsum.md", "Constants: 2, held as 1")]
+)
+def test_the_example_runs(page, printed):
+    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)
+    assert printed in run_python(example)

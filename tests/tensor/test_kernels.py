@@ -65,6 +65,8 @@ def tiled(tile, swapped=False, parts=1):
         ("ab->ba", {"a": 67, "b": 45}),
         ("ab,ab->ba", {"a": 64, "b": 45}),
         ("ab->ba", {"a": 24, "b": 145}),
+        ("ab->ba", {"a": 120, "b": 37}),
+        ("abc,abc->bca", {"a": 64, "b": 3, "c": 9}),
         ("abc->cab", {"a": 3, "b": 47, "c": 16}),
         ("abcdefghijklmn->nbldjfhgiekcma", dict.fromkeys("abcdefghijklmn", 2)),
         ("ab,b->ab", {"a": 5, "b": 301}),

@@ -77,6 +77,12 @@ def _kept_space(step: Step, largest: int) -> Space:
         return following(step.kept, largest)
     # Short runs read best, but each that starts within a sector makes the cache fetch the rest of it.
     are_aligned = read[0].strides[OUTPUT] * step.dtype.itemsize % _SECTOR_BYTES == 0
+    space = interleaved(step.kept, OUTPUT, _RUNS[0], largest)
+    if are_aligned and space.first_run == space.modes[0].extent == _RUNS[0] and not step.summed:
+        # A thread's outputs go along the run, so that a block still covers a square and a warp whole sectors.
+        (_, strides), short = space.modes[0], _RUNS[0] // _ITEMS
+        items = Mode(_ITEMS, tuple(stride * short for stride in strides))
+        return space._replace(modes=[Mode(short, strides), *space.modes[1:], items])
     for run in _RUNS[-1:] if are_aligned else _RUNS:
         if (space := interleaved(step.kept, OUTPUT, run, largest)).first_run == run:
             break

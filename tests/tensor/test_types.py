@@ -88,6 +88,11 @@ def test_bfloat16_of_numpy(anywhere):
     assert (found.dtype, found.astype(float).tolist()) == (a.dtype, [[1, 2, 3], [2, 4, 6], [3, 6, 9]])
 
 
+def test_float8_is_refused():
+    with refused(TypeError, "operand 0 is an array of float8_e5m2"):
+        plait.einsum("i->", np.ones(3, ml_dtypes.float8_e5m2))
+
+
 def test_a_long_sum_of_float32_keeps_its_digits(gpu_contractor):
     ones = gpu_contractor.xp.ones(2**25 + 2**20, "float32")
     assert float(gpu_contractor.einsum("i,i", ones, ones)) == ones.size

@@ -1,5 +1,6 @@
 """The back ends' part of `plait doctor`. A mismatched library can give zeros with no error, so each is run."""
 
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
@@ -51,6 +52,8 @@ def backend_findings(diagnosis: Diagnosis, trial: bool) -> Iterator[Finding]:
             return Finding(OK, name, "all that it needs is there; it was not run")
         devices = [f"cuda:{index}" for index in gpus] if libraries else ["cpu"]
         if fault := next(filter(None, (_fault(backend, device) for device in devices)), None):
+            if too_old := re.search(r"cuTensorNet \S+ lacks .*", fault):  # the support matrix allows such a one
+                return Finding(INFO, name, f"not usable: {too_old[0]}")
             return Finding(ERROR, name, fault, new_environment(cuda))
         return Finding(OK, name, f"a product on {' and '.join(devices)} gave the right value")
 

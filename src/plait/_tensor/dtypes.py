@@ -27,8 +27,8 @@ def widened(dtype: DType) -> DType:
 
 
 def require_numbers(dtype: DType, name: str) -> None:
-    if dtype.kind not in "biufc" and not is_half(dtype):
-        raise InvalidTypeError(f"{name} is an array of {dtype}; pass booleans, integers, floats or complex numbers")
+    if (dtype.kind not in "biufc" or dtype.type.__module__ != "numpy") and not is_half(dtype):
+        raise InvalidTypeError(f"{name} is an array of {dtype}; pass numbers of one of NumPy's types, or bfloat16")
 
 
 @cache

@@ -30,10 +30,12 @@ def test_each_instance_and_architecture_has_its_own_entry(fill):
 
 
 def test_a_damaged_entry_is_compiled_again(fill, tmp_path):
-    first = compiler.cubin_for(fill, 90)
+    name, _ = compiler.cubin_for(fill, 90)
     (entry,) = (tmp_path / "cache").iterdir()
     entry.write_bytes(entry.read_bytes()[:200])
-    assert compiler.cubin_for(fill, 90) == first
+    again, cubin = compiler.cubin_for(fill, 90)  # not the same bytes in every NVRTC
+    assert again == name and cubin.startswith(b"\x7fELF") and len(cubin) > 200
+    assert entry.read_bytes().endswith(cubin)
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(fill, tmp_path):

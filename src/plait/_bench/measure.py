@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ _BATCH_SECONDS = 0.02
 
 
 @dataclass(kw_only=True)
-class Timing:
+class Timing(ABC):
     contender: str
     is_plait: bool
     detail: str = ""
@@ -36,13 +37,13 @@ class Timing:
     calls_to_repay: int | None = None
 
     @property
+    @abstractmethod
     def subject(self) -> str:
         """The name of what was timed."""
-        raise NotImplementedError
 
     @property
-    def heading(self) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def heading(self) -> str: ...
 
     def judge(self, deviation: float, is_correct: bool, nbytes: int) -> None:
         assert self.seconds

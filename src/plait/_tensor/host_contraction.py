@@ -63,12 +63,11 @@ class HostRoute(Route):
         except MemoryError as error:
             if isinstance(error, PlaitError):
                 raise
-            raise OutOfMemoryError(f"{self._contraction.request.title} ran out of memory: {error}") from None
+            raise OutOfMemoryError(f"{self.request.title} ran out of memory: {error}") from None
         if self._gives_numpy:
             return result if result.ndim else result[()]
         model = self._contraction.model_at(self._model, operands)
-        is_forward = min(result.strides, default=0) >= 0
-        return model.framework.adopt(result if is_forward else result.copy(), model)
+        return model.framework.adopt(result, model)
 
     def _write(self, arrays: list[Any], out: Dense, alpha: Factor, beta: Factor, progress: Progress) -> None:
         out.framework.prepare_to_write(out)

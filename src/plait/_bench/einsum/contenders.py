@@ -1,4 +1,4 @@
-"""Who is timed on a contraction. Each is prepared beforehand, and gives a C-ordered result."""
+"""Who is timed on a contraction. Each is prepared beforehand, and on a GPU gives a C-ordered result."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from plait._tensor.step import SCRATCH_ALIGNMENT, Mode, Step, Tensor
 
 def _planned(case: EinsumCase, cleanup: ExitStack, **options: Any) -> Prepared:
     prepared = cleanup.enter_context(plan(einsum, case.subscripts, *case.operands, **options))
-    out = case.poisoned_result() if case.place.gpu else None  # on the CPU, an `out` costs a copy
+    out = case.poisoned_result() if case.place.gpu else None  # on the CPU, any layout will do
     return partial(prepared, *case.operands, out=out), prepared.backend
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from plait._runtime.launch import SHARED_HEADERS
+from plait._runtime.launch import BLOCK, SHARED_HEADERS
 
 
 class EmulatedGpu:
@@ -40,12 +40,12 @@ class EmulatedGpu:
     def to_host(self, array):
         return array
 
-    def launcher(self, kernel, blocks, arguments, shared_bytes=0):
+    def launcher(self, kernel, blocks, arguments, shared_bytes=0, threads=BLOCK):
         if kernel not in self._libraries:
             self._libraries[kernel] = self._compile(kernel)
 
         def launch(stream):
-            assert self._libraries[kernel].launch(blocks, ctypes.c_void_p(arguments.address)), "deadlock"
+            assert self._libraries[kernel].launch(blocks, threads, ctypes.c_void_p(arguments.address)), "deadlock"
 
         return launch
 
@@ -54,7 +54,8 @@ class EmulatedGpu:
         program = f"""
             #include "cuda_on_host.h"
             #include "{kernel.source.name}"
-            extern "C" __attribute__((visibility("default"))) int launch(int blocks, void** arguments) {{
+            extern "C" __attribute__((visibility("default"))) int launch(int blocks, int threads, void** arguments) {{
+              blockDim.x = threads;
               return emulator::launch(&{kernel.instance}, blocks, arguments);
             }}
         """

@@ -16,7 +16,7 @@
 #define __shared__ static
 
 struct alignas(16) ulonglong2 { unsigned long long x, y; };
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct { unsigned x; } threadIdx, blockIdx, blockDim;
 
 inline char* launch_shared_memory() {
   alignas(16) static char memory[1 << 17];
@@ -25,10 +25,10 @@ inline char* launch_shared_memory() {
 
 namespace emulator {
 
-constexpr int THREADS = 256, LANES = 32, STACK = 1 << 16;
-static ucontext_t scheduler, threads[THREADS];
-alignas(16) static char stacks[THREADS][STACK];
-static bool finished[THREADS];
+constexpr int MOST_THREADS = 1024, LANES = 32, STACK = 1 << 16;
+static ucontext_t scheduler, threads[MOST_THREADS];
+alignas(16) static char stacks[MOST_THREADS][STACK];
+static bool finished[MOST_THREADS];
 static long progress;
 static std::function<void()> body;
 
@@ -43,12 +43,12 @@ struct Barrier {
     while (round == joined) swapcontext(&threads[threadIdx.x], &scheduler);
   }
 };
-static Barrier block_barrier, warp_barriers[THREADS / LANES];
+static Barrier block_barrier, warp_barriers[MOST_THREADS / LANES];
 
 // What each lane of this warp offered. Two sets take turns, since a lane may be one exchange ahead.
 template <class T>
 const T* exchange(T value) {
-  static T offers[2][THREADS];
+  static T offers[2][MOST_THREADS];
   Barrier& barrier = warp_barriers[threadIdx.x / LANES];
   T* set = offers[barrier.round % 2];
   set[threadIdx.x] = value;
@@ -63,7 +63,7 @@ static void thread_main() {
 }
 
 static bool run_block() {
-  for (int thread = 0; thread < THREADS; ++thread) {
+  for (unsigned thread = 0; thread < blockDim.x; ++thread) {
     getcontext(&threads[thread]);
     threads[thread].uc_stack = {stacks[thread], 0, STACK};
     threads[thread].uc_link = &scheduler;
@@ -73,7 +73,7 @@ static bool run_block() {
   for (bool running = true; running;) {
     const long before = progress;
     running = false;
-    for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) {
+    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
       if (!finished[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
       running |= !finished[threadIdx.x];
     }
@@ -98,7 +98,7 @@ bool launch(void (*kernel)(Parameters...), int blocks, void** arguments) {
 
 }  // namespace emulator
 
-inline void __syncthreads() { emulator::block_barrier.wait(emulator::THREADS); }
+inline void __syncthreads() { emulator::block_barrier.wait(blockDim.x); }
 inline void __syncwarp() { emulator::exchange(0); }
 inline void __threadfence() {}
 
@@ -133,5 +133,6 @@ inline unsigned atomicOr(unsigned* address, unsigned bits) { return std::exchang
 template <class T> T __ldg(const T* address) { return *address; }
 template <class T> T __ldcs(const T* address) { return *address; }
 template <class T> T __ldcg(const T* address) { return *address; }
+template <class T> void __stcs(T* address, T value) { *address = value; }
 template <class T> T atomicMax(T* address, T value) { return std::exchange(*address, value > *address ? value : *address); }
 template <class T> T atomicAdd(T* address, T value) { return std::exchange(*address, *address + value); }

@@ -186,7 +186,7 @@ class Gpu:
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 
     def launcher(
-        self, kernel: KernelName, blocks: int, arguments: Arguments, shared_bytes: int = 0
+        self, kernel: KernelName, blocks: int, arguments: Arguments, shared_bytes: int = 0, threads: int = BLOCK
     ) -> Callable[[int], None]:
         """A function of the stream that queues the kernel. The driver copies `arguments` at each launch."""
         # CuPy's binding is a tenth faster than cuda.bindings', which builds a status object.
@@ -194,7 +194,7 @@ class Gpu:
 
         def launch(stream: int) -> None:
             try:
-                launch_kernel(function, blocks, 1, 1, BLOCK, 1, 1, shared_bytes, stream, arguments.address, 0)
+                launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments.address, 0)
             except cupy.cuda.driver.CUDADriverError as error:
                 raise DeviceError(f"launching {kernel.function} on stream {stream:#x} failed: {error}") from None
 

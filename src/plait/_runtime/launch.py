@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
 WARP = 32
-BLOCK = 256  # threads in each block of every kernel, as in warp.cuh
+BLOCK = 256  # threads in a block, unless its kernel says otherwise; as in warp.cuh
 
 # The only text that ever enters a kernel's source.
 _C_TYPES = {

@@ -63,8 +63,8 @@ __device__ Sum multiply_add(A a, B b, Sum sum) {
 
 // sum + factor * number. A real factor must not multiply by its zero imaginary part, which would turn an infinity
 // into NaN.
-template <class Sum, class T>
-__device__ Sum scaled(Complex<double> factor, T number, Sum sum) {
+template <class Sum, class Part, class T>
+__device__ Sum scaled(Complex<Part> factor, T number, Sum sum) {
   if (is_complex<Sum> && factor.im != 0) return multiply_add(from_parts<Sum>(factor.re, factor.im), number, sum);
   return multiply_add(Real<Sum>(factor.re), number, sum);
 }
@@ -136,6 +136,12 @@ __device__ T load_cached(const T* address) {
 template <class T>
 __device__ T load_streamed(const T* address) {
   return same_bits<T>(__ldcs(reinterpret_cast<const Word<T>*>(address)));
+}
+
+// For what is written once.
+template <class T>
+__device__ void store_streamed(T* address, T value) {
+  __stcs(reinterpret_cast<Word<T>*>(address), same_bits<Word<T>>(value));
 }
 
 // For what another block of this kernel wrote.

@@ -14,7 +14,7 @@ __device__ bool find_element(const Vectors<In, Out>& vectors, int64 rows, int64 
 template <class Out>
 __global__ void __launch_bounds__(BLOCK) scale_dense(Vectors<Out, Out> vectors, int64 rows, int64 width) {
   int64 row, column;
-  if (find_element(vectors, rows, width, row, column)) *vectors.y_at(row, column) = vectors.beta_times_y(row, column);
+  if (find_element(vectors, rows, width, row, column)) *vectors.y_at(row, column) = Out(vectors.beta_times_y(row, column));
 }
 
 // y = alpha * x + beta * y
@@ -22,5 +22,5 @@ template <class In, class Out>
 __global__ void __launch_bounds__(BLOCK) add_dense(Vectors<In, Out> vectors, int64 rows, int64 width) {
   int64 row, column;
   if (find_element(vectors, rows, width, row, column))
-    vectors.finish(row, column, convert<Out>(vectors.x.at(row, column)));
+    vectors.finish(row, column, convert<Sum<Out>>(vectors.x.at(row, column)));
 }

@@ -2,7 +2,14 @@
 // y must not overlap x or a scalar, and is not read when beta == 0. The fields are those of launches.py.
 #pragma once
 #include "factor.cuh"
+#include "half.cuh"
 #include "warp.cuh"
+
+// The type in which the sums for a result of type T are made.
+template <class T> struct SumOf { using Type = T; };
+template <> struct SumOf<Half> { using Type = float; };
+template <> struct SumOf<BrainHalf> { using Type = float; };
+template <class T> using Sum = typename SumOf<T>::Type;
 
 template <class T>
 struct Operand {
@@ -32,18 +39,18 @@ struct Vectors {
   }
 
   template <class T>
-  __device__ Out times_alpha(T number, Out sum = {}) const { return scaled(alpha.value(), number, sum); }
+  __device__ Sum<Out> times_alpha(T number, Sum<Out> sum = {}) const { return scaled(alpha.value(), number, sum); }
 
-  __device__ Out beta_times_y(int64 row, int64 column = 0) const {
+  __device__ Sum<Out> beta_times_y(int64 row, int64 column = 0) const {
     const Complex<double> factor = beta.value();
-    return factor.re == 0 && factor.im == 0 ? Out{} : scaled(factor, *y_at(row, column), Out{});
+    return factor.re == 0 && factor.im == 0 ? Sum<Out>{} : scaled(factor, *y_at(row, column), Sum<Out>{});
   }
 
-  __device__ void finish(int64 row, int64 column, Out sum) const {
-    *y_at(row, column) = times_alpha(sum, beta_times_y(row, column));
+  __device__ void finish(int64 row, int64 column, Sum<Out> sum) const {
+    *y_at(row, column) = Out(times_alpha(sum, beta_times_y(row, column)));
   }
 
-  __device__ void finish_row(int64 row, Out sum) const { finish(row, 0, sum); }
+  __device__ void finish_row(int64 row, Sum<Out> sum) const { finish(row, 0, sum); }
 };
 
 // For a sparse result: x is the first operand, and y the result's values.

@@ -49,6 +49,11 @@ def dtype_name(dtype: DType) -> str:
     return str(dtype)
 
 
+def sum_dtype(dtype: DType) -> DType:
+    """What a result of `dtype` is summed in, before it is rounded once."""
+    return np.dtype(np.float32) if dtype_name(dtype) in ("float16", "bfloat16") else dtype
+
+
 def real_dtype(dtype: DType) -> DType:
     return np.finfo(dtype).dtype
 

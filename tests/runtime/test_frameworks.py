@@ -142,8 +142,8 @@ def test_a_gradient_is_never_dropped_silently(place):
 
 def test_tensors_that_are_refused(place):
     torch, a = torch_for(place), place.matrix(SMALL)
-    with refused(TypeError, "bfloat16"):
-        a @ torch.ones(3, dtype=torch.bfloat16, device=place.device)
+    with refused(TypeError, "float8"):
+        a @ torch.empty(3, dtype=torch.float8_e5m2, device=place.device)
     with refused(ValueError, "broadcast"):
         plait.multiply(a, SMALL_X, out=torch.ones(1, dtype=torch.float64, device=place.device).expand(3))
     with refused(ValueError, "meta"):

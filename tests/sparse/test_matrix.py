@@ -1,6 +1,7 @@
 import copy
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.sparse
@@ -183,7 +184,7 @@ CSR = {"indptr": [0, 2, 3, 5], "indices": [0, 2, 1, 0, 2], "data": [1, 2, 3, 4, 
         ({"indptr": [0, 2, 5]}, ValueError, r"must have shape \(4,\)"),
         ({"data": [1, 2, 3]}, ValueError, r"data has shape \(3,\)"),
         ({"data": [*"abcde"]}, TypeError, "<U1"),
-        ({"data": np.ones(5, "float16")}, TypeError, "dtype="),
+        ({"data": np.ones(5, ml_dtypes.float8_e5m2)}, TypeError, "dtype="),
         ({"data": [1j] * 5, "dtype": "float64"}, TypeError, "imaginary"),
         ({"dtype": "int32"}, TypeError, "not supported"),
         ({"dtype": "real"}, TypeError, "not a dtype"),

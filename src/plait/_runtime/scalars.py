@@ -11,14 +11,15 @@ import numpy as np
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Array, Dense, DType, StreamFramework, describe, framework_of
 from plait._runtime.devices import CPU, device_name
+from plait._runtime.halves import common_dtype, is_half
 
 Scalar: TypeAlias = complex  # Python's int, float or complex
 
-VALUE_TYPES = tuple(np.dtype(name) for name in ("float32", "float64", "complex64", "complex128"))
-VALUE_NAMES = "float32, float64, complex64 or complex128"
+_FULL_TYPES = tuple(np.dtype(name) for name in ("float32", "float64", "complex64", "complex128"))
+VALUE_NAMES = "float16, bfloat16, float32, float64, complex64 or complex128"
 
 # In the order of `Factor::load` in factor.cuh.
-_DEVICE_TYPES = (*VALUE_TYPES, np.dtype("int32"), np.dtype("int64"))
+_DEVICE_TYPES = (*_FULL_TYPES, np.dtype("int32"), np.dtype("int64"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,10 @@ class DeviceScalar:
 Factor: TypeAlias = Scalar | DeviceScalar
 
 
+def is_value_type(dtype: DType) -> bool:
+    return dtype in _FULL_TYPES or (is_half(dtype) and dtype.isnative)
+
+
 def is_scalar(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.ndim == 0 and value.dtype.kind in "biufc"
@@ -59,8 +64,8 @@ def plain_scalar(value: Any, name: str) -> Scalar:
 
 def scaled_dtype(dtype: DType, *scalars: Any) -> DType:
     """NumPy's rule: Python's numbers can make the result complex, and NumPy's can also widen it."""
-    scaled = np.result_type(dtype, *scalars)
-    if scaled not in VALUE_TYPES:
+    scaled = common_dtype([dtype, *(each.dtype for each in scalars if hasattr(each, "dtype"))], *scalars)
+    if not is_value_type(scaled):
         raise InvalidTypeError(f"the scalars make the result {scaled}; use Python numbers, or {VALUE_NAMES}")
     return scaled
 

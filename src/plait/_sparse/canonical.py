@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from plait._runtime.arrays import Array
+from plait._runtime.arrays import Array, DType
 from plait._runtime.launch import blocks_for, launch
 from plait._runtime.places import Place
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.kernels import kernel
 from plait._sparse.pattern import Pattern, compress, expand
 
@@ -22,11 +23,14 @@ class Assembly:
     order: Array | None = None  # None: they came in canonical order
     starts: Array | None = None  # in `order`, of each entry's run of duplicates, and the end; None: no duplicates
 
-    def apply(self, place: Place, data: Array) -> Array:
-        if self.order is None:
-            return data
+    def apply(self, place: Place, data: Array, dtype: DType) -> Array:
+        """The values, of `dtype`. They are `data` itself if nothing is to be done."""
         if self.starts is None:
-            return data[self.order]
+            return (data if self.order is None else data[self.order]).astype(dtype, copy=False)
+        return self._sum_duplicates(place, data.astype(sum_dtype(dtype), copy=False)).astype(dtype, copy=False)
+
+    def _sum_duplicates(self, place: Place, data: Array) -> Array:
+        assert self.order is not None and self.starts is not None
         if not place.gpu:
             return np.add.reduceat(data[self.order], self.starts[:-1])
         # CuPy's reduceat subtracts running sums, which loses digits and spreads a NaN to every later entry.

@@ -7,7 +7,7 @@ from typing import Any
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Array, Dense, describe, framework_of
 from plait._runtime.devices import device_name
-from plait._runtime.scalars import VALUE_NAMES, VALUE_TYPES
+from plait._runtime.scalars import VALUE_NAMES, is_value_type
 
 _LARGEST_EXTENT = 2**62
 
@@ -38,7 +38,7 @@ def checked_live_values(data: Any, nnz: int, device: int) -> Dense:
         raise InvalidTypeError(f"data is a {type(data).__name__}; pass an array of NumPy, CuPy, PyTorch or JAX")
     dense = describe(data, "data")
     check_length(dense, "data", nnz, "one value for each stored entry, in canonical order")
-    if dense.dtype not in VALUE_TYPES:
+    if not is_value_type(dense.dtype):
         raise InvalidTypeError(f"data is {dense.dtype}, and with_values does not convert it; pass {VALUE_NAMES}")
     if dense.device != device:
         raise InvalidValueError(

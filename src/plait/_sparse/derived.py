@@ -11,6 +11,7 @@ from plait._runtime.arrays import Array, DType
 from plait._runtime.launch import blocks_for, pack
 from plait._runtime.places import Place
 from plait._runtime.scalars import Scalar, scale_in_place
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.kernels import kernel
 from plait._sparse.pattern import Pattern
 from plait._sparse.selection import Rule, Selection
@@ -93,11 +94,12 @@ class DerivedCsr:
 
 def _apply_on_host(step: Step, source: Array) -> Array:
     order, rules = step.selection.order, step.selection.rules
+    dtype = step.dtype if step.scale == 1 else sum_dtype(step.dtype)
     if order is None:
-        values = source.astype(step.dtype)
+        values = source.astype(dtype)
     else:  # only a unit diagonal selects from no values
-        values = source.take(order).astype(step.dtype, copy=False) if len(source) else np.ones(len(order), step.dtype)
-    scale_in_place(values, step.scale)
+        values = source.take(order).astype(dtype, copy=False) if len(source) else np.ones(len(order), dtype)
+    values = scale_in_place(values, step.scale).astype(step.dtype, copy=False)
     is_complex = step.dtype.kind == "c"
     if rules is not None:
         if is_complex:

@@ -7,7 +7,8 @@ import numpy as np
 
 from plait._errors import InvalidTypeError
 from plait._runtime.arrays import DType
-from plait._runtime.scalars import VALUE_NAMES, VALUE_TYPES
+from plait._runtime.halves import FLOAT32, common_dtype, is_half, is_number
+from plait._runtime.scalars import VALUE_NAMES, is_value_type
 
 # Short of 2^31, since kernels, cuSPARSE's too, round counts up to whole tiles.
 _MOST_IN_INT32 = 2**31 - 2**20
@@ -21,21 +22,30 @@ def matrix_dtype(found: DType, asked: Any) -> DType:
     """The dtype of a matrix made from values of type `found`, under the option `dtype=`."""
     if asked is None:
         dtype = np.dtype(np.float64) if found.kind in "biu" else found
-        if dtype not in VALUE_TYPES:
+        if not is_value_type(dtype):
             raise InvalidTypeError(f"the matrix's values are {found}; convert them with dtype=, to {VALUE_NAMES}")
         return dtype
     try:
-        dtype = np.dtype(str(asked).removeprefix("torch.") if type(asked).__module__ == "torch" else asked)
+        dtype = _named_dtype(asked)
     except (TypeError, ValueError, SyntaxError):
         raise InvalidTypeError(f"dtype={asked!r} is not a dtype; use {VALUE_NAMES}") from None
-    if dtype not in VALUE_TYPES:
+    if not is_value_type(dtype):
         raise InvalidTypeError(f"dtype={dtype} is not supported; use {VALUE_NAMES}")
     check_convertible(found, dtype)
     return dtype
 
 
+def _named_dtype(asked: Any) -> DType:
+    name = str(asked).removeprefix("torch.") if type(asked).__module__ == "torch" else asked
+    if isinstance(name, str) and name == "bfloat16":
+        from ml_dtypes import bfloat16  # few programs need it
+
+        return np.dtype(bfloat16)
+    return np.dtype(name)
+
+
 def check_convertible(found: DType, dtype: DType) -> None:
-    if found.kind not in "biufc":
+    if found.kind not in "biufc" and not is_half(found):
         raise InvalidTypeError(f"the values must be numbers, but they are {found}")
     if found.kind == "c" and dtype.kind != "c":
         raise InvalidTypeError(
@@ -51,7 +61,7 @@ def dtype_name(dtype: DType) -> str:
 
 def sum_dtype(dtype: DType) -> DType:
     """What a result of `dtype` is summed in, before it is rounded once."""
-    return np.dtype(np.float32) if dtype_name(dtype) in ("float16", "bfloat16") else dtype
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def real_dtype(dtype: DType) -> DType:
@@ -60,11 +70,6 @@ def real_dtype(dtype: DType) -> DType:
 
 @cache
 def product_dtype(matrix: DType, vector: DType) -> DType:
-    if vector.kind not in "biufc" or (dtype := np.result_type(matrix, vector)) not in VALUE_TYPES:
-        raise InvalidTypeError(f"the dense operand is {vector}; pass integers, float16, {VALUE_NAMES}")
+    if not is_number(vector) or not is_value_type(dtype := common_dtype([matrix, vector])):
+        raise InvalidTypeError(f"the dense operand is {vector}; pass integers, {VALUE_NAMES}")
     return dtype
-
-
-def kernel_dtype(dtype: DType) -> DType:
-    """What a dense operand must be converted to before a kernel can read it."""
-    return dtype if dtype in VALUE_TYPES or dtype.kind in "biu" else np.dtype(np.float32)

@@ -11,6 +11,7 @@ import scipy.sparse
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import describe, framework_of, refuse_gradient
 from plait._runtime.places import Place
+from plait._sparse.dtypes import sum_dtype
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def _from_dense(source: Any) -> RawMatrix:
     place = Place.on(dense.device, dense)
     with place.working("reading a dense matrix"):
         array = place.fetch(dense)
-        rows, columns = array.nonzero()
+        rows, columns = array.astype(sum_dtype(array.dtype), copy=False).nonzero()
         data = array[rows, columns]
         place.wait()
     return RawMatrix("coo", rows, columns, data, dense.shape)

@@ -68,7 +68,7 @@ def ingest(
         if assembly.order is None:
             values = own(given, data, values_dtype)
         else:
-            values = assembly.apply(place, given.astype(values_dtype, copy=False))
+            values = assembly.apply(place, given, values_dtype)
         return Storage(place, pattern, values, assembly, borrowed=values is given and data.device == target)
 
 

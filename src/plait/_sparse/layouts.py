@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 from plait._runtime.arrays import ALIGNMENT, Array, Dense, DType
 from plait._runtime.places import Place
-from plait._sparse.dtypes import kernel_dtype
+from plait._sparse.dtypes import sum_dtype
 
 Shape: TypeAlias = tuple[int, int]
 Strides: TypeAlias = tuple[int, int]  # between rows and between columns, in bytes; the latter is 0 for one column
@@ -40,7 +40,7 @@ def is_column_major(layout: Layout) -> bool:
 
 def can_be_read(dense: Dense) -> bool:
     """Whether a kernel on its GPU can read it where it lies."""
-    if not dense.strides or dense.dtype != kernel_dtype(dense.dtype):
+    if not dense.strides:
         return False
     return 0 in dense.shape or (
         dense.address != 0 and (shape_of(dense)[1] > 1 or abs(dense.strides[0]) < LONGEST_STRIDE)
@@ -51,7 +51,7 @@ def layout_of(dense: Dense) -> Layout:
     """As a kernel will meet it: what cannot be read where it lies gets a packed copy."""
     shape, size = shape_of(dense), dense.dtype.itemsize
     if not can_be_read(dense) or 0 in shape:
-        return packed(shape, kernel_dtype(dense.dtype))
+        return packed(shape, dense.dtype)
     strides = down, across = strides_of(dense)
     if shape[1] == 1:
         regular = down == size
@@ -64,7 +64,7 @@ def example_operand(place: Place, shape: Shape, dtype: DType, layout: Layout) ->
     """Ones in that layout, to time kernels on. Call while `working`."""
     down, across = packed(shape, dtype)
     strides = buffer_strides(shape, dtype, layout) if layout else (2 * down, 2 * across)
-    return place.xp.ones(elements_spanned(shape, strides, dtype), dtype), strides
+    return place.xp.ones(elements_spanned(shape, strides, dtype), sum_dtype(dtype)).astype(dtype, copy=False), strides
 
 
 def buffer_strides(shape: Shape, dtype: DType, layout: Layout) -> Strides:

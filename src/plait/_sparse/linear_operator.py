@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.matrix import SparseMatrix, matrix
 
 
@@ -13,4 +14,5 @@ def as_linear_operator(a: Any, /) -> Any:
     else:
         from cupyx.scipy.sparse.linalg import LinearOperator
     products = {"rmatvec": shown.rmatvec, "matmat": shown.matmat, "rmatmat": shown.rmatmat}
-    return LinearOperator(shown.shape, shown.matvec, dtype=shown.dtype, **products)
+    # The solvers make their vectors of this type, and take no halves.
+    return LinearOperator(shown.shape, shown.matvec, dtype=sum_dtype(shown.dtype), **products)

@@ -16,7 +16,7 @@ from plait._runtime.scalars import is_scalar, plain_scalar
 from plait._runtime.streams import stream_handle
 from plait._sparse import checks
 from plait._sparse.dense_result.automatic import AutomaticProducts
-from plait._sparse.dtypes import check_convertible, matrix_dtype
+from plait._sparse.dtypes import check_convertible, matrix_dtype, sum_dtype
 from plait._sparse.foreign import RawMatrix, raw_arrays
 from plait._sparse.ingest import ingest
 from plait._sparse.pattern import expand
@@ -47,6 +47,11 @@ def _showing(view: View, products: AutomaticProducts) -> SparseMatrix:
     shown = object.__new__(SparseMatrix)
     shown._view, shown._products = view, products
     return shown
+
+
+def _exportable(array: Array) -> Array:
+    """NumPy exports bfloat16 neither as a buffer nor through DLPack, so it travels as its bits."""
+    return array.view(np.int16) if array.dtype.kind == "V" else array
 
 
 @cache
@@ -136,8 +141,10 @@ class SparseMatrix:
         place = storage.place()
         with storage.reading(place, f"reading a matrix's {name}"):
             array = pick(storage, place)
+            if storage.gpu:
+                return array.copy()
             # Through a memoryview, so that the flag cannot be set back.
-            return array.copy() if storage.gpu else np.asarray(memoryview(array).toreadonly())
+            return np.asarray(memoryview(_exportable(array)).toreadonly()).view(array.dtype)
 
     def _own_storage(self, wanted: str) -> Storage:
         if not self._view.is_plain:
@@ -192,8 +199,9 @@ class SparseMatrix:
         place = Place.on(storage.device, dense, stream=None if stream is None else stream_handle(stream))
         with storage.lock, place.working("changing a matrix's values"):
             self._make_writable(place)
-            values = place.fetch(dense).astype(storage.dtype, copy=not storage.gpu)
-            values = place.xp.ascontiguousarray(storage.assembly.apply(place, values) if assembling else values)
+            given = place.fetch(dense)
+            values = storage.assembly.apply(place, given, storage.dtype) if assembling else given
+            values = place.xp.ascontiguousarray(values.astype(storage.dtype, copy=values is given and not storage.gpu))
             self._products.before_new_values()
             storage.stage(values, place)()
             place.finish_reading(dense)
@@ -211,16 +219,19 @@ class SparseMatrix:
         return matrix(self, device=device)
 
     def to_scipy(self) -> Any:
-        """A copy, as a `scipy.sparse.csr_array`."""
-        return scipy.sparse.csr_array(self._csr_copy(CPU), shape=self.shape)
+        """A copy, as a `scipy.sparse.csr_array`. Halves become float32."""
+        return scipy.sparse.csr_array(self._csr_copy(CPU, sum_dtype(self.dtype)), shape=self.shape)
 
     def to_cupy(self) -> Any:
-        """A copy, as a `cupyx.scipy.sparse.csr_matrix` on the matrix's GPU, or on the current one."""
+        """A copy, as a `cupyx.scipy.sparse.csr_matrix` on the matrix's GPU, or on the current one.
+
+        Halves become float32.
+        """
         place = Place.on(resolve_device("cuda", self._view.storage.device))
         import cupyx.scipy.sparse
 
         with place.working("making a CuPy matrix"):
-            arrays = self._csr_copy(place.device)
+            arrays = self._csr_copy(place.device, sum_dtype(self.dtype))
             converted = cupyx.scipy.sparse.csr_matrix(arrays, shape=self.shape)
         if converted.indices.dtype.itemsize < arrays[1].dtype.itemsize:
             raise InvalidValueError(f"{self!r} needs 64-bit indices, which this CuPy lacks; use to_torch or to_scipy")
@@ -232,15 +243,16 @@ class SparseMatrix:
 
         place = Place.on(self._view.storage.device)
         with place.working("making a PyTorch tensor"):
-            arrays = self._csr_copy(place.device)
+            arrays = self._csr_copy(place.device, self.dtype)
             place.wait()
-            values, indices, indptr = (torch.from_dlpack(array).clone() for array in arrays)
+            values, indices, indptr = (torch.from_dlpack(_exportable(array)).clone() for array in arrays)
+            values = values.view(getattr(torch, self.dtype.name))
             if place.gpu:
                 torch.cuda.current_stream(place.device).synchronize()
         return torch.sparse_csr_tensor(indptr, indices, values, size=self.shape, check_invariants=False)
 
-    def _csr_copy(self, device: int) -> tuple[Array, Array, Array]:
-        storage = matrix(self, device=device_name(device))._view.storage
+    def _csr_copy(self, device: int, dtype: DType) -> tuple[Array, Array, Array]:
+        storage = matrix(self, device=device_name(device), dtype=dtype)._view.storage
         return storage.values, storage.pattern.indices, storage.pattern.indptr
 
     @property

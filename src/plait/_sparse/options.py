@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Dense, DType
 from plait._runtime.devices import CPU, device_name, resolve_device
-from plait._runtime.scalars import VALUE_NAMES, VALUE_TYPES, promoted
+from plait._runtime.halves import common_dtype
+from plait._runtime.scalars import VALUE_NAMES, is_value_type, promoted
 
 
 def result_dtype(operands: DType, out: DType | None, alpha: Any, beta: Any) -> DType:
@@ -18,7 +17,7 @@ def result_dtype(operands: DType, out: DType | None, alpha: Any, beta: Any) -> D
     dtype = promoted(operands, alpha, beta, has_out=out is not None)
     if out is None or out == dtype:
         return dtype
-    if out not in VALUE_TYPES or not np.can_cast(dtype, out):
+    if not is_value_type(out) or common_dtype([dtype, out]) != out:
         raise InvalidTypeError(
             f"out is {out}, but with these operands and scalars the result is {dtype}; "
             f"pass an out of that type or a wider one ({VALUE_NAMES})"

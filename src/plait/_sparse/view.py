@@ -11,6 +11,7 @@ from plait._runtime.launch import blocks_for, launch
 from plait._runtime.places import Place
 from plait._runtime.scalars import Scalar, plain_scalar, scale_in_place, scaled_dtype
 from plait._sparse.derived import DerivedCsr, Step
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.kernels import kernel
 from plait._sparse.pattern import Pattern
 from plait._sparse.selection import Kind, Selection, select
@@ -70,7 +71,7 @@ class View:
         # The scale must not reach a unit diagonal, and the mirror image needs its conjugate.
         if self.scale != 1 and (kind == "unit triangle" or (kind == "hermitian" and self.scale.imag)):
             inner = self.scale.conjugate() if self.conjugated else self.scale
-            return replace(self, scale=1.0, parts=(*self.parts, Part(kind, lower, self.dtype, inner)))
+            return replace(self, scale=1.0, parts=(*self.parts, Part(kind, lower, sum_dtype(self.dtype), inner)))
         if kind == "hermitian" and self._parts_dtype.kind != "c":
             kind = "symmetric"
         return replace(self, parts=(*self.parts, Part(kind, lower, self._parts_dtype, 1.0)))
@@ -124,9 +125,10 @@ class View:
                 launch(place.gpu, name, blocks_for(length), place.stream, *arguments)
                 place.gpu.hold_until_done(csr, place.stream)
             else:
-                found = pattern.to_scipy(csr.values).diagonal()
+                found = pattern.to_scipy(csr.values.astype(sum_dtype(csr.values.dtype), copy=False)).diagonal()
             found = found.conj() if self.conjugated else found
-            return scale_in_place(found.astype(self.dtype, copy=False), self.scale)
+            scaled = scale_in_place(found.astype(sum_dtype(self.dtype), copy=False), self.scale)
+            return scaled.astype(self.dtype, copy=False)
 
     def spelled(self, name: str) -> str:
         """As a user would write it for a matrix of that name, but for its final scaling."""

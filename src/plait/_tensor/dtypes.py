@@ -10,15 +10,11 @@ import numpy as np
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import DType, describe
+from plait._runtime.halves import FLOAT32, common_dtype, is_half, is_number
 from plait._runtime.scalars import Factor, factor_of, is_scalar, planned_factor
 
-FLOAT16, FLOAT32 = np.dtype(np.float16), np.dtype(np.float32)
 # cudaDataType_t
 LIBRARY_CODES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5, "bfloat16": 14}
-
-
-def is_half(dtype: DType) -> bool:
-    return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
 
 
 def widened(dtype: DType) -> DType:
@@ -27,7 +23,7 @@ def widened(dtype: DType) -> DType:
 
 
 def require_numbers(dtype: DType, name: str) -> None:
-    if (dtype.kind not in "biufc" or dtype.type.__module__ != "numpy") and not is_half(dtype):
+    if not is_number(dtype):
         raise InvalidTypeError(f"{name} is an array of {dtype}; pass numbers of one of NumPy's types, or bfloat16")
 
 
@@ -37,15 +33,6 @@ def sum_dtype(dtype: DType) -> DType:
     if dtype.kind in "iu":
         return np.dtype(np.uint64 if dtype.itemsize == 8 else np.uint32)
     return FLOAT32 if dtype.kind == "b" or is_half(dtype) else dtype
-
-
-def _promoted(dtypes: Sequence[DType], *numbers: complex) -> DType:
-    """NumPy's promotion, in which bfloat16 ranks as float16 does, and the two together give float32."""
-    halves = {dtype for dtype in dtypes if is_half(dtype)}
-    dtype = np.result_type(*{FLOAT16 if each in halves else each for each in dtypes}, *numbers)
-    if dtype != FLOAT16 or not halves:
-        return dtype
-    return halves.pop() if len(halves) == 1 else FLOAT32
 
 
 class Types(NamedTuple):
@@ -67,11 +54,11 @@ def types_for(operands: Sequence[DType], out: DType | None, alpha: Any, beta: An
             dtypes.append(kind)
         else:
             numbers.append(kind.type(1).item())
-    dtype = _promoted(dtypes, *numbers)
+    dtype = common_dtype(dtypes, *numbers)
     if out is None:
-        return Types(_promoted(operands), dtype)
+        return Types(common_dtype(operands), dtype)
     require_numbers(out, "out")
-    if _promoted([*dtypes, out], *numbers) != out:
+    if common_dtype([*dtypes, out], *numbers) != out:
         raise InvalidTypeError(
             f"out is {out}, but with these operands and scalars the result is {dtype}; "
             "pass an out of that type or a wider one"

@@ -8,10 +8,11 @@ from functools import partial
 from typing import NamedTuple
 
 from plait._errors import OutOfMemoryError
+from plait._runtime.halves import is_half
 from plait._runtime.memory import format_bytes
 from plait._tensor.arena import Arena, Need, arrange
 from plait._tensor.backends import NETWORK_BACKENDS
-from plait._tensor.dtypes import Types, is_half, widened
+from plait._tensor.dtypes import Types, widened
 from plait._tensor.network import Network
 from plait._tensor.order.tree import GPU, HOST, Machine, Order
 from plait._tensor.schedule import Buffer, Schedule, Value, as_one_stage, pairwise

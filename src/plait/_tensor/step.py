@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from plait._errors import OutOfMemoryError
 from plait._planning.choice import Candidate, Declined
 from plait._runtime.arrays import ALIGNMENT, DType
+from plait._runtime.halves import is_half
 from plait._runtime.memory import format_bytes
 from plait._runtime.scalars import Factor
-from plait._tensor.dtypes import is_half
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu

@@ -119,7 +119,7 @@ class PyTorch(StreamFramework):
         return partial(self._torch._C._cuda_getCurrentRawStream, gpu.index)  # the public call outlasts a launch
 
     def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
-        tensor, strided, own_dtype = self._torch.Tensor, self._torch.strided, self._from_numpy[dtype]
+        tensor, strided, own_dtype = self._torch.Tensor, self._torch.strided, self._own(dtype)
         device, is_real = self._torch.device("cuda", gpu.index), dtype.kind != "c"
         note_write, forward = self._note_write, self._forward
         last: tuple[Callable[[], Any], int] = (lambda: None, 0)

@@ -14,7 +14,7 @@ from plait._sparse.dense_result.diagonal import singular
 from plait._sparse.dense_result.gpu_product import GpuProduct
 from plait._sparse.dense_result.problem import Form
 from plait._sparse.dense_result.product import HostProduct, Product
-from plait._sparse.dtypes import kernel_dtype, product_dtype
+from plait._sparse.dtypes import product_dtype
 from plait._sparse.layouts import is_column_major, layout_of, packed, shape_of
 from plait._sparse.options import result_dtype, work_device
 from plait._sparse.view import View
@@ -59,7 +59,7 @@ class Call:
         return options.place(self.device, self.x, self.y, *scalars, self.live)
 
     def form(self, *, planned: bool) -> Form:
-        x, y, x_dtype = self.x, self.y, kernel_dtype(self.x.dtype)
+        x, y, x_dtype = self.x, self.y, self.x.dtype
         width = shape_of(x)[1]
         # One product serves vectors of any stride, and on the host any width.
         if not planned and (width == 1 or self.device == CPU):

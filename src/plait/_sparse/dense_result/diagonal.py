@@ -3,6 +3,7 @@
 from plait._errors import InvalidValueError
 from plait._runtime.arrays import Array
 from plait._runtime.places import Place
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.pattern import Pattern
 
 
@@ -23,7 +24,7 @@ class Diagonal:
             if triangle.nnz:
                 missing |= triangle.indices[xp.clip(places, 0, triangle.nnz - 1)] != xp.arange(len(places))
             row = _first(missing)
-            zero_row = _first(values[places[:row]] == 0)
+            zero_row = _first_zero(values[places[:row]])
         if zero_row is not None:
             raise singular(zero_row, "zero")
         if row is not None:
@@ -34,7 +35,11 @@ class Diagonal:
 
     def first_zero(self, values: Array) -> int | None:
         """Call while `working`."""
-        return _first(values[self._places()] == 0)
+        return _first_zero(values[self._places()])
+
+
+def _first_zero(values: Array) -> int | None:
+    return _first(values.astype(sum_dtype(values.dtype), copy=False) == 0)
 
 
 def _first(flags: Array) -> int | None:

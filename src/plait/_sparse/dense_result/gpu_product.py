@@ -125,7 +125,7 @@ class GpuProduct(Product):
     def _run_on_copies(self, x: Dense, y: Dense | None, alpha: Factor, beta: Factor, place: Place) -> Any:
         form, shape = self.form, (self.rows, *x.shape[1:])
         with place.working("a product without out=, or on operands that overlap or must be copied,") as xp:
-            source = xp.ascontiguousarray(place.fetch(x).astype(form.x_dtype, copy=False))
+            source = xp.ascontiguousarray(place.fetch(x))
             operand = source.data.ptr, packed(shape_of(x), form.x_dtype)
             if not y and x.is_stream_ordered:
                 return self._run_into_new(x, *operand, alpha, place.stream)

@@ -107,7 +107,7 @@ class Kernel(ABC):
 class HostKernel(Kernel):
     @abstractmethod
     def apply(self, x: Array) -> Array:
-        """A new array with the result for alpha = 1, in at least the result's precision. x has one or two axes."""
+        """A new array with the result for alpha = 1, in at least the precision of its sums. x has 1 or 2 axes."""
 
 
 class GpuKernel(Kernel):

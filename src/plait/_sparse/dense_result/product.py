@@ -18,6 +18,7 @@ from plait._sparse.backends import SPARSE_BACKENDS
 from plait._sparse.dense_result.diagonal import Diagonal, singular
 from plait._sparse.dense_result.problem import Form, HostKernel, Problem, SolveProblem
 from plait._sparse.derived import DerivedCsr
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.storage import Commit, Storage
 from plait._sparse.view import View
 
@@ -163,10 +164,11 @@ class HostProduct(Product):
                     self.stage(storage.values, Place())()
         self._refuse_singular()
         try:
-            result = scale_in_place(kernel.apply(x.framework.read(x)).astype(self.form.y_dtype, copy=False), alpha)
+            summed_in = sum_dtype(self.form.y_dtype)
+            result = scale_in_place(kernel.apply(x.framework.read(x)).astype(summed_in, copy=False), alpha)
             if y and beta:
-                old = y.framework.read(y)
-                result += old if beta == 1 else scale_in_place(old.copy(), beta)
+                result += scale_in_place(y.framework.read(y).astype(summed_in, copy=beta != 1), beta)
+            result = result.astype(self.form.y_dtype, copy=False)
         except MemoryError as error:
             raise OutOfMemoryError(f"{self.title}, ran out of memory: {error}") from None
         if not y:

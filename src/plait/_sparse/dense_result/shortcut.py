@@ -9,6 +9,7 @@ import numpy as np
 
 from plait._runtime.arrays import Dense, DType, StreamFramework
 from plait._runtime.scalars import DeviceScalar, Factor, scale_in_place
+from plait._sparse.dtypes import sum_dtype
 
 if TYPE_CHECKING:
     from plait._sparse.dense_result.product import Product
@@ -22,12 +23,15 @@ def never(product: Product, x: Any, out: Any, alpha: Factor, beta: Factor, strea
 
 
 def _on_host(shape: tuple[int, ...], dtype: DType, y_dtype: DType) -> Shortcut:
+    summed_in = sum_dtype(y_dtype)
+
     def call(product: Any, x: Any, out: Any, alpha: Any, beta: Factor, stream: int | None) -> Any:
         kernel = product.kernel
         if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or out is not None or beta or not kernel:
             return None
         try:
-            return scale_in_place(kernel.apply(x).astype(y_dtype, copy=False), alpha)
+            result = scale_in_place(kernel.apply(x).astype(summed_in, copy=False), alpha)
+            return result if summed_in is y_dtype else result.astype(y_dtype)
         except MemoryError:
             return None  # the general way says why
 
@@ -42,7 +46,7 @@ def shortcut_for(product: Product, like: Dense) -> Shortcut:
     if not gpu:
         return _on_host(like.shape, like.dtype, product.form.y_dtype)
     framework, rows, y_dtype = like.framework, product.rows, product.form.y_dtype
-    if like.device != gpu.index or not isinstance(framework, StreamFramework) or like.dtype != product.form.x_dtype:
+    if like.device != gpu.index or not isinstance(framework, StreamFramework):
         return never
     x_address = framework.address_reader(gpu, like.shape[0], like.dtype, writing=False)
     y_address = framework.address_reader(gpu, rows, y_dtype, writing=True)

@@ -1,5 +1,6 @@
 // Reads some of a matrix's values: those of a view (selection.py, derived.py), or those on the diagonal.
 #include "csr.cuh"
+#include "half.cuh"
 
 enum Rule : unsigned char { AS_IT_IS, CONJUGATE, REAL_PART, ONE };
 
@@ -11,13 +12,13 @@ select_values(Out* values, int64 count, const char* source, int64 stride, const 
   const int64 index = thread_index();
   if (index >= count) return;
   const Rule rule = rules ? rules[index] : AS_IT_IS;
-  Out value = convert<Out>(1);
+  Sum<Out> value = convert<Sum<Out>>(1);
   if (rule != ONE) {
-    value = convert<Out>(*reinterpret_cast<const In*>(source + (order ? int64(order[index]) : index) * stride));
-    if (scale_re != 1 || scale_im != 0) value = scaled(Complex<double>{scale_re, scale_im}, value, Out{});
+    value = convert<Sum<Out>>(*reinterpret_cast<const In*>(source + (order ? int64(order[index]) : index) * stride));
+    if (scale_re != 1 || scale_im != 0) value = scaled(Complex<double>{scale_re, scale_im}, value, Sum<Out>{});
   }
-  if (rule == REAL_PART) value = convert<Out>(real_part(value));
-  values[index] = conjugate_if(conjugate != (rule == CONJUGATE), value);
+  if (rule == REAL_PART) value = convert<Sum<Out>>(real_part(value));
+  values[index] = Out(conjugate_if(conjugate != (rule == CONJUGATE), value));
 }
 
 // One thread a row.

@@ -5,15 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any
 
-import numpy as np
-
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._planning.options import Options
 from plait._runtime.arrays import Dense, DType
 from plait._runtime.devices import device_name
+from plait._runtime.halves import common_dtype, is_half
 from plait._runtime.places import Place
-from plait._runtime.scalars import VALUE_TYPES, factor_of, on_device
-from plait._sparse.dtypes import dtype_name, kernel_dtype, product_dtype
+from plait._runtime.scalars import factor_of, is_value_type, on_device
+from plait._sparse.dtypes import dtype_name, product_dtype, sum_dtype
 from plait._sparse.layouts import layout_of
 from plait._sparse.matrix import SparseMatrix
 from plait._sparse.options import result_dtype, work_device
@@ -84,11 +83,11 @@ class SumCall(Call):
         if a.shape != b.shape:
             advice = "; is one of them transposed?" if a.shape == b.shape[::-1] else ""
             raise InvalidValueError(f"a matrix of shape {a.shape} and one of shape {b.shape} cannot be added{advice}")
-        super().__init__([a, b], {}, np.result_type(a.dtype, b.dtype), a.shape, *rest)
+        super().__init__([a, b], {}, common_dtype([a.dtype, b.dtype]), a.shape, *rest)
 
     def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
         title = self._title(f"{self.views[0].spelled('A')} + {self.views[1].spelled('B')}")
-        return SumProblem(place, title, self.dtype, planned, *patterns)
+        return SumProblem(place, title, sum_dtype(self.dtype), planned, *patterns)
 
 
 class ProductCall(Call):
@@ -101,13 +100,12 @@ class ProductCall(Call):
                 f"the second must have {a.shape[1]} rows"
             )
         self._memory_limit = memory_limit
-        super().__init__([a, b], {}, np.result_type(a.dtype, b.dtype), (a.shape[0], b.shape[1]), *rest)
+        super().__init__([a, b], {}, common_dtype([a.dtype, b.dtype]), (a.shape[0], b.shape[1]), *rest)
 
     def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
         title = self._title(f"{self.views[0].spelled('A')} @ {self.views[1].spelled('B')}")
-        return ProductProblem(
-            place, title, self.dtype, planned, patterns[0], patterns[1], self._memory_limit, self.deterministic
-        )
+        (a, b), dtype = patterns, sum_dtype(self.dtype)
+        return ProductProblem(place, title, dtype, planned, a, b, self._memory_limit, self.deterministic)
 
 
 class SampledCall(Call):
@@ -120,14 +118,13 @@ class SampledCall(Call):
                 f"(k, {s.shape[1]}), but U has shape {u.shape} and V has shape {v.shape}{advice}"
             )
         dtype = product_dtype(product_dtype(s.dtype, u.dtype), v.dtype)
-        if (own := np.result_type(u.dtype, v.dtype)) in VALUE_TYPES:  # the matrix lends only its pattern
+        own = common_dtype([u.dtype, v.dtype])
+        if is_value_type(own) and not is_half(own):  # the matrix lends only its pattern
             dtype = own
         super().__init__([s], {"U": u, "V": v}, dtype, s.shape, *rest)
 
     def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
         operands = self.dense["U"], self.dense["V"].transposed()
-        u, w = (
-            DenseForm((each.shape[0], each.shape[1]), kernel_dtype(each.dtype), layout_of(each)) for each in operands
-        )
+        u, w = (DenseForm((each.shape[0], each.shape[1]), each.dtype, layout_of(each)) for each in operands)
         title = self._title(f"U @ V at the entries of {self.views[0].spelled('A')}")
         return SampledProblem(place, title, self.dtype, planned, patterns[0].for_a_result(place), u, w)

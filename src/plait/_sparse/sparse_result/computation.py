@@ -21,10 +21,12 @@ from plait._runtime.places import Place
 from plait._runtime.scalars import missing_out, scale_in_place
 from plait._sparse.backends import SPARSE_BACKENDS
 from plait._sparse.derived import DerivedCsr
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.matrix import SparseMatrix, wrap
 from plait._sparse.pattern import Pattern
 from plait._sparse.sparse_result.call import Call
 from plait._sparse.sparse_result.problem import HostKernel, Problem
+from plait._sparse.sparse_result.rounded import Rounded
 from plait._sparse.storage import Storage
 
 
@@ -52,7 +54,7 @@ class Computation(ABC):
             for storage in {*self._storages}:
                 reading.enter_context(storage.reading(place, "preparing an operation that gives a sparse matrix"))
             steps = [
-                view.steps(place, storage, self.dtype, call.scales_operands)
+                view.steps(place, storage, sum_dtype(self.dtype), call.scales_operands)
                 for view, storage in zip(views, self._storages, strict=True)
             ]
             # A sampled product reads no matrix's values.
@@ -62,13 +64,14 @@ class Computation(ABC):
             ]
             problem = call.problem(place, [own_steps[-1].selection.pattern for own_steps in steps], planned)
             self.title = problem.title
-            self.kernel, self.choice = choose(
+            kernel, self.choice = choose(
                 problem,
                 SPARSE_BACKENDS,
                 options.backend,
                 seconds_of=self._timer(problem) if tune else None,
                 repeatable=options.deterministic,
             )
+            self.kernel = Rounded(kernel, problem, self.dtype) if place.gpu and problem.dtype != self.dtype else kernel
 
     def _timer(self, problem: Problem) -> Callable[[Any], float] | None:
         return None
@@ -140,11 +143,11 @@ class HostComputation(Computation):
             first, second = operands or (csr.of(own, place) for csr, own in zip(csrs, values, strict=True))
             pattern, result = kernel.compute(first, second, alpha, beta)
             if not out:
-                return wrap(Storage(place, pattern, result))
+                return wrap(Storage(place, pattern, result.astype(self.dtype, copy=False)))
             target = out._view.storage
             self._check_pattern(target, pattern, place)
             with target.lock:
                 if beta and self._beta_scales_out:
-                    result += scale_in_place(self._old_values(target, place), beta)
+                    result += scale_in_place(self._old_values(target, place).astype(result.dtype, copy=False), beta)
                 out.set_values(result)
             return out

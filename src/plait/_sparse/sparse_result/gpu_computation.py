@@ -12,7 +12,6 @@ from plait._planning.timing import quick_seconds
 from plait._runtime.arrays import Dense
 from plait._runtime.places import Place, operands_stream
 from plait._runtime.scalars import Factor, on_device
-from plait._sparse.dtypes import kernel_dtype
 from plait._sparse.layouts import Strides, can_be_read, example_operand, packed, shape_of, strides_of
 from plait._sparse.matrix import SparseMatrix, wrap
 from plait._sparse.sparse_result.call import Call
@@ -112,11 +111,10 @@ class GpuComputation(Computation):
     def _readable(self, dense: Dense, place: Place, copies: ExitStack) -> tuple[int, Strides]:
         if can_be_read(dense):
             return dense.address, strides_of(dense)
-        dtype = kernel_dtype(dense.dtype)
-        array = place.xp.ascontiguousarray(place.fetch(dense).astype(dtype, copy=False))
+        array = place.xp.ascontiguousarray(place.fetch(dense))
         copies.callback(lambda: array)  # alive until its work is queued
         copies.callback(place.finish_reading, dense)
-        return self._gpu.address(array), packed(shape_of(dense), dtype)
+        return self._gpu.address(array), packed(shape_of(dense), dense.dtype)
 
     def _can_overwrite(self, out: SparseMatrix, place: Place) -> bool:
         target = out._view.storage
@@ -159,7 +157,7 @@ class GpuComputation(Computation):
                 afterwards.callback(turn.record, stream, capturing)
             for csr in self._csrs:
                 csr.refresh(stream)
-                operands.append((gpu.address(csr.values), (self.dtype.itemsize, 0)))
+                operands.append((gpu.address(csr.values), (csr.values.itemsize, 0)))
             if target:
                 afterwards.enter_context(target.overwriting(stream, capturing, self._written_by_graphs))
             kernel.run(*operands[0], *operands[1], values, alpha, beta, stream)

@@ -16,7 +16,7 @@ from plait._sparse.pattern import Pattern
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Two operands give the values of a matrix of `dtype`."""
+    """Two operands give the values of a matrix of `dtype`. Only that of a sampled product can be a half."""
 
     place: Place
     title: str
@@ -83,7 +83,7 @@ class Kernel:
 class HostKernel(Kernel, ABC):
     @abstractmethod
     def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
-        """The pattern, the same in every call, and new values. Only a sum heeds beta."""
+        """The pattern, the same in every call, and new values, not yet rounded to a half. Only a sum heeds beta."""
 
 
 class GpuKernel(Kernel):

@@ -15,7 +15,7 @@ from plait._sparse.backends.cusparse.library import Library
 from plait._sparse.backends.cusparse.resources import NO_TRANSPOSE, Resources
 from plait._sparse.backends.cusparse.rules import Algorithm, Fault
 from plait._sparse.dense_result.problem import CsrKernel, Problem
-from plait._sparse.dtypes import real_dtype
+from plait._sparse.dtypes import real_dtype, sum_dtype
 from plait._sparse.layouts import Strides
 from plait._sparse.staging import Staging
 
@@ -80,7 +80,7 @@ class Spmv(_Multiply):
     def __init__(self, library: Library, problem: Problem, algorithm: Algorithm) -> None:
         form, is_real = problem.form, problem.values.dtype.kind != "c"
         by_parts = is_real and form.y_dtype.kind == "c" and Fault.MIXED_TYPES.afflicts(library.version)
-        dtype = real_dtype(form.y_dtype) if by_parts else form.y_dtype
+        dtype = real_dtype(form.y_dtype) if by_parts else sum_dtype(form.y_dtype)
         x_dtype = real_dtype(form.x_dtype) if by_parts and form.x_dtype.kind == "c" else form.x_dtype
         self._to_imaginary_part = form.x_dtype.itemsize - x_dtype.itemsize
         self._keeps_beta = algorithm.constant != "CSR_ALG2" or not Fault.LOST_BETA.afflicts(library.version)
@@ -124,10 +124,11 @@ class Spmv(_Multiply):
 
 
 class Spmm(_Multiply):
-    """SpMM mixes no types, so all three are in the result's."""
+    """SpMM mixes no types, so all three are in that of the result's sums."""
 
     def __init__(self, library: Library, problem: Problem, algorithm: Algorithm) -> None:
-        super().__init__(library, problem, algorithm, problem.form.y_dtype, problem.form.x_dtype, problem.form.y_dtype)
+        dtype = sum_dtype(problem.form.y_dtype)
+        super().__init__(library, problem, algorithm, dtype, problem.form.x_dtype, dtype)
 
     def _prepare(self, problem: Problem, algorithm: Algorithm, matrix: int) -> None:
         own, any_address = self._own, self.csr.values.data.ptr  # sizing the buffer reads no operand

@@ -7,6 +7,7 @@ import numpy as np
 from plait._runtime.scalars import Factor
 from plait._sparse.backends.cusparse.library import Library
 from plait._sparse.backends.cusparse.resources import NO_TRANSPOSE, Resources
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.launches import bind_add, bind_scale
 from plait._sparse.layouts import Strides
 from plait._sparse.sparse_result.problem import GpuKernel, SampledProblem
@@ -21,16 +22,17 @@ class Sddmm(GpuKernel):
     exclusive = True  # the buffers
 
     def __init__(self, library: Library, problem: SampledProblem) -> None:
-        place, dtype, self._library = problem.place, problem.dtype, library
+        place, dtype, self._library = problem.place, sum_dtype(problem.dtype), library
         assert place.gpu
         self.pattern = pattern = problem.pattern
+        self._out_strides = problem.dtype.itemsize, 0
         self.description = f"cuSPARSE {library.version}, SDDMM"
         with place.working("preparing cuSPARSE") as xp, library.calling() as api:
             self._u, self._w = (
                 Staging(place, form.shape, form.dtype, dtype, form.layout) for form in (problem.u, problem.w)
             )
             self._values = xp.zeros(pattern.nnz, dtype)
-            self._deliver = bind_add(place.gpu, dtype, dtype, (pattern.nnz, 1))
+            self._deliver = bind_add(place.gpu, dtype, problem.dtype, (pattern.nnz, 1))
             self._clear = bind_scale(place.gpu, dtype, (pattern.nnz, 1))
             self._own = own = Resources(library, place, dtype)
             any_address = self._values.data.ptr  # sizing the buffer reads no operand
@@ -56,4 +58,4 @@ class Sddmm(GpuKernel):
             api.dn_mat_set_values(self._operands[1], self._w.bring(w, w_strides, stream))
             api.set_stream(self._own.handle, stream)
             api.sddmm(*self._call)
-        self._deliver(values, strides, out, strides, alpha, beta, stream)
+        self._deliver(values, strides, out, self._out_strides, alpha, beta, stream)

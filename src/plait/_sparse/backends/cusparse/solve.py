@@ -11,6 +11,7 @@ from plait._runtime.scalars import Factor
 from plait._sparse.backends.cusparse.library import Library
 from plait._sparse.backends.cusparse.resources import NO_TRANSPOSE, Resources
 from plait._sparse.dense_result.problem import CsrKernel, SolveProblem
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.layouts import Strides, is_column_major, packed
 from plait._sparse.staging import Staging
 
@@ -24,12 +25,12 @@ class Solve(CsrKernel):
 
     def __init__(self, library: Library, problem: SolveProblem) -> None:
         place, form, self._library = problem.place, problem.form, library
-        is_vector, dtype = form.width == 1, form.y_dtype
+        is_vector, dtype = form.width == 1, sum_dtype(form.y_dtype)
         self._prefix = "sp_sv_" if is_vector else "sp_sm_"
         self.description = f"cuSPARSE {library.version}, {'SpSV' if is_vector else 'SpSM'}"
         with place.working("preparing cuSPARSE"), library.calling() as api:
             self.csr = problem.csr(conjugate=True, dtype=dtype, alignment=ALIGNMENT)
-            self._y = Staging(place, problem.y_shape, dtype, dtype, form.y_layout, is_result=True)
+            self._y = Staging(place, problem.y_shape, form.y_dtype, dtype, form.y_layout, is_result=True)
             like_y = packed(problem.x_shape, dtype, is_column_major(self._y.strides))
             self._x = Staging(place, problem.x_shape, form.x_dtype, dtype, like_y)
             self._own = own = Resources(library, place, dtype)

@@ -10,16 +10,18 @@ from plait._runtime.arrays import Array
 from plait._runtime.launch import BLOCK, blocks_for, lanes_for, launch
 from plait._runtime.scalars import Factor
 from plait._sparse.dense_result.problem import CsrKernel, SolveProblem
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import bind
 from plait._sparse.layouts import Strides
+from plait._sparse.staging import Staging
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
 
 class Solve(CsrKernel):
-    exclusive = True  # the tickets
+    exclusive = True  # the tickets, and the buffer
 
     def __init__(self, gpu: Gpu, problem: SolveProblem) -> None:
         self.csr = csr = problem.csr()
@@ -44,19 +46,29 @@ class Solve(CsrKernel):
         room = gpu.resident_threads * level_count / (rows * form.width)
         lanes = min(lanes, lanes_for(max(room / 4, pattern.mean_row / (4 * form.width), pattern.longest_row / 256)))
         blocks, fields = sweep(self._order, form.width, lanes)
-        name = kernel("solve_triangle", index, csr.values.dtype, form.x_dtype, form.y_dtype)
+        # Later rows read the earlier ones, which must not have been rounded to a half.
+        dtype = sum_dtype(form.y_dtype)
+        self._unrounded: Staging | None = None
+        if dtype != form.y_dtype:
+            self._unrounded = Staging(place, problem.y_shape, form.y_dtype, dtype, None, is_result=True)
+        name = kernel("solve_triangle", index, csr.values.dtype, form.x_dtype, dtype)
         self._solve = bind(gpu, name, blocks, fields, csr.values, problem.conjugated)
         self._start = bind(
-            gpu, kernel("start_solve", form.y_dtype), blocks_for(rows * form.width), rows, form.width, self._tickets
+            gpu, kernel("start_solve", dtype), blocks_for(rows * form.width), rows, form.width, self._tickets
         )
         self.description = f"{rows} rows in {level_count} levels, {lanes} lanes a row"
 
     @property
     def workspace_bytes(self) -> int:
-        return int(self.csr.workspace_bytes + self._order.nbytes + self._tickets.nbytes)
+        unrounded = self._unrounded.nbytes if self._unrounded else 0
+        return int(self.csr.workspace_bytes + self._order.nbytes + self._tickets.nbytes + unrounded)
 
     def run(
         self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        self._start(x, x_strides, y, y_strides, 1.0, 0.0, stream)
-        self._solve(x, x_strides, y, y_strides, alpha, 0.0, stream)
+        unrounded = self._unrounded
+        target = (unrounded.buffer(stream), unrounded.strides) if unrounded else (y, y_strides)
+        self._start(x, x_strides, *target, 1.0, 0.0, stream)
+        self._solve(x, x_strides, *target, alpha, 0.0, stream)
+        if unrounded:
+            unrounded.deliver(y, y_strides, 1.0, 0.0, stream)

@@ -10,7 +10,7 @@ from plait._runtime.arrays import Array
 from plait._runtime.places import Place
 from plait._sparse.dense_result.problem import HostKernel, Problem, SolveProblem
 from plait._sparse.derived import DerivedCsr, Step
-from plait._sparse.dtypes import real_dtype
+from plait._sparse.dtypes import real_dtype, sum_dtype
 from plait._sparse.selection import Selection, select
 from plait._sparse.storage import Commit
 
@@ -21,8 +21,8 @@ class _Kernel(HostKernel):
     def __init__(self, problem: Problem, csr: DerivedCsr) -> None:
         self._csr, self._conjugated = csr, problem.conjugated
         self._is_real = csr.values.dtype.kind != "c"
-        self._complex_dtype = np.result_type(problem.form.y_dtype, np.complex64)
-        self._real_dtype = real_dtype(problem.form.y_dtype)
+        self._real_dtype = real_dtype(sum_dtype(problem.form.y_dtype))
+        self._complex_dtype = np.result_type(self._real_dtype, np.complex64)
         self._state = self._state_for(csr.values)
 
     @property
@@ -60,7 +60,7 @@ class Multiply(_Kernel):
     def __init__(self, problem: Problem, as_csc: bool) -> None:
         self._as_csc = as_csc
         self.description = "the CSR arrays read as CSC" if as_csc else "CSR, a row at a time"
-        super().__init__(problem, problem.csr(transpose=not as_csc))
+        super().__init__(problem, problem.csr(transpose=not as_csc, dtype=sum_dtype(problem.values.dtype)))
 
     def _state_for(self, values: Array) -> Any:
         wrapped = self._csr.pattern.to_scipy(values)
@@ -90,7 +90,8 @@ class Solve(_Kernel):
         selection = select(place, stored, "transpose") if turns else Selection(stored)
         self._has_upper_rows, self._transposed = turns or not problem.stored_lower, problem.transposed != turns
         self._pattern = selection.pattern.with_indices(np.dtype(np.int32))
-        dtype = problem.form.y_dtype if problem.values.dtype.kind == "c" else real_dtype(problem.form.y_dtype)
+        summed_in = sum_dtype(problem.form.y_dtype)
+        dtype = summed_in if problem.values.dtype.kind == "c" else real_dtype(summed_in)
         super().__init__(problem, DerivedCsr(place, stored, problem.values, [Step(selection, dtype)]))
 
     @property

@@ -4,6 +4,7 @@ import numpy as np
 
 from plait._runtime.arrays import Array
 from plait._runtime.scalars import Scalar, scale_in_place
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.pattern import Pattern, expand
 from plait._sparse.sparse_result.problem import HostKernel, SampledProblem
 
@@ -14,7 +15,7 @@ class Sampled(HostKernel):
     description = "rows of U and columns of V, gathered a few at a time"
 
     def __init__(self, problem: SampledProblem) -> None:
-        self._pattern, self._dtype = problem.pattern, problem.dtype
+        self._pattern, self._dtype = problem.pattern, sum_dtype(problem.dtype)
         self._rows = expand(problem.place, problem.pattern.indptr, problem.pattern.nnz)
 
     @property

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from plait._planning.choice import Candidate, Declined
+from plait._runtime.halves import is_half
 from plait._tensor.backends.cutensor.library import Library, open_library
-from plait._tensor.dtypes import LIBRARY_CODES, HostScalars, is_half, sum_dtype
+from plait._tensor.dtypes import LIBRARY_CODES, HostScalars, sum_dtype
 from plait._tensor.staging import irregular_tensors, with_copies
 from plait._tensor.step import OUTPUT, Kernel, Offers, Step, by_stride, merged, rounded_up
 

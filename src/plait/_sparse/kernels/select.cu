@@ -1,6 +1,6 @@
 // Reads some of a matrix's values: those of a view (selection.py, derived.py), or those on the diagonal.
 #include "csr.cuh"
-#include "half.cuh"
+#include "vectors.cuh"
 
 enum Rule : unsigned char { AS_IT_IS, CONJUGATE, REAL_PART, ONE };
 

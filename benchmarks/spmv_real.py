@@ -18,7 +18,7 @@ from tables import print_table, verdict
 
 import plait
 from plait._bench.case import Case
-from plait._bench.contenders import BARE_CUSPARSE, CUPY, OPERATOR, PLAN, PYTORCH, Contender
+from plait._bench.contenders import BARE_SPMV, CUPY, OPERATOR, PLAN, PYTORCH, Contender
 from plait._bench.suite import Suite
 
 
@@ -50,7 +50,7 @@ def main() -> int:
         print("skipped: set PLAIT_WORKLOADS to a folder whose real/ holds .npz matrices")
         return 0
     suite = Suite(files, "cuda")
-    results = suite.run(Console(stderr=True), [*BARE_CUSPARSE, *COLUMNS.values()])
+    results = suite.run(Console(stderr=True), [*BARE_SPMV, *COLUMNS.values()])
     if failed := [result for result in results if not result.correct]:
         sys.exit(f"failed or wrong: {failed}")
     print(f"{suite.hardware}, cuSPARSE {results[0].detail}, PyTorch {torch.__version__}; microseconds\n")

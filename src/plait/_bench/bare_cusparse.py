@@ -1,43 +1,159 @@
-"""The baseline: a preprocessed cusparseSpMV with nothing around it, not even plait's back end."""
+"""The baselines: cuSPARSE's preprocessed calls with nothing around them, not even plait's back end."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+from packaging.version import Version
 
-from plait._bench.case import Case
+from plait._bench.peers import Prepared
+from plait._bench.sliced_ell import SLICE_ROWS, sliced_ell
+from plait._bench.workload import FINITE_POISON, Workload
+from plait._errors import PlaitError
+from plait._runtime.arrays import ALIGNMENT, Array
 from plait._sparse.backends.cusparse.library import INDEX_CODES, VALUE_CODES, open_library
 
+_PLAIN = _ZERO_BASED = 0
+_COLUMN_MAJOR, _ROW_MAJOR = 1, 2
+_FIRST_WITH_SPMV_OP = Version("12.8.2")  # older ones export the same names, with other arguments
 
-def bare_cusparse(case: Case, cleanup: ExitStack, algorithm: str) -> tuple[Callable[[], Any], str]:
-    assert case.place.gpu
-    library, storage = open_library(case.place.gpu.architecture), case.operands[0]._view.storage
-    api, pattern, x = library.api, storage.pattern, case.operands[1]
-    y = case.poisoned_result()
-    code, index_code = VALUE_CODES[storage.dtype], INDEX_CODES[pattern.indices.dtype]
-    handle = library.take_handle(storage.device)
-    cleanup.callback(library.give_back, storage.device, handle)
-    api.set_stream(handle, case.place.stream)
-    arrays = (array.data.ptr for array in (pattern.indptr, pattern.indices, storage.values))
-    matrix = api.create_csr(*pattern.shape, pattern.nnz, *arrays, index_code, index_code, 0, code)
-    cleanup.callback(api.destroy_sp_mat, matrix)
-    x_vector, y_vector = (api.create_dn_vec(len(vector), vector.data.ptr, code) for vector in (x, y))
-    cleanup.callback(api.destroy_dn_vec, x_vector)
-    cleanup.callback(api.destroy_dn_vec, y_vector)
 
-    scalars = np.array([1, 0], storage.dtype)
-    alpha, beta = scalars.ctypes.data, scalars[1:].ctypes.data
-    call: tuple[int, ...] = handle, 0, alpha, matrix, x_vector, beta, y_vector, code, int(api.SpMVAlg[algorithm])
-    buffer = case.place.xp.empty(max(api.sp_mv_buffer_size(*call), 16), np.uint8)
-    cleanup.callback(lambda: (scalars, buffer))  # alive until then
-    call += (buffer.data.ptr,)
-    if library.exports("cusparseSpMV_preprocess"):
-        api.sp_mv_preprocess(*call)
-    sp_mv = api.sp_mv
+class _Setup:
+    """A handle, and descriptors and buffers that last until `cleanup` closes."""
 
-    def run() -> Any:
-        sp_mv(*call)
-        return y
+    def __init__(self, case: Workload, cleanup: ExitStack) -> None:
+        assert case.place.gpu
+        self._case, self._cleanup = case, cleanup
+        self.library = library = open_library(case.place.gpu.architecture)
+        self.api, self.code = library.api, VALUE_CODES[case.matrix.dtype]
+        self.handle = library.take_handle(case.place.device)
+        cleanup.callback(library.give_back, case.place.device, self.handle)
+        self.api.set_stream(self.handle, case.place.stream)
+        scalars = self._keep(np.array([1, 0], case.matrix.dtype))
+        self.alpha, self.beta = scalars.ctypes.data, scalars[1:].ctypes.data
 
-    return run, f"version {library.version}"
+    def _keep(self, array: Array) -> Array:
+        self._cleanup.callback(lambda: array)
+        return array
+
+    def _address(self, array: Array) -> int:
+        return int(self._keep(array).data.ptr)
+
+    def own(self, descriptor: int, destroy: Callable[[int], Any]) -> int:
+        self._cleanup.callback(destroy, descriptor)
+        return descriptor
+
+    def buffer(self, size: int) -> int:
+        return self._address(self._case.place.xp.empty(max(size, ALIGNMENT), np.uint8))
+
+    def dense_result(self) -> Array:
+        result = self._case.poisoned_result()
+        result.fill(FINITE_POISON)
+        return result
+
+    def csr(self, values: Array | None = None) -> int:
+        storage = self._case.operands[0]._view.storage
+        pattern, index_code = storage.pattern, INDEX_CODES[storage.pattern.indices.dtype]
+        arrays = map(self._address, (pattern.indptr, pattern.indices, storage.values if values is None else values))
+        matrix = self.api.create_csr(
+            *pattern.shape, pattern.nnz, *arrays, index_code, index_code, _ZERO_BASED, self.code
+        )
+        return self.own(matrix, self.api.destroy_sp_mat)
+
+    def sell(self) -> int:
+        source = self._case.matrix
+        sell = sliced_ell(self._case.place, source)
+        sizes, index_code = (*source.shape, source.nnz, len(sell.values), SLICE_ROWS), INDEX_CODES[sell.columns.dtype]
+        matrix = self.api.create_sliced_ell(
+            *sizes, *map(self._address, sell), index_code, index_code, _ZERO_BASED, self.code
+        )
+        return self.own(matrix, self.api.destroy_sp_mat)
+
+    def vector(self, array: Array) -> int:
+        return self.own(self.api.create_dn_vec(len(array), self._address(array), self.code), self.api.destroy_dn_vec)
+
+    def row_major(self, array: Array) -> int:
+        return self._dense(self._case.place.xp.ascontiguousarray(array), array.shape[1], _ROW_MAJOR)
+
+    def column_major(self, array: Array) -> int:
+        return self._dense(self._case.place.xp.asfortranarray(array), array.shape[0], _COLUMN_MAJOR)
+
+    def _dense(self, array: Array, leading: int, order: int) -> int:
+        matrix = self.api.create_dn_mat(*array.shape, leading, self._address(array), self.code, order)
+        return self.own(matrix, self.api.destroy_dn_mat)
+
+    def prepared(self, function: Callable[..., None], call: tuple[int, ...], result: Any) -> Prepared:
+        def run() -> Any:
+            function(*call)
+            return result
+
+        return run, f"version {self.library.version}"
+
+
+def spmv(case: Workload, cleanup: ExitStack, algorithm: str) -> Prepared:
+    own = _Setup(case, cleanup)
+    call, y = _spmv_call(own, own.csr(), case.operands[1], algorithm)
+    if own.library.exports("cusparseSpMV_preprocess"):
+        own.api.sp_mv_preprocess(*call)
+    return own.prepared(own.api.sp_mv, call, y)
+
+
+def sell_spmv(case: Workload, cleanup: ExitStack) -> Prepared:
+    """The format is its own preprocessing."""
+    own = _Setup(case, cleanup)
+    return own.prepared(own.api.sp_mv, *_spmv_call(own, own.sell(), case.operands[1], "SELL_ALG1"))
+
+
+def _spmv_call(own: _Setup, matrix: int, x: Array, algorithm: str) -> tuple[tuple[int, ...], Array]:
+    y = own.dense_result()
+    operands = own.alpha, matrix, own.vector(x), own.beta, own.vector(y)
+    call = own.handle, _PLAIN, *operands, own.code, int(own.api.SpMVAlg[algorithm])
+    return (*call, own.buffer(own.api.sp_mv_buffer_size(*call))), y
+
+
+def has_spmv_op(case: Workload) -> bool:
+    if not case.place.gpu or case.matrix.dtype.kind == "c":
+        return False
+    try:
+        return open_library(case.place.gpu.architecture).version >= _FIRST_WITH_SPMV_OP
+    except PlaitError:  # the other baselines report it
+        return False
+
+
+def spmv_op(case: Workload, cleanup: ExitStack, algorithm: str) -> Prepared:
+    own = _Setup(case, cleanup)
+    api, y = own.api, own.dense_result()
+    addend = result = own.vector(y)
+    vectors = own.vector(case.operands[1]), addend, result
+    problem = own.handle, _PLAIN, own.csr(), *vectors, own.code, int(api.SpMVOpAlg[algorithm])
+    buffer = own.buffer(api.sp_mv_op_buffer_size(*problem))
+    descriptor = own.own(api.sp_mv_op_create_descr(*problem, buffer), api.sp_mv_op_destroy_descr)
+    no_epilogue = 0, 0
+    plan = own.own(api.sp_mv_op_create_plan(own.handle, descriptor, *no_epilogue), api.sp_mv_op_destroy_plan)
+    return own.prepared(api.sp_mv_op, (own.handle, plan, own.alpha, own.beta, *vectors), y)
+
+
+def spmm(case: Workload, cleanup: ExitStack, algorithm: str) -> Prepared:
+    own = _Setup(case, cleanup)
+    api, y = own.api, own.dense_result()
+    operands = own.alpha, own.csr(), own.row_major(case.operands[1]), own.beta, own.row_major(y)
+    problem = own.handle, _PLAIN, _PLAIN, *operands, own.code, int(api.SpMMAlg[algorithm])
+    size = api.sp_mm_buffer_size(*problem)
+    call = *problem, own.buffer(size)
+    if size:  # with no buffer there is nothing to preprocess into
+        api.sp_mm_preprocess(*call)
+    return own.prepared(api.sp_mm, call, y)
+
+
+def sddmm(case: Workload, cleanup: ExitStack) -> Prepared:
+    own = _Setup(case, cleanup)
+    api, (mask, u, v) = own.api, case.operands
+    values = case.place.xp.full(mask.nnz, FINITE_POISON, mask.dtype)
+    operands = own.alpha, own.row_major(u), own.column_major(v), own.beta, own.csr(values)
+    problem = own.handle, _PLAIN, _PLAIN, *operands, own.code, int(api.SDDMMAlg.DEFAULT)
+    size = np.zeros((), np.uint64)
+    api.sddmm_buffer_size(*problem, size.ctypes.data)
+    call = *problem, own.buffer(int(size))
+    api.sddmm_preprocess(*call)
+    return own.prepared(api.sddmm, call, mask.with_values(values))

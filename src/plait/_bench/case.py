@@ -1,8 +1,8 @@
-"""One operation on one matrix, with its operands and a check of the answer."""
+"""Each operation as a workload whose results are checked on the host, against SciPy's."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,9 +11,8 @@ import numpy as np
 import psutil
 import scipy.sparse
 
+from plait._bench.workload import Check, Unfit, Workload, tolerance_for
 from plait._runtime.arrays import Array
-from plait._runtime.devices import CPU, resolve_device
-from plait._runtime.places import Place
 from plait._sparse import operations
 from plait._sparse.foreign import is_foreign_sparse
 from plait._sparse.matrix import SparseMatrix, matrix
@@ -21,18 +20,13 @@ from plait._sparse.matrix import SparseMatrix, matrix
 _BYTES_A_PRODUCT = 100  # a bound on the results that all contenders hold at once
 
 
-class Unfit(Exception):
-    """The operation cannot be timed on this matrix."""
-
-
-class Case(ABC):
+class Case(Workload):
     formula: ClassVar[str]
-    function: ClassVar[Callable[..., Any]]
     generated_size: ClassVar[float] = 1  # of the generated matrices, relative to SpMV's
 
     def __init__(self, name: str, source: SparseMatrix, columns: int) -> None:
-        self.name, self.matrix, self._columns = name, source, columns
-        self.place = Place.on(resolve_device(source.device, CPU))
+        super().__init__(type(self).__name__.lower(), name, source)
+        self._columns = columns
         self._rng = np.random.default_rng(0)
         a = source.to_scipy()
         if not isinstance(self, Spmv) and not np.isfinite(a.data).all():
@@ -40,7 +34,7 @@ class Case(ABC):
         self.on_host = self._operands(a)  # as SciPy and NumPy hold them
         self.operands = self.for_plait(source.device)
         terms = np.diff(self.on_host[0].indptr).max(initial=0) + (columns if isinstance(self, Sddmm) else 0)
-        self.tolerance = float(np.finfo(source.dtype).eps * (8 + 4 * np.sqrt(terms)))
+        self.tolerance = tolerance_for(source.dtype, terms)
 
     @abstractmethod
     def _operands(self, a: Any) -> list[Any]: ...
@@ -61,9 +55,13 @@ class Case(ABC):
         return lambda: function(*operands)
 
     def poisoned_result(self, xp: Any = None) -> Array:
-        """An array for a dense result, in which any element that is never written shows."""
         shape = self.matrix.shape[0], *self.on_host[1].shape[1:]
         return (xp or self.place.xp).full(shape, np.nan, self.matrix.dtype)
+
+    def check(self, result: Any, is_plait: bool) -> Check:
+        error = self.error(result := on_host(result))
+        is_correct = error <= self.tolerance and (not is_plait or self.has_right_pattern(result))
+        return Check(error, is_correct, self.bytes_moved(result))
 
     def has_right_pattern(self, result: Any) -> bool:
         """Of plait's results alone: other libraries drop zeros, or leave rows unsorted."""
@@ -162,6 +160,7 @@ class Spsm(Spsv):
 class SparseResult(Case):
     """The values are checked through the result's product with a random vector."""
 
+    has_sparse_result = True
     _probe: Array
     _expected: Array
     _magnitude: Array

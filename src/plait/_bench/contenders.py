@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from plait._bench import peers
-from plait._bench.bare_cusparse import bare_cusparse
-from plait._bench.case import Add, Case, Sddmm, SparseResult, Spgemm, Spmm, Spmv, Spsv
+from plait._bench import bare_cusparse, peers
+from plait._bench.case import Add, Case, Sddmm, Spgemm, Spmm, Spmv, Spsv
 from plait._bench.peers import Prepared
+from plait._bench.workload import Workload
 from plait._planning.plan import plan
 from plait._sparse.backends import SPARSE_BACKENDS
 from plait._sparse.matrix import SparseMatrix
@@ -27,14 +27,15 @@ class Contender:
     is_plait: bool = False
     is_baseline: bool = False  # the fastest of these sets the speed-ups
     plans: bool = False  # whether `prepare` is analysis, and not just a conversion
+    enters: Callable[[Workload], bool] = lambda case: True  # if not, it gets no row
 
 
-def _planned(case: Case, cleanup: ExitStack, operands: list[Any] | None = None, **options: Any) -> Prepared:
+def _planned(case: Workload, cleanup: ExitStack, operands: list[Any] | None = None, **options: Any) -> Prepared:
     operands = operands or case.operands
     prepared = cleanup.enter_context(plan(type(case).function, *operands, **options))
     chosen = prepared.explain().splitlines()[1].removeprefix("Chosen: ").partition(":")[0]
     dense = [each for each in operands if not isinstance(each, SparseMatrix)]
-    if isinstance(case, SparseResult):
+    if case.has_sparse_result:
         out = prepared(*dense)
         out.set_values(out.values * np.nan)
     else:
@@ -50,6 +51,16 @@ def planned_with(name: str, **options: Any) -> Contender:
     return Contender(name, partial(_planned, **options), is_plait=True, plans=True)
 
 
+def _is_on_gpu(case: Workload) -> bool:
+    return bool(case.place.gpu)
+
+
+def _bare(
+    name: str, prepare: Callable[[Workload, ExitStack], Prepared], enters: Callable[[Workload], bool] = _is_on_gpu
+) -> Contender:
+    return Contender(f"cuSPARSE {name}", prepare, is_baseline=True, plans=True, enters=enters)
+
+
 OPERATOR = Contender("plait A @ x", lambda case, cleanup: (case.one_call(), ""), is_plait=True)
 ONE_CALL = replace(OPERATOR, name="plait, one call")
 PLAN = planned_with("plait plan")
@@ -57,16 +68,22 @@ SCIPY = Contender("SciPy", peers.with_scipy, is_baseline=True)
 SCIPY_SORTED = Contender("SciPy, sorted", peers.with_scipy_sorted)
 PYTORCH = Contender("PyTorch", peers.with_pytorch)
 CUPY = Contender("CuPy", peers.with_cupy)
-BARE_CUSPARSE = [
-    Contender(f"cuSPARSE {algorithm}", partial(bare_cusparse, algorithm=algorithm), is_baseline=True, plans=True)
-    for algorithm in ("CSR_ALG1", "CSR_ALG2")
+BARE_SPMV = [_bare(name, partial(bare_cusparse.spmv, algorithm=name)) for name in ("CSR_ALG1", "CSR_ALG2")]
+_BARE_SPMV_OP = [
+    _bare(f"SpMVOp {name}", partial(bare_cusparse.spmv_op, algorithm=name), bare_cusparse.has_spmv_op)
+    for name in ("ALG1", "ALG2")
 ]
+BARE_SELL = replace(_bare("SELL", bare_cusparse.sell_spmv), is_baseline=False)
+GPU_BASELINES = {
+    "spmv": [*BARE_SPMV, *_BARE_SPMV_OP],
+    "spmm": [_bare(name, partial(bare_cusparse.spmm, algorithm=name)) for name in ("CSR_ALG1", "CSR_ALG2", "CSR_ALG3")],
+    "sddmm": [_bare("SDDMM", bare_cusparse.sddmm)],
+}
 _HOST_BACKENDS = ("scipy",)
 
 
 def baseline_name(kind: type[Case], on_gpu: bool) -> str:
-    # CuPy has no sampled product.
-    return "SciPy" if not on_gpu else "cuSPARSE" if kind is Spmv else "plait cusparse" if kind is Sddmm else "CuPy"
+    return "SciPy" if not on_gpu else "cuSPARSE" if kind.__name__.lower() in GPU_BASELINES else "CuPy"
 
 
 def one_call_by(backend: str) -> Contender:
@@ -92,7 +109,7 @@ def everyone(kind: type[Case], on_gpu: bool) -> list[Contender]:
     pytorch = [PYTORCH] if importlib.util.find_spec("torch") and not issubclass(kind, Spsv) else []
     if not on_gpu:
         return [*ours, SCIPY, *[SCIPY_SORTED] * (kind is Spgemm), *pytorch]
-    others = [*BARE_CUSPARSE * (kind is Spmv), *[CUPY] * (kind is not Sddmm), *pytorch]
+    others = [*GPU_BASELINES.get(kind.__name__.lower(), []), *[CUPY] * (kind is not Sddmm), *pytorch]
     if kind in (Spmv, Spmm):
         others.append(Contender("nvmath", peers.with_nvmath))
     baseline = baseline_name(kind, on_gpu)

@@ -11,16 +11,23 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from plait._bench.case import Case, on_host
 from plait._bench.contenders import Contender
+from plait._bench.workload import Workload
 from plait._errors import InvalidValueError
 from plait._planning.timing import batch_seconds
 
-_ROUNDS = 5
-# Either is long enough for `A @ x` to build its plan.
-_WARM_UP_SECONDS = 0.08
 _WARM_UP_CALLS = 4000
-_BATCH_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Pace:
+    warm_up_seconds: float
+    batch_seconds: float
+    rounds: int
+
+
+THOROUGH = Pace(0.08, 0.02, rounds=5)  # its warm-up is long enough for `A @ x` to build its plan
+BRISK = Pace(0.006, 0.01, rounds=3)  # for calls that the GPU limits, which vary little
 
 
 @dataclass(kw_only=True)
@@ -69,16 +76,21 @@ class Result(Timing):
         return f"{self.matrix}: {self.rows:,} x {self.columns:,}, {self.nnz:,} entries, {self.dtype}"
 
 
-def measure(case: Case, contenders: Sequence[Contender]) -> list[Result]:
+def measure(
+    case: Workload, contenders: Sequence[Contender], pace: Pace = THOROUGH, rehearse: bool = True
+) -> list[Result]:
     def judge(result: Timing, found: Any) -> None:
-        deviation = case.error(found := on_host(found))
-        is_correct = deviation <= case.tolerance and (not result.is_plait or case.has_right_pattern(found))
-        result.judge(deviation, is_correct, case.bytes_moved(found))
+        result.judge(*case.check(found, result.is_plait))
 
-    matrix = case.matrix
-    subject = type(case).__name__.lower(), case.name, *matrix.shape, matrix.nnz, str(matrix.dtype)
+    matrix, contenders = case.matrix, [each for each in contenders if each.enters(case)]
+    subject = case.operation, case.name, *matrix.shape, matrix.nnz, str(matrix.dtype)
     results = [Result(*subject, contender=each.name, is_plait=each.is_plait) for each in contenders]
-    take_turns(case, contenders, results, judge, rehearse=True)
+    try:
+        take_turns(case, contenders, results, judge, rehearse, pace, case.spoil_shared_result)
+    except Exception as error:  # a fault on the GPU fails all that follows it, so the first to drop out is the lead
+        for result in [each for each in results if each.seconds is None][:2]:
+            error.add_note(f"{result.contender}: {result.detail}")
+        raise
     return results
 
 
@@ -88,6 +100,8 @@ def take_turns(
     results: Sequence[Timing],
     judge: Callable[[Timing, Any], None],
     rehearse: bool,
+    pace: Pace = THOROUGH,
+    before_check: Callable[[], None] = lambda: None,
 ) -> None:
     """Fills in `results`. With `rehearse`, the time to plan leaves out what happens once in a process."""
     with ExitStack() as cleanup:
@@ -107,13 +121,14 @@ def take_turns(
         for number, contender in enumerate(contenders):
             with dropping_out(number):
                 call = _prepare(case, contender, results[number], cleanup, rehearse)
-                running[number] = call, _warm_up(call, case.place.wait), []
-        for _ in range(_ROUNDS):
+                running[number] = call, _warm_up(call, case.place.wait, pace), []
+        for _ in range(pace.rounds):
             for number, (call, calls, timings) in [*running.items()]:
                 with dropping_out(number):
                     timings.append(batch_seconds(call, case.place.wait, calls))
         for number, (call, _, timings) in [*running.items()]:
             with dropping_out(number):
+                before_check()
                 found, results[number].seconds = call(), statistics.median(timings)
                 judge(results[number], found)
     _compare(results, [result for each, result in zip(contenders, results, strict=True) if each.is_baseline])
@@ -132,16 +147,16 @@ def _prepare(case: Any, contender: Contender, result: Timing, cleanup: ExitStack
     return call
 
 
-def _warm_up(call: Callable[[], Any], wait: Callable[[], None]) -> int:
+def _warm_up(call: Callable[[], Any], wait: Callable[[], None], pace: Pace) -> int:
     """Gives the number of calls in a batch."""
     batch_seconds(call, wait, 1)
     calls = total = 0
-    seconds = _BATCH_SECONDS
-    while total < _WARM_UP_CALLS and total * seconds < _WARM_UP_SECONDS:
+    seconds = pace.batch_seconds
+    while total < _WARM_UP_CALLS and total * seconds < pace.warm_up_seconds:
         calls = 2 * calls or 1
         seconds = batch_seconds(call, wait, calls)
         total += calls
-    return math.ceil(_BATCH_SECONDS / seconds)
+    return math.ceil(pace.batch_seconds / seconds)
 
 
 def _compare(results: Sequence[Timing], baselines: list[Timing]) -> None:

@@ -9,10 +9,11 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from plait._bench.case import CASES, Unfit
+from plait._bench.case import CASES
 from plait._bench.contenders import Contender, baseline_name, everyone
 from plait._bench.matrices import SUITE
 from plait._bench.measure import Result, measure
+from plait._bench.workload import Unfit
 from plait._errors import InvalidValueError, OutOfMemoryError
 from plait._runtime.devices import CPU, device_name, resolve_device, why_no_gpu
 from plait._runtime.places import Place

@@ -1,0 +1,139 @@
+"""Real-valued workloads that never leave their device: too large to make or check on the host in good time.
+
+The reference is CuPy's float64 product of a CSR matrix and a vector (SciPy's on the CPU). A result that is a matrix
+is checked through its product with a vector of random positive weights.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from plait._bench.workload import FINITE_POISON, Check, Workload, tolerance_for
+from plait._runtime.arrays import Array
+from plait._sparse import operations
+from plait._sparse.matrix import SparseMatrix
+
+_BLOCK_ELEMENTS = 2**26  # bounds the float64 temporaries of an operand of many GB
+
+
+@cache  # seeding CuPy's generator is a long kernel
+def _generator(xp: Any) -> Any:
+    return xp.random.default_rng(0)
+
+
+def _row_blocks(array: Array) -> Iterator[slice]:
+    rows = max(_BLOCK_ELEMENTS // math.prod(array.shape[1:]), 1)
+    return (slice(first, first + rows) for first in range(0, len(array), rows))
+
+
+def csr_bytes(matrix: SparseMatrix) -> int:
+    return matrix._view.storage.nbytes
+
+
+class _Resident(Workload):
+    _expected: Array
+    _magnitude: Array
+    _tolerance: float
+    _result_bytes: int
+
+    def __init__(self, operation: str, name: str, source: SparseMatrix) -> None:
+        super().__init__(operation, name, source)
+        self._xp, self._indptr, self._indices = self.place.xp, source.indptr, source.indices
+
+    @abstractmethod
+    def _as_vector(self, result: Any) -> Array:
+        """What is compared with `_expected`."""
+
+    def check(self, result: Any, is_plait: bool) -> Check:
+        scale = self._xp.maximum(self._magnitude, float(np.finfo(self.matrix.dtype).tiny))
+        errors = abs(self._as_vector(result) - self._expected) / scale
+        error = float(errors.max()) if math.isfinite(float(errors.sum())) else math.inf
+        nbytes = csr_bytes(self.matrix) + sum(each.nbytes for each in self.operands[1:]) + self._result_bytes
+        return Check(error, error <= self._tolerance, nbytes)
+
+    def _random(self, *shape: int) -> Array:
+        array = self._xp.empty(shape, self.matrix.dtype)
+        for rows in _row_blocks(array):
+            array[rows] = _generator(self._xp).random(array[rows].shape) - 0.5
+        return array
+
+    def _weights(self, count: int) -> Array:
+        return _generator(self._xp).random(count) + 0.5
+
+    def _reference(self, values: Array) -> Any:
+        """These values on the matrix's pattern."""
+        arrays = values.astype(np.float64, copy=False), self._indices, self._indptr
+        if not self.place.gpu:
+            return scipy.sparse.csr_array(arrays, shape=self.matrix.shape)
+        from cupyx.scipy.sparse import csr_matrix
+
+        reference = csr_matrix(arrays, shape=self.matrix.shape)
+        reference.has_canonical_format = True  # spares CuPy's look
+        return reference
+
+
+class ResidentProduct(_Resident):
+    """With a vector if `columns` is None. All contenders write to one array."""
+
+    function = operations.multiply
+
+    def __init__(self, name: str, source: SparseMatrix, columns: int | None = None) -> None:
+        super().__init__("spmm" if columns else "spmv", name, source)
+        width = [columns] if columns else []
+        x = self._random(source.shape[1], *width)
+        self.operands = [source, x]
+        self._result = self._xp.empty((source.shape[0], *width), source.dtype)
+        self._result_bytes = self._result.nbytes
+        self._probe = self._weights(columns or 1)
+        values = source.values.astype(np.float64, copy=False)
+        self._expected = self._reference(values) @ self._as_vector(x)
+        self._magnitude = self._reference(abs(values)) @ self._as_vector(x, absolute=True)
+        self._tolerance = tolerance_for(source.dtype, int((self._indptr[1:] - self._indptr[:-1]).max()))
+
+    def _as_vector(self, result: Any, absolute: bool = False) -> Array:
+        vector = self._xp.empty(len(result), np.float64)
+        for rows in _row_blocks(result):
+            block = result[rows].astype(np.float64, copy=False)
+            block = abs(block) if absolute else block
+            vector[rows] = block if block.ndim == 1 else block.dot(self._probe)
+        return vector
+
+    def poisoned_result(self, xp: Any = None) -> Array:
+        self.spoil_shared_result()
+        return self._result
+
+    def spoil_shared_result(self) -> None:
+        self._result.fill(FINITE_POISON)
+
+
+class ResidentSampledProduct(_Resident):
+    """U is row-major and V column-major."""
+
+    function, has_sparse_result = operations.sampled_multiply, True
+
+    def __init__(self, name: str, source: SparseMatrix, columns: int) -> None:
+        super().__init__("sddmm", name, source)
+        u, w = (self._random(rows, columns) for rows in source.shape)
+        self.operands = [source, u, w.T]
+        self._result_bytes = csr_bytes(source)
+        self._probe = self._weights(source.shape[1])
+        marks = self._reference(self._xp.ones(source.nnz))
+        self._expected, self._magnitude = (self._xp.zeros(source.shape[0]) for _ in range(2))
+        for column in range(columns):
+            left, right = u[:, column].astype(np.float64), w[:, column].astype(np.float64) * self._probe
+            self._expected += left * (marks @ right)
+            self._magnitude += abs(left) * (marks @ abs(right))
+        # The sums along rows are the check's own, in float64.
+        longest_row = int((self._indptr[1:] - self._indptr[:-1]).max())
+        self._tolerance = tolerance_for(source.dtype, columns) + tolerance_for(np.dtype(np.float64), longest_row)
+
+    def _as_vector(self, result: Any) -> Array:
+        return self._reference(result.values) @ self._probe
+
+    def poisoned_result(self, xp: Any = None) -> Array:
+        raise TypeError("the result of a sampled product is sparse")

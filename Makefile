@@ -43,7 +43,8 @@ installs: $(DEVELOPS)
 
 benchmarks: $(DEVELOPS)
 	$(BIN)/python benchmarks/import_time.py
-	$(BIN)/python benchmarks/spmv_large.py
+	$(BIN)/python benchmarks/sparse_large.py build/sparse_large.json
+	$(BIN)/python benchmarks/sparse_large_report.py build/sparse_large.json --chart build/sparse_large.svg
 	$(BIN)/python benchmarks/spmv_real.py
 	$(BIN)/python benchmarks/operations_real.py
 	$(BIN)/python benchmarks/operations_cpu.py

@@ -1,0 +1,186 @@
+"""SpMV, SpMM and SDDMM on large matrices against bare cuSPARSE, and what plans cost.
+
+It writes JSON after each case; sparse_large_report.py makes the tables, the verdicts and the chart. A process has one
+cuSPARSE, which PLAIT_CUSPARSE_PATH can choose. At size 1, 128 columns need a GPU of 80 GB, and the vectors 12 GB.
+The real matrices are the .npz files in $PLAIT_WORKLOADS/real. The exit status is 1 after a failure or a wrong result.
+"""
+
+import argparse
+import gc
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
+from functools import cache, partial
+from pathlib import Path
+
+from large_records import (
+    REAL,
+    SDDMM,
+    SPMM,
+    SPMV64,
+    TENTH_OF,
+    TRANSPOSED,
+    TUNED,
+    UNPLANNED,
+    UNTUNED,
+    Record,
+    Run,
+    Work,
+)
+
+import plait
+from plait._bench.contenders import BARE_SELL, GPU_BASELINES, Contender, planned_with
+from plait._bench.costs import plan_costs
+from plait._bench.matrices import SUITE, repeated
+from plait._bench.measure import BRISK, measure
+from plait._bench.peers import Prepared
+from plait._bench.resident import ResidentProduct, ResidentSampledProduct, csr_bytes
+from plait._bench.workload import Workload
+from plait._runtime.devices import CPU, resolve_device
+from plait._runtime.places import Place
+from plait._sparse.backends.cusparse.library import open_library
+
+PARTS = ("spmv64", "spmv32", "spmm", "sddmm", "real", "costs")
+Maker = Callable[[float], plait.SparseMatrix]  # of a size
+
+
+def through_transposed_view(case: Workload, cleanup: ExitStack) -> Prepared:
+    stored, y = plait.matrix(case.matrix.T), case.poisoned_result()
+    plan = cleanup.enter_context(plait.plan(plait.multiply, stored.T, case.operands[1]))
+    return lambda: plan(case.operands[1], out=y), ""
+
+
+def first_call_kernel(case: Workload, cleanup: ExitStack) -> Prepared:
+    y = case.poisoned_result()  # deterministic=True keeps the loop from ever building a plan
+    return lambda: plait.multiply(case.matrix, case.operands[1], out=y, deterministic=True), ""
+
+
+PLANS = [planned_with(TUNED), planned_with(UNTUNED, tune=False)]
+BESIDE_SPMV64 = [
+    Contender(TRANSPOSED, through_transposed_view, is_plait=True),
+    Contender(UNPLANNED, first_call_kernel, is_plait=True),
+    BARE_SELL,
+]
+
+
+def fill_in(record: Record, source: plait.SparseMatrix, options: argparse.Namespace) -> None:
+    work, source = record.work, plait.matrix(source, dtype=record.work.dtype, copy=False)
+    case = (ResidentSampledProduct if work in SDDMM else ResidentProduct)(record.matrix, source, work.columns)
+    contenders = PLANS + GPU_BASELINES[case.operation] * (work.scale == 1) + BESIDE_SPMV64 * (work == SPMV64)
+    results = measure(case, [each for each in contenders if each.name not in options.without], BRISK, rehearse=False)
+    record.matrix_bytes, record.results = csr_bytes(source), {result.contender: result for result in results}
+    if "costs" in options.parts and work in (*TENTH_OF, *TENTH_OF.values()):
+        for name in (UNTUNED, TUNED):
+            if record.seconds(name):
+                record.costs[name] = plan_costs(case, tune=name == TUNED)
+
+
+def chosen_works(options: argparse.Namespace) -> list[Work]:
+    """For the generated matrices. Costs are in units of a baseline, so they bring the products that they are of."""
+    parts = {*options.parts}
+    vectors = [work for work in TENTH_OF if work.part in parts]
+    if "costs" in parts:
+        vectors = vectors or [*TENTH_OF]
+        vectors += [TENTH_OF[work] for work in vectors]
+    return vectors + [work for work in SPMM + SDDMM if work.part in parts and work.columns in options.columns]
+
+
+def real_files() -> list[Path]:
+    folder = os.environ.get("PLAIT_WORKLOADS")
+    return sorted(Path(folder, "real").glob("*.npz"), key=lambda file: file.name.lower()) if folder else []
+
+
+def chosen_matrices(place: Place, options: argparse.Namespace) -> Iterator[tuple[str, Maker, list[Work]]]:
+    def tiled(file: Path, size: float) -> plait.SparseMatrix:
+        return repeated(place.xp, plait.read_matrix(file, device="cpu"), size)
+
+    offered = [(name, partial(make, place.xp), chosen_works(options)) for name, make in SUITE.items()]
+    if "real" in options.parts:
+        offered += [(file.stem, partial(tiled, file), [REAL]) for file in real_files()]
+    return (each for each in offered if not options.matrices or each[0] in options.matrices)
+
+
+def free_cached_memory(place: Place) -> None:
+    """CuPy's pool cannot join blocks of other sizes, nor lend them to cuSPARSE."""
+    if place.gpu and place.gpu.unclaimed_bytes() < place.gpu.total_bytes * 3 / 4:
+        gc.collect()
+        place.gpu.release_retired(wait=True)
+        place.xp.get_default_memory_pool().free_all_blocks()
+
+
+def measure_all(place: Place, run: Run, options: argparse.Namespace) -> None:
+    for name, make, works in chosen_matrices(place, options):
+        make_once = cache(make)
+        for work in (work for work in works if not run.find(work, name)):
+            record, start = Record(work, name), time.perf_counter()
+            try:
+                free_cached_memory(place)
+                fill_in(record, make_once(run.size * work.scale), options)
+            except Exception as error:
+                traceback.print_exc()
+                record.failure = " ".join("".join(traceback.format_exception_only(error)).split())
+            record.wall_seconds = time.perf_counter() - start
+            run.records.append(record)
+            run.save(options.output)
+            print(progress_line(record), file=sys.stderr)
+            try:
+                place.wait()
+            except plait.DeviceError as error:
+                sys.exit(f"the GPU is lost to this process ({error}); go on with --resume")
+
+
+def progress_line(record: Record) -> str:
+    seconds, speedups = record.seconds(TUNED), [record.speedup(name) for name in (TUNED, UNTUNED)]
+    words = [f"{seconds * 1e6:.0f} us by {record.results[TUNED].detail}"] if seconds else []
+    words += ["{:.2f}x, untuned {:.2f}x".format(*speedups)] if all(speedups) else []
+    words += record.problems + record.absences
+    return f"[{record.wall_seconds:.1f} s] {record.matrix}, {record.work.title}: {'; '.join(words)}"
+
+
+def parse_options() -> argparse.Namespace:
+    widths = sorted({work.columns for work in SPMM + SDDMM})
+    matrices = [*SUITE, *(file.stem for file in real_files())]
+    names = [each.name for group in (PLANS, BESIDE_SPMV64, *GPU_BASELINES.values()) for each in group]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("output", type=Path, help="the JSON file")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--matrices", nargs="+", choices=matrices, metavar="NAME", help=", ".join(matrices))
+    parser.add_argument("--columns", nargs="+", type=int, choices=widths, default=widths, help="of SpMM and SDDMM")
+    parser.add_argument("--without", nargs="+", choices=names, default=[], metavar="CONTENDER", help="leave these out")
+    parser.add_argument("--size", type=float, default=1.0, help="1 is about 50 million entries")
+    parser.add_argument("--device", default="cuda", help="cuda:N; or cpu, which has no baselines")
+    parser.add_argument("--resume", action="store_true", help="keep the file's cases, and measure only the others")
+    options = parser.parse_args()
+    if not options.size > 0:
+        parser.error("--size must be positive")
+    return options
+
+
+def main() -> int:
+    options = parse_options()
+    if "real" in options.parts and not real_files():
+        print("real matrices skipped: set PLAIT_WORKLOADS to a folder whose real/ holds .npz files", file=sys.stderr)
+    place = Place.on(resolve_device(options.device, CPU))
+    run = Run("the CPU", "0", options.size)
+    if gpu := place.gpu:
+        run = Run(gpu.name, str(open_library(gpu.architecture).version), options.size)
+    if options.resume and options.output.exists():
+        earlier = Run.load(options.output)
+        run.records = earlier.records
+        if run != earlier:
+            sys.exit(f"{options.output} is of another GPU, cuSPARSE or size, so it cannot be resumed")
+    print(f"{run.hardware}, cuSPARSE {run.cusparse}, size {run.size:g}", file=sys.stderr)
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    run.save(options.output)
+    gc.freeze()  # or each collection walks all that was imported, also within a batch
+    with gpu.made_current() if gpu else nullcontext():
+        measure_all(place, run, options)
+    print(f"{len(run.records)} cases in {sum(each.wall_seconds for each in run.records):.0f} s", file=sys.stderr)
+    return int(any(record.problems for record in run.records))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

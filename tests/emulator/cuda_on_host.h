@@ -136,3 +136,4 @@ template <class T> T __ldcg(const T* address) { return *address; }
 template <class T> void __stcs(T* address, T value) { *address = value; }
 template <class T> T atomicMax(T* address, T value) { return std::exchange(*address, value > *address ? value : *address); }
 template <class T> T atomicAdd(T* address, T value) { return std::exchange(*address, *address + value); }
+template <class T> T atomicCAS(T* address, T old, T value) { return std::exchange(*address, *address == old ? value : *address); }

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait._bench.matrices import poisson7, social
+from plait._bench.matrices import elasticity, poisson7, social
 from plait._runtime.devices import open_gpu
 from tests.helpers import assert_product, capturing, random_values
 
@@ -46,11 +46,18 @@ def test_the_plan_follows_rare_changes_and_gives_way_to_frequent_ones(problem, r
         assert kernels_in_use(a) == [expected]
 
 
-def test_a_power_law_graph_stays_on_the_tiles(cupy):
+def test_a_power_law_graph_goes_into_panels(cupy):
     a = social(cupy, 1 / 8)
     x = cupy.ones(a.shape[1])
     assert_product(loop(lambda: a @ x), a.to_scipy(), x)
-    assert kernels_in_use(a) == ["csr"]
+    assert kernels_in_use(a) == ["panels"]
+
+
+def test_a_loop_over_several_columns_gets_a_plan_too(cupy, rng):
+    a = elasticity(cupy, 1 / 16)
+    x = cupy.asarray(random_values(rng, (a.shape[1], 4)))
+    assert_product(loop(lambda: a @ x), a.to_scipy(), x)
+    assert "up to 3 rows" in next(iter(a._products._loops.values())).current.kernel.description
 
 
 def test_no_plan_when_deterministic(problem):

@@ -25,13 +25,13 @@ _HOST_VECTORS = struct.Struct("<6q2d16x2d16x")  # the same, with no scalar on th
 _SECOND = struct.Struct("<3q")
 
 
-def bind(gpu: Gpu, name: KernelName, blocks: int, *arguments: Any) -> Run:
-    """The caller keeps the arrays among `arguments` alive."""
-    return _bind(gpu, name, blocks, _VECTORS.size, arguments)[0]
+def bind(gpu: Gpu, name: KernelName, blocks: int, *arguments: Any, **block: int) -> Run:
+    """The caller keeps the arrays among `arguments` alive. `block` is for `Gpu.launcher`."""
+    return _bind(gpu, name, blocks, _VECTORS.size, arguments, **block)[0]
 
 
-def bind_pair(gpu: Gpu, name: KernelName, blocks: int, dtype: DType, *arguments: Any) -> RunPair:
-    run_first, buffer = _bind(gpu, name, blocks, _VECTORS.size + _SECOND.size, arguments)
+def bind_pair(gpu: Gpu, name: KernelName, blocks: int, dtype: DType, *arguments: Any, **block: int) -> RunPair:
+    run_first, buffer = _bind(gpu, name, blocks, _VECTORS.size + _SECOND.size, arguments, **block)
     out_strides = dtype.itemsize, 0
 
     def run(
@@ -50,9 +50,11 @@ def bind_pair(gpu: Gpu, name: KernelName, blocks: int, dtype: DType, *arguments:
     return run
 
 
-def _bind(gpu: Gpu, name: KernelName, blocks: int, size: int, arguments: tuple[Any, ...]) -> tuple[Run, Any]:
+def _bind(
+    gpu: Gpu, name: KernelName, blocks: int, size: int, arguments: tuple[Any, ...], **block: int
+) -> tuple[Run, Any]:
     packed = pack(gpu, [[0] * (size // 8), *arguments])
-    launch, buffer, write = gpu.launcher(name, blocks, packed), packed.buffer, _HOST_VECTORS.pack_into
+    launch, buffer, write = gpu.launcher(name, blocks, packed, **block), packed.buffer, _HOST_VECTORS.pack_into
 
     def run(x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Any, beta: Any, stream: int) -> None:
         if type(alpha) is DeviceScalar or type(beta) is DeviceScalar:

@@ -15,6 +15,7 @@ from plait._sparse.pattern import Pattern
 from plait._sparse.selection import select
 from plait._sparse.sparse_result.problem import DenseForm, ProductProblem, SampledProblem, SumProblem
 from tests.helpers import (
+    LAYOUTS,
     assert_product,
     assert_solution,
     host,
@@ -76,12 +77,10 @@ def assert_same(found, expected, magnitude):
 
 
 @widths
-@pytest.mark.parametrize("width", [2, 3, 8, 33, 132])
-@pytest.mark.parametrize("order", ["C", "F"])
-def test_several_columns(rig, rng, index, dtype, width, order):
-    matrix = with_row_lengths(rng, [0, 1, 3, 4, 5, 128, 129, 0, 700, 2, 130], 750, dtype)
-    x, old = (np.asarray(random_values(rng, (rows, width), dtype), order=order) for rows in (750, 11))
-    assert_product(rig.dense_result(Problem, matrix, index, x, old * np.nan, 1.0, 0.0), matrix, x)
+@pytest.mark.parametrize("width", [3, 33])
+def test_column_major_operands(rig, rng, index, dtype, width):
+    matrix = with_row_lengths(rng, [0, 1, 3, 4, 5, 128, 129, 0, 1100, 2, 130], 1200, dtype)
+    x, old = (np.asfortranarray(random_values(rng, (rows, width), dtype)) for rows in (1200, 11))
     assert_product(rig.dense_result(Problem, matrix, index, x, old, -2.0, 0.5), matrix, x, -2, 0.5, old)
 
 
@@ -91,6 +90,9 @@ def test_rows_that_are_4_gib_apart(rig):
     matrix, old = scipy.sparse.csr_array([[1.0, 0], [3, 1]]), np.zeros((2, 2))
     assert host(rig.dense_result(Problem, matrix, "int32", x, old, 1.0, 0.0)).tolist() == [[1, 1], [5, 5]]
     assert host(rig.dense_result(SolveProblem, matrix, "int32", x, old, 1.0, 0.0)).tolist() == [[1, 1], [-1, -1]]
+    form = DenseForm(x.shape, x.dtype, x.strides)
+    problem = SampledProblem(rig.place, "", x.dtype, False, rig.take(matrix, "int32")[0], form, form)
+    assert rig.sparse_result(problem, x, x, 1.0, 0.0).data.tolist() == [2, 4, 8]
 
 
 @widths
@@ -114,12 +116,14 @@ def test_a_solve_does_not_wait_for_ever_on_a_nan_with_every_bit_set(rig, dtype):
 
 
 @widths
-@pytest.mark.parametrize("depth", [1, 7, 40, 300])
-def test_sampled_products(rig, rng, index, dtype, depth):
-    matrix = with_row_lengths(rng, [0, 0, 5, 150, 0, 1, 40, 0], 160, dtype)
+@pytest.mark.parametrize("depth", [1, 2, 7, 8, 40, 300])
+@pytest.mark.parametrize(("planned", "layout"), [(False, "row-major"), (True, "row-major"), (True, "offset")])
+def test_sampled_products(rig, rng, index, dtype, depth, planned, layout):
+    matrix = with_row_lengths(rng, [0, 0, 5, 600, 0, 1, 40, *[1, 0, 2, 3] * 20, 420, 0], 600, dtype)
     u, w = (rig.gpu.xp.asarray(random_values(rng, (rows, depth), dtype)) for rows in matrix.shape)
     forms = [DenseForm(each.shape, each.dtype, each.strides) for each in (u, w)]
-    problem = SampledProblem(rig.place, "", u.dtype, False, rig.take(matrix, index)[0], *forms)
+    problem = SampledProblem(rig.place, "", u.dtype, planned, rig.take(matrix, index)[0], *forms)
+    w = LAYOUTS[layout](w)
     mask, u, w, found = matrix != 0, host(u), host(w), rig.sparse_result(problem, u, w, 2.0, 0.0)
     assert_same(found, mask.multiply(2 * u.astype(complex) @ w.T), mask.multiply(2 * abs(u) @ abs(w).T).tocsr())
 

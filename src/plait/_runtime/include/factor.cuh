@@ -12,11 +12,11 @@ struct Factor {
     Complex<double> own{re, im};
     take_register_here(own.re), take_register_here(own.im);
     if (!address) return own;
-    return scaled(own, conjugate_if(code % 2, load()), Complex<double>{});
+    return scaled(own, conjugate_if(code & 1, load()), Complex<double>{});
   }
 
   __device__ Complex<double> load() const {
-    switch (code / 2) {
+    switch (unsigned(code) / 2) {
       case 0: return load_as<float>();
       case 1: return load_as<double>();
       case 2: return load_as<Complex<float>>();

@@ -126,6 +126,30 @@ __device__ inline void take_register_here(double& number) {
 #endif
 }
 
+// Zero, but only once all of `loaded` has arrived. What depends on it cannot be moved between those loads, which the
+// compiler otherwise does to save registers, so that half of them wait for the other half.
+template <class T, int COUNT>
+__device__ unsigned zero_after(const T (&loaded)[COUNT]) {
+  unsigned zero = 0;
+#ifdef __CUDA_ARCH__
+  zero = blockIdx.y;
+#pragma unroll
+  for (int each = 0; each < COUNT; ++each) {
+    unsigned word = 0;
+    memcpy(&word, &loaded[each], sizeof(T) < sizeof word ? sizeof(T) : sizeof word);
+    zero &= word;
+  }
+#endif
+  return zero;
+}
+
+// `number`, as if it depended on `zero`.
+template <class T>
+__device__ T waiting_for(unsigned zero, T number) {
+  if constexpr (is_complex<T>) return {waiting_for(zero, number.re), waiting_for(zero, number.im)};
+  else return same_bits<T>(Word<T>(same_bits<Word<T>>(number) | zero));
+}
+
 // For what nothing writes during the kernel, and is read again: x, tables.
 template <class T>
 __device__ T load_cached(const T* address) {
@@ -136,6 +160,47 @@ __device__ T load_cached(const T* address) {
 template <class T>
 __device__ T load_streamed(const T* address) {
   return same_bits<T>(__ldcs(reinterpret_cast<const Word<T>*>(address)));
+}
+
+// Zero unless it is `wanted`. Left to itself, the compiler waits for such a load before it starts the next.
+template <class T>
+__device__ T load_cached_if(bool wanted, const T* address) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    unsigned word = 0;
+    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1];}" : "+r"(word) : "l"(address), "r"(int(wanted)));
+    return same_bits<T>(word);
+  } else if constexpr (sizeof(T) == 8) {
+    uint64 word = 0;
+    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b64 %0, [%1];}" : "+l"(word) : "l"(address), "r"(int(wanted)));
+    return same_bits<T>(word);
+  } else if constexpr (sizeof(T) == 16) {
+    uint4 words{};
+    asm("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];}"
+        : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w) : "l"(address), "r"(int(wanted)));
+    return same_bits<T>(words);
+  }
+#endif
+  return wanted ? load_cached(address) : T{};
+}
+
+// start + index * stride in one instruction, which the compiler does not find once the stride is widened in a loop.
+__device__ inline const char* stepped(const char* start, int index, int stride) {
+#ifdef __CUDA_ARCH__
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(start) : "r"(index), "r"(stride));
+  return start;
+#else
+  return start + int64(index) * stride;
+#endif
+}
+
+__device__ inline const char* stepped(const char* start, int64 index, int stride) { return start + index * stride; }
+
+// Starts to bring an address into the L2 cache.
+__device__ inline void prefetch(const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
 }
 
 // For what is written once.

@@ -10,6 +10,13 @@ __device__ inline int lane_index() { return threadIdx.x % WARP; }
 __device__ inline int64 thread_index() { return int64(blockIdx.x) * BLOCK + threadIdx.x; }
 __device__ inline int warp_index() { return blockIdx.x * (BLOCK / WARP) + threadIdx.x / WARP; }
 
+#ifdef __CUDA_ARCH__
+__device__ inline char* launch_shared_memory() {
+  extern __shared__ ulonglong2 memory[];
+  return reinterpret_cast<char*>(memory);
+}
+#endif
+
 template <class T> __device__ T smaller(T a, T b) { return b < a ? b : a; }
 template <class T> __device__ T larger(T a, T b) { return a < b ? b : a; }
 
@@ -22,8 +29,12 @@ __device__ T from_lane_at_xor(T number, int distance) {
 template <class T>
 __device__ T from_lane(T number, int lane) {
   if constexpr (is_complex<T>) return {from_lane(number.re, lane), from_lane(number.im, lane)};
+  else if constexpr (sizeof(T) == 2) return same_bits<T>(Word<T>(from_lane(unsigned(same_bits<Word<T>>(number)), lane)));
   else return __shfl_sync(ALL_LANES, number, lane);
 }
+
+// By a shuffle, from which the compiler learns that all lanes agree: it then leaves out its checks for divergence.
+__device__ inline int warp_in_block() { return from_lane(int(threadIdx.x) / WARP, 0); }
 
 // Every lane gets the sum over its group of `lanes` neighbours (a power of two), added in a fixed order.
 template <class T>

@@ -22,7 +22,7 @@ _SHORTEST_SECONDS = 3e-6
 _BUILD_SECONDS = 1e-3
 # For a plain and a transposed product: the plan's cost and its saving a call, in products, and the peak
 # memory of building it, in matrices.
-_BUILD_PRODUCTS = (12, 60)
+_BUILD_PRODUCTS = (20, 70)
 _SAVED_PRODUCTS = (0.3, 1.0)
 _PEAK_MATRICES = (2, 5)
 # Following new values costs about this many calls' savings.
@@ -79,7 +79,7 @@ class AutomaticProducts:
         loop = None if place.allocator else self._loops.get(key)
         if loop is None:
             with view.storage.lock:
-                can_gain = place.gpu and form.width == 1 and not (call.solves or options.deterministic or call.live)
+                can_gain = place.gpu and not (call.solves or options.deterministic or call.live)
                 loop = _Loop(call.prepare(place, form, options), _calls_to_repay(view) if can_gain else math.inf)
                 if not place.allocator:
                     loop = self._remember(key, loop, view.storage.nbytes)

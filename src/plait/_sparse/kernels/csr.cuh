@@ -14,6 +14,11 @@ __device__ Place lower_bound(const Element* sorted, Place low, Place high, Key k
 }
 
 template <class Index>
+struct TileBounds {
+  Index first_row, end_row, first, end;
+};
+
+template <class Index>
 struct Csr {
   const Index* indptr;
   const Index* indices;
@@ -31,16 +36,28 @@ struct Csr {
   __device__ Index row_among(int64 entry, Index first, Index last) const {
     return lower_bound(indptr + 1, first, last, entry + 1);
   }
+
+  // The rows that start in a tile, by the whole block. Rows and entries count alike as work: row r starts at position
+  // indptr[r] + r, and a tile has `span` positions. So neither long rows nor runs of empty ones unbalance the tiles.
+  __device__ TileBounds<Index> find_tile(int64 tile, int span, int64 rows) const {
+    __shared__ Index row_bounds[2], entry_bounds[2];
+    if (threadIdx.x < 2 * WARP) {
+      const int side = threadIdx.x / WARP;
+      const int64 row = count_below((tile + side) * span, rows, [this](int64 probe) { return start(probe) + probe; });
+      if (lane_index() == 0) row_bounds[side] = Index(row), entry_bounds[side] = start(row);
+    }
+    __syncthreads();
+    return {row_bounds[0], row_bounds[1], entry_bounds[0], entry_bounds[1]};
+  }
 };
 
 // A block's equal share of a matrix's entries. The whole block must make it together.
 template <class Index>
-struct Share {
-  int64 first, end;
-  Index first_row, last_row;
+struct alignas(16) Share {
+  Index first, end, first_row, last_row;
 
   __device__ Share(Csr<Index> csr, int64 rows, int64 entries, int span)
-      : first(int64(blockIdx.x) * span), end(smaller(first + span, entries)) {
+      : first(Index(blockIdx.x) * span), end(Index(smaller(int64(first) + span, entries))) {
     __shared__ Index bounds[2];
     if (threadIdx.x < 2 * WARP) {
       const int side = threadIdx.x / WARP;

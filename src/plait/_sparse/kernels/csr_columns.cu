@@ -1,91 +1,96 @@
-// Y = alpha * A X + beta * Y for an X of several columns, straight from CSR, with no preparation.
+// Y = alpha * A X + beta * Y for an X of several columns, straight from CSR.
 //
-// A group of `lanes` threads owns one row of A and a panel of X's columns, RUN neighbouring columns a thread.
-// So a row-major X is read in coalesced loads. Rows beyond `longest_row` entries wait until the block's others are
-// done, and are then shared by all its groups.
+// A group of LANES threads spans a stripe of X's columns, RUN neighbouring columns a thread, so a row-major X is read
+// in wide, coalesced loads. A team of one or more groups takes a row, and its groups take the entries in turn.
+// With ROWS > 1 it takes a bundle: up to that many neighbouring rows with the same columns, which share each load of X.
+// Rows beyond `longest_row` are cut into pieces beforehand, each for a whole warp, and those start first.
 //
-// No atomic adds: repeated runs agree bit for bit. With RUN > 1, X must be row-major, with aligned rows and a
-// width that RUN divides. Slow where a few neighbouring rows hold much of the matrix.
+// Blocks are small and short-lived, so that the rows of X that are in use at one time fit the cache.
+// No atomic adds: repeated runs agree bit for bit.
 #include "csr.cuh"
-#include "vectors.cuh"
+#include "split_rows.cuh"
 
-constexpr int IN_FLIGHT = 4;  // entries whose loads start before any is used
+// More resident threads hide the wait for X better than more loads in each. So as many blocks are resident as leave
+// registers for the sums and the entries in flight.
+constexpr int IN_FLIGHT = 2;
 
-template <class T, int RUN>
-struct alignas(sizeof(T) * RUN) Run {
-  T at[RUN];
+template <class Index, class Value, class Sums>
+__device__ constexpr int blocks_to_fit(int rows) {
+  const int bytes = rows * (sizeof(Sums) < 16 ? 16 : sizeof(Sums)) + IN_FLIGHT * (sizeof(Index) + sizeof(Value));
+  return bytes <= 32 ? 8 : bytes <= 48 ? 6 : bytes <= 64 ? 5 : bytes <= 80 ? 4 : 2;
+}
+
+// The fields are those of row_pieces.py.
+template <class Index>
+struct RowPiece {
+  Index row, start, end, number, pieces_of_row, first_slot;
 };
 
-template <int RUN, class Index, class Value, class In, class Out>
-__device__ void add_entries(Out (&sums)[RUN], Operand<In> x, int64 column, Csr<Index> a, const Value* values,
-                            bool conjugate, int64 start, int64 end, int step) {
-  for (; start < end; start += IN_FLIGHT * step) {
-    Value value[IN_FLIGHT];
+// The fields are those of columns.py.
+struct Division {
+  int64 width, bundles, team_bits, longest_row, piece_count, piece_blocks, blocks_a_stripe, slots;
+};
+
+template <class Index, class Value, class In, class Out, int RUN, int LANES, int ROWS, bool HAS_PIECES>
+__global__ void __launch_bounds__(BLOCK, (blocks_to_fit<Index, Sum<Value>, Run<Sum<Out>, RUN>>(ROWS)))
+csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool conjugate, Division division,
+            const Index* first_rows, const RowPiece<Index>* pieces, Run<Sum<Out>, RUN>* piece_sums, int* arrived) {
+  const unsigned stripe = blockIdx.x / unsigned(division.blocks_a_stripe);
+  const unsigned block = blockIdx.x - stripe * unsigned(division.blocks_a_stripe);
+  const unsigned piece_blocks = HAS_PIECES ? unsigned(division.piece_blocks) : 0;
+  const bool takes_pieces = HAS_PIECES && block < piece_blocks;
+  const unsigned team_bits = takes_pieces ? 5 : division.team_bits, team = 1 << team_bits, member = threadIdx.x & (team - 1);
+  const RowPiece<Index>* const piece = pieces + block * (BLOCK / WARP) + threadIdx.x / WARP;
+  Index row, start, end;
+  int rows = 1;
+  if (takes_pieces) {
+    if (piece >= pieces + division.piece_count) return;
+    row = load_cached(&piece->row), start = load_cached(&piece->start), end = load_cached(&piece->end);
+  } else {
+    const Index bundle = Index(block - piece_blocks) * (BLOCK >> team_bits) + (threadIdx.x >> team_bits);
+    const auto first_row = [&](Index of) {
+      of = smaller(of, Index(division.bundles));
+      return ROWS > 1 ? load_cached(first_rows + of) : of;
+    };
+    row = first_row(bundle), rows = int(first_row(bundle + 1) - row);
+    start = a.start(row), end = a.start(row + (rows > 0));
+    if (HAS_PIECES && end - start > Index(division.longest_row)) rows = 0, end = start;
+  }
+
+  const auto first_column = [=] { return (int64(stripe) * LANES + threadIdx.x % LANES) * RUN; };
+  const Runs<In, RUN> x(vectors.x, first_column() < division.width ? first_column() : 0);
+  Run<Sum<Out>, RUN> sums[ROWS]{};
+#pragma unroll 1
+  for (Index entry = start + member / LANES * IN_FLIGHT; entry < end; entry += team / LANES * IN_FLIGHT) {
+    Index at[IN_FLIGHT];
+    Value value[ROWS][IN_FLIGHT];
     Run<In, RUN> run[IN_FLIGHT];
+    const Index left = end - entry;
 #pragma unroll
-    for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) {
-      const int64 entry = smaller(start + ahead * step, end - 1);
-      value[ahead] = conjugate_if(conjugate, load_cached(values + entry));
-      run[ahead] = load_cached(reinterpret_cast<const Run<In, RUN>*>(x.address(a.column(entry), column)));
+    for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) at[ahead] = load_cached_if(!ahead || ahead < left, a.indices + entry + ahead);
+#pragma unroll
+    for (int twin = 0; twin < ROWS; ++twin) {
+      const Value* const own = values + (entry + (twin < rows ? twin : 0) * (end - start));
+#pragma unroll
+      for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) value[twin][ahead] = load_cached_if(!ahead || ahead < left, own + ahead);
     }
+#pragma unroll
+    for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) run[ahead] = load_cached_if(!ahead || ahead < left, x.in_row(at[ahead]));
+    value[0][0] = waiting_for(zero_after(run), value[0][0]);
 #pragma unroll
     for (int ahead = 0; ahead < IN_FLIGHT; ++ahead)
-      if (start + ahead * step < end)
 #pragma unroll
-        for (int each = 0; each < RUN; ++each) sums[each] = multiply_add(value[ahead], run[ahead].at[each], sums[each]);
-  }
-}
-
-template <int RUN, class In, class Out>
-__device__ void finish_run(const Vectors<In, Out>& vectors, int64 row, int64 column, const Out (&sums)[RUN]) {
-  const Complex<double> alpha = vectors.alpha.value(), beta = vectors.beta.value();
-  Out* const target = vectors.y_at(row, column);
-  if constexpr (RUN > 1 && sizeof(Out) * RUN <= 16) {
-    using Stored = Run<Out, RUN>;
-    if (vectors.y_across == sizeof(Out) && reinterpret_cast<uint64>(target) % sizeof(Stored) == 0) {
-      const bool reads_y = beta.re != 0 || beta.im != 0;
-      Stored run = reads_y ? *reinterpret_cast<Stored*>(target) : Stored{};
-#pragma unroll
-      for (int each = 0; each < RUN; ++each)
-        run.at[each] = scaled(alpha, sums[each], reads_y ? scaled(beta, run.at[each], Out{}) : Out{});
-      *reinterpret_cast<Word<Stored>*>(target) = same_bits<Word<Stored>>(run);
-      return;
-    }
+      for (int twin = 0; twin < ROWS; ++twin) add_multiple(sums[twin], conjugate_if(conjugate, value[twin][ahead]), run[ahead]);
   }
 #pragma unroll
-  for (int each = 0; each < RUN; ++each) vectors.finish(row, column + each, sums[each]);
-}
+  for (int twin = 0; twin < ROWS; ++twin) sums[twin] = sum_across(sums[twin], LANES, LANES < WARP ? team : WARP);
 
-template <class Index, class Value, class In, class Out, int RUN>
-__global__ void __launch_bounds__(BLOCK)
-csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, int64 rows, bool conjugate, int64 width,
-            int lanes, int rows_a_block, unsigned blocks_a_panel, int longest_row, bool has_longer_rows) {
-  const int groups = BLOCK / lanes, group = threadIdx.x / lanes;
-  const int64 first_row = int64(blockIdx.x % blocks_a_panel) * rows_a_block, own_row = first_row + group;
-  const int64 end_row = smaller(first_row + rows_a_block, rows);
-  const int64 column = (int64(blockIdx.x / blocks_a_panel) * lanes + threadIdx.x % lanes) * RUN;
-  const Index start = own_row < end_row ? a.start(own_row) : 0, end = own_row < end_row ? a.end(own_row) : 0;
-  const bool is_long = end - start > longest_row;
-  if (own_row < end_row && column < width && !is_long) {
-    Out sums[RUN]{};
-    add_entries(sums, vectors.x, column, a, values, conjugate, start, end, 1);
-    finish_run(vectors, own_row, column, sums);
+  if (takes_pieces && load_cached(&piece->pieces_of_row) > 1) {
+    const int64 slot = stripe * division.slots + piece->first_slot;
+    if (!meet(sums[0], LANES, int(piece->number), int(piece->pieces_of_row), piece_sums + slot * LANES, arrived + slot)) return;
   }
-  if (!has_longer_rows || !__syncthreads_or(is_long)) return;
-
-  __shared__ Out shared_sums[BLOCK][RUN];
-  for (int64 row = first_row; row < end_row; ++row) {
-    if (a.end(row) - a.start(row) <= longest_row) continue;
-    Out sums[RUN]{};
-    if (column < width)
-      add_entries(sums, vectors.x, column, a, values, conjugate, int64(a.start(row)) + group, a.end(row), groups);
-    for (int half = BLOCK / 2; half >= lanes; half /= 2) {
-      for (int each = 0; each < RUN; ++each) shared_sums[threadIdx.x][each] = sums[each];
-      __syncthreads();
-      if (threadIdx.x < half)
-        for (int each = 0; each < RUN; ++each) sums[each] = sums[each] + shared_sums[threadIdx.x + half][each];
-      __syncthreads();
-    }
-    if (group == 0 && column < width) finish_run(vectors, row, column, sums);
-  }
+  if (member >= LANES || first_column() >= division.width) return;
+#pragma unroll
+  for (int twin = 0; twin < ROWS; ++twin)
+    if (twin < rows) finish_run(vectors, row + twin, first_column(), sums[twin]);
 }

@@ -3,25 +3,22 @@
 //
 // The counters start at zero and are left at zero. Two launches must never use one scratch at the same time.
 #pragma once
-#include "vectors.cuh"
+#include "runs.cuh"
 
-// Called by one whole warp for each piece; lane 0 holds `sum`. `sums` and `arrived` are the row's own.
-template <class In, class Out>
-__device__ void finish_piece(const Vectors<In, Out>& vectors, int64 row, Out sum, int piece, int pieces,
-                             Out* sums, int* arrived) {
-  int earlier = 0;
-  if (lane_index() == 0) {
-    sums[piece] = sum;
+// Called by one whole warp for each piece, whose first `lanes` lanes each hold a sum. `sums` and `arrived` are the
+// row's own. Gives whether this piece came last: its sums are then those of the whole row.
+template <class T>
+__device__ bool meet(T& sum, int lanes, int piece, int pieces, T* sums, int* arrived) {
+  if (lane_index() < lanes) {
+    sums[int64(piece) * lanes + lane_index()] = sum;
     __threadfence();
-    earlier = atomicAdd(arrived, 1);
   }
-  if (__shfl_sync(ALL_LANES, earlier, 0) != pieces - 1) return;
+  __syncwarp();
+  if (from_lane(lane_index() == 0 ? atomicAdd(arrived, 1) : 0, 0) != pieces - 1) return false;
   __threadfence();
-  Out total{};
-  for (int other = lane_index(); other < pieces; other += WARP) total = total + load_fresh(sums + other);
-  total = group_sum(total);
-  if (lane_index() == 0) {
-    vectors.finish_row(row, total);
-    *arrived = 0;
-  }
+  sum = T{};
+  for (int64 at = lane_index(); at < int64(pieces) * lanes; at += WARP) sum = sum + load_fresh(sums + at);
+  sum = sum_across(sum, lanes, WARP);
+  if (lane_index() == 0) *arrived = 0;
+  return true;
 }

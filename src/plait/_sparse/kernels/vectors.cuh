@@ -24,7 +24,10 @@ struct Operand {
 
   // Of a vector, whose stride fits 32 bits, so that an address is one instruction.
   template <class Index>
-  __device__ T at(Index row) const { return load_cached(reinterpret_cast<const T*>(start + int64(row) * int(down))); }
+  __device__ const T* address(Index row) const { return reinterpret_cast<const T*>(stepped(start, row, int(down))); }
+
+  template <class Index>
+  __device__ T at(Index row) const { return load_cached(address(row)); }
 };
 
 template <class In, class Out>

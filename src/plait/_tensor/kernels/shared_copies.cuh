@@ -1,13 +1,7 @@
 // Copies from global to shared memory that do not wait, on GPUs that have them (Ampere on).
 #pragma once
 #include "half.cuh"
-
-#ifdef __CUDA_ARCH__
-__device__ inline char* launch_shared_memory() {
-  extern __shared__ ulonglong2 memory[];
-  return reinterpret_cast<char*>(memory);
-}
-#endif
+#include "warp.cuh"
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;

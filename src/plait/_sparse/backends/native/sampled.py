@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from plait._runtime.launch import BLOCK, blocks_for, lanes_for
+from plait._runtime.arrays import Array
+from plait._runtime.launch import blocks_for, lanes_for
 from plait._runtime.scalars import Factor
+from plait._sparse.backends.native.runs import longest_run, takes_runs
 from plait._sparse.kernels import kernel
-from plait._sparse.launches import bind_pair
+from plait._sparse.launches import RunPair, bind_pair
 from plait._sparse.layouts import Strides, is_column_major
 from plait._sparse.sparse_result.problem import DenseForm, GpuKernel, SampledProblem
 from plait._sparse.staging import Staging
@@ -15,26 +17,43 @@ from plait._sparse.staging import Staging
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
-_TERMS_A_LANE = 8
-_ROUNDS_A_BLOCK = 8
+_THREADS = 128  # as in sampled.cu
+_MOST_LANES = 16
+_ROUNDS = 4  # in a block, unless there is a reason for one
+_LINE_BYTES = 128
+_SHORT_ROW = 20
 
 
 class Sampled(GpuKernel):
     description = "a group of threads an entry"
 
     def __init__(self, gpu: Gpu, problem: SampledProblem) -> None:
-        self.pattern = pattern = problem.pattern
+        self.pattern = problem.pattern
+        self._gpu, self._depth = gpu, problem.depth
+        self._types = problem.u.dtype, problem.w.dtype, problem.dtype
         self._u, self._w = (_row_major_copy(problem, form) for form in (problem.u, problem.w))
         self.exclusive = bool(self._u or self._w)
-        lanes = lanes_for(problem.depth / _TERMS_A_LANE, fewest=4 if problem.depth >= 8 else 1)
-        span = _ROUNDS_A_BLOCK * BLOCK // lanes
-        name = kernel("sampled_product", pattern.indices.dtype, problem.u.dtype, problem.w.dtype, problem.dtype)
-        arguments = pattern.csr, pattern.shape[0], pattern.nnz, span, problem.depth, lanes
-        self._run = bind_pair(gpu, name, blocks_for(pattern.nnz, span), problem.dtype, *arguments)
+        self._span = _entries_a_block(gpu, problem)
+        self._shares = _list_shares(problem, self._span) if problem.planned and problem.pattern.nnz else None
+        self._longest_run = longest_run(problem.depth, problem.u.dtype, problem.w.dtype)
+        u, w = (copy.strides if copy else form.layout for copy, form in ((self._u, problem.u), (self._w, problem.w)))
+        expected = self._run_for(0, u, 0, w)
+        self._instances = {expected: self._bind(expected)}
 
     @property
     def workspace_bytes(self) -> int:
-        return sum(copy.nbytes for copy in (self._u, self._w) if copy)
+        return sum(each.nbytes for each in (self._u, self._w, self._shares) if each is not None)
+
+    def _run_for(self, u: int, u_strides: Strides | None, w: int, w_strides: Strides | None) -> int:
+        run, (u_dtype, w_dtype, _) = self._longest_run, self._types
+        return run if takes_runs(run, u_dtype, u, u_strides) and takes_runs(run, w_dtype, w, w_strides) else 1
+
+    def _bind(self, run: int) -> RunPair:
+        pattern, lanes = self.pattern, lanes_for(min(self._depth / run, _MOST_LANES))
+        name = kernel("sampled_product", pattern.indices.dtype, *self._types, run, lanes)
+        arguments = pattern.csr, pattern.shape[0], pattern.nnz, self._span, self._depth, self._shares
+        blocks = blocks_for(pattern.nnz, self._span)
+        return bind_pair(self._gpu, name, blocks, self._types[2], *arguments, threads=_THREADS)
 
     def run(
         self, u: int, u_strides: Strides, w: int, w_strides: Strides, out: int, alpha: Factor, beta: Factor, stream: int
@@ -43,7 +62,30 @@ class Sampled(GpuKernel):
             u, u_strides = self._u.bring(u, u_strides, stream), self._u.strides
         if self._w:
             w, w_strides = self._w.bring(w, w_strides, stream), self._w.strides
-        self._run(u, u_strides, w, w_strides, out, alpha, beta, stream)
+        if (run := self._run_for(u, u_strides, w, w_strides)) not in self._instances:
+            self._instances[run] = self._bind(run)
+        self._instances[run](u, u_strides, w, w_strides, out, alpha, beta, stream)
+
+
+def _entries_a_block(gpu: Gpu, problem: SampledProblem) -> int:
+    pattern = problem.pattern
+    # Short rows bring in many rows of U and W. If those are long too, the running blocks' would overflow the cache.
+    fills_the_cache = problem.depth * problem.w.dtype.itemsize > _LINE_BYTES and pattern.mean_row < _SHORT_ROW
+    return _THREADS * (1 if fills_the_cache or pattern.nnz < _ROUNDS * gpu.resident_threads else _ROUNDS)
+
+
+def _list_shares(problem: SampledProblem, span: int) -> Array:
+    """`Share` of csr.cuh for each block."""
+    pattern = problem.pattern
+    with problem.place.working("preparing a sampled product") as xp:
+        firsts = xp.arange(0, pattern.nnz, span, dtype=pattern.indices.dtype)
+        if pattern.longest_row > span:  # so that the blocks in long rows sweep W together
+            firsts = firsts[xp.argsort(pattern.indices[firsts])]
+        ends = xp.minimum(firsts + span, pattern.nnz)
+        rows = (xp.searchsorted(pattern.indptr[1:], entries, side="right") for entries in (firsts, ends - 1))
+        shares = xp.stack([firsts, ends, *rows], axis=1).astype(pattern.indices.dtype)
+        problem.place.wait()
+    return shares
 
 
 def _row_major_copy(problem: SampledProblem, form: DenseForm) -> Staging | None:

@@ -1,19 +1,16 @@
-"""The product on the sliced layout (sliced.cu), and the encoding of its values."""
+"""The product on the sliced layout (sliced.cu)."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from plait._errors import InvalidValueError
 from plait._runtime.arrays import Array
-from plait._runtime.launch import pack
+from plait._runtime.launch import WARP
 from plait._runtime.places import Place
 from plait._sparse.backends.native.scratch import Scratch
-from plait._sparse.backends.native.sliced_layout import SlicedLayout
-from plait._sparse.backends.native.value_table import TABLE_SIZE, distinct_values
+from plait._sparse.backends.native.sliced_layout import USES_ANY_COLUMNS, USES_ENCODED_VALUES, SlicedLayout
+from plait._sparse.backends.native.sliced_values import SlicedValues
 from plait._sparse.dense_result.problem import GpuKernel, Problem
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import Run, bind
@@ -22,92 +19,76 @@ from plait._sparse.storage import Commit
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
-# Steps whose loads are in flight together. On Hopper the longer gains up to 8% on long rows, and loses 25% on short.
-UNROLLS = 4, 8
-_LONG_ROW = 12
-
-
-@dataclass(frozen=True)
-class _Encoding:
-    stored: Array  # the values in the layout's order, or their places in the table
-    table: Array | None
-    run: Run
+_SHORT_ROW = 15
 
 
 class Sliced(GpuKernel):
+    _values: SlicedValues
+
     def __init__(self, gpu: Gpu, problem: Problem) -> None:
         self._gpu, place = gpu, problem.place
-        self._x_dtype, self._y_dtype, self._conjugated = problem.form.x_dtype, problem.form.y_dtype, problem.conjugated
-        pattern, self._order = problem.orientation.pattern, problem.orientation.order
-        self._values = problem.values
-        self._has_long_rows = pattern.nnz >= _LONG_ROW * pattern.shape[0]
+        self._form, self._conjugated, self._source = problem.form, problem.conjugated, problem.values
+        self._order = problem.orientation.order
         with place.working("building the sliced layout"):
-            self._layout = layout = SlicedLayout(gpu, place.stream, pattern)
+            self._layout = layout = SlicedLayout(gpu, place.stream, problem.orientation.pattern)
             self.exclusive = layout.splits_rows
-            self._scratch = Scratch(problem, layout.piece_count * self.exclusive)
-            table = None if problem.mutable else distinct_values(gpu, place.stream, problem.values)
-            self._stage_packing(self._new_encoding(problem.values, table is not None), problem.values, table, place)()
+            self._scratch = Scratch(problem, layout.piece_count * self.exclusive, layout.piece_count)
+            values = SlicedValues(gpu, place.stream, layout, problem.values, self._order, not problem.mutable)
+            self._adopt(values, self._bind(values))
             place.wait()
 
     @property
     def workspace_bytes(self) -> int:
-        layout, encoding = self._layout, self._encoding
-        arrays = [encoding.stored, encoding.table, self._order, None if self._order is None else layout.indptr]
-        return int(layout.nbytes + self._scratch.nbytes + sum(array.nbytes for array in arrays if array is not None))
+        held: list[Any] = [self._layout, self._scratch, *self._values.arrays]
+        return sum(each.nbytes for each in held + [self._order, self._layout.pattern] * (self._order is not None))
 
     def refresh(self, stream: int) -> None:
-        self._stage_packing(self._encoding, self._values, None, Place(self._gpu, stream))()
+        self._values.overwrite(self._source, stream)
 
     def stage(self, values: Array, place: Place, captured: bool) -> Commit:
-        old = self._encoding
-        table = None if old.table is None else distinct_values(self._gpu, place.stream, values)
-        if table is not None or old.table is None:
-            return self._stage_packing(old, values, table, place)
-        if captured:
+        old = self._values
+        if not old.is_encoded:
+            return super().stage(values, place, captured)
+        new = old.in_the_same_encoding(values, place.stream)
+        new = new or SlicedValues(self._gpu, place.stream, self._layout, values, self._order, may_encode=True)
+        if captured and len(new.stored) > len(old.stored):
             raise InvalidValueError(
-                f"the new values have more than {TABLE_SIZE} distinct numbers, but a plan that is captured in a CUDA "
-                "graph stores them in a table of that size. Close that plan first, or make it with mutable=True."
+                f"the new values take {len(new.stored)} bytes, but a plan that is captured in a CUDA graph has packed "
+                f"the old ones into {len(old.stored)}. Close that plan first, or make it with mutable=True."
             )
-        staged = self._stage_packing(self._new_encoding(values, has_table=False), values, None, place)
+        run = self.run if captured else self._bind(new)
 
         def commit() -> None:
-            staged()
-            self._gpu.hold_until_done(old, place.stream)
+            if captured:
+                for kept, taken in zip(old.arrays, new.arrays, strict=True):
+                    kept[: len(taken)] = taken
+                old.table_places = new.table_places
+            else:
+                self._adopt(new, run)
+            self._gpu.hold_until_done((old, new), place.stream)
 
         return commit
 
-    def _new_encoding(self, values: Array, has_table: bool) -> _Encoding:
-        xp, layout, scratch = self._gpu.xp, self._layout, self._scratch
-        stored = xp.zeros(len(values) + 1, np.uint8 if has_table else values.dtype)
-        table = xp.empty(TABLE_SIZE, values.dtype) if has_table else None
-        deep = self._has_long_rows and not has_table and self._y_dtype.itemsize <= 8
-        name = kernel("sliced", stored.dtype, values.dtype, self._x_dtype, self._y_dtype, UNROLLS[deep])
-        shape = layout.slices, layout.slice_count, layout.pieces, layout.piece_count, layout.lengths
-        entries = layout.words, stored, table, self._conjugated
-        run = bind(self._gpu, name, layout.blocks, *shape, *entries, scratch.sums, scratch.counters)
-        return _Encoding(stored, table, run)
+    def _bind(self, values: SlicedValues) -> Run:
+        gpu, layout, form, scratch = self._gpu, self._layout, self._form, self._scratch
+        # Small matrices share one instance, since compiling another would cost more than it ever saves.
+        is_large = layout.pattern.nbytes + self._source.nbytes > gpu.cache_bytes // 2
+        uses = (layout.uses if is_large else USES_ANY_COLUMNS) | USES_ENCODED_VALUES * values.is_encoded
+        # Short slices wait for memory more than they compute, so resident warps are worth more than registers.
+        blocks_to_fit = 8 if is_large and layout.pattern.mean_row < _SHORT_ROW else 6
+        if form.y_dtype.kind == "c":
+            blocks_to_fit = min(blocks_to_fit, 48 // form.y_dtype.itemsize)
+        name = kernel("sliced", self._source.dtype, form.x_dtype, form.y_dtype, uses, blocks_to_fit)
+        shape = values.slices, layout.slice_count, layout.pieces, layout.piece_count
+        entries = layout.columns, values.stored, values.table, self._conjugated
+        ahead = gpu.resident_threads // WARP
+        return bind(gpu, name, layout.blocks, *shape, *entries, scratch.sums, scratch.counters, ahead)
 
-    def _stage_packing(self, encoding: _Encoding, values: Array, table: Array | None, place: Place) -> Commit:
-        gpu, layout = self._gpu, self._layout
-        table_size = 0 if table is None else len(table)
-        new_table = None if table is None else gpu.xp.asarray(np.resize(table, TABLE_SIZE))
-        arguments = pack(gpu, [layout.struct, values, self._order, encoding.table, table_size, encoding.stored])
-        pack_values = gpu.launcher(kernel("pack_values", encoding.stored.dtype, values.dtype), layout.blocks, arguments)
-
-        def commit() -> None:
-            if encoding.table is not None:
-                encoding.table[...] = new_table
-            pack_values(place.stream)
-            self._encoding, self.run = encoding, encoding.run
-            self.can_refresh = encoding.table is None
-            self._describe(len(values), table_size)
-
-        return commit
-
-    def _describe(self, nnz: int, table_size: int) -> None:
+    def _adopt(self, values: SlicedValues, run: Run) -> None:
+        self._values, self.run, self.can_refresh = values, run, not values.is_encoded
         layout = self._layout
-        values = f"values from a table of {table_size}" if table_size else "values stored in full"
+        nnz = layout.pattern.nnz
         self.description = (
             f"{layout.slice_count - layout.piece_count} slices of 32 rows and {layout.piece_count} pieces of long "
-            f"rows, {layout.words[:-1].nbytes / nnz:.1f} bytes a column, {values}"
+            f"rows, {layout.columns.nbytes / nnz:.2f} bytes a column and {values.stored.nbytes / nnz:.2f} a value"
         )

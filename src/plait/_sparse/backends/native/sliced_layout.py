@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from plait._runtime.arrays import Array
 from plait._runtime.launch import BLOCK, WARP, blocks_for, launch
 from plait._sparse.kernels import kernel
 from plait._sparse.pattern import Pattern
@@ -13,45 +14,49 @@ from plait._sparse.pattern import Pattern
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
-_FEWEST_STEPS, _MOST_STEPS = 32, 254  # in a slice; a row's length is stored in a byte
+_FEWEST_STEPS, _MOST_STEPS = 32, 255  # in a slice; a row's length is stored in a byte
+_COLUMN_UNIT = 8
+# As in sliced_layout.cuh.
+_USES_PIECES, USES_ENCODED_VALUES = 32, 64
+USES_ANY_COLUMNS = USES_ENCODED_VALUES - 1
 
 
 class SlicedLayout:
     def __init__(self, gpu: Gpu, stream: int, pattern: Pattern) -> None:
         """Call while `working`, with 32-bit indices and at least one entry."""
         xp, rows = gpu.xp, pattern.shape[0]
-        self.indptr = pattern.indptr
+        self.pattern = pattern
         # No warp may get more than its share of all steps, or the GPU would idle while it finishes.
         most_steps = min(max(pattern.nnz // gpu.resident_threads, _FEWEST_STEPS), _MOST_STEPS)
         self.piece_entries = WARP * (most_steps // 2)
         self.splits_rows = pattern.longest_row > self.piece_entries
 
-        self.lengths = xp.empty(blocks_for(rows, WARP) * WARP, np.uint8)
-        piece_ends = xp.empty(rows, np.int32)
-        choices = most_steps, self.piece_entries, self.lengths, piece_ends
-        launch(gpu, kernel("choose_rows"), blocks_for(rows), stream, self.indptr, rows, *choices)
+        kept, piece_ends = xp.empty(blocks_for(rows, WARP), np.uint32), xp.empty(rows, np.int32)
+        choices = most_steps, self.piece_entries, kept, piece_ends
+        launch(gpu, kernel("choose_rows"), blocks_for(rows), stream, pattern.indptr, rows, *choices)
         piece_ends = xp.cumsum(piece_ends, dtype=np.int32)
         self.piece_count = int(piece_ends[-1])
-        self.slice_count = self.piece_count + blocks_for(rows, WARP)
+        self.slice_count = self.piece_count + len(kept)
         self.blocks = blocks_for(self.slice_count, BLOCK // WARP)
 
-        self.slices = xp.empty((self.slice_count, 4), np.int32)
+        self.slices = xp.empty((self.slice_count, 4), np.uint32)
         self.pieces = xp.empty((self.piece_count, 4), np.int32)
-        counts = [xp.empty(self.slice_count, np.int32) for _ in ("entries", "words")]
-        launch(
-            gpu, kernel("measure_slices"), self.blocks, stream, self.struct, pattern.indices, piece_ends, rows, *counts
-        )
-        entry_ends, word_ends = (xp.cumsum(count, dtype=np.int32) for count in counts)
-        self.words = xp.zeros(int(word_ends[-1]) + 1, np.int32)
-        packing = pattern.indices, entry_ends, word_ends, self.words
-        launch(gpu, kernel("pack_columns"), self.blocks, stream, self.struct, *packing)
+        self.listed_bits = xp.zeros(blocks_for(pattern.nnz, 32), np.uint32)
+        self.columns: Array = None
+        units, uses = xp.empty(self.slice_count, np.uint32), xp.zeros(1, np.uint32)
+        launch(gpu, kernel("choose_columns"), self.blocks, stream, self.struct, kept, piece_ends, rows, units, uses)
+        unit_ends = xp.cumsum(units, dtype=np.uint32)
+        self.columns = xp.empty((int(unit_ends[-1]) + 1) * _COLUMN_UNIT, np.uint8)
+        launch(gpu, kernel("split_parts"), self.blocks, stream, self.struct, unit_ends)
+        self.uses = int(uses[0]) | _USES_PIECES * bool(self.piece_count)
+        launch(gpu, kernel("pack_columns"), self.blocks, stream, self.struct)
 
     @property
     def struct(self) -> list[Any]:
-        """`Layout` of sliced_build.cu."""
-        arrays = [self.indptr, self.lengths, self.slices, self.pieces]
+        """`Layout` of sliced_lanes.cuh."""
+        arrays = [*self.pattern.csr, self.slices, self.pieces, self.columns, self.listed_bits]
         return [*arrays, self.slice_count, self.piece_count, self.piece_entries]
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (self.lengths, self.slices, self.pieces, self.words))
+        return sum(array.nbytes for array in (self.slices, self.pieces, self.columns, self.listed_bits))

@@ -1,4 +1,4 @@
-"""Finds a matrix's distinct values, if a byte can number them. Call while `working`."""
+"""Finds the values of a matrix that a byte should stand for. Call while `working`."""
 
 from __future__ import annotations
 
@@ -7,37 +7,56 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plait._runtime.arrays import Array
-from plait._runtime.launch import blocks_for, launch
+from plait._runtime.launch import BLOCK, blocks_for, launch
 from plait._sparse.kernels import kernel
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
-TABLE_SIZE = 256
+_TABLE_SIZE = 256
 _SAMPLE = 2048
+_LEAST_COVERED = 1 / 4  # of the sample, for a table to be of use
 _SLOT_BITS = 12
+_ITEMS = 8
 
 
-def distinct_values(gpu: Gpu, stream: int, values: Array) -> Array | None:
-    """On the host, sorted as value_table.cuh expects; None if they are too many.
+def gather_table(gpu: Gpu, values: Array, places: Array) -> Array:
+    """The values at `places`, which is on the host. It is padded, so that any byte picks something."""
+    return _words(values)[gpu.xp.asarray(np.resize(places, _TABLE_SIZE))]
 
-    A sample settles most matrices at once. Then each pass over all values adds what the table still lacks.
+
+def frequent_places(gpu: Gpu, stream: int, values: Array) -> Array:
+    """A place in `values` for each distinct one if they fit, else for the most frequent, or for none.
+
+    They are in the order that value_table.cuh expects. A sample settles most matrices at once. Then each pass over
+    all values adds what the table still lacks.
     """
-    xp = gpu.xp
-    table = _sorted_by_bits(gpu.to_host(values[:: max(len(values) // _SAMPLE, 1)].copy()))
-    while len(table) <= TABLE_SIZE:
-        slots, on_gpu = xp.asarray(np.full(1 << _SLOT_BITS, -1, np.int32)), xp.asarray(table)
-        arguments = values, len(values), on_gpu, len(table), slots, _SLOT_BITS
-        launch(gpu, kernel("find_missing", values.dtype), blocks_for(len(values)), stream, *arguments)
+    sample = np.arange(0, len(values), len(values) // _SAMPLE | 1)
+    places, counts = _distinct(gpu, values, sample)
+    if len(places) > _TABLE_SIZE:
+        most = np.sort(np.argsort(counts, kind="stable")[-_TABLE_SIZE:])
+        return places[most if counts[most].sum() >= _LEAST_COVERED * len(sample) else slice(0)]
+    while True:
+        slots, table = gpu.xp.full(1 << _SLOT_BITS, -1, np.int32), gather_table(gpu, values, places)
+        arguments = values, len(values), [table, len(places)], slots, _SLOT_BITS
+        launch(gpu, kernel("find_missing", values.dtype), blocks_for(len(values), BLOCK * _ITEMS), stream, *arguments)
         found = gpu.to_host(slots)
         if found.max() < 0:
-            return table
-        table = _sorted_by_bits(np.concatenate([table, gpu.to_host(values[xp.asarray(found[found >= 0])])]))
-    return None
+            return places
+        more = _distinct(gpu, values, np.concatenate([places, found[found >= 0]]))[0]
+        if len(more) > _TABLE_SIZE:
+            return places
+        places = more
 
 
-def _sorted_by_bits(values: Array) -> Array:
-    words = values.view(np.uint32 if values.itemsize == 4 else np.uint64).reshape(len(values), -1)
-    words = words[np.lexsort(words.T[::-1])]
-    is_new = np.concatenate([[True], (words[1:] != words[:-1]).any(axis=1)])
-    return words[is_new].view(values.dtype)[:, 0]
+def _words(values: Array) -> Array:
+    """The bits of each value, as a row."""
+    return values.view(f"u{min(values.itemsize, 8)}").reshape(len(values), -1)
+
+
+def _distinct(gpu: Gpu, values: Array, places: Array) -> tuple[Array, Array]:
+    """One of `places` for each distinct value there, sorted by its bits, and how often it is there."""
+    words = gpu.to_host(_words(values)[gpu.xp.asarray(places)])
+    order = np.lexsort(words.T[::-1])
+    starts = np.flatnonzero(np.concatenate([[True], (words[order[1:]] != words[order[:-1]]).any(axis=1)]))
+    return places[order[starts]], np.diff(starts, append=len(places))

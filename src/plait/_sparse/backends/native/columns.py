@@ -1,0 +1,85 @@
+"""The product with several columns (csr_columns.cu)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from plait._runtime.launch import BLOCK, WARP, blocks_for, lanes_for
+from plait._sparse.backends.native.bundles import Bundles
+from plait._sparse.backends.native.row_pieces import RowPieces
+from plait._sparse.backends.native.runs import InRuns, longest_run, takes_runs
+from plait._sparse.backends.native.scratch import Scratch
+from plait._sparse.dense_result.problem import CsrKernel, Problem
+from plait._sparse.dtypes import sum_dtype
+from plait._sparse.kernels import kernel
+from plait._sparse.launches import Run, bind
+from plait._sparse.layouts import is_column_major
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+NARROW_LANES = 8  # for stripes of one cache line
+_ENTRIES_A_GROUP = 14
+_FULL_TEAM = 8  # beyond it, summing across the groups costs more than their loads gain
+# Where no row is beyond the first, there are no pieces, so a first call allocates nothing.
+_HARMLESS_ROW, _LONGEST_WHOLE_ROW = 128, 256
+_PIECE_BYTES = 2**15  # of X, so that the pieces that run at one time find it in the cache
+
+
+class CsrColumns(InRuns, CsrKernel):
+    def __init__(self, gpu: Gpu, problem: Problem, most_lanes: int = WARP) -> None:
+        self.csr = problem.csr()
+        pattern, form = self.csr.pattern, problem.form
+        self._gpu, self._form, self._conjugated = gpu, form, problem.conjugated
+        # In a column-major X, it is the loads for neighbouring rows that coalesce.
+        self._most_lanes = 4 if is_column_major(form.x_layout) else most_lanes
+        longest = longest_run(form.width, form.x_dtype, form.y_dtype)
+        expected = longest if takes_runs(longest, form.x_dtype, 0, form.x_layout) else 1
+        stripe = min(self._lanes(expected) * expected, form.width)
+
+        self._longest_row = min(max(int(2 * pattern.mean_row), WARP), _LONGEST_WHOLE_ROW)
+        if pattern.longest_row <= _HARMLESS_ROW:
+            self._longest_row = _HARMLESS_ROW
+        # The sums of the pieces must not outweigh the matrix, however wide X is.
+        fewest_entries = form.width * sum_dtype(form.y_dtype).itemsize // 8
+        piece_entries = max(min(_PIECE_BYTES // (stripe * form.x_dtype.itemsize), 1024), fewest_entries)
+        self._pieces = pieces = RowPieces(problem.place, pattern, self._longest_row, piece_entries)
+        self._bundles = Bundles(problem.place, pattern, self._longest_row if problem.planned else 0)
+
+        self.exclusive = pieces.slots > 0
+        stripes = max(self._stripes(run) for run in (1, longest))
+        columns = max(self._stripes(run) * self._lanes(run) * run for run in (1, longest))
+        self._scratch = Scratch(problem, pieces.slots * columns, pieces.slots * stripes)
+        self._expect(form, longest)
+        unit = "a row" if self._bundles.size == 1 else f"for up to {self._bundles.size} rows with the same columns"
+        self.description = (
+            f"CSR in stripes of {stripe} columns, {self._team(self._lanes(expected))} threads {unit}, "
+            f"and {pieces.count} pieces of long rows"
+        )
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.csr.workspace_bytes + sum(each.nbytes for each in (self._pieces, self._bundles, self._scratch))
+
+    def _lanes(self, run: int) -> int:
+        return lanes_for(min(self._form.width / run, self._most_lanes))
+
+    def _stripes(self, run: int) -> int:
+        return blocks_for(self._form.width, self._lanes(run) * run)
+
+    def _team(self, lanes: int) -> int:
+        mean_row = self.csr.pattern.mean_row
+        to_fill_the_gpu = min(self._gpu.resident_threads / self._bundles.count, lanes * mean_row / 4)
+        return lanes_for(max(min(lanes * mean_row / _ENTRIES_A_GROUP, _FULL_TEAM), to_fill_the_gpu), lanes)
+
+    def _bind(self, run: int) -> Run:
+        pattern, values, form = self.csr.pattern, self.csr.values, self._form
+        lanes, pieces, bundles, scratch = self._lanes(run), self._pieces, self._bundles, self._scratch
+        team, piece_blocks = self._team(lanes), blocks_for(pieces.count, BLOCK // WARP)
+        blocks = piece_blocks + blocks_for(bundles.count, BLOCK // team)
+        types = pattern.indices.dtype, values.dtype, form.x_dtype, form.y_dtype
+        name = kernel("csr_columns", *types, run, lanes, bundles.size, int(pieces.count > 0))
+        division = [form.width, bundles.count, team.bit_length() - 1, self._longest_row]
+        division += [pieces.count, piece_blocks, blocks, pieces.slots]
+        matrix = pattern.csr, values, self._conjugated, division, bundles.first_rows, pieces.table
+        return bind(self._gpu, name, blocks * self._stripes(run), *matrix, scratch.sums, scratch.counters)

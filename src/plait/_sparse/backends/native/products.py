@@ -1,0 +1,116 @@
+"""Which kernels can multiply by a dense operand, first the one that is likely the fastest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from plait._errors import OutOfMemoryError
+from plait._planning.choice import Candidate, Declined
+from plait._runtime.arrays import ALIGNMENT
+from plait._sparse.backends.native import panel_layout
+from plait._sparse.backends.native.columns import NARROW_LANES, CsrColumns
+from plait._sparse.backends.native.csr import CsrScatter, CsrTiles
+from plait._sparse.backends.native.panels import MOST_SLOT_BYTES, Panels, most_slots, slot_bytes
+from plait._sparse.backends.native.sliced import Sliced
+from plait._sparse.backends.native.traits import Traits, measure
+from plait._sparse.dense_result.problem import Kernel, Problem
+from plait._sparse.dtypes import sum_dtype
+from plait._sparse.layouts import is_column_major
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+Offer: TypeAlias = Candidate[Kernel] | Declined
+
+_SCATTERED = 0.8
+# The fill from which slices beat tiles, which do better the longer the rows are.
+_FILL_OF_SHORT_ROWS, _FILL_OF_LONG_ROWS, _LONG_ROW = 0.55, 0.85, 32
+_MOST_MATRICES_HELD = 1.3
+_NARROW_BYTES = NARROW_LANES * ALIGNMENT
+
+
+def for_a_vector(gpu: Gpu, problem: Problem) -> Iterator[Offer]:
+    summed_in_y = sum_dtype(problem.form.y_dtype) == problem.form.y_dtype
+    if problem.transposed and not problem.planned and not problem.deterministic and summed_in_y:
+        yield Candidate("scatter", partial(CsrScatter, gpu, problem))
+        return
+    traits = _traits(gpu, problem, _matrix_bytes(problem))
+    tiles: Offer = Candidate("csr", partial(CsrTiles, gpu, problem))
+    reason = _why_no_copy(problem)
+    sliced: Offer = Declined(reason, "sliced") if reason else Candidate("sliced", partial(Sliced, gpu, problem))
+    yield _panels(gpu, problem, traits)
+    if traits and traits.scatter < _SCATTERED:
+        is_long = problem.pattern.nnz >= _LONG_ROW * problem.shape[0]
+        if traits.fill >= (_FILL_OF_LONG_ROWS if is_long else _FILL_OF_SHORT_ROWS):
+            yield from (sliced, tiles)
+            return
+    yield from (tiles, sliced)
+
+
+def for_several_columns(gpu: Gpu, problem: Problem) -> Iterator[Offer]:
+    form, row_bytes = problem.form, problem.form.width * problem.form.x_dtype.itemsize
+    x_bytes = problem.shape[1] * row_bytes
+    traits = _traits(gpu, problem, _matrix_bytes(problem) + x_bytes)
+    offers: list[Offer] = [Candidate("columns", partial(CsrColumns, gpu, problem))]
+    if traits and row_bytes > _NARROW_BYTES and not is_column_major(form.x_layout):
+        # A row of X is used again within the matrix's reach, and should stay in the cache until then.
+        pays = _NARROW_BYTES <= gpu.cache_bytes / 2 / max(traits.reach, 1) < min(row_bytes, 4 * _NARROW_BYTES)
+        offers.insert(0 if pays else 1, Candidate("stripes", partial(CsrColumns, gpu, problem, NARROW_LANES)))
+    if form.width * sum_dtype(form.y_dtype).itemsize <= MOST_SLOT_BYTES:
+        panels = _panels(gpu, problem, traits)
+        # The pieces of long rows sweep X too, and need no atomic adds.
+        pays = isinstance(panels, Candidate) and (slot_bytes(form) <= 8 or not _has_long_rows(problem))
+        offers.insert(0 if pays and not is_column_major(form.x_layout) else len(offers), panels)
+    yield from offers
+
+
+def _matrix_bytes(problem: Problem) -> int:
+    return int(problem.pattern.nbytes + problem.values.nbytes)
+
+
+def _has_long_rows(problem: Problem) -> bool:
+    return problem.orientation.pattern.longest_row > panel_layout.ENTRIES_A_SLOT
+
+
+def _traits(gpu: Gpu, problem: Problem, nbytes: int) -> Traits | None:
+    """None without a plan, and while the work stays in the cache: the layouts save only traffic to memory."""
+    if not problem.planned or nbytes <= gpu.cache_bytes // 2:
+        return None
+    try:
+        return measure(problem.place, problem.orientation.pattern)
+    except OutOfMemoryError:
+        if problem.deterministic:
+            raise
+        return None
+
+
+def _why_no_copy(problem: Problem) -> str | None:
+    if not problem.planned:
+        return "its layout pays only in a plan"
+    if problem.volatile:
+        return "the values are read anew at each call"
+    return None if problem.pattern.indices.dtype == np.int32 else "it needs 32-bit indices"
+
+
+def _panels(gpu: Gpu, problem: Problem, traits: Traits | None) -> Offer:
+    reason = _why_no_copy(problem) or _why_no_panels(gpu, problem, traits)
+    return Declined(reason, "panels") if reason else Candidate("panels", partial(Panels, gpu, problem))
+
+
+def _why_no_panels(gpu: Gpu, problem: Problem, traits: Traits | None) -> str | None:
+    if problem.deterministic:
+        return "its results are not repeatable"
+    if not traits or traits.scatter < _SCATTERED:
+        return "it pays only for a large matrix with scattered columns"
+    pattern, slots = problem.orientation.pattern, most_slots(gpu, problem.form)
+    if pattern.longest_row > min(pattern.nnz // gpu.multiprocessors, slots * panel_layout.ENTRIES_A_SLOT // 4):
+        return "a row is too long for a panel"
+    entries, index_bytes = panel_layout.estimate(gpu, pattern, slots)
+    held = index_bytes + entries * problem.values.itemsize
+    if entries > panel_layout.MOST_ENTRIES or held > _MOST_MATRICES_HELD * _matrix_bytes(problem):
+        return "its layout would be too large"
+    return None

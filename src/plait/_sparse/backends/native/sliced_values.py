@@ -1,0 +1,68 @@
+"""Stores the values of the sliced layout (sliced_values.cu). Call all but `overwrite` while `working`."""
+
+from __future__ import annotations
+
+from copy import copy
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from plait._runtime.arrays import Array
+from plait._runtime.launch import launch
+from plait._sparse.backends.native.sliced_layout import SlicedLayout
+from plait._sparse.backends.native.value_table import frequent_places, gather_table
+from plait._sparse.kernels import kernel
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
+
+_VALUE_UNIT = 16
+# Encoded values cost a larger kernel, and more to replace.
+_MOST_OF_FULL = 0.9
+
+
+class SlicedValues:
+    def __init__(self, gpu: Gpu, stream: int, layout: SlicedLayout, values: Array, order: Array, may_encode: bool):
+        """`order` is None, or says where in `values` each of the layout's entries stands."""
+        self._gpu, self._layout, self._order = gpu, layout, order
+        self.table_places = frequent_places(gpu, stream, values) if may_encode else np.empty(0, np.int64)
+        self.table = gather_table(gpu, values, self.table_places)
+        self.slices = gpu.xp.empty_like(layout.slices)
+        self.is_encoded = may_encode
+        unit_ends, nbytes = self._choose(values, stream)
+        if may_encode and nbytes > _MOST_OF_FULL * values.nbytes:
+            self.is_encoded = False
+            unit_ends, nbytes = self._choose(values, stream)
+        self.stored = gpu.xp.empty(nbytes, np.uint8)
+        self._pack(values, stream, unit_ends=unit_ends)
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array]:
+        return self.slices, self.stored, self.table
+
+    def overwrite(self, values: Array, stream: int) -> None:
+        """Unless it `is_encoded`, any values may take the place of the present ones."""
+        self._pack(values, stream)
+
+    def in_the_same_encoding(self, values: Array, stream: int) -> SlicedValues | None:
+        """In one pass, if the entries that were equal still are, as after scaling. Otherwise None."""
+        new, misfit = copy(self), self._gpu.xp.zeros(1, bool)
+        new.table, new.stored = gather_table(self._gpu, values, self.table_places), self.stored.copy()
+        new._pack(values, stream, misfit=misfit)
+        return None if self._gpu.to_host(misfit)[0] else new
+
+    def _source(self, values: Array) -> list[Array]:
+        return [values, self._order, self.table, len(self.table_places)]
+
+    def _choose(self, values: Array, stream: int) -> tuple[Array, int]:
+        gpu, layout = self._gpu, self._layout
+        units = gpu.xp.empty(layout.slice_count, np.uint32)
+        arguments = layout.struct, self._source(values), self.is_encoded, self.slices, units
+        launch(gpu, kernel("choose_values", values.dtype), layout.blocks, stream, *arguments)
+        unit_ends = gpu.xp.cumsum(units, dtype=np.uint32)
+        return unit_ends, (int(unit_ends[-1]) + 1) * _VALUE_UNIT  # a lane that has ended reads one value too far
+
+    def _pack(self, values: Array, stream: int, unit_ends: Array = None, misfit: Array = None) -> None:
+        layout, name = self._layout, kernel("pack_values", values.dtype, int(unit_ends is None))
+        arguments = layout.struct, self._source(values), self.slices, unit_ends, self.stored, misfit
+        launch(self._gpu, name, layout.blocks, stream, *arguments)

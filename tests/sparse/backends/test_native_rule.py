@@ -1,0 +1,69 @@
+"""Which native kernel a plan takes without timing any, and what it holds."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from plait._bench import matrices
+from plait._planning.choice import Candidate
+from plait._sparse.backends import native
+from tests.helpers import with_row_lengths
+from tests.sparse.backends.rigs import rigs
+
+pytestmark = rigs("native any")
+
+
+@pytest.fixture(autouse=True)
+def small_gpu(rig, monkeypatch):
+    monkeypatch.setattr(rig.gpu, "cache_bytes", 2**18)
+    monkeypatch.setattr(rig.gpu, "multiprocessors", 2)
+
+
+def offered(rig, matrix, **options):
+    return [offer.name for offer in native.candidates(rig.pose(matrix, **options)) if isinstance(offer, Candidate)]
+
+
+def scattered(rng, lengths=(24,) * 4000):
+    return with_row_lengths(rng, lengths, 300_000)
+
+
+def test_regular_rows_are_sliced_once_they_leave_the_cache(rig):
+    assert offered(rig, matrices.poisson7(np, 0.002).to_scipy()) == ["sliced", "csr"]
+    assert offered(rig, matrices.poisson7(np, 0.0001).to_scipy()) == ["csr", "sliced"]
+
+
+def test_uneven_rows_stay_in_tiles(rig, rng):
+    assert offered(rig, with_row_lengths(rng, rng.choice([1, 1, 1, 16], 9000), 600)) == ["csr", "sliced"]
+
+
+def test_scattered_columns_go_into_panels(rig, rng):
+    matrix = scattered(rng)
+    assert offered(rig, matrix)[0] == offered(rig, matrix, width=4)[0] == "panels"
+    assert "panels" not in offered(rig, matrix, width=5)
+
+
+@pytest.mark.parametrize("trait", [{"deterministic": True}, {"volatile": True}, {"index_dtype": "int64"}], ids=str)
+def test_what_rules_panels_out(rig, rng, trait):
+    assert offered(rig, scattered(rng), **trait)[0] == "csr"
+
+
+@pytest.mark.parametrize("lengths", [[90_000, *[9] * 999], [1] * 30_000], ids=["one huge row", "a slot an entry"])
+def test_patterns_that_do_not_suit_panels(rig, rng, lengths):
+    assert "panels" not in offered(rig, scattered(rng, lengths))
+
+
+@pytest.mark.parametrize(("reach", "first"), [(100, "columns"), (600, "stripes"), (5000, "columns")])
+def test_narrow_stripes_where_they_keep_x_in_the_cache(rig, reach, first):
+    matrix = scipy.sparse.diags_array([1.0, 2.0], offsets=[0, reach], shape=(3000, 9000), format="csr")
+    assert offered(rig, matrix, width=64)[0] == first
+
+
+def test_a_matrix_whose_samples_are_all_empty(rig):
+    matrix = scipy.sparse.csr_array(([1.0], ([2500], [0])), shape=(1_000_000, 5))
+    assert offered(rig, matrix)[0] == "csr" and offered(rig, matrix, width=64)[0] == "columns"
+
+
+def test_no_candidate_holds_much_more_than_the_matrix(rig, rng):
+    problem = rig.pose(scattered(rng, [24] * 1500))
+    held = [offer.build().workspace_bytes for offer in native.candidates(problem)]
+    assert len(held) == 3 and max(held) <= 1.3 * (problem.pattern.nbytes + problem.values.nbytes)

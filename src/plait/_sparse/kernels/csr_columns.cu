@@ -10,14 +10,13 @@
 #include "csr.cuh"
 #include "split_rows.cuh"
 
-// More resident threads hide the wait for X better than more loads in each. So as many blocks are resident as leave
-// registers for the sums and the entries in flight.
-constexpr int IN_FLIGHT = 2;
+constexpr int THREADS = 128;  // as in columns.py
 
+// As many as leave registers for the sums and the entries in flight.
 template <class Index, class Value, class Sums>
-__device__ constexpr int blocks_to_fit(int rows) {
-  const int bytes = rows * (sizeof(Sums) < 16 ? 16 : sizeof(Sums)) + IN_FLIGHT * (sizeof(Index) + sizeof(Value));
-  return bytes <= 32 ? 8 : bytes <= 48 ? 6 : bytes <= 64 ? 5 : bytes <= 80 ? 4 : 2;
+__device__ constexpr int blocks_to_fit(int rows, int in_flight, bool has_pieces) {
+  const int bytes = rows * (sizeof(Sums) < 16 ? 16 : sizeof(Sums)) + in_flight * (sizeof(Index) + sizeof(Value));
+  return bytes <= 32 ? 16 : bytes <= 48 && !has_pieces ? 12 : bytes <= 64 ? 10 : bytes <= 80 ? 8 : 4;
 }
 
 // The fields are those of row_pieces.py.
@@ -31,8 +30,8 @@ struct Division {
   int64 width, bundles, team_bits, longest_row, piece_count, piece_blocks, blocks_a_stripe, slots;
 };
 
-template <class Index, class Value, class In, class Out, int RUN, int LANES, int ROWS, bool HAS_PIECES>
-__global__ void __launch_bounds__(BLOCK, (blocks_to_fit<Index, Sum<Value>, Run<Sum<Out>, RUN>>(ROWS)))
+template <class Index, class Value, class In, class Out, int RUN, int LANES, int ROWS, int IN_FLIGHT, bool HAS_PIECES>
+__global__ void __launch_bounds__(THREADS, (blocks_to_fit<Index, Sum<Value>, Run<Sum<Out>, RUN>>(ROWS, IN_FLIGHT, HAS_PIECES)))
 csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool conjugate, Division division,
             const Index* first_rows, const RowPiece<Index>* pieces, Run<Sum<Out>, RUN>* piece_sums, int* arrived) {
   const unsigned stripe = blockIdx.x / unsigned(division.blocks_a_stripe);
@@ -40,14 +39,14 @@ csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool co
   const unsigned piece_blocks = HAS_PIECES ? unsigned(division.piece_blocks) : 0;
   const bool takes_pieces = HAS_PIECES && block < piece_blocks;
   const unsigned team_bits = takes_pieces ? 5 : division.team_bits, team = 1 << team_bits, member = threadIdx.x & (team - 1);
-  const RowPiece<Index>* const piece = pieces + block * (BLOCK / WARP) + threadIdx.x / WARP;
+  const RowPiece<Index>* const piece = pieces + block * (THREADS / WARP) + threadIdx.x / WARP;
   Index row, start, end;
   int rows = 1;
   if (takes_pieces) {
     if (piece >= pieces + division.piece_count) return;
     row = load_cached(&piece->row), start = load_cached(&piece->start), end = load_cached(&piece->end);
   } else {
-    const Index bundle = Index(block - piece_blocks) * (BLOCK >> team_bits) + (threadIdx.x >> team_bits);
+    const Index bundle = Index(block - piece_blocks) * (THREADS >> team_bits) + (threadIdx.x >> team_bits);
     const auto first_row = [&](Index of) {
       of = smaller(of, Index(division.bundles));
       return ROWS > 1 ? load_cached(first_rows + of) : of;

@@ -32,13 +32,12 @@ struct Merge {
   Lane lane;
   int own = lane.offset();
   Diagonal diagonal;
-  int entry;  // of a lane that is on it
 
   __device__ bool next() {
     diagonal.offset = warp_min(own);
     if (diagonal.offset == NO_OFFSET) return false;
     diagonal.lanes = __ballot_sync(ALL_LANES, own == diagonal.offset);
-    if (own == diagonal.offset) entry = lane.take(), own = lane.offset();
+    if (own == diagonal.offset) lane.take(), own = lane.offset();
     return true;
   }
 };
@@ -189,7 +188,8 @@ __global__ void __launch_bounds__(BLOCK) split_parts(Layout layout, const unsign
     const Windows windows = slice.coding == BYTES ? split.narrow : split.wide;
     if (slice.windows && lane_index() == 0 && windows.start == merge.diagonal.offset)
       reinterpret_cast<int*>(parts.header)[windows.count - 1] = windows.start;
-    if (slice.diagonals && is_among(merge.diagonal.lanes)) atomicOr(layout.listed_bits + merge.entry / 32, 1u << merge.entry % 32);
+    const unsigned bit = merge.lane.bit - 1;
+    if (slice.diagonals && is_among(merge.diagonal.lanes)) atomicOr(layout.listed_bits + bit / 32, 1u << bit % 32);
   }
   if (slice.steps) parts.lengths[lane_index()] = split.length + merge.lane.length();
 }

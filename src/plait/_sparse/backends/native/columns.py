@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from plait._runtime.launch import BLOCK, WARP, blocks_for, lanes_for
+from plait._runtime.launch import WARP, blocks_for, lanes_for
 from plait._sparse.backends.native.bundles import Bundles
 from plait._sparse.backends.native.row_pieces import RowPieces
 from plait._sparse.backends.native.runs import InRuns, longest_run, takes_runs
@@ -18,6 +18,7 @@ from plait._sparse.layouts import is_column_major
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
+_THREADS = 128  # as in csr_columns.cu
 NARROW_LANES = 8  # for stripes of one cache line
 _ENTRIES_A_GROUP = 14
 _FULL_TEAM = 8  # beyond it, summing across the groups costs more than their loads gain
@@ -27,10 +28,10 @@ _PIECE_BYTES = 2**15  # of X, so that the pieces that run at one time find it in
 
 
 class CsrColumns(InRuns, CsrKernel):
-    def __init__(self, gpu: Gpu, problem: Problem, most_lanes: int = WARP) -> None:
+    def __init__(self, gpu: Gpu, problem: Problem, most_lanes: int = WARP, is_scattered: bool = False) -> None:
         self.csr = problem.csr()
         pattern, form = self.csr.pattern, problem.form
-        self._gpu, self._form, self._conjugated = gpu, form, problem.conjugated
+        self._gpu, self._form, self._conjugated, self._is_scattered = gpu, form, problem.conjugated, is_scattered
         # In a column-major X, it is the loads for neighbouring rows that coalesce.
         self._most_lanes = 4 if is_column_major(form.x_layout) else most_lanes
         longest = longest_run(form.width, form.x_dtype, form.y_dtype)
@@ -75,11 +76,15 @@ class CsrColumns(InRuns, CsrKernel):
     def _bind(self, run: int) -> Run:
         pattern, values, form = self.csr.pattern, self.csr.values, self._form
         lanes, pieces, bundles, scratch = self._lanes(run), self._pieces, self._bundles, self._scratch
-        team, piece_blocks = self._team(lanes), blocks_for(pieces.count, BLOCK // WARP)
-        blocks = piece_blocks + blocks_for(bundles.count, BLOCK // team)
+        team, piece_blocks = self._team(lanes), blocks_for(pieces.count, _THREADS // WARP)
+        blocks = piece_blocks + blocks_for(bundles.count, _THREADS // team)
         types = pattern.indices.dtype, values.dtype, form.x_dtype, form.y_dtype
-        name = kernel("csr_columns", *types, run, lanes, bundles.size, int(pieces.count > 0))
+        # As a rule, resident threads hide the wait for X better than more loads in each, which take registers.
+        waits_long = lanes < NARROW_LANES or bundles.size > 1 or (self._is_scattered and not pieces.count)
+        name = kernel("csr_columns", *types, run, lanes, bundles.size, 4 if waits_long else 2, int(pieces.count > 0))
         division = [form.width, bundles.count, team.bit_length() - 1, self._longest_row]
         division += [pieces.count, piece_blocks, blocks, pieces.slots]
         matrix = pattern.csr, values, self._conjugated, division, bundles.first_rows, pieces.table
-        return bind(self._gpu, name, blocks * self._stripes(run), *matrix, scratch.sums, scratch.counters)
+        return bind(
+            self._gpu, name, blocks * self._stripes(run), *matrix, scratch.sums, scratch.counters, threads=_THREADS
+        )

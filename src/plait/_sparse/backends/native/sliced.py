@@ -62,7 +62,6 @@ class Sliced(GpuKernel):
             if captured:
                 for kept, taken in zip(old.arrays, new.arrays, strict=True):
                     kept[: len(taken)] = taken
-                old.table_places = new.table_places
             else:
                 self._adopt(new, run)
             self._gpu.hold_until_done((old, new), place.stream)
@@ -80,7 +79,7 @@ class Sliced(GpuKernel):
             blocks_to_fit = min(blocks_to_fit, 48 // form.y_dtype.itemsize)
         name = kernel("sliced", self._source.dtype, form.x_dtype, form.y_dtype, uses, blocks_to_fit)
         shape = values.slices, layout.slice_count, layout.pieces, layout.piece_count
-        entries = layout.columns, values.stored, values.table, self._conjugated
+        entries = layout.columns, values.stored, values.table.words, self._conjugated
         ahead = gpu.resident_threads // WARP
         return bind(gpu, name, layout.blocks, *shape, *entries, scratch.sums, scratch.counters, ahead)
 

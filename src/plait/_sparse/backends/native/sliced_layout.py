@@ -41,7 +41,7 @@ class SlicedLayout:
 
         self.slices = xp.empty((self.slice_count, 4), np.uint32)
         self.pieces = xp.empty((self.piece_count, 4), np.int32)
-        self.listed_bits = xp.zeros(blocks_for(pattern.nnz, 32), np.uint32)
+        self.listed_bits = xp.zeros(blocks_for(pattern.nnz, 32) + 1, np.uint32)
         self.columns: Array = None
         units, uses = xp.empty(self.slice_count, np.uint32), xp.zeros(1, np.uint32)
         launch(gpu, kernel("choose_columns"), self.blocks, stream, self.struct, kept, piece_ends, rows, units, uses)

@@ -10,7 +10,7 @@ import numpy as np
 from plait._runtime.arrays import Array
 from plait._runtime.launch import launch
 from plait._sparse.backends.native.sliced_layout import SlicedLayout
-from plait._sparse.backends.native.value_table import frequent_places, gather_table
+from plait._sparse.backends.native.value_table import ValueTable, frequent_places
 from plait._sparse.kernels import kernel
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ class SlicedValues:
     def __init__(self, gpu: Gpu, stream: int, layout: SlicedLayout, values: Array, order: Array, may_encode: bool):
         """`order` is None, or says where in `values` each of the layout's entries stands."""
         self._gpu, self._layout, self._order = gpu, layout, order
-        self.table_places = frequent_places(gpu, stream, values) if may_encode else np.empty(0, np.int64)
-        self.table = gather_table(gpu, values, self.table_places)
+        places = frequent_places(gpu, stream, values) if may_encode else np.empty(0, np.int64)
+        self.table = ValueTable(gpu, values, places)
         self.slices = gpu.xp.empty_like(layout.slices)
         self.is_encoded = may_encode
         unit_ends, nbytes = self._choose(values, stream)
@@ -37,8 +37,8 @@ class SlicedValues:
         self._pack(values, stream, unit_ends=unit_ends)
 
     @property
-    def arrays(self) -> tuple[Array, Array, Array]:
-        return self.slices, self.stored, self.table
+    def arrays(self) -> tuple[Array, ...]:
+        return self.slices, self.stored, self.table.words, self.table.places
 
     def overwrite(self, values: Array, stream: int) -> None:
         """Unless it `is_encoded`, any values may take the place of the present ones."""
@@ -47,12 +47,12 @@ class SlicedValues:
     def in_the_same_encoding(self, values: Array, stream: int) -> SlicedValues | None:
         """In one pass, if the entries that were equal still are, as after scaling. Otherwise None."""
         new, misfit = copy(self), self._gpu.xp.zeros(1, bool)
-        new.table, new.stored = gather_table(self._gpu, values, self.table_places), self.stored.copy()
+        new.table, new.stored = self.table.of(values), self.stored.copy()
         new._pack(values, stream, misfit=misfit)
         return None if self._gpu.to_host(misfit)[0] else new
 
     def _source(self, values: Array) -> list[Array]:
-        return [values, self._order, self.table, len(self.table_places)]
+        return [values, self._order, self.table.words, self.table.size]
 
     def _choose(self, values: Array, stream: int) -> tuple[Array, int]:
         gpu, layout = self._gpu, self._layout

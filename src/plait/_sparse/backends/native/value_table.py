@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,9 +21,18 @@ _SLOT_BITS = 12
 _ITEMS = 8
 
 
-def gather_table(gpu: Gpu, values: Array, places: Array) -> Array:
-    """The values at `places`, which is on the host. It is padded, so that any byte picks something."""
-    return _words(values)[gpu.xp.asarray(np.resize(places, _TABLE_SIZE))]
+class ValueTable:
+    """The values at some places. It is padded, so that any byte picks something."""
+
+    def __init__(self, gpu: Gpu, values: Array, places: Array) -> None:
+        self.size, self.places = len(places), gpu.xp.asarray(np.resize(places, _TABLE_SIZE))
+        self.words = _words(values).take(self.places, axis=0)
+
+    def of(self, values: Array) -> ValueTable:
+        """From the same places of other values, and so in no order."""
+        table = copy(self)
+        table.words = _words(values).take(self.places, axis=0)
+        return table
 
 
 def frequent_places(gpu: Gpu, stream: int, values: Array) -> Array:
@@ -37,8 +47,8 @@ def frequent_places(gpu: Gpu, stream: int, values: Array) -> Array:
         most = np.sort(np.argsort(counts, kind="stable")[-_TABLE_SIZE:])
         return places[most if counts[most].sum() >= _LEAST_COVERED * len(sample) else slice(0)]
     while True:
-        slots, table = gpu.xp.full(1 << _SLOT_BITS, -1, np.int32), gather_table(gpu, values, places)
-        arguments = values, len(values), [table, len(places)], slots, _SLOT_BITS
+        slots, table = gpu.xp.full(1 << _SLOT_BITS, -1, np.int32), ValueTable(gpu, values, places)
+        arguments = values, len(values), [table.words, table.size], slots, _SLOT_BITS
         launch(gpu, kernel("find_missing", values.dtype), blocks_for(len(values), BLOCK * _ITEMS), stream, *arguments)
         found = gpu.to_host(slots)
         if found.max() < 0:

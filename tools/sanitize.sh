@@ -8,7 +8,7 @@ for tool in memcheck racecheck; do
     # racecheck reports hazards inside cuSPARSE's own kernels, which are not ours to mend.
     others=$([ "$tool" = memcheck ] || echo --kernel-name-exclude kns=cusparse)
     compute-sanitizer --tool "$tool" $others --error-exitcode 1 "$1" -m pytest -q -m gpu -k 'not (test_kernels and cusparse)' \
-        tests/sparse/backends/test_kernels.py tests/sparse/backends/test_other_kernels.py \
+        tests/sparse/backends --ignore tests/sparse/backends/test_cusparse.py \
         tests/sparse/test_views.py::test_triangles_of_any_shape \
         tests/sparse/test_spmm.py::test_a_plan_takes_other_layouts tests/sparse/test_multiply.py::test_views \
         tests/sparse/test_multiply.py::test_against_dense tests/sparse/test_multiply.py::test_no_entries \

@@ -46,9 +46,9 @@ def test_the_plan_follows_rare_changes_and_gives_way_to_frequent_ones(problem, r
         assert kernels_in_use(a) == [expected]
 
 
-def test_a_power_law_graph_goes_into_panels(cupy):
+def test_a_power_law_graph_goes_into_panels(cupy, rng):
     a = social(cupy, 1 / 8)
-    x = cupy.ones(a.shape[1])
+    x = cupy.asarray(random_values(rng, a.shape[1]))
     assert_product(loop(lambda: a @ x), a.to_scipy(), x)
     assert kernels_in_use(a) == ["panels"]
 

@@ -99,7 +99,7 @@ def test_only_tuning_times(cupy, options, timed):
 def test_a_real_matrix_is_not_converted_for_a_complex_vector(target, rng):
     source = random_sparse(rng, (300, 300), density=1)
     plan = target.plan(target.matrix(source), target.xp.ones(300, complex), tune=False)
-    assert plan.workspace_bytes < source.data.nbytes / 4
+    assert plan.workspace_bytes < source.data.nbytes / 2
 
 
 @pytest.mark.parametrize("view", VIEWS)

@@ -223,6 +223,20 @@ def test_values_that_need_another_encoding(cupy, rng, mutable):
     assert listed(a.values) == new.tolist()
 
 
+def test_new_encodings_in_quick_succession_on_two_streams(cupy, rng):
+    a = poisson7(cupy, 0.1)
+    x, new = cupy.ones(a.shape[1]), cupy.asarray(random_values(rng, a.nnz, "float32"), float)
+    slow, urgent, doubled = (
+        cupy.cuda.Stream(non_blocking=True),
+        cupy.cuda.Stream(non_blocking=True, priority=-1),
+        2 * new,
+    )
+    with plait.plan(plait.multiply, a, x, tune=False) as plan:
+        a.set_values(new, stream=slow)
+        a.set_values(doubled, stream=urgent)
+        assert_product(plan(x), a.to_scipy(), x)
+
+
 def test_a_captured_plan_outlives_its_last_reference(cupy, gpu_target):
     x, y = cupy.asarray(SMALL_X), cupy.zeros(3)
     plan = gpu_target.plan(gpu_target.matrix(SMALL).T, x)

@@ -12,6 +12,7 @@ from plait._sparse.backends.native.columns import NARROW_LANES, CsrColumns
 from plait._sparse.backends.native.panels import Panels
 from plait._sparse.dense_result.problem import Form, Problem
 from plait._sparse.dtypes import product_dtype
+from plait._sparse.layouts import packed
 from plait._sparse.pattern import Pattern
 from tests.helpers import assert_product, host, random_values
 
@@ -27,12 +28,14 @@ class Rig:
     label: str
 
     def pose(self, matrix, x_dtype=None, index_dtype="int32", transposed=False, conjugated=False, width=1, **traits):
+        is_column_major = traits.pop("column_major", False)
         stored = matrix.T.tocsr() if transposed else matrix
         xp, x_dtype = self.gpu.xp, np.dtype(x_dtype or matrix.dtype)
         indices = (xp.asarray(array.astype(index_dtype)) for array in (stored.indptr, stored.indices))
         self.y_dtype = product_dtype(matrix.dtype, x_dtype)
         values = xp.array(stored.data.conj() if conjugated else stored.data)
-        layouts = [(width * each.itemsize, each.itemsize * (width > 1)) for each in (x_dtype, self.y_dtype)]
+        operands = zip(matrix.shape[::-1], (x_dtype, self.y_dtype), strict=True)
+        layouts = [packed((rows, width), dtype, is_column_major) for rows, dtype in operands]
         self.problem = Problem(
             Place(self.gpu), Pattern.of(stored.shape, *indices), values, transposed, conjugated,
             Form(x_dtype, self.y_dtype, width, *layouts), **{"planned": "unplanned" not in self.label, **traits},

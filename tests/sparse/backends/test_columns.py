@@ -39,6 +39,16 @@ def test_other_layouts_than_the_planned_one(rig, rng, layout):
     rig.check_kernel(rng, rig.build(matrix, width=8), matrix, layout=layout)
 
 
+@rigs("native row_major")
+@pytest.mark.parametrize("layout", ["column-major", "row-major", "strided"])
+def test_a_copy_of_a_column_major_operand(rig, rng, monkeypatch, layout):
+    monkeypatch.setattr(rig.gpu, "cache_bytes", 0)
+    matrix = with_row_lengths(rng, LENGTHS * 2, 1200, "float32")
+    kernel, stored = rig.build(matrix, width=8, column_major=True, transposed=True), matrix.T.tocsr()
+    rig.set_values(kernel, stored, stored.data[::-1].copy())
+    rig.check_kernel(rng, kernel, stored.T, layout=LAYOUTS[layout])
+
+
 @rigs("native panels")
 @pytest.mark.parametrize(("dtype", "width"), [("f4", 2), ("f4", 3), ("f4", 6), ("f8", 4), ("c8", 3), ("c16", 2)])
 def test_panels_of_a_few_columns(rig, rng, dtype, width):
@@ -57,16 +67,16 @@ def test_rows_with_the_same_columns_are_bundled(rig, rng, family, size):
 @given(st.lists(st.tuples(st.sampled_from([0, 1, 2, 31, 128, 129, 300]), st.integers(1, 7)), max_size=12))
 def test_any_families_of_rows(rig, families):
     rng = np.random.default_rng(len(families))
-    rig.check(rng, with_twins(rng, [*families, (3, 3)]), width=8)
+    rig.check(rng, with_twins(rng, [*families, *[(3, 3)] * 11]), width=8)
 
 
 @rigs("native columns")
 def test_rows_that_differ_in_their_last_column_share_nothing(rig):
-    matrix = scipy.sparse.csr_array(np.tile([[1, 1, 1, 0], [1, 1, 1, 0], [1, 1, 0, 1]], (9, 1)).astype("float32"))
+    matrix = scipy.sparse.csr_array(np.tile([[1, 1, 1, 0], [1, 1, 1, 0], [1, 1, 0, 1]], (11, 1)).astype("float32"))
     x = np.ones((4, 8), "float32")
     x[2] = np.inf
     found = rig.run(rig.build(matrix, width=8), x)
-    assert found.tolist() == [[np.inf] * 8, [np.inf] * 8, [3] * 8] * 9
+    assert found.tolist() == [[np.inf] * 8, [np.inf] * 8, [3] * 8] * 11
 
 
 @rigs("native columns")

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plait._sparse.backends.cusparse.rules import Fault
-from tests.helpers import assert_product, random_values, with_row_lengths
+from tests.helpers import assert_product, host, random_values, with_row_lengths
 from tests.sparse.backends.rigs import CUSPARSE, NATIVE, rigs
 
 ROW_LENGTHS = {
@@ -117,8 +117,8 @@ def test_halves_are_summed_in_float32(rig, rng, half, few_values):
 @pytest.mark.parametrize("last_place", [2047, 2048])
 def test_columns_at_the_edges_of_a_tile_s_windows(rig, rng, windows, last_place):
     columns = (5000 * np.arange(windows)[:, None] + [0, 7, last_place]).ravel()
-    arrays = random_values(rng, len(columns)), columns, [0, 50, len(columns)]
-    rig.check(rng, scipy.sparse.csr_array(arrays, shape=(2, 200_000)))
+    arrays = random_values(rng, len(columns)), columns, [0, 50, *[len(columns)] * 3000]
+    rig.check(rng, scipy.sparse.csr_array(arrays, shape=(3001, 200_000)))
 
 
 @rigs("native panels")
@@ -126,7 +126,14 @@ def test_columns_at_the_edges_of_a_tile_s_windows(rig, rng, windows, last_place)
     "lengths", [[0] * 50 + [1] * 900 + [3000] * 2 + [0] * 700, [256, 257, 512, 513] * 4, [2] * 1500], ids=len
 )
 def test_many_panels_and_windows(rig, rng, monkeypatch, lengths):
-    monkeypatch.setattr(rig.gpu, "most_shared_bytes", 1024)
+    monkeypatch.setattr("plait._sparse.backends.native.panels.MOST_SLOTS", 128)
     matrix = with_row_lengths(rng, lengths, 2**18 + 1).tolil()
     matrix[3, [0, 2**17 - 1, 2**17, 2**18]] = 5
-    assert rig.check(rng, matrix.tocsr())._layout.most_slots * 8 <= 1024
+    assert rig.check(rng, matrix.tocsr())._layout.most_slots <= 128
+
+
+@rigs("native panels")
+def test_empty_rows_are_spread_over_the_panels(rig, rng, monkeypatch):
+    monkeypatch.setattr(rig.gpu, "multiprocessors", 8)
+    kernel = rig.check(rng, with_row_lengths(rng, [3] * 1000 + [0] * 3000, 500))
+    assert np.diff(host(kernel._layout.panels)[:, 0]).max() < 1000

@@ -17,6 +17,7 @@ pytestmark = rigs("native any")
 def small_gpu(rig, monkeypatch):
     monkeypatch.setattr(rig.gpu, "cache_bytes", 2**18)
     monkeypatch.setattr(rig.gpu, "multiprocessors", 2)
+    monkeypatch.setattr(rig.gpu, "resident_threads", 256)
 
 
 def offered(rig, matrix, **options):
@@ -34,6 +35,13 @@ def test_regular_rows_are_sliced_once_they_leave_the_cache(rig):
 
 def test_uneven_rows_stay_in_tiles(rig, rng):
     assert offered(rig, with_row_lengths(rng, rng.choice([1, 1, 1, 16], 9000), 600)) == ["csr", "sliced"]
+
+
+@pytest.mark.parametrize(("threads", "first"), [(2000, "sliced"), (8000, "csr")])
+def test_long_rows_are_sliced_only_if_they_fill_the_gpu(rig, monkeypatch, threads, first):
+    monkeypatch.setattr(rig.gpu, "resident_threads", threads)
+    matrix = scipy.sparse.diags_array([1.0] * 40, offsets=range(40), shape=(1500, 1600), format="csr")
+    assert offered(rig, matrix)[0] == first
 
 
 def test_scattered_columns_go_into_panels(rig, rng):

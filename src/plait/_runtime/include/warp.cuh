@@ -36,12 +36,16 @@ __device__ T from_lane(T number, int lane) {
 // By a shuffle, from which the compiler learns that all lanes agree: it then leaves out its checks for divergence.
 __device__ inline int warp_in_block() { return from_lane(int(threadIdx.x) / WARP, 0); }
 
-// Every lane gets the sum over its group of `lanes` neighbours (a power of two), added in a fixed order.
+// A team of `team` neighbouring lanes is made of groups of `lanes`, both powers of two. Each lane gets the sum over its
+// like in each group, added in a fixed order.
 template <class T>
-__device__ T group_sum(T number, int lanes = WARP) {
-  for (int distance = lanes / 2; distance > 0; distance /= 2) number = number + from_lane_at_xor(number, distance);
+__device__ T sum_across(T number, int lanes, int team) {
+  for (int distance = team / 2; distance >= lanes; distance /= 2) number = number + from_lane_at_xor(number, distance);
   return number;
 }
+
+template <class T>
+__device__ T group_sum(T number, int lanes = WARP) { return sum_across(number, 1, lanes); }
 
 template <class T>
 __device__ T warp_min(T number, int lanes = WARP) {

@@ -98,7 +98,7 @@ class AutomaticProducts:
         latest_first = [(old, kept) for old, kept in reversed(self._loops.items()) if not kept.first.captured]
         held = 0
         for count, (old, kept) in enumerate(latest_first, 1):
-            held += kept.current.workspace_bytes
+            held += sum(each.workspace_bytes for each in {kept.first, kept.current})
             if count > (_MOST_KINDS if held <= _MOST_MATRICES_KEPT * matrix_bytes else _FEWEST_KINDS):
                 del self._loops[old]
                 self._shortcuts = {}
@@ -116,7 +116,9 @@ class AutomaticProducts:
                 return
             loop.plan_at = 2 * loop.calls  # when to try again
             if place.gpu.free_bytes() > _PEAK_MATRICES[view.transposed] * view.storage.nbytes:
-                loop.current = call.prepare(place, form, options, planned=True)
+                planned = call.prepare(place, form, options, planned=True)
+                if planned.kernel.description != loop.first.kernel.description:  # or it would only double the memory
+                    loop.current = planned
                 loop.plan_at = math.inf
 
     def before_new_values(self, *, in_place: bool = False) -> None:

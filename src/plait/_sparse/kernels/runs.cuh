@@ -35,7 +35,7 @@ __device__ void add_multiple(Run<Total, RUN>& sums, Value value, Run<In, RUN> ru
   for (int each = 0; each < RUN; ++each) sums.at[each] = multiply_add(value, run.at[each], sums.at[each]);
 }
 
-// The runs that start in one column of an operand. With RUN > 1 it must pass `takes_runs` of runs.py.
+// The runs that start in one column of an operand. With RUN > 1 see `run_for` of runs.py for what it must be.
 template <class T, int RUN>
 struct Runs {
   const char* first;
@@ -51,13 +51,6 @@ struct Runs {
     return reinterpret_cast<const Run<T, RUN>*>(RUN > 1 ? stepped(first, row, int(down)) : first + row * down);
   }
 };
-
-// A team of `team` neighbouring lanes is made of groups of `lanes`. Each lane gets the sum over its like in each group.
-template <class T>
-__device__ T sum_across(T number, int lanes, int team) {
-  for (int distance = team / 2; distance >= lanes; distance /= 2) number = number + from_lane_at_xor(number, distance);
-  return number;
-}
 
 template <int RUN, class In, class Out>
 __device__ void finish_run(const Vectors<In, Out>& vectors, int64 row, int64 column, Run<Sum<Out>, RUN> sums) {

@@ -3,7 +3,7 @@
 import numpy as np
 
 from plait._runtime.arrays import Array
-from plait._runtime.launch import blocks_for, launch
+from plait._runtime.launch import WARP, blocks_for, launch
 from plait._runtime.places import Place
 from plait._sparse.kernels import kernel
 from plait._sparse.pattern import Pattern
@@ -18,7 +18,7 @@ class Bundles:
         rows = pattern.shape[0]
         self.size, self.count, self.nbytes = 1, rows, 0
         self.first_rows: Array = None  # and the end
-        if not longest_row:
+        if not longest_row or rows < WARP:
             return
         assert place.gpu
         with place.working("looking for rows with the same columns") as xp:

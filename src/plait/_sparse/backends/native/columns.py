@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from plait._runtime.launch import WARP, blocks_for, lanes_for
 from plait._sparse.backends.native.bundles import Bundles
 from plait._sparse.backends.native.row_pieces import RowPieces
-from plait._sparse.backends.native.runs import InRuns, longest_run, takes_runs
+from plait._sparse.backends.native.runs import InRuns, longest_run, run_for
 from plait._sparse.backends.native.scratch import Scratch
 from plait._sparse.dense_result.problem import CsrKernel, Problem
 from plait._sparse.dtypes import sum_dtype
@@ -35,7 +35,7 @@ class CsrColumns(InRuns, CsrKernel):
         # In a column-major X, it is the loads for neighbouring rows that coalesce.
         self._most_lanes = 4 if is_column_major(form.x_layout) else most_lanes
         longest = longest_run(form.width, form.x_dtype, form.y_dtype)
-        expected = longest if takes_runs(longest, form.x_dtype, 0, form.x_layout) else 1
+        expected = run_for(longest, form.x_dtype, 0, form.x_layout)
         stripe = min(self._lanes(expected) * expected, form.width)
 
         self._longest_row = min(max(int(2 * pattern.mean_row), WARP), _LONGEST_WHOLE_ROW)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from plait._errors import OutOfMemoryError
 from plait._runtime.arrays import Array, DType
 from plait._runtime.launch import BLOCK, WARP, blocks_for, launch
+from plait._runtime.places import Place
 from plait._runtime.scalars import Factor
 from plait._sparse.backends.native.scratch import Scratch
 from plait._sparse.dense_result.problem import CsrKernel, Problem
@@ -15,6 +18,7 @@ from plait._sparse.dtypes import sum_dtype
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import bind, bind_scale
 from plait._sparse.layouts import Strides
+from plait._sparse.pattern import Pattern
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
@@ -39,13 +43,9 @@ class CsrTiles(CsrKernel):
         self.exclusive = pattern.longest_row > _LONGEST_WHOLE_ROW
         self._scratch = scratch = Scratch(problem, 2 * tiles * self.exclusive, tiles)
         self._tables: list[Array] = []
-        if problem.planned and pattern.indices.dtype == np.int32:
-            with problem.place.working("cutting a matrix into tiles") as xp:
-                starts, windows = (xp.zeros((tiles + 1, fields), np.int32) for fields in (4, WARP))
-                self._tables = [starts, windows, xp.empty(pattern.nnz, np.uint16), xp.empty(rows, np.uint16)]
-                arguments = pattern.csr, rows, span, self._tables
-                launch(gpu, kernel("describe_tiles", items), tiles + 1, problem.place.stream, *arguments)
-                problem.place.wait()
+        if problem.planned and tiles > 1 and pattern.indices.dtype == np.int32:
+            with suppress(OutOfMemoryError):  # it gives the same bits without them
+                self._tables = _describe_tiles(gpu, problem.place, pattern, tiles, span, items)
         self.description = "CSR in tiles of equal work" + ", with 16-bit columns where they fit" * bool(self._tables)
         types = pattern.indices.dtype, csr.values.dtype, form.x_dtype, form.y_dtype
         name = kernel("csr_tiles", *types, items, int(bool(self._tables)))
@@ -55,6 +55,17 @@ class CsrTiles(CsrKernel):
     @property
     def workspace_bytes(self) -> int:
         return self.csr.workspace_bytes + sum(each.nbytes for each in (self._scratch, *self._tables))
+
+
+def _describe_tiles(gpu: Gpu, place: Place, pattern: Pattern, tiles: int, span: int, items: int) -> list[Array]:
+    """`TileTables` of csr_tiles.cuh."""
+    rows = pattern.shape[0]
+    with place.working("cutting a matrix into tiles") as xp:
+        starts, windows = (xp.zeros((tiles + 1, fields), np.int32) for fields in (4, WARP))
+        tables = [starts, windows, xp.empty(pattern.nnz, np.uint16), xp.empty(rows, np.uint16)]
+        launch(gpu, kernel("describe_tiles", items), tiles + 1, place.stream, pattern.csr, rows, span, tables)
+        place.wait()
+    return tables
 
 
 class CsrScatter(CsrKernel):

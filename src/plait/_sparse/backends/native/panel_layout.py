@@ -61,14 +61,14 @@ class PanelLayout:
         """The first row of each panel, and the end: whole waves of equal panels, cut again where they lack room."""
 
         def search(ends: Array, keys: Array) -> Array:
-            return gpu.to_host(gpu.xp.searchsorted(ends, gpu.xp.asarray(keys.astype(np.int32))))
+            return gpu.to_host(gpu.xp.searchsorted(ends, gpu.xp.asarray(keys.astype(ends.dtype))))
 
         count = blocks_for(int(self.slot_starts[-1]), gpu.multiprocessors * room) * gpu.multiprocessors
-        cuts = search(pattern.indptr, np.arange(count + 1) * pattern.nnz // count)
+        rows = pattern.shape[0]  # they count as work too, since even an empty one is written
+        cuts = search(pattern.indptr + gpu.xp.arange(rows + 1), np.arange(count + 1) * (pattern.nnz + rows) // count)
         slots = gpu.to_host(self.slot_starts[gpu.xp.asarray(cuts)]).tolist()
         parts = [(low, high, blocks_for(high - low, room)) for low, high in pairwise(slots)]
         more = [low + (high - low) * part // count for low, high, count in parts for part in range(1, count)]
-        cuts[-1] = pattern.shape[0]
         return gpu.xp.asarray(np.union1d(cuts, search(self.slot_starts, np.array([0, *more]))))
 
     def _make_buckets(self, gpu: Gpu, stream: int, pattern: Pattern) -> tuple[list[Any], int]:

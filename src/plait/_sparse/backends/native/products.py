@@ -15,6 +15,7 @@ from plait._sparse.backends.native import panel_layout
 from plait._sparse.backends.native.columns import NARROW_LANES, CsrColumns
 from plait._sparse.backends.native.csr import CsrScatter, CsrTiles
 from plait._sparse.backends.native.panels import MOST_SLOT_BYTES, Panels, most_slots, slot_bytes
+from plait._sparse.backends.native.row_major import OnRowMajorCopy, repays_a_copy
 from plait._sparse.backends.native.sliced import Sliced
 from plait._sparse.backends.native.traits import Traits, measure
 from plait._sparse.dense_result.problem import Kernel, Problem
@@ -55,12 +56,14 @@ def for_several_columns(gpu: Gpu, problem: Problem) -> Iterator[Offer]:
     form, row_bytes = problem.form, problem.form.width * problem.form.x_dtype.itemsize
     x_bytes = problem.shape[1] * row_bytes
     traits = _traits(gpu, problem, _matrix_bytes(problem) + x_bytes)
-    columns = partial(CsrColumns, gpu, problem, is_scattered=bool(traits and traits.scatter >= _SCATTERED))
-    offers: list[Offer] = [Candidate("columns", columns)]
+    columns = partial(CsrColumns, gpu, is_scattered=bool(traits and traits.scatter >= _SCATTERED))
+    offers: list[Offer] = [Candidate("columns", partial(columns, problem))]
+    if traits and repays_a_copy(problem.x_shape, form.x_layout, problem.pattern.nnz):
+        offers.insert(0, Candidate("row_major", partial(OnRowMajorCopy, problem, columns)))
     if traits and row_bytes > _NARROW_BYTES and not is_column_major(form.x_layout):
         # A row of X is used again within the matrix's reach, and should stay in the cache until then.
         pays = _NARROW_BYTES <= gpu.cache_bytes / 2 / max(traits.reach, 1) < min(row_bytes, 4 * _NARROW_BYTES)
-        offers.insert(0 if pays else 1, Candidate("stripes", partial(columns, NARROW_LANES)))
+        offers.insert(0 if pays else 1, Candidate("stripes", partial(columns, problem, NARROW_LANES)))
     if form.width * sum_dtype(form.y_dtype).itemsize <= MOST_SLOT_BYTES:
         panels = _panels(gpu, problem, traits)
         # The pieces of long rows sweep X too, and need no atomic adds.

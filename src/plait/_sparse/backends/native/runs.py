@@ -16,11 +16,11 @@ def longest_run(width: int, *dtypes: DType, most_bytes: int = ALIGNMENT) -> int:
     return math.gcd(width, max(most_bytes // max(dtype.itemsize for dtype in dtypes), 1))
 
 
-def takes_runs(run: int, dtype: DType, address: int, strides: Strides | None) -> bool:
-    if not strides:
-        return False
-    (down, across), size = strides, dtype.itemsize
-    return across == size and not (address | down) % (run * size) and abs(down) < LONGEST_STRIDE
+def run_for(longest: int, dtype: DType, address: int, strides: Strides | None) -> int:
+    """`longest` for an operand whose rows are contiguous and aligned for it, and otherwise 1."""
+    (down, across), size = strides or (0, 0), dtype.itemsize
+    fits = across == size and not (address | down) % (longest * size) and abs(down) < LONGEST_STRIDE
+    return longest if fits else 1
 
 
 class InRuns(GpuKernel):
@@ -28,11 +28,8 @@ class InRuns(GpuKernel):
 
     def _expect(self, form: Form, longest: int) -> None:
         self._x_dtype, self._longest_run = form.x_dtype, longest
-        expected = self._run_for(0, form.x_layout)
+        expected = run_for(longest, form.x_dtype, 0, form.x_layout)
         self._instances = {expected: self._bind(expected)}
-
-    def _run_for(self, x: int, strides: Strides | None) -> int:
-        return self._longest_run if takes_runs(self._longest_run, self._x_dtype, x, strides) else 1
 
     @abstractmethod
     def _bind(self, run: int) -> Run:
@@ -41,6 +38,6 @@ class InRuns(GpuKernel):
     def run(
         self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        if (run := self._run_for(x, x_strides)) not in self._instances:
+        if (run := run_for(self._longest_run, self._x_dtype, x, x_strides)) not in self._instances:
             self._instances[run] = self._bind(run)
         self._instances[run](x, x_strides, y, y_strides, alpha, beta, stream)

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 from plait._runtime.arrays import Array
 from plait._runtime.launch import blocks_for, lanes_for
 from plait._runtime.scalars import Factor
-from plait._sparse.backends.native.runs import longest_run, takes_runs
+from plait._sparse.backends.native.row_major import repays_a_copy
+from plait._sparse.backends.native.runs import longest_run, run_for
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import RunPair, bind_pair
-from plait._sparse.layouts import Strides, is_column_major
+from plait._sparse.layouts import Strides
 from plait._sparse.sparse_result.problem import DenseForm, GpuKernel, SampledProblem
 from plait._sparse.staging import Staging
 
@@ -34,7 +35,9 @@ class Sampled(GpuKernel):
         self._u, self._w = (_row_major_copy(problem, form) for form in (problem.u, problem.w))
         self.exclusive = bool(self._u or self._w)
         self._span = _entries_a_block(gpu, problem)
-        self._shares = _list_shares(problem, self._span) if problem.planned and problem.pattern.nnz else None
+        self._shares = (
+            _list_shares(problem, self._span) if problem.planned and problem.pattern.nnz > self._span else None
+        )
         self._longest_run = longest_run(problem.depth, problem.u.dtype, problem.w.dtype)
         u, w = (copy.strides if copy else form.layout for copy, form in ((self._u, problem.u), (self._w, problem.w)))
         expected = self._run_for(0, u, 0, w)
@@ -46,7 +49,7 @@ class Sampled(GpuKernel):
 
     def _run_for(self, u: int, u_strides: Strides | None, w: int, w_strides: Strides | None) -> int:
         run, (u_dtype, w_dtype, _) = self._longest_run, self._types
-        return run if takes_runs(run, u_dtype, u, u_strides) and takes_runs(run, w_dtype, w, w_strides) else 1
+        return min(run_for(run, u_dtype, u, u_strides), run_for(run, w_dtype, w, w_strides))
 
     def _bind(self, run: int) -> RunPair:
         pattern, lanes = self.pattern, lanes_for(min(self._depth / run, _MOST_LANES))
@@ -89,8 +92,6 @@ def _list_shares(problem: SampledProblem, span: int) -> Array:
 
 
 def _row_major_copy(problem: SampledProblem, form: DenseForm) -> Staging | None:
-    """Each use of a row of a column-major operand touches a sector for each element. Two uses repay a copy."""
-    rows, depth = form.shape
-    if is_column_major(form.layout) and depth >= 4 and problem.pattern.nnz >= 2 * rows:
+    if repays_a_copy(form.shape, form.layout, problem.pattern.nnz):
         return Staging(problem.place, form.shape, form.dtype, form.dtype, None)
     return None

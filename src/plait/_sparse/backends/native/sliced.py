@@ -50,7 +50,9 @@ class Sliced(GpuKernel):
         if not old.is_encoded:
             return super().stage(values, place, captured)
         new = old.in_the_same_encoding(values, place.stream)
-        new = new or SlicedValues(self._gpu, place.stream, self._layout, values, self._order, may_encode=True)
+        if not new:
+            new = SlicedValues(self._gpu, place.stream, self._layout, values, self._order, may_encode=True)
+            place.wait()  # the next values may be staged from these, on another stream
         if captured and len(new.stored) > len(old.stored):
             raise InvalidValueError(
                 f"the new values take {len(new.stored)} bytes, but a plan that is captured in a CUDA graph has packed "
@@ -62,6 +64,7 @@ class Sliced(GpuKernel):
             if captured:
                 for kept, taken in zip(old.arrays, new.arrays, strict=True):
                     kept[: len(taken)] = taken
+                place.wait()  # as above
             else:
                 self._adopt(new, run)
             self._gpu.hold_until_done((old, new), place.stream)

@@ -16,9 +16,18 @@ if TYPE_CHECKING:
 
 _FEWEST_STEPS, _MOST_STEPS = 32, 255  # in a slice; a row's length is stored in a byte
 _COLUMN_UNIT = 8
+_SPARE_BYTES = 1024  # for prefetches, and for lanes that have ended
 # As in sliced_layout.cuh.
 _USES_PIECES, USES_ENCODED_VALUES = 32, 64
 USES_ANY_COLUMNS = USES_ENCODED_VALUES - 1
+
+
+def longest_in_a_slice(gpu: Gpu, pattern: Pattern) -> int:
+    """No warp may get much more than its share of all steps, or the GPU would idle while it finishes."""
+    share = pattern.nnz // gpu.resident_threads
+    if 2 * pattern.shape[0] >= gpu.resident_threads:  # enough for a lane a row to keep the memory busy
+        share = max(share, int(1.5 * pattern.mean_row))
+    return min(max(share, _FEWEST_STEPS), _MOST_STEPS)
 
 
 class SlicedLayout:
@@ -26,8 +35,7 @@ class SlicedLayout:
         """Call while `working`, with 32-bit indices and at least one entry."""
         xp, rows = gpu.xp, pattern.shape[0]
         self.pattern = pattern
-        # No warp may get more than its share of all steps, or the GPU would idle while it finishes.
-        most_steps = min(max(pattern.nnz // gpu.resident_threads, _FEWEST_STEPS), _MOST_STEPS)
+        most_steps = longest_in_a_slice(gpu, pattern)
         self.piece_entries = WARP * (most_steps // 2)
         self.splits_rows = pattern.longest_row > self.piece_entries
 
@@ -46,7 +54,7 @@ class SlicedLayout:
         units, uses = xp.empty(self.slice_count, np.uint32), xp.zeros(1, np.uint32)
         launch(gpu, kernel("choose_columns"), self.blocks, stream, self.struct, kept, piece_ends, rows, units, uses)
         unit_ends = xp.cumsum(units, dtype=np.uint32)
-        self.columns = xp.empty((int(unit_ends[-1]) + 1) * _COLUMN_UNIT, np.uint8)
+        self.columns = xp.empty(int(unit_ends[-1]) * _COLUMN_UNIT + _SPARE_BYTES, np.uint8)
         launch(gpu, kernel("split_parts"), self.blocks, stream, self.struct, unit_ends)
         self.uses = int(uses[0]) | _USES_PIECES * bool(self.piece_count)
         launch(gpu, kernel("pack_columns"), self.blocks, stream, self.struct)

@@ -6,6 +6,7 @@ import numpy as np
 
 from plait._runtime.launch import WARP
 from plait._runtime.places import Place
+from plait._sparse.backends.native.sliced_layout import longest_in_a_slice
 from plait._sparse.pattern import Pattern
 
 _SAMPLES = 32
@@ -32,7 +33,8 @@ def measure(place: Place, pattern: Pattern) -> Traits:
     sectors = np.sort(columns // _COLUMNS_A_SECTOR)
     scatter = (np.count_nonzero(np.diff(sectors)) + _SAMPLES) / sectors.size
     reach = np.median(reaches[lengths > 0]) if lengths.any() else 0
-    return Traits(float(scatter), _fill(lengths.ravel(), pattern.mean_row), float(reach))
+    longest = min(2 * pattern.mean_row + 16, longest_in_a_slice(place.gpu, pattern))
+    return Traits(float(scatter), _fill(lengths.ravel(), longest), float(reach))
 
 
 def _samples(count: int, length: int) -> np.ndarray:
@@ -41,8 +43,8 @@ def _samples(count: int, length: int) -> np.ndarray:
     return np.linspace(0, count - length, _SAMPLES, dtype=np.int64)[:, None] + np.arange(length)
 
 
-def _fill(lengths: np.ndarray, mean_row: float) -> float:
+def _fill(lengths: np.ndarray, longest: float) -> float:
     slices = np.resize(lengths, (max(len(lengths) // WARP, 1), WARP))
-    apart = slices > 2 * mean_row + 16
+    apart = slices > longest
     steps = np.where(apart, 0, slices).max(axis=1).sum() + (slices[apart] // WARP + _PIECE_STEPS).sum()
     return float(slices.sum() / (WARP * max(steps, 1)))

@@ -53,8 +53,8 @@ def planning(run: Run, record: Record, plan: str) -> float | None:
     return _ratio(_cost(record, plan, "plan_seconds"), baseline_seconds(record))
 
 
-def updating(run: Run, record: Record, plan: str) -> float | None:
-    return _ratio(_cost(record, plan, "set_values_seconds"), baseline_seconds(record))
+def updating(run: Run, record: Record, plan: str, field: str) -> float | None:
+    return _ratio(_cost(record, plan, field), baseline_seconds(record))
 
 
 def memory(run: Run, record: Record, plan: str, field: str) -> float | None:
@@ -87,7 +87,8 @@ class Limit:
 COST_LIMITS = [
     Limit("Untuned planning", "in cuSPARSE products", 100, partial(planning, plan=UNTUNED)),
     Limit("Tuned planning", "in cuSPARSE products", 500, partial(planning, plan=TUNED)),
-    Limit("`set_values`", "in cuSPARSE products", 5, _worse_plan(updating)),
+    Limit("`set_values`, scaled", "in cuSPARSE products", 5, _worse_plan(updating, field="set_values_seconds")),
+    Limit("`set_values`, shifted", "in cuSPARSE products", 5, _worse_plan(updating, field="shifted_values_seconds")),
     Limit("Memory held", "over the matrix's bytes", 1.3, _worse_plan(memory, field="workspace_bytes")),
     Limit("Peak of planning", "over the matrix's bytes", 4, _worse_plan(memory, field="peak_bytes")),
     Limit(

@@ -53,8 +53,8 @@ def made_up_run(records, version):
             figures = {"seconds": time * seconds, "speedup": 1.55 / time, "correct": True}
             made.results[name] = Result("spmv", matrix, 9, 9, nnz, "float64", contender=name, is_plait=True, **figures)
         made.costs = {
-            records.TUNED: Costs(620 * seconds, 3.1 * seconds, True, 1200, 3000),
-            records.UNTUNED: Costs(31 * seconds, 9.3 * seconds, True, 900, 2000),
+            records.TUNED: Costs(620 * seconds, 3.1 * seconds, True, 1200, 3000, 31 * seconds),
+            records.UNTUNED: Costs(31 * seconds, 9.3 * seconds, True, 900, 2000, 3.1 * seconds),
         }
         return made
 
@@ -76,7 +76,7 @@ def test_the_report_judges_each_version_by_its_own_targets(scripts, tmp_path, ca
         "| SpMV float32: geometric mean | not measured | not measured |",
         "| 0.90 (`road` at float64): **missed**, 10 of 20 cases | 1.55 (`poisson7` at float64): open, 10 of 20 cases |",
         "| road | 800 |  | **0.90** (1240) | 1.55 (1240) | CSR_ALG1 | 1.48 | - | - | 3.10 |",
-        "| road | 20 | 400 | **6.0** | 1.20 | 3.00 | 10.0 | 10.0 |",
+        "| road | 20 | 400 | **6.0** | **20.0** | 1.20 | 3.00 | 10.0 | 10.0 |",
     ):
         assert expected in report
     assert ">0.90<" in chart.read_text()

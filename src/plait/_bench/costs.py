@@ -24,6 +24,7 @@ class Costs:
     follows_new_values: bool
     workspace_bytes: int
     peak_bytes: int | None  # of planning, beyond the operands; None on the CPU
+    shifted_values_seconds: float | None = None  # of `set_values`, where an encoding of the old ones no longer fits
 
 
 def plan_costs(case: Workload, tune: bool) -> Costs:
@@ -44,8 +45,12 @@ def plan_costs(case: Workload, tune: bool) -> Costs:
             for new in [values, halves] * _PAIRS_OF_UPDATES
         ]
         follows = case.check(first(x, out=case.poisoned_result()) * 2.0, is_plait=True).is_correct
+        shifts = [
+            batch_seconds(partial(source.set_values, place.xp.roll(values, by)), place.wait, 1) for by in (1, 2, 3)
+        ]
     plannings = [_planning_seconds(place, planner(matrix(case.matrix))) for _ in range(_PLANNINGS)]
-    return Costs(statistics.median(plannings), statistics.median(updates[1:]), follows, workspace_bytes, peak_bytes)
+    planning, updating, shifting = map(statistics.median, (plannings, updates[1:], shifts))
+    return Costs(planning, updating, follows, workspace_bytes, peak_bytes, shifting)
 
 
 def _planning_seconds(place: Place, make: Callable[[], Plan]) -> float:

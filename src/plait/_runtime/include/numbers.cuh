@@ -168,11 +168,13 @@ __device__ T load_cached_if(bool wanted, const T* address) {
 #ifdef __CUDA_ARCH__
   if constexpr (sizeof(T) == 4) {
     unsigned word = 0;
-    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1];}" : "+r"(word) : "l"(address), "r"(int(wanted)));
+    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1];}"
+        : "+r"(word) : "l"(address), "r"(int(wanted)));
     return same_bits<T>(word);
   } else if constexpr (sizeof(T) == 8) {
     uint64 word = 0;
-    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b64 %0, [%1];}" : "+l"(word) : "l"(address), "r"(int(wanted)));
+    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b64 %0, [%1];}"
+        : "+l"(word) : "l"(address), "r"(int(wanted)));
     return same_bits<T>(word);
   } else if constexpr (sizeof(T) == 16) {
     uint4 words{};

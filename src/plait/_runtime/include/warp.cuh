@@ -29,7 +29,8 @@ __device__ T from_lane_at_xor(T number, int distance) {
 template <class T>
 __device__ T from_lane(T number, int lane) {
   if constexpr (is_complex<T>) return {from_lane(number.re, lane), from_lane(number.im, lane)};
-  else if constexpr (sizeof(T) == 2) return same_bits<T>(Word<T>(from_lane(unsigned(same_bits<Word<T>>(number)), lane)));
+  else if constexpr (sizeof(T) == 2)
+    return same_bits<T>(Word<T>(from_lane(unsigned(same_bits<Word<T>>(number)), lane)));
   else return __shfl_sync(ALL_LANES, number, lane);
 }
 

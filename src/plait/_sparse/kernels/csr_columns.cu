@@ -31,14 +31,16 @@ struct Division {
 };
 
 template <class Index, class Value, class In, class Out, int RUN, int LANES, int ROWS, int IN_FLIGHT, bool HAS_PIECES>
-__global__ void __launch_bounds__(THREADS, (blocks_to_fit<Index, Sum<Value>, Run<Sum<Out>, RUN>>(ROWS, IN_FLIGHT, HAS_PIECES)))
+__global__ void
+__launch_bounds__(THREADS, (blocks_to_fit<Index, Sum<Value>, Run<Sum<Out>, RUN>>(ROWS, IN_FLIGHT, HAS_PIECES)))
 csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool conjugate, Division division,
             const Index* first_rows, const RowPiece<Index>* pieces, Run<Sum<Out>, RUN>* piece_sums, int* arrived) {
   const unsigned stripe = blockIdx.x / unsigned(division.blocks_a_stripe);
   const unsigned block = blockIdx.x - stripe * unsigned(division.blocks_a_stripe);
   const unsigned piece_blocks = HAS_PIECES ? unsigned(division.piece_blocks) : 0;
   const bool takes_pieces = HAS_PIECES && block < piece_blocks;
-  const unsigned team_bits = takes_pieces ? 5 : division.team_bits, team = 1 << team_bits, member = threadIdx.x & (team - 1);
+  const unsigned team_bits = takes_pieces ? 5 : division.team_bits;
+  const unsigned team = 1 << team_bits, member = threadIdx.x & (team - 1);
   const RowPiece<Index>* const piece = pieces + block * (THREADS / WARP) + threadIdx.x / WARP;
   Index row, start, end;
   int rows = 1;
@@ -66,27 +68,32 @@ csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool co
     Run<In, RUN> run[IN_FLIGHT];
     const Index left = end - entry;
 #pragma unroll
-    for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) at[ahead] = load_cached_if(!ahead || ahead < left, a.indices + entry + ahead);
+    for (int ahead = 0; ahead < IN_FLIGHT; ++ahead)
+      at[ahead] = load_cached_if(!ahead || ahead < left, a.indices + entry + ahead);
 #pragma unroll
     for (int twin = 0; twin < ROWS; ++twin) {
       const Value* const own = values + (entry + (twin < rows ? twin : 0) * (end - start));
 #pragma unroll
-      for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) value[twin][ahead] = load_cached_if(!ahead || ahead < left, own + ahead);
+      for (int ahead = 0; ahead < IN_FLIGHT; ++ahead)
+        value[twin][ahead] = load_cached_if(!ahead || ahead < left, own + ahead);
     }
 #pragma unroll
-    for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) run[ahead] = load_cached_if(!ahead || ahead < left, x.in_row(at[ahead]));
+    for (int ahead = 0; ahead < IN_FLIGHT; ++ahead)
+      run[ahead] = load_cached_if(!ahead || ahead < left, x.in_row(at[ahead]));
     value[0][0] = waiting_for(zero_after(run), value[0][0]);
 #pragma unroll
     for (int ahead = 0; ahead < IN_FLIGHT; ++ahead)
 #pragma unroll
-      for (int twin = 0; twin < ROWS; ++twin) add_multiple(sums[twin], conjugate_if(conjugate, value[twin][ahead]), run[ahead]);
+      for (int twin = 0; twin < ROWS; ++twin)
+        add_multiple(sums[twin], conjugate_if(conjugate, value[twin][ahead]), run[ahead]);
   }
 #pragma unroll
   for (int twin = 0; twin < ROWS; ++twin) sums[twin] = sum_across(sums[twin], LANES, LANES < WARP ? team : WARP);
 
   if (takes_pieces && load_cached(&piece->pieces_of_row) > 1) {
     const int64 slot = stripe * division.slots + piece->first_slot;
-    if (!meet(sums[0], LANES, int(piece->number), int(piece->pieces_of_row), piece_sums + slot * LANES, arrived + slot)) return;
+    const int number = int(piece->number), count = int(piece->pieces_of_row);
+    if (!meet(sums[0], LANES, number, count, piece_sums + slot * LANES, arrived + slot)) return;
   }
   if (member >= LANES || first_column() >= division.width) return;
 #pragma unroll

@@ -59,7 +59,8 @@ struct Tile {
       const int count = int(smaller<int64>(end - first, BLOCK * ITEMS));
       multiply(first, count, false, products);
 #pragma unroll
-      for (int item = 0; item < ITEMS; ++item) sum = item * BLOCK + int(threadIdx.x) < count ? sum + products[item] : sum;
+      for (int item = 0; item < ITEMS; ++item)
+        sum = item * BLOCK + int(threadIdx.x) < count ? sum + products[item] : sum;
     }
     sum = group_sum(sum);
     __syncthreads();

@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(BLOCK) describe_tiles(Csr<int> a, int64 rows, 
     for (int item = 0; item < ITEMS; ++item) start = smaller(start, column[item]);
     start = block_min(start);
     if (start == NO_WINDOW) break;
-    if (threadIdx.x == 0 && window < TILE_WINDOWS) tables.window_starts[int64(blockIdx.x) * TILE_WINDOWS + window] = start;
+    if (threadIdx.x == 0 && window < TILE_WINDOWS)
+      tables.window_starts[int64(blockIdx.x) * TILE_WINDOWS + window] = start;
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       if (column[item] - start >= TILE_WINDOW_WIDTH) continue;

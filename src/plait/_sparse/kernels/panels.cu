@@ -27,7 +27,9 @@ struct Items {
 
 // At each of LANES turns, each LANES neighbouring threads work on the item of one.
 template <int LANES, class T>
-__device__ T of_owner(T own, int turn) { return LANES > 1 ? from_lane(own, (turn * WARP + lane_index()) / LANES) : own; }
+__device__ T of_owner(T own, int turn) {
+  return LANES > 1 ? from_lane(own, (turn * WARP + lane_index()) / LANES) : own;
+}
 
 // An atomic add in shared memory is a loop around a compare-and-swap, so two floats share one.
 template <class T, int RUN>
@@ -56,7 +58,8 @@ panels(Vectors<In, Out> vectors, const Panel* panels, const Group* groups, const
   const Runs<In, RUN> x(vectors.x, column < width ? column : 0);
   const auto load = [=](int group) {
     const int64 first = int64(group) * GROUP + lane_index() * ITEMS;
-    return Items<Value>{load_items(codes + first), load_items(values + first), load_cached(&groups[group].first_column)};
+    const int first_column = load_cached(&groups[group].first_column);
+    return Items<Value>{load_items(codes + first), load_items(values + first), first_column};
   };
   int group = panel.first_group + warp_in_block();
   Items<Value> coming;

@@ -20,7 +20,9 @@ struct Buckets {
     return low;
   }
 
-  __device__ int take(int panel, int column) const { return atomicAdd(counters + panel * in_a_panel + (column >> column_bits), 1); }
+  __device__ int take(int panel, int column) const {
+    return atomicAdd(counters + panel * in_a_panel + (column >> column_bits), 1);
+  }
 };
 
 __global__ void __launch_bounds__(BLOCK) count_buckets(Buckets buckets, const int* indices, int64 entries) {
@@ -49,8 +51,8 @@ place_in_panels(Buckets buckets, Csr<int> a, int64 rows, int64 entries, int span
 // `order`, if given, says where in `values` each entry stands: the matrix is then a transpose.
 template <class Value>
 __global__ void __launch_bounds__(BLOCK)
-pack_panel_values(const Group* groups, const unsigned* codes, const unsigned char* turns, const Slot* slots, int64 count,
-                  const Value* values, const int* order, Value* stored) {
+pack_panel_values(const Group* groups, const unsigned* codes, const unsigned char* turns, const Slot* slots,
+                  int64 count, const Value* values, const int* order, Value* stored) {
   const int64 group = warp_index();
   if (group >= count) return;
   slots += groups[group].first_slot;
@@ -64,5 +66,6 @@ pack_panel_values(const Group* groups, const unsigned* codes, const unsigned cha
     value[item] = load_cached(values + (order ? load_cached(order + entry) : entry));
   }
 #pragma unroll
-  for (int item = 0; item < ITEMS; ++item) store_streamed(stored + group * GROUP + item * WARP + lane_index(), value[item]);
+  for (int item = 0; item < ITEMS; ++item)
+    store_streamed(stored + group * GROUP + item * WARP + lane_index(), value[item]);
 }

@@ -39,14 +39,16 @@ __device__ void add_products(const Pair<First, Second, Out>& operands, const Ind
 #pragma unroll
     for (int each = 0; each < BATCH; ++each) {
       w[each] = load_cached(of_w.in_row(w_row[each]));
-      if (each < OF_U) u[each] = each ? load_cached_if(is_new(each), of_u.in_row(u_row[each])) : load_cached(of_u.in_row(u_row[0]));
+      if (each < OF_U)
+        u[each] = each ? load_cached_if(is_new(each), of_u.in_row(u_row[each])) : load_cached(of_u.in_row(u_row[0]));
     }
     u[0].at[0] = waiting_for(zero_after(w) & zero_after(u), u[0].at[0]);
 #pragma unroll
     for (int each = 0; each < BATCH; ++each) {
       if (each && each < OF_U && !is_new(each)) u[each] = u[each - 1];
 #pragma unroll
-      for (int term = 0; term < RUN; ++term) parts[each] = multiply_add(u[each % OF_U].at[term], w[each].at[term], parts[each]);
+      for (int term = 0; term < RUN; ++term)
+        parts[each] = multiply_add(u[each % OF_U].at[term], w[each].at[term], parts[each]);
     }
   }
 }

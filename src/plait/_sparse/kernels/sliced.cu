@@ -63,7 +63,8 @@ struct InBlocks {
     const bool going = step < length, starts_run = step == next_run;
     const unsigned lanes = __ballot_sync(ALL_LANES, going);
     next_run += starts_run ? blocks.width : 0;
-    const unsigned place = code_cursor.advance(starts_run ? lanes & blocks.leaders : 0) - (going && !is_among(blocks.leaders));
+    const unsigned place =
+        code_cursor.advance(starts_run ? lanes & blocks.leaders : 0) - (going && !is_among(blocks.leaders));
     return {going, cursor.advance(lanes), starts_run ? load_streamed(codes + place) : -1};
   }
   __device__ int column(int code) { return previous = code < 0 ? previous + 1 : code; }
@@ -150,9 +151,11 @@ struct SliceSum {
   __device__ unsigned add_part(Columns columns, int steps, int storing, const char* stored) {
     if (!ENCODED || storing == FULL) add_all(columns, each_entry<Value>(stored), steps);
     else if (storing == TABLE) add_all(columns, each_entry<unsigned char>(stored), steps);
-    else if (sizeof(Single<Value>) < sizeof(Value) && storing == SINGLE) add_all(columns, each_entry<Single<Value>>(stored), steps);
+    else if (sizeof(Single<Value>) < sizeof(Value) && storing == SINGLE)
+      add_all(columns, each_entry<Single<Value>>(stored), steps);
     else {
-      add_all(columns, EachStep<Value>{reinterpret_cast<const Value*>(stored), storing == CONSTANT ? 0 : steps - 1}, steps);
+      const int last = storing == CONSTANT ? 0 : steps - 1;
+      add_all(columns, EachStep<Value>{reinterpret_cast<const Value*>(stored), last}, steps);
       return 0;  // which its size does not depend on
     }
     return columns.cursor.passed;
@@ -169,7 +172,8 @@ struct SliceSum {
     const ColumnParts<const char> parts(columns, slice);
     stored += int64(slice.first_value_unit) * VALUE_UNIT;
     const int length = CODINGS && slice.steps ? parts.own_length() : 0;
-    const int window = !CODINGS ? 0 : load_cached_if(lane_index() < slice.windows, reinterpret_cast<const int*>(parts.header) + lane_index());
+    const int* const window_starts = reinterpret_cast<const int*>(parts.header);
+    const int window = CODINGS ? load_cached_if(lane_index() < slice.windows, window_starts + lane_index()) : 0;
     if (USES & USES_DIAGONALS && slice.diagonals) {
       const int storing = ENCODED ? slice.diagonal_storing : FULL;
       const Diagonals diagonals{reinterpret_cast<const Diagonal*>(parts.diagonals), int(slice.diagonals)};
@@ -184,9 +188,10 @@ struct SliceSum {
       add_part(Listed<unsigned short>{codes_of<unsigned short>(parts), length, window}, steps, storing, stored);
     else if (has<WORDS>(slice))
       add_part(Listed<int>{codes_of<int>(parts), length}, steps, storing, stored);
-    else if (has<BLOCKS>(slice))
-      add_part(InBlocks{codes_of<int>(parts), length, load_cached(reinterpret_cast<const Blocks*>(parts.header))}, steps,
-               storing, stored);
+    else if (has<BLOCKS>(slice)) {
+      const Blocks blocks = load_cached(reinterpret_cast<const Blocks*>(parts.header));
+      add_part(InBlocks{codes_of<int>(parts), length, blocks}, steps, storing, stored);
+    }
   }
 };
 

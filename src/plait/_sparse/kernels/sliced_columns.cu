@@ -109,7 +109,8 @@ struct Cheapest {
 // Describes each piece, chooses each slice's encoding, and gives the units that it needs. `piece_ends` is the running
 // sum of choose_rows' counts. Until split_parts, a slice's first_column_unit holds its split's `fewest`.
 __global__ void __launch_bounds__(BLOCK)
-choose_columns(Layout layout, const unsigned* kept, const int* piece_ends, int64 rows, unsigned* units, unsigned* uses) {
+choose_columns(Layout layout, const unsigned* kept, const int* piece_ends, int64 rows, unsigned* units,
+               unsigned* uses) {
   const int index = warp_index();
   if (index >= layout.slice_count) return;
   Cheapest best{};
@@ -137,7 +138,8 @@ choose_columns(Layout layout, const unsigned* kept, const int* piece_ends, int64
   best.slice.first_column_unit = best.fewest;
   if (lane_index()) return;
   layout.slices[index] = best.slice, units[index] = units_for(best.bytes, COLUMN_UNIT);
-  const unsigned own_uses = (best.slice.steps ? 1 << best.slice.coding : 0) | (best.slice.diagonals ? USES_DIAGONALS : 0);
+  const unsigned own_uses =
+      (best.slice.steps ? 1 << best.slice.coding : 0) | (best.slice.diagonals ? USES_DIAGONALS : 0);
   if (own_uses & ~load_fresh(uses)) atomicOr(uses, own_uses);
 }
 

@@ -34,7 +34,8 @@ struct Layout {
 
   __device__ Lane lane_of(unsigned rows, int index) const {
     const int row = (index - int(piece_count)) * WARP + lane_index();
-    return is_among(rows) ? Lane{indices, indptr[row], indptr[row + 1], 1, unsigned(indptr[row])} : Lane{indices, 0, 0, 1};
+    if (!is_among(rows)) return {indices, 0, 0, 1};
+    return {indices, indptr[row], indptr[row + 1], 1, unsigned(indptr[row])};
   }
 
   __device__ Lane lane(int index, Slice slice) const {
@@ -51,7 +52,8 @@ struct PartOfLane {
   int passed = -WARP;
 
   __device__ PartOfLane(const Layout& layout, Lane lane, Slice slice, bool is_listed)
-      : lane(lane), listed_bits(slice.diagonals && slice.steps ? layout.listed_bits : nullptr), of_other_part(is_listed ? 0 : ~0u) {}
+      : lane(lane), listed_bits(slice.diagonals && slice.steps ? layout.listed_bits : nullptr),
+        of_other_part(is_listed ? 0 : ~0u) {}
 
   // There must be one.
   __device__ int take() {

@@ -71,7 +71,9 @@ struct ColumnParts {
         header(lengths + WARP),
         codes(header + (slice.coding == BLOCKS ? sizeof(Blocks) : slice.windows * sizeof(int))) {}
 
-  __device__ int own_length() const { return load_streamed(reinterpret_cast<const unsigned char*>(lengths) + lane_index()); }
+  __device__ int own_length() const {
+    return load_streamed(reinterpret_cast<const unsigned char*>(lengths) + lane_index());
+  }
 };
 
 template <class Value> struct SingleOf { using Type = float; };
@@ -81,7 +83,8 @@ template <class Value> using Single = typename SingleOf<Value>::Type;
 template <class Value>
 __device__ unsigned value_units(int storing, unsigned entries, unsigned steps) {
   const unsigned count = storing == CONSTANT ? 1 : storing == EACH_STEP ? steps : entries;
-  return units_for(count * (storing == TABLE ? 1 : storing == SINGLE ? sizeof(Single<Value>) : sizeof(Value)), VALUE_UNIT);
+  const unsigned size = storing == TABLE ? 1 : storing == SINGLE ? sizeof(Single<Value>) : sizeof(Value);
+  return units_for(count * size, VALUE_UNIT);
 }
 
 struct alignas(16) Piece {

@@ -20,6 +20,7 @@ template <bool LISTED, class Value, class Part>
 __device__ void visit(const Layout& layout, const Source<Value>& source, Lane lane, Slice slice, Part& part) {
   const ColumnParts<const char> parts(layout.columns, slice);
   const int steps = LISTED ? slice.steps : slice.diagonals, length = LISTED && steps ? parts.own_length() : 0;
+  const Diagonal* const list = reinterpret_cast<const Diagonal*>(parts.diagonals);
   PartOfLane entries(layout, lane, slice, LISTED);
   for (int first = 0; first < steps; first += IN_FLIGHT) {
     unsigned lanes[IN_FLIGHT];
@@ -27,8 +28,7 @@ __device__ void visit(const Layout& layout, const Source<Value>& source, Lane la
     Value value[IN_FLIGHT];
 #pragma unroll
     for (int ahead = 0, step = first; ahead < IN_FLIGHT; ++ahead, ++step)
-      lanes[ahead] = LISTED ? __ballot_sync(ALL_LANES, step < length)
-                            : load_cached_if(step < steps, &reinterpret_cast<const Diagonal*>(parts.diagonals)[step].lanes);
+      lanes[ahead] = LISTED ? __ballot_sync(ALL_LANES, step < length) : load_cached_if(step < steps, &list[step].lanes);
 #pragma unroll
     for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) entry[ahead] = is_among(lanes[ahead]) ? entries.take() : 0;
 #pragma unroll
@@ -114,32 +114,37 @@ struct Packing {
   Finder<Value> finder;
   int storing;
   char* stored;
+  const unsigned char* old_codes;
   bool fits = true;
   Cursor cursor;
   Value common;
+
+  template <class Stored>
+  __device__ Stored put(unsigned place, Stored item) const { return reinterpret_cast<Stored*>(stored)[place] = item; }
 
   __device__ void add(int step, unsigned lanes, Value value) {
     const unsigned place = cursor.advance(lanes);
     if (storing == EACH_STEP || (storing == CONSTANT && step == 0)) {
       common = from_lane(value, __ffs(lanes) - 1);
-      if (lane_index() == 0) reinterpret_cast<Value*>(stored)[step] = common;
+      if (lane_index() == 0) put(step, common);
     }
     if (!is_among(lanes)) return;
     Value kept = value;
-    if (storing == FULL) reinterpret_cast<Value*>(stored)[place] = value;
-    else if (storing == SINGLE) kept = convert<Value>(reinterpret_cast<Single<Value>*>(stored)[place] = convert<Single<Value>>(value));
+    if (storing == FULL) put(place, value);
+    else if (storing == SINGLE) kept = convert<Value>(put(place, convert<Single<Value>>(value)));
     else if (storing != TABLE) kept = common;
-    else if (KEEPS_CODES) kept = load_cached(finder.table.values + load_cached(reinterpret_cast<const unsigned char*>(stored) + place));
-    else stored[place] = finder.place_of(value);
+    else if (KEEPS_CODES) kept = load_cached(finder.table.values + put(place, load_cached(old_codes + place)));
+    else put<unsigned char>(place, finder.place_of(value));
     fits &= Bits::of(kept) == Bits::of(value);
   }
 };
 
 // Without KEEPS_CODES, `unit_ends` is the running sum of choose_values' units, and places the slices. With it,
-// `stored` holds the old values, and `misfit` is set if a new one cannot take the place of its old one.
+// `old` holds the old values, and `misfit` is set if a new one cannot take the place of its old one.
 template <class Value, bool KEEPS_CODES>
 __global__ void __launch_bounds__(BLOCK)
-pack_values(Layout layout, Source<Value> source, Slice* chosen, const unsigned* unit_ends, char* stored, bool* misfit) {
+pack_values(Layout layout, Source<Value> source, Slice* chosen, const unsigned* unit_ends, char* stored,
+            const unsigned char* old, bool* misfit) {
   const int index = warp_index();
   if (index >= layout.slice_count) return;
   Slice slice = chosen[index];
@@ -149,11 +154,11 @@ pack_values(Layout layout, Source<Value> source, Slice* chosen, const unsigned* 
     if (lane_index() == 0) chosen[index] = slice;
   }
   const Lane lane = layout.lane(index, slice);
-  stored += int64(slice.first_value_unit) * VALUE_UNIT;
-  Packing<Value, KEEPS_CODES> diagonal{{source.table}, int(slice.diagonal_storing), stored};
+  int64 at = int64(slice.first_value_unit) * VALUE_UNIT;
+  Packing<Value, KEEPS_CODES> diagonal{{source.table}, int(slice.diagonal_storing), stored + at, old + at};
   visit<false>(layout, source, lane, slice, diagonal);
-  stored += value_units<Value>(slice.diagonal_storing, diagonal.cursor.passed, slice.diagonals) * VALUE_UNIT;
-  Packing<Value, KEEPS_CODES> listed{{source.table}, int(slice.listed_storing), stored};
+  at += value_units<Value>(slice.diagonal_storing, diagonal.cursor.passed, slice.diagonals) * VALUE_UNIT;
+  Packing<Value, KEEPS_CODES> listed{{source.table}, int(slice.listed_storing), stored + at, old + at};
   visit<true>(layout, source, lane, slice, listed);
   if (KEEPS_CODES && !(diagonal.fits && listed.fits)) *misfit = true;
 }

@@ -11,7 +11,8 @@ find_missing(const Value* values, int64 count, Table<Value> table, int* slots, i
   const int64 first = int64(blockIdx.x) * BLOCK * ITEMS + threadIdx.x;
   Value value[ITEMS];
 #pragma unroll
-  for (int item = 0; item < ITEMS; ++item) value[item] = load_streamed(values + smaller(first + item * BLOCK, count - 1));
+  for (int item = 0; item < ITEMS; ++item)
+    value[item] = load_streamed(values + smaller(first + item * BLOCK, count - 1));
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     if (table.place_of(value[item]) >= 0) continue;

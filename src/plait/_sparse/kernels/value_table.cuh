@@ -12,7 +12,9 @@ struct Bits {
     if constexpr (sizeof(Value) == 16) return same_bits<Bits>(value);
     else return {same_bits<Word<Value>>(value), 0};
   }
-  __device__ bool operator<(Bits other) const { return first != other.first ? first < other.first : second < other.second; }
+  __device__ bool operator<(Bits other) const {
+    return first != other.first ? first < other.first : second < other.second;
+  }
   __device__ bool operator==(Bits other) const { return first == other.first && second == other.second; }
 };
 

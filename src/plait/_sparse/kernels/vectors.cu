@@ -14,7 +14,8 @@ __device__ bool find_element(const Vectors<In, Out>& vectors, int64 rows, int64 
 template <class Out>
 __global__ void __launch_bounds__(BLOCK) scale_dense(Vectors<Out, Out> vectors, int64 rows, int64 width) {
   int64 row, column;
-  if (find_element(vectors, rows, width, row, column)) *vectors.y_at(row, column) = Out(vectors.beta_times_y(row, column));
+  if (find_element(vectors, rows, width, row, column))
+    *vectors.y_at(row, column) = Out(vectors.beta_times_y(row, column));
 }
 
 // y = alpha * x + beta * y

@@ -59,7 +59,8 @@ def for_several_columns(gpu: Gpu, problem: Problem) -> Iterator[Offer]:
     columns = partial(CsrColumns, gpu, is_scattered=bool(traits and traits.scatter >= _SCATTERED))
     offers: list[Offer] = [Candidate("columns", partial(columns, problem))]
     if traits and repays_a_copy(problem.x_shape, form.x_layout, problem.pattern.nnz):
-        offers.insert(0, Candidate("row_major", partial(OnRowMajorCopy, problem, columns)))
+        pays = problem.pattern.nnz >= 4 * problem.shape[1]
+        offers.insert(0 if pays else 1, Candidate("row_major", partial(OnRowMajorCopy, problem, columns)))
     if traits and row_bytes > _NARROW_BYTES and not is_column_major(form.x_layout):
         # A row of X is used again within the matrix's reach, and should stay in the cache until then.
         pays = _NARROW_BYTES <= gpu.cache_bytes / 2 / max(traits.reach, 1) < min(row_bytes, 4 * _NARROW_BYTES)
@@ -68,7 +69,7 @@ def for_several_columns(gpu: Gpu, problem: Problem) -> Iterator[Offer]:
         panels = _panels(gpu, problem, traits)
         # The pieces of long rows sweep X too, and need no atomic adds.
         pays = isinstance(panels, Candidate) and (slot_bytes(form) <= 8 or not _has_long_rows(problem))
-        offers.insert(0 if pays and not is_column_major(form.x_layout) else len(offers), panels)
+        offers.insert(0 if pays else len(offers), panels)
     yield from offers
 
 

@@ -49,16 +49,17 @@ class Sliced(GpuKernel):
         old = self._values
         if not old.is_encoded:
             return super().stage(values, place, captured)
-        new = old.in_the_same_encoding(values, place.stream)
-        if not new:
+        new, misfit = old.in_the_same_encoding(values, place.stream)
+        run = self._bind(new)  # while the GPU works
+        if self._gpu.to_host(misfit)[0]:
             new = SlicedValues(self._gpu, place.stream, self._layout, values, self._order, may_encode=True)
             place.wait()  # the next values may be staged from these, on another stream
+            run = self._bind(new)
         if captured and len(new.stored) > len(old.stored):
             raise InvalidValueError(
                 f"the new values take {len(new.stored)} bytes, but a plan that is captured in a CUDA graph has packed "
                 f"the old ones into {len(old.stored)}. Close that plan first, or make it with mutable=True."
             )
-        run = self.run if captured else self._bind(new)
 
         def commit() -> None:
             if captured:

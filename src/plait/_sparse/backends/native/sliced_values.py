@@ -44,12 +44,12 @@ class SlicedValues:
         """Unless it `is_encoded`, any values may take the place of the present ones."""
         self._pack(values, stream)
 
-    def in_the_same_encoding(self, values: Array, stream: int) -> SlicedValues | None:
-        """In one pass, if the entries that were equal still are, as after scaling. Otherwise None."""
+    def in_the_same_encoding(self, values: Array, stream: int) -> tuple[SlicedValues, Array]:
+        """Queues one pass, and gives its flag too: that is set unless the new values fit, as they do after scaling."""
         new, misfit = copy(self), self._gpu.xp.zeros(1, bool)
-        new.table, new.stored = self.table.of(values), self.stored.copy()
-        new._pack(values, stream, misfit=misfit)
-        return None if self._gpu.to_host(misfit)[0] else new
+        new.table, new.stored = self.table.of(values), self._gpu.xp.empty_like(self.stored)
+        new._pack(values, stream, old=self.stored, misfit=misfit)
+        return new, misfit
 
     def _source(self, values: Array) -> list[Array]:
         return [values, self._order, self.table.words, self.table.size]
@@ -62,7 +62,9 @@ class SlicedValues:
         unit_ends = gpu.xp.cumsum(units, dtype=np.uint32)
         return unit_ends, (int(unit_ends[-1]) + 1) * _VALUE_UNIT  # a lane that has ended reads one value too far
 
-    def _pack(self, values: Array, stream: int, unit_ends: Array = None, misfit: Array = None) -> None:
+    def _pack(
+        self, values: Array, stream: int, unit_ends: Array = None, old: Array = None, misfit: Array = None
+    ) -> None:
         layout, name = self._layout, kernel("pack_values", values.dtype, int(unit_ends is None))
-        arguments = layout.struct, self._source(values), self.slices, unit_ends, self.stored, misfit
+        arguments = layout.struct, self._source(values), self.slices, unit_ends, self.stored, old, misfit
         launch(self._gpu, name, layout.blocks, stream, *arguments)

@@ -48,7 +48,7 @@ INSTANCES = [
         for types in ALL_PRODUCTS
         for index, run, lanes, rows in [(I32, longest_run(8, *types), 8, 3), (I64, 1, 1, 1)]
         for instance in (
-            kernel("csr_columns", index, *types, run, lanes, rows, 2 + 2 * (rows > 1), 1),
+            kernel("csr_columns", index, *types, run, lanes, rows, 2 + 2 * (rows > 1), 1, 128 * (1 + (rows == 1))),
             kernel("sampled_product", index, *types, run, lanes),
         )
     ),

@@ -27,6 +27,12 @@ def test_widths(rig, rng, index, dtype, width):
     rig.check(rng, with_row_lengths(rng, LENGTHS, 1200, dtype), index_dtype=index, width=width)
 
 
+@rigs("native columns")
+@pytest.mark.parametrize("width", [8, 132])
+def test_mostly_long_rows(rig, rng, width):
+    rig.check(rng, with_row_lengths(rng, [1100, 3, *[600] * 9, 0], 1200, "float32"), width=width)
+
+
 @rigs("native stripes")
 def test_narrow_stripes(rig, rng):
     assert "stripes of 32" in rig.check(rng, with_row_lengths(rng, LENGTHS, 1200, "float32"), width=132).description

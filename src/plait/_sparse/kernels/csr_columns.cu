@@ -10,9 +10,7 @@
 #include "csr.cuh"
 #include "split_rows.cuh"
 
-constexpr int THREADS = 128;  // as in columns.py
-
-// As many as leave registers for the sums and the entries in flight.
+// Of 128 threads: as many as leave registers for the sums and the entries in flight.
 template <class Index, class Value, class Sums>
 __device__ constexpr int blocks_to_fit(int rows, int in_flight, bool has_pieces) {
   const int bytes = rows * (sizeof(Sums) < 16 ? 16 : sizeof(Sums)) + in_flight * (sizeof(Index) + sizeof(Value));
@@ -28,11 +26,13 @@ struct RowPiece {
 // The fields are those of columns.py.
 struct Division {
   int64 width, bundles, team_bits, longest_row, piece_count, piece_blocks, blocks_a_stripe, slots;
+  int64 rows_ahead, prefetching_rows;
 };
 
-template <class Index, class Value, class In, class Out, int RUN, int LANES, int ROWS, int IN_FLIGHT, bool HAS_PIECES>
+template <class Index, class Value, class In, class Out, int RUN, int LANES, int ROWS, int IN_FLIGHT, bool HAS_PIECES,
+          int THREADS>
 __global__ void
-__launch_bounds__(THREADS, (blocks_to_fit<Index, Sum<Value>, Run<Sum<Out>, RUN>>(ROWS, IN_FLIGHT, HAS_PIECES)))
+__launch_bounds__(THREADS, (blocks_to_fit<Index, Sum<Value>, Run<Sum<Out>, RUN>>(ROWS, IN_FLIGHT, HAS_PIECES)) * 128 / THREADS)
 csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool conjugate, Division division,
             const Index* first_rows, const RowPiece<Index>* pieces, Run<Sum<Out>, RUN>* piece_sums, int* arrived) {
   const unsigned stripe = blockIdx.x / unsigned(division.blocks_a_stripe);
@@ -54,6 +54,8 @@ csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool co
       return ROWS > 1 ? load_cached(first_rows + of) : of;
     };
     row = first_row(bundle), rows = int(first_row(bundle + 1) - row);
+    // A row waits for its bounds, its entries and X in turn. This spares a later one the first wait.
+    if (lane_index() == 0 && row < Index(division.prefetching_rows)) prefetch(a.indptr + row + division.rows_ahead);
     start = a.start(row), end = a.start(row + (rows > 0));
     if (HAS_PIECES && end - start > Index(division.longest_row)) rows = 0, end = start;
   }

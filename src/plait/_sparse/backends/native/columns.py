@@ -18,7 +18,6 @@ from plait._sparse.layouts import is_column_major
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
 
-_THREADS = 128  # as in csr_columns.cu
 NARROW_LANES = 8  # for stripes of one cache line
 _ENTRIES_A_GROUP = 14
 _FULL_TEAM = 8  # beyond it, summing across the groups costs more than their loads gain
@@ -43,7 +42,7 @@ class CsrColumns(InRuns, CsrKernel):
             self._longest_row = _HARMLESS_ROW
         # The sums of the pieces must not outweigh the matrix, however wide X is.
         fewest_entries = form.width * sum_dtype(form.y_dtype).itemsize // 8
-        piece_entries = max(min(_PIECE_BYTES // (stripe * form.x_dtype.itemsize), 1024), fewest_entries)
+        piece_entries = max(min(_PIECE_BYTES // (stripe * form.x_dtype.itemsize), 512), fewest_entries)
         self._pieces = pieces = RowPieces(problem.place, pattern, self._longest_row, piece_entries)
         self._bundles = Bundles(problem.place, pattern, self._longest_row if problem.planned else 0)
 
@@ -76,15 +75,17 @@ class CsrColumns(InRuns, CsrKernel):
     def _bind(self, run: int) -> Run:
         pattern, values, form = self.csr.pattern, self.csr.values, self._form
         lanes, pieces, bundles, scratch = self._lanes(run), self._pieces, self._bundles, self._scratch
-        team, piece_blocks = self._team(lanes), blocks_for(pieces.count, _THREADS // WARP)
-        blocks = piece_blocks + blocks_for(bundles.count, _THREADS // team)
+        # Small blocks free their place sooner. Where most rows are in pieces, large ones share more of X.
+        threads = 256 if pattern.mean_row > self._longest_row else 128
+        team, piece_blocks = self._team(lanes), blocks_for(pieces.count, threads // WARP)
+        blocks = piece_blocks + blocks_for(bundles.count, threads // team)
         types = pattern.indices.dtype, values.dtype, form.x_dtype, form.y_dtype
         # As a rule, resident threads hide the wait for X better than more loads in each, which take registers.
         waits_long = lanes < NARROW_LANES or bundles.size > 1 or (self._is_scattered and not pieces.count)
-        name = kernel("csr_columns", *types, run, lanes, bundles.size, 4 if waits_long else 2, int(pieces.count > 0))
+        shape = run, lanes, bundles.size, 4 if waits_long else 2, int(pieces.count > 0), threads
+        ahead = self._gpu.resident_threads // team * bundles.size
         division = [form.width, bundles.count, team.bit_length() - 1, self._longest_row]
-        division += [pieces.count, piece_blocks, blocks, pieces.slots]
+        division += [pieces.count, piece_blocks, blocks, pieces.slots, ahead, pattern.shape[0] - ahead]
         matrix = pattern.csr, values, self._conjugated, division, bundles.first_rows, pieces.table
-        return bind(
-            self._gpu, name, blocks * self._stripes(run), *matrix, scratch.sums, scratch.counters, threads=_THREADS
-        )
+        name, all_blocks = kernel("csr_columns", *types, *shape), blocks * self._stripes(run)
+        return bind(self._gpu, name, all_blocks, *matrix, scratch.sums, scratch.counters, threads=threads)

@@ -56,7 +56,8 @@ struct Finder {
 template <class Value>
 struct Survey {
   Finder<Value> finder;
-  bool is_single = true, is_in_table = finder.table.size > 0, is_each_step = true, is_constant = true;
+  bool is_single = sizeof(Single<Value>) < sizeof(Value);
+  bool is_in_table = finder.table.size > 0, is_each_step = true, is_constant = true;
   unsigned entries = 0, steps = 0;
   Value first;
 
@@ -78,7 +79,7 @@ struct Survey {
     int best = FULL;
 #pragma unroll
     for (int storing = SINGLE; storing <= CONSTANT; ++storing)
-      if (!__ballot_sync(ALL_LANES, !fits[storing]) && units(storing) < units(best)) best = storing;
+      if (units(storing) < units(best) && !__ballot_sync(ALL_LANES, !fits[storing])) best = storing;
     return best;
   }
 };

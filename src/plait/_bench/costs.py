@@ -24,7 +24,7 @@ class Costs:
     follows_new_values: bool
     workspace_bytes: int
     peak_bytes: int | None  # of planning, beyond the operands; None on the CPU
-    shifted_values_seconds: float | None = None  # of `set_values`, where an encoding of the old ones no longer fits
+    shifted_values_seconds: float | None = None  # to shift the values and set them, which no encoding fits
 
 
 def plan_costs(case: Workload, tune: bool) -> Costs:

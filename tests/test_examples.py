@@ -54,6 +54,13 @@ def test_dmrg_against_exact_diagonalisation(place):
     assert 1e-6 < dmrg.ground_energy(10, 4, place.xp) - dmrg.exact_energy(10) < 1e-2
 
 
+def test_the_graph_network_finds_the_communities(place):
+    pytest.importorskip("torch")
+    from examples import graph_network
+
+    assert graph_network.train(3200, place.device) > 0.9
+
+
 @pytest.mark.parametrize(
     ("name", "printed"),
     [

@@ -117,13 +117,9 @@ def test_an_uncoalesced_tensor(place):
     assert listed(a.values) == [2, 4]
 
 
-def test_a_gradient_is_never_dropped_silently(place):
+def test_a_tensor_that_requires_a_gradient_where_none_is_recorded(place):
     torch, a = torch_for(place), place.matrix(SMALL)
     x = torch.tensor(SMALL_X, device=place.device, requires_grad=True)
-    with refused(ValueError, "requires a gradient"):
-        a @ x
-    with refused(ValueError, "requires a gradient"):
-        plait.matrix(torch.tensor(SMALL, device=place.device).to_sparse().requires_grad_())
     with torch.no_grad():
         assert (a @ x).tolist() == [7, 6, 19]
     with torch.inference_mode():
@@ -255,10 +251,11 @@ def test_a_repeated_call_looks_at_its_tensors_again(target):
             assert listed(call(x)) == [7, 6, 19]
         assert listed(call((1j * x).conj())) == [-7j, -6j, -19j]
         assert listed(call(x.repeat_interleave(2)[::2])) == [7, 6, 19]
-        with refused(ValueError, "requires a gradient"):
-            call(x.clone().requires_grad_())
         with refused(ValueError, "shape"):
             call(x[:2])
+    assert (a @ x.clone().requires_grad_()).requires_grad
+    with refused(ValueError, "requires a gradient"):
+        plan(x.clone().requires_grad_(), out=y)
     version = y._version
     x.set_(2 * x)
     assert listed(plan(x, out=y)) == [14, 12, 38]

@@ -68,6 +68,8 @@ INSTANCES = [
     *(kernel(name, *indices) for name in ("product_pattern", "place_entries") for indices in INDEX_PAIRS),
     *(kernel("product_scatter", *indices, value) for indices in INDEX_PAIRS for value in VALUES),
     *(kernel("product_values", *indices, value, longest_span(value)) for indices in INDEX_PAIRS for value in VALUES),
+    *(kernel("masked_product", *indices, value) for indices in INDEX_PAIRS for value in VALUES),
+    *(kernel("entrywise_product", value, has_b) for value in VALUES for has_b in (0, 1)),
     *(kernel(name) for name in ("choose_rows", "choose_columns", "split_parts", "pack_columns")),
     *(kernel(name) for name in ("count_buckets", "place_in_panels")),
 ]

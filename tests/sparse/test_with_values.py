@@ -80,7 +80,7 @@ def test_the_first_matrix_is_untouched_and_the_transpose_is_shared(place):
         b = a.with_values(place.xp.full(5, value, "float32"))
         assert (b.dtype, listed((b.T + b).values)) == ("float32", [2 * value] * 5)
         del b
-    assert len(a._view.storage.pattern.kept_selections) == 1
+    assert len(a._view.storage.pattern.kept) == 1
     assert listed(a @ x) == [7, 6, 19]
 
 

@@ -186,13 +186,12 @@ def test_pytorchs_lazy_conjugates(contractor, planned, rng, dtype):
     assert_einsum(out, "ij,jk->ik", a, a, beta=1j, old=host(b).conj())
 
 
-def test_a_gradient_is_refused_even_on_a_repeated_call(anywhere):
+def test_a_gradient_is_recorded_even_on_a_repeated_call(anywhere):
     torch = pytest.importorskip("torch")
     a = torch.ones(3, device=anywhere.device, requires_grad=True)
     with torch.no_grad():
         assert plait.einsum("i,i", a, a).item() == 3
-    with refused(ValueError, "requires a gradient"):
-        plait.einsum("i,i", a, a)
+    assert listed(torch.autograd.grad(plait.einsum("i,i", a, a), a)[0]) == [2, 2, 2]
 
 
 def test_pytorch_learns_of_each_write(anywhere):

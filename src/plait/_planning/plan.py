@@ -12,6 +12,7 @@ from plait._planning.choice import Choice
 from plait._runtime.arrays import Dense, describe
 from plait._runtime.devices import device_name
 from plait._runtime.memory import format_bytes
+from plait._runtime.pytorch_hook import untraced
 from plait._runtime.streams import stream_handle
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
@@ -127,6 +128,7 @@ def planned_by(planner: Callable[..., Plan], options: Sequence[str] = ()) -> Cal
     return register
 
 
+@untraced
 def plan(
     operation: Callable[..., Any], /, *operands: Any, tune: bool = True, mutable: bool = False, **options: Any
 ) -> Plan:

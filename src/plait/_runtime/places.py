@@ -70,6 +70,15 @@ class Place:
         with self.gpu.making_results() if self.gpu else nullcontext():
             return self.xp.empty(shape, dtype)
 
+    def empty_like_kind(self, kind: Dense, shape: tuple[int, ...], dtype: DType) -> tuple[Any, Array]:
+        """A new array of the framework of `kind`, which is here, and the same memory as NumPy's or CuPy's."""
+        framework = kind.framework
+        if not self.gpu:
+            return framework.adopt(array := np.empty(shape, dtype), kind), array
+        assert isinstance(framework, StreamFramework)
+        own = framework.empty(self.gpu, shape, dtype, self.stream)[0]
+        return own, framework.read(framework.describe(own))
+
     def wait(self) -> None:
         if self.gpu:
             self.gpu.wait(self.stream)

@@ -15,6 +15,8 @@ from plait._runtime.halves import common_dtype, is_half
 
 Scalar: TypeAlias = complex  # Python's int, float or complex
 
+NUMBERS = (int, float, complex)  # torch.compile cannot trace a union of types
+
 _FULL_TYPES = tuple(np.dtype(name) for name in ("float32", "float64", "complex64", "complex128"))
 VALUE_NAMES = "float16, bfloat16, float32, float64, complex64 or complex128"
 
@@ -48,9 +50,9 @@ def is_value_type(dtype: DType) -> bool:
 
 
 def is_scalar(value: object) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (np.ndarray, np.generic)):
         return value.ndim == 0 and value.dtype.kind in "biufc"
-    return isinstance(value, int | float | complex)
+    return isinstance(value, NUMBERS)
 
 
 def plain_scalar(value: Any, name: str) -> Scalar:

@@ -26,7 +26,7 @@ def matrix_dtype(found: DType, asked: Any) -> DType:
             raise InvalidTypeError(f"the matrix's values are {found}; convert them with dtype=, to {VALUE_NAMES}")
         return dtype
     try:
-        dtype = _named_dtype(asked)
+        dtype = named_dtype(asked)
     except (TypeError, ValueError, SyntaxError):
         raise InvalidTypeError(f"dtype={asked!r} is not a dtype; use {VALUE_NAMES}") from None
     if not is_value_type(dtype):
@@ -35,7 +35,7 @@ def matrix_dtype(found: DType, asked: Any) -> DType:
     return dtype
 
 
-def _named_dtype(asked: Any) -> DType:
+def named_dtype(asked: Any) -> DType:
     name = str(asked).removeprefix("torch.") if type(asked).__module__ == "torch" else asked
     if isinstance(name, str) and name == "bfloat16":
         from ml_dtypes import bfloat16  # few programs need it
@@ -73,3 +73,9 @@ def product_dtype(matrix: DType, vector: DType) -> DType:
     if not is_number(vector) or not is_value_type(dtype := common_dtype([matrix, vector])):
         raise InvalidTypeError(f"the dense operand is {vector}; pass integers, {VALUE_NAMES}")
     return dtype
+
+
+def sampled_dtype(matrix: DType, u: DType, v: DType) -> DType:
+    """The matrix lends only its pattern, unless U and V are integers or halves."""
+    with_matrix, own = product_dtype(product_dtype(matrix, u), v), common_dtype([u, v])
+    return own if is_value_type(own) and not is_half(own) else with_matrix

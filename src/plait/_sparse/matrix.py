@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cache
+from itertools import count
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import numpy as np
 import scipy.sparse
@@ -12,18 +13,25 @@ from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Array, DType, describe
 from plait._runtime.devices import CPU, device_name, resolve_device
 from plait._runtime.places import Place
+from plait._runtime.pytorch_hook import is_traced, needs_gradient, pytorch, untraced
 from plait._runtime.scalars import is_scalar, plain_scalar
 from plait._runtime.streams import stream_handle
+from plait._runtime.traced_matmul import trace_matmul_of
 from plait._sparse import checks
 from plait._sparse.dense_result.automatic import AutomaticProducts
 from plait._sparse.dtypes import check_convertible, matrix_dtype, sum_dtype
 from plait._sparse.foreign import RawMatrix, raw_arrays
 from plait._sparse.ingest import ingest
-from plait._sparse.pattern import expand
+from plait._sparse.pattern import Pattern, expand
 from plait._sparse.storage import Storage
 from plait._sparse.view import View
 
+# A compiled graph names a matrix by its key. torch.compile treats 0 and 1 apart from other numbers.
+BY_KEY = WeakValueDictionary[int, "SparseMatrix"]()
+_keys = count(2)
 
+
+@untraced
 def matrix(obj: Any, *, device: Any = None, dtype: Any = None, copy: bool = True) -> SparseMatrix:
     """A `SparseMatrix` from a sparse matrix of SciPy, CuPy, PyTorch or plait, or from a dense array's nonzeros.
 
@@ -40,12 +48,21 @@ def matrix(obj: Any, *, device: Any = None, dtype: Any = None, copy: bool = True
 
 
 def wrap(storage: Storage) -> SparseMatrix:
-    return _showing(View.of(storage), AutomaticProducts())
+    return showing(View.of(storage), AutomaticProducts())
 
 
-def _showing(view: View, products: AutomaticProducts) -> SparseMatrix:
+def on_pattern(pattern: Pattern, values: Any, stream: int | None = None) -> SparseMatrix:
+    """As `with_values`, for a pattern whose other owners know that they share it."""
+    dense = describe(values, "data")
+    place = Place.on(dense.device, dense, stream=stream)
+    with place.working("with_values"):
+        return wrap(Storage(place, pattern, dense.framework.read(dense), queued=True, shared_pattern=True, live=dense))
+
+
+def showing(view: View, products: AutomaticProducts) -> SparseMatrix:
     shown = object.__new__(SparseMatrix)
-    shown._view, shown._products = view, products
+    shown._view, shown._products, shown._key = view, products, next(_keys)
+    BY_KEY[shown._key] = shown
     return shown
 
 
@@ -54,9 +71,8 @@ def _exportable(array: Array) -> Array:
     return array.view(np.int16) if array.dtype.kind == "V" else array
 
 
-@cache
 def _operations() -> Any:
-    from plait._sparse import operations  # not at the top, since it makes matrices
+    import plait._sparse.operations as operations  # not at the top, since it makes matrices
 
     return operations
 
@@ -64,9 +80,10 @@ def _operations() -> Any:
 class SparseMatrix:
     """A sparse matrix on the CPU or a GPU, or a view of one. Make it with `plait.matrix` or a `from_` method."""
 
-    __slots__ = ("__weakref__", "_products", "_view")
+    __slots__ = ("__weakref__", "_key", "_products", "_view")
     __array_ufunc__ = None  # so that `x @ A` and `numpy.float64(2) * A` come here
 
+    _key: int
     _view: View
     _products: AutomaticProducts
 
@@ -118,6 +135,12 @@ class SparseMatrix:
     def device(self) -> str:
         return device_name(self._view.storage.device)
 
+    @property
+    def requires_grad(self) -> bool:
+        """Whether its values are a PyTorch tensor that does."""
+        tensor = self._view.storage.tensor
+        return tensor is not None and tensor.requires_grad
+
     # The arrays in canonical order: read-only NumPy arrays on the CPU, CuPy copies on a GPU.
 
     @property
@@ -134,13 +157,20 @@ class SparseMatrix:
 
     @property
     def values(self) -> Array:
-        return self._hand_out("values", lambda storage, place: storage.values)
+        """With PyTorch, a tensor: the one that `with_values` got, or that of a result, with its gradient."""
+        tensor = self._own_storage("values").tensor
+        return self._hand_out("values", lambda storage, place: storage.values) if tensor is None else tensor
 
+    @untraced
     def _hand_out(self, name: str, pick: Any) -> Array:
-        storage = self._own_storage(name)
-        place = storage.place()
-        with storage.reading(place, f"reading a matrix's {name}"):
+        storage, is_index = self._own_storage(name), name != "values"
+        place = Place.on(storage.device, None if is_index else storage.tensor_kind or storage.live)
+        with storage.reading(place, f"reading a matrix's {name}", pattern_only=is_index):
             array = pick(storage, place)
+            if storage.tensor_kind and not is_index:
+                tensor, copy = place.empty_like_kind(storage.tensor_kind, array.shape, array.dtype)
+                copy[...] = array
+                return tensor
             if storage.gpu:
                 return array.copy()
             # Through a memoryview, so that the flag cannot be set back.
@@ -165,6 +195,8 @@ class SparseMatrix:
 
     def with_values(self, data: Any) -> SparseMatrix:
         """A second matrix on this pattern that reads `data` at every call, for values that others update in place."""
+        if is_traced() or needs_gradient(data):
+            return pytorch().with_values(self, data)
         storage = self._own_storage("with_values")
         dense = checks.checked_live_values(data, storage.pattern.nnz, storage.device)
         place = Place.on(storage.device, dense)
@@ -175,6 +207,7 @@ class SparseMatrix:
         """A copy with values of that type."""
         return matrix(self, dtype=np.float64 if dtype is None else dtype)
 
+    @untraced
     def diagonal(self) -> Array:
         """A new NumPy or CuPy array, with zeros where nothing is stored."""
         return self._view.diagonal()
@@ -187,6 +220,7 @@ class SparseMatrix:
         """As `set_values`, but in the order that the matrix was built from, duplicates and all."""
         self._change_values(data, "assemble", stream)
 
+    @untraced
     def _change_values(self, data: Any, method: str, stream: Any) -> None:
         storage, dense = self._settable_storage(method), describe(data, "data")
         assembling = method == "assemble"
@@ -255,40 +289,46 @@ class SparseMatrix:
         storage = matrix(self, device=device_name(device), dtype=dtype)._view.storage
         return storage.values, storage.pattern.indices, storage.pattern.indptr
 
+    def _changed(self, change: str, *arguments: Any) -> SparseMatrix:
+        """`change` is a method of `View`."""
+        if is_traced():
+            return pytorch().changed(self, change, arguments)
+        return showing(getattr(self._view, change)(*arguments), self._products)
+
     @property
     def T(self) -> SparseMatrix:
-        return _showing(self._view.transpose(), self._products)
+        return self._changed("transpose")
 
     @property
     def H(self) -> SparseMatrix:
-        return _showing(self._view.transpose().conjugate(), self._products)
+        return self.T.conj()
 
     def conj(self) -> SparseMatrix:
-        return _showing(self._view.conjugate(), self._products)
+        return self._changed("conjugate")
 
     def triangle(self, side: str, *, unit_diagonal: bool = False) -> SparseMatrix:
         """The "lower" or "upper" triangle with the diagonal, which `unit_diagonal` replaces by ones."""
-        return _showing(self._view.part("unit triangle" if unit_diagonal else "triangle", side), self._products)
+        return self._changed("part", "unit triangle" if unit_diagonal else "triangle", side)
 
     def symmetric(self, side: str) -> SparseMatrix:
         """The symmetric matrix that the "lower" or "upper" triangle stands for."""
-        return _showing(self._view.part("symmetric", side), self._products)
+        return self._changed("part", "symmetric", side)
 
     def hermitian(self, side: str) -> SparseMatrix:
         """The Hermitian matrix that the triangle stands for. As in BLAS, only the diagonal's real parts count."""
-        return _showing(self._view.part("hermitian", side), self._products)
+        return self._changed("part", "hermitian", side)
 
     def __mul__(self, factor: Any) -> SparseMatrix:
         if not is_scalar(factor):
             raise InvalidTypeError(
                 f"* scales a matrix by a number, but got a {type(factor).__name__}; write @ for a product"
             )
-        return _showing(self._view.times(factor), self._products)
+        return self._changed("times", factor)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Any) -> SparseMatrix:
-        if not plain_scalar(divisor, "the divisor"):
+        if not (divisor if type(divisor) in (int, float) else plain_scalar(divisor, "the divisor")):
             raise InvalidValueError("a sparse matrix cannot be divided by 0, since what is not stored would become NaN")
         return self * (1 / divisor)
 
@@ -296,11 +336,11 @@ class SparseMatrix:
         return self * -1
 
     def __matmul__(self, x: Any) -> Any:
-        result = self._products.repeat(self._view, x)
+        result = None if is_traced() else self._products.repeat(self._view, x)
         return _operations().matmul(self, x) if result is None else result
 
     def __rmatmul__(self, x: Any) -> Any:
-        result = self._products.repeat(self._view.transpose(), x)
+        result = None if is_traced() else self._products.repeat(self._view.transpose(), x)
         return _operations().matmul(x, self) if result is None else result
 
     def __add__(self, other: Any) -> SparseMatrix:
@@ -344,3 +384,6 @@ class SparseMatrix:
         rows, columns = self.shape
         entries = self._view.spelled("A") if self._view.parts else f"{self.nnz} entries"  # counting them is work
         return f"<plait.{kind}: {rows} x {columns}, {entries}, {self.dtype}, on {self.device}>"
+
+
+trace_matmul_of(SparseMatrix)

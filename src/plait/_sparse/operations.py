@@ -8,6 +8,7 @@ from typing import Any
 from plait._planning.options import DEFAULTS, checked_options
 from plait._planning.plan import Plan, planned_by
 from plait._runtime.memory import Allocator
+from plait._runtime.pytorch_hook import differentiable
 from plait._sparse import requests
 from plait._sparse.backends import SPARSE_BACKENDS
 from plait._sparse.matrix import SparseMatrix
@@ -25,6 +26,7 @@ def _planner(request_for: Callable[..., Request]) -> Callable[..., Plan]:
 
 
 @planned_by(_planner(requests.for_multiply))
+@differentiable
 def multiply(
     a: Any,
     x: Any,
@@ -51,6 +53,7 @@ def multiply(
 
 
 @planned_by(_planner(requests.for_solve))
+@differentiable
 def triangular_solve(
     a: SparseMatrix,
     b: Any,
@@ -73,6 +76,7 @@ def triangular_solve(
 
 
 @planned_by(_planner(requests.for_sample))
+@differentiable
 def sampled_multiply(
     s: Any,
     u: Any,
@@ -94,6 +98,7 @@ def sampled_multiply(
 
 
 @planned_by(_planner(requests.for_add))
+@differentiable
 def add(
     a: Any,
     b: Any,
@@ -113,6 +118,7 @@ def add(
     return requests.for_add(a, b, out, alpha, beta, options, copy=False).run()
 
 
+@differentiable
 def matmul(left: Any, right: Any) -> Any:
     """The operator @. A call with no options leaves a shortcut for the next."""
     return requests.for_multiply(left, right, None, 1, 0, None, DEFAULTS, copy=False).run()

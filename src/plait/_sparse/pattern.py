@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -11,6 +12,8 @@ import scipy.sparse
 
 from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place
+
+Derived = TypeVar("Derived")
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,9 +23,9 @@ class Pattern:
     indices: Array  # of the same dtype as indptr
     longest_row: int
     is_lent: bool = False  # whether it may be the user's memory, which no result must go on using
-    # For selection.py: what was worked out from this pattern and is still in use, and what it keeps for good.
-    selections: WeakValueDictionary[Any, Any] = field(init=False, default_factory=WeakValueDictionary)
-    kept_selections: set[Any] = field(init=False, default_factory=set)
+    # What was worked out from this pattern and is still in use, and what it keeps for good.
+    _shared: WeakValueDictionary[Hashable, Any] = field(init=False, default_factory=WeakValueDictionary)
+    kept: dict[Hashable, Any] = field(init=False, default_factory=dict)
 
     @classmethod
     def of(cls, shape: tuple[int, int], indptr: Array, indices: Array) -> Pattern:
@@ -44,6 +47,18 @@ class Pattern:
     @property
     def mean_row(self) -> float:
         return self.nnz / max(self.shape[0], 1)
+
+    def derive(self, place: Place, key: Hashable, work_out: Callable[[], Derived], keep: bool) -> Derived:
+        """Shared by all who hold it at the same time. With `keep`, the pattern holds it too. `work_out` must wait."""
+        derived = self._shared.get(key)
+        if derived is None:
+            derived = work_out()
+            if place.allocator:
+                return derived  # a workspace, which belongs to one call or plan
+            derived = self._shared.setdefault(key, derived)
+        if keep:
+            self.kept[key] = derived
+        return derived
 
     def for_a_result(self, place: Place) -> Pattern:
         if not self.is_lent:

@@ -54,7 +54,9 @@ def is_sparse(operand: object) -> bool:
     return isinstance(operand, SparseMatrix) or is_foreign_sparse(operand)
 
 
-def _matrices(operands: list[Any], dense: dict[str, Dense | None], options: Options, copy: bool) -> list[SparseMatrix]:
+def as_matrices(
+    operands: list[Any], dense: dict[str, Dense | None], options: Options, copy: bool
+) -> list[SparseMatrix]:
     """Those of other libraries are checked and read, on the device of the work."""
     if all(isinstance(each, SparseMatrix) for each in operands):
         return operands
@@ -97,7 +99,7 @@ def for_multiply(
 ) -> Request:
     left_is_sparse, right_is_sparse, limit = is_sparse(a), is_sparse(x), checked_memory_limit(memory_limit)
     if left_is_sparse and right_is_sparse:
-        left, right = _matrices([a, x], {}, options, copy)
+        left, right = as_matrices([a, x], {}, options, copy)
         return Request(ProductCall(left, right, limit, out, alpha, beta, options), options, left, out)
     if not left_is_sparse and not right_is_sparse:
         raise InvalidTypeError(
@@ -107,7 +109,7 @@ def for_multiply(
     if limit is not None:
         raise InvalidValueError("memory_limit is for a product of two sparse matrices; leave it away here")
     source, target = describe(x if left_is_sparse else a, "x"), _dense_out(out)
-    (sparse,) = _matrices([a if left_is_sparse else x], {"x": source, "out": target}, options, copy)
+    (sparse,) = as_matrices([a if left_is_sparse else x], {"x": source, "out": target}, options, copy)
     call = DenseCall(sparse._view, source, target, alpha, beta, options, from_left=right_is_sparse)
     return Request(call, options, sparse, out)
 
@@ -128,11 +130,11 @@ def for_solve(a: Any, b: Any, out: Any, alpha: Any, options: Options, copy: bool
 def for_sample(s: Any, u: Any, v: Any, out: Any, alpha: Any, beta: Any, options: Options, copy: bool) -> Request:
     _require_sparse("sampled_multiply", S=s)
     first, second = describe(u, "U"), describe(v, "V")
-    (sparse,) = _matrices([s], {"U": first, "V": second}, options, copy)
+    (sparse,) = as_matrices([s], {"U": first, "V": second}, options, copy)
     return Request(SampledCall(sparse, first, second, out, alpha, beta, options), options, sparse, out)
 
 
 def for_add(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: Options, copy: bool) -> Request:
     _require_sparse("add", A=a, B=b)
-    left, right = _matrices([a, b], {}, options, copy)
+    left, right = as_matrices([a, b], {}, options, copy)
     return Request(SumCall(left, right, out, alpha, beta, options), options, left, out)

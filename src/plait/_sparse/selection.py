@@ -39,18 +39,15 @@ class Selection:
 
 
 def select(place: Place, source: Pattern, kind: Kind, lower: bool = False, *, keep: bool = False) -> Selection:
-    """Shared by all who hold it at the same time. With `keep`, the pattern holds it too."""
-    selection: Selection | None = source.selections.get((kind, lower))
-    if selection is None:
+    """As `Pattern.derive`."""
+
+    def work_out() -> Selection:
         with place.working("transposing a matrix" if kind == "transpose" else f"the first use of a {kind} view"):
             selection = _work_out(place, source, kind, lower)
             place.wait()  # from here on, any stream may read it
-        if place.allocator:
-            return selection  # a workspace, which belongs to one call or plan
-        source.selections[kind, lower] = selection
-    if keep:
-        source.kept_selections.add(selection)
-    return selection
+        return selection
+
+    return source.derive(place, (kind, lower), work_out, keep)
 
 
 def _work_out(place: Place, source: Pattern, kind: Kind, lower: bool) -> Selection:

@@ -12,7 +12,7 @@ from weakref import WeakSet, WeakValueDictionary
 import numpy as np
 
 from plait._errors import InvalidValueError
-from plait._runtime.arrays import Array, Dense, DType, describe
+from plait._runtime.arrays import Array, Dense, DType, describe, tensor_kind
 from plait._runtime.places import Place
 from plait._sparse.canonical import Assembly
 from plait._sparse.pattern import Pattern
@@ -65,7 +65,11 @@ class Storage:
         self.values = values
         self.dtype: DType = values.dtype
         self.assembly = assembly or Assembly(pattern.nnz)
+        self.nnz = pattern.nnz  # as a plain number, for torch.compile
         self.live = live
+        self.tensor_kind = tensor_kind(self.device, live)  # if the values are handed out as a tensor
+        self.tensor = live.source if live and self.tensor_kind else None
+        self.version = 0  # counts the announced changes of the values
         self.volatile = bool(live)  # whether the values change unannounced, so that each call must read them anew
         self.borrowed = borrowed
         self._pooled = not place.allocator
@@ -120,10 +124,11 @@ class Storage:
             self.values = values
 
     @contextmanager
-    def reading(self, place: Place, doing: str) -> Iterator[Any]:
+    def reading(self, place: Place, doing: str, *, pattern_only: bool = False) -> Iterator[Any]:
         """Like `place.working`, in order with changes of the values."""
         with self.lock, place.working(doing) as xp:
-            self._look_at_live_array()
+            if not pattern_only:
+                self._look_at_live_array()
             if self.gpu:
                 self.usage.enter(place.stream)
             try:
@@ -188,6 +193,7 @@ class Storage:
         replica_commits = [self._stage_replica(replica, values) for replica in self._replicas.values()]
 
         def commit() -> None:
+            self.version += 1
             if self.gpu:
                 self.usage.enter_to_write(place.stream)
                 self.values[...] = values
@@ -209,6 +215,7 @@ class Storage:
     @contextmanager
     def overwriting(self, stream: int, capturing: bool, kept_for_graph: list[object]) -> Iterator[None]:
         """For a kernel that writes the values in place, if they `can_be_overwritten`. Call with the lock held."""
+        self.version += 1
         if capturing:
             self.volatile = True  # a replay tells no one
         else:

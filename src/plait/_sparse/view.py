@@ -94,10 +94,12 @@ class View:
         scale = 1.0 if not scaled else self.scale.conjugate() if self.conjugated else self.scale
         return [*steps, Step(last, dtype, scale, self.conjugated)]
 
+    def pattern_of_parts(self, place: Place, storage: Storage) -> Pattern:
+        """Before any transposition."""
+        return _last_pattern(storage, self.steps_of_parts(place, storage))
+
     def count_entries(self) -> int:
-        if not self.parts:
-            return self.storage.pattern.nnz
-        return _last_pattern(self.storage, self.steps_of_parts(self.storage.place(), self.storage)).nnz
+        return self.pattern_of_parts(self.storage.place(), self.storage).nnz if self.parts else self.storage.nnz
 
     def materialize(self, dtype: DType) -> Storage:
         """A new storage, on the same device, that holds what this view stands for."""

@@ -44,10 +44,10 @@ def split_arguments(arguments: Sequence[Any]) -> tuple[Subscripts, Sequence[Any]
 def _label_list(labels: Any, owner: str) -> Labels:
     if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iuU":
         labels = labels.tolist()
-    if isinstance(labels, list | tuple | range | str):
+    if isinstance(labels, (list, tuple, range, str)):
         with suppress(TypeError):  # a tensor that holds an integer would be hashed by its identity
             found = tuple(operator.index(label) if hasattr(label, "__index__") else label for label in labels)
-            hash(found)
+            frozenset(found)  # they must be hashable
             return found
     raise InvalidTypeError(
         f'the subscripts of {owner} are a {type(labels).__name__}. Write einsum("ij,jk->ik", a, b), or follow each '
@@ -64,18 +64,30 @@ def title_of(subscripts: Subscripts) -> str:
     return f"einsum({text if len(text) <= _LONGEST_TITLE else f'{text[:50]} [...] {text[-20:]}'})"
 
 
-def network_of(subscripts: Subscripts, shapes: Sequence[tuple[int, ...]]) -> Network:
+class Wiring(NamedTuple):
+    """The label of each axis. An axis of extent 1 may be broadcast along a longer label."""
+
+    axes: list[Labels]
+    output_axes: Labels
+    extents: dict[Hashable, int]
+
+
+def wiring_of(subscripts: Subscripts, shapes: Sequence[tuple[int, ...]]) -> Wiring:
     try:
         terms, output = _parse(subscripts) if isinstance(subscripts, str) else subscripts
         if len(terms) != len(shapes):
             raise InvalidValueError(f"the subscripts name {len(terms)} operands, but {len(shapes)} were given")
         axes = [_axes(term, shape, place) for place, (term, shape) in enumerate(zip(terms, shapes, strict=True))]
         extents = _extents(axes, shapes)
-        output_axes = _output_axes(output, axes)
+        return Wiring(axes, _output_axes(output, axes), extents)
     except InvalidValueError as error:
         is_typeset = isinstance(subscripts, str) and re.search("[\u2010-\u2015\u2026\u2192\u2212\uff0c]", subscripts)
         advice = f". {is_typeset[0]!r} counts as an index; type ',', '->' and '...' in ASCII" if is_typeset else ""
         raise InvalidValueError(f"{title_of(subscripts)}: {error}{advice}") from None
+
+
+def network_of(subscripts: Subscripts, shapes: Sequence[tuple[int, ...]]) -> Network:
+    axes, output_axes, extents = wiring_of(subscripts, shapes)
     labels = [label for label, extent in extents.items() if extent != 1]
     numbers = {label: number for number, label in enumerate(labels)}
     return Network(
@@ -85,8 +97,28 @@ def network_of(subscripts: Subscripts, shapes: Sequence[tuple[int, ...]]) -> Net
         ),
         output_axes=tuple(numbers.get(label, UNIT) for label in output_axes),
         extents=tuple(extents[label] for label in labels),
-        names=tuple(f"...{-label.from_end}" if isinstance(label, _Broadcast) else str(label) for label in labels),
+        names=tuple(map(_name, labels)),
     )
+
+
+def whole_network_of(wiring: Wiring, shapes: Sequence[tuple[int, ...]]) -> Network:
+    """One in which every axis has a label. One that is broadcast gets a label of its own."""
+    extents, names = [*wiring.extents.values()], [*map(_name, wiring.extents)]
+    numbers = {label: number for number, label in enumerate(wiring.extents)}
+
+    def number_of(label: Hashable, extent: int) -> int:
+        if extent == wiring.extents[label]:
+            return numbers[label]
+        extents.append(1)
+        names.append("1")
+        return len(extents) - 1
+
+    axes = tuple(tuple(map(number_of, own, shape)) for own, shape in zip(wiring.axes, shapes, strict=True))
+    return Network(axes, tuple(numbers[label] for label in wiring.output_axes), tuple(extents), tuple(names))
+
+
+def _name(label: Hashable) -> str:
+    return f"...{-label.from_end}" if isinstance(label, _Broadcast) else str(label)
 
 
 def _parse(text: str) -> tuple[tuple[Labels, ...], Labels | None]:

@@ -28,15 +28,13 @@ def glance(operands: Sequence[Any], out: Any) -> tuple[Sequence[Any], list[Hasha
     return operands, kinds, addresses
 
 
-def describe_all(operands: Sequence[Any]) -> list[Dense]:
+def as_array(operand: Any) -> Any:
     """As in NumPy, a number is an array with no axes."""
-    return [
-        describe(
-            np.asarray(operand) if isinstance(operand, int | float | complex | np.generic) else operand,
-            f"operand {place}",
-        )
-        for place, operand in enumerate(operands)
-    ]
+    return np.asarray(operand) if isinstance(operand, int | float | complex | np.generic) else operand
+
+
+def describe_all(operands: Sequence[Any]) -> list[Dense]:
+    return [describe(as_array(operand), f"operand {place}") for place, operand in enumerate(operands)]
 
 
 def scalar_kind(value: Any) -> object:

@@ -1,4 +1,4 @@
-"""A contraction's wiring and extents. Labels are numbers, and axes of extent 1 have none."""
+"""A contraction's wiring and extents. Labels are numbers, and as a rule axes of extent 1 have none."""
 
 from __future__ import annotations
 

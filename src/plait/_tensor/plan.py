@@ -1,4 +1,4 @@
-"""The plan of a contraction."""
+"""The plan of a contraction of dense operands."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from plait._runtime.arrays import Dense, describe
 from plait._runtime.devices import device_name
 from plait._runtime.memory import format_bytes
 from plait._runtime.places import Place
+from plait._runtime.pytorch_hook import untraced
 from plait._runtime.scalars import are_plain
 from plait._runtime.streams import stream_handle
 from plait._tensor.backends import TENSOR_BACKENDS
 from plait._tensor.cache import BoundedCache
 from plait._tensor.constants import Folded, checked_constants, fold
 from plait._tensor.contraction import Contraction, Program, Route
-from plait._tensor.expression import split_arguments
+from plait._tensor.expression import Subscripts
 from plait._tensor.glance import describe_all, glance, scalars_for
 from plait._tensor.gpu_contraction import GpuContraction
 from plait._tensor.gpu_program import GpuProgram
@@ -37,8 +38,9 @@ _MOST_ROUTES = 64
 class EinsumPlan(Plan):
     def __init__(
         self,
+        subscripts: Subscripts,
+        given: Sequence[Any],
         *,
-        arguments: Sequence[Any],
         out: Any,
         alpha: Any,
         beta: Any,
@@ -52,7 +54,6 @@ class EinsumPlan(Plan):
     ) -> None:
         options = checked_options(TENSOR_BACKENDS, **common)
         check_progress(progress)
-        subscripts, given = split_arguments(arguments)
         operands, target = describe_all(given), None if out is None else describe(out, "out")
         request = request_for(subscripts, operands, target, alpha, beta, optimize, memory_limit, options)
         constants, model = checked_constants(constants, len(operands)), model_of(operands)
@@ -107,6 +108,7 @@ class EinsumPlan(Plan):
             examples = on_gpu(examples, self._contraction, place)
         self._program = self._contraction.plan_for(examples, out, plain, place, tune)
 
+    @untraced
     def __call__(self, *operands: Any, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
         """Takes the operands that are not constants. The scalars and the stream default to the planned ones."""
         contraction, constants = self._contraction, self._constants

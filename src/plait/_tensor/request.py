@@ -50,25 +50,14 @@ class Request:
         """The user's, or else what is free beside the result. `lender` is the framework that gives the memory."""
         if self.memory_limit is not None:
             return Limit(self.memory_limit, is_given=True)
-        # Slices change the order of sums, so a repeatable run must not depend on what else holds memory.
-        if self.deterministic:
-            total = psutil.virtual_memory().total if self.device == CPU else open_gpu(self.device).total_bytes
-            return Limit(total // 2, is_given=True)
-        free = self._free_bytes(lender) - (0 if has_out else self.result_bytes)
-        return Limit(max(int(free * _SHARE_OF_FREE), _ALWAYS_FITS), is_given=False)
-
-    def _free_bytes(self, lender: StreamFramework | None) -> int:
-        if self.device == CPU:
-            return int(psutil.virtual_memory().available)
-        gpu = open_gpu(self.device)
-        return lender.free_bytes(gpu) if lender else gpu.free_bytes()
+        return limit_for(self.device, self.deterministic, lender, beside=0 if has_out else self.result_bytes)
 
     def require_room_for_result(self, like: Dense) -> None:
         what = f"the result of {self.title}, of shape {self.network.shape},"
         if like.device == CPU:
             require_host_memory(self.result_bytes, what)
         if self.device != CPU and self.result_bytes > _ALWAYS_FITS:
-            free = self._free_bytes(lender_of(like))
+            free = _free_bytes(self.device, lender_of(like))
             if self.result_bytes > free:
                 raise OutOfMemoryError(
                     f"{what} needs {format_bytes(self.result_bytes)} of memory, "
@@ -76,8 +65,24 @@ class Request:
                 )
 
 
-def lender_of(dense: Dense) -> StreamFramework | None:
-    return dense.framework if dense.device != CPU and isinstance(dense.framework, StreamFramework) else None
+def limit_for(device: int, deterministic: bool, lender: StreamFramework | None, beside: int = 0) -> Limit:
+    """Where the user gives none."""
+    # Slices change the order of sums, so a repeatable run must not depend on what else holds memory.
+    if deterministic:
+        total = psutil.virtual_memory().total if device == CPU else open_gpu(device).total_bytes
+        return Limit(total // 2, is_given=True)
+    return Limit(max(int((_free_bytes(device, lender) - beside) * _SHARE_OF_FREE), _ALWAYS_FITS), is_given=False)
+
+
+def _free_bytes(device: int, lender: StreamFramework | None) -> int:
+    if device == CPU:
+        return int(psutil.virtual_memory().available)
+    gpu = open_gpu(device)
+    return lender.free_bytes(gpu) if lender else gpu.free_bytes()
+
+
+def lender_of(dense: Dense | None) -> StreamFramework | None:
+    return dense.framework if dense and dense.device != CPU and isinstance(dense.framework, StreamFramework) else None
 
 
 def model_of(operands: Sequence[Dense]) -> Dense:

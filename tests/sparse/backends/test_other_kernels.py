@@ -13,7 +13,14 @@ from plait._sparse.dense_result.problem import Form, Problem, SolveProblem
 from plait._sparse.derived import DerivedCsr, Step
 from plait._sparse.pattern import Pattern
 from plait._sparse.selection import select
-from plait._sparse.sparse_result.problem import DenseForm, ProductProblem, SampledProblem, SumProblem
+from plait._sparse.sparse_result.problem import (
+    DenseForm,
+    EntrywiseProblem,
+    MaskedProblem,
+    ProductProblem,
+    SampledProblem,
+    SumProblem,
+)
 from tests.helpers import (
     LAYOUTS,
     assert_product,
@@ -185,3 +192,21 @@ def test_selected_values(rig, rng):
         2j * scipy.sparse.csr_array((host(values), matrix.indices, matrix.indptr)).toarray(), "lower", True
     )
     np.testing.assert_array_equal(found.toarray(), expected.conj())
+
+
+@widths
+@pytest.mark.parametrize(
+    "lengths", [[0, 1, 2, 3] * 5, [0, 40, 7, 300, 1] * 4, [290] * 20], ids=["short", "mixed", "long"]
+)
+def test_masked_and_entrywise_products(rig, rng, index, dtype, lengths):
+    sources = [with_row_lengths(rng, each, 300, dtype) for each in (lengths, lengths[:2:-1])]
+    (u, of_u), (w, of_w) = rig.take(sources[0], index), rig.take(sources[1], "int32")
+    stored = random_sparse(rng, (20, 17), density=0.9)
+    problem = MaskedProblem(rig.place, "", of_u.dtype, False, rig.take(stored, index)[0], u, w)
+    found, (rows, columns) = rig.sparse_result(problem, of_u, of_w, 2.0, 0.0), stored.nonzero()
+    np.testing.assert_allclose(found.data, (2 * sources[0] @ sources[1].T).toarray()[rows, columns], atol=1e-4)
+    for power in (1, 2):
+        problem = EntrywiseProblem(rig.place, "", of_u.dtype, False, u, has_b=power == 2)
+        np.testing.assert_allclose(
+            rig.sparse_result(problem, of_u, of_u, -1.0, 0.0).data, -(sources[0].data ** power), 1e-6
+        )

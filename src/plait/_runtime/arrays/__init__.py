@@ -23,6 +23,7 @@ __all__ = [
     "framework_of",
     "known_framework",
     "refuse_gradient",
+    "tensor_kind",
 ]
 
 NUMPY = Framework()
@@ -53,3 +54,11 @@ def framework_of(array: Any) -> Framework | None:
             if (module := sys.modules.get(name)) and isinstance(array, getattr(module, base)):
                 _frameworks[kind] = framework(module)
     return _frameworks.get(kind)
+
+
+def tensor_kind(device: int, *arrays: Dense | None) -> Dense | None:
+    """If one of them is PyTorch's, a stand-in for a tensor on `device`. It holds no memory."""
+    for dense in arrays:
+        if dense and isinstance(dense.framework, PyTorch):
+            return Dense(dense.framework, None, (), dense.dtype, device)
+    return None

@@ -55,6 +55,8 @@ class Dense:
 class Framework:
     """NumPy, and the base of the others. For an array on a GPU, call all but `describe` while `working` there."""
 
+    dense_layout: Any = None  # the attribute `layout` of a dense array, if sparse ones are of the same class
+
     def describe(self, array: Any) -> Dense:
         if not array.dtype.isnative:
             return Dense(self, array, array.shape, array.dtype.newbyteorder("="), CPU)

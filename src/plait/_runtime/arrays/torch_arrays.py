@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 class PyTorch(StreamFramework):
     def __init__(self, torch: Any) -> None:
         self._torch, self._forward = torch, torch.autograd.forward_ad
+        self._is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+        self.dense_layout = torch.strided
         # Without this, a backward pass that saved `out` would use its new values without a word.
         self._note_write = torch.autograd.graph.increment_version
         names = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
@@ -37,6 +39,8 @@ class PyTorch(StreamFramework):
                 f"a dense tensor of a type that NumPy has was expected, but this is {array.layout}, {array.dtype}; "
                 "convert it with .to_dense() or .float()"
             )
+        if self._is_transformed(array):
+            raise transformed()
         refuse_gradient(array)
         shape = tuple(array.shape)
         if not array.is_cuda:
@@ -163,7 +167,17 @@ def refuse_gradient(tensor: Any) -> None:
     forward = torch.autograd.forward_ad
     has_tangent = forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None
     if has_tangent or (tensor.requires_grad and torch.is_grad_enabled()):
-        raise InvalidValueError(
-            "the tensor requires a gradient, which plait does not compute; pass tensor.detach(), "
-            "or call under torch.no_grad()"
-        )
+        raise dropped_gradient()
+
+
+def dropped_gradient() -> InvalidValueError:
+    return InvalidValueError(
+        "the tensor requires a gradient, which this call would drop. multiply, @, sampled_multiply, triangular_solve, "
+        "add and einsum record one for backward(), in dense tensors and in the values of A.with_values(tensor); but "
+        "not in forward mode, in a plan, or with out= or stream=. "
+        "Where none is wanted, pass tensor.detach(), or call under torch.no_grad()"
+    )
+
+
+def transformed() -> InvalidValueError:
+    return InvalidValueError("torch.func's transforms cannot see into plait; use backward() or torch.autograd.grad")

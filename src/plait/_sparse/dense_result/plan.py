@@ -6,6 +6,7 @@ from typing import Any
 
 from plait._errors import InvalidTypeError
 from plait._planning.plan import ChosenPlan, as_planned
+from plait._runtime.pytorch_hook import is_watched, pytorch
 from plait._runtime.scalars import kept_by_plan, planned_factor
 from plait._runtime.streams import stream_handle
 from plait._sparse.dense_result.call import Call, with_scale
@@ -27,6 +28,8 @@ class DensePlan(ChosenPlan):
 
     def __call__(self, x: Any, /, *, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
         """The scalars and the stream default to the planned ones."""
+        if is_watched():  # as `untraced`, which would add a twentieth to the time of a small product
+            return pytorch().outside_the_graph(self, (x,), {"out": out, "alpha": alpha, "beta": beta, "stream": stream})
         product = self._product
         if alpha is None:
             alpha = self._alpha

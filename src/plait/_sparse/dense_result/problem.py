@@ -73,7 +73,11 @@ class Problem:
         """The matrix with the transposition, the conjugation and the conversion that a kernel cannot do itself."""
         selection = self.orientation if transpose else Selection(self.pattern)
         step = Step(selection, dtype or self.values.dtype, conjugate=conjugate and self.conjugated)
-        return DerivedCsr(self.place, self.pattern, self.values, [step], alignment)
+        return DerivedCsr(self.place, self.pattern, self.values, [step], alignment, filled=self._needs_values_early)
+
+    @property
+    def _needs_values_early(self) -> bool:
+        return self.planned or not self.volatile or not self.place.gpu
 
     def __str__(self) -> str:
         return self.title
@@ -88,6 +92,10 @@ class SolveProblem(Problem):
     @property
     def lower(self) -> bool:
         return self.stored_lower != self.transposed
+
+    @property
+    def _needs_values_early(self) -> bool:
+        return True
 
 
 class Kernel(ABC):

@@ -12,6 +12,8 @@ _FUNCTIONS = {
     "csr_scatter.cu": ["csr_scatter"],
     "csr_tiles.cu": ["csr_tiles"],
     "csr_tiles_build.cu": ["describe_tiles"],
+    "entrywise.cu": ["entrywise_product"],
+    "masked.cu": ["masked_product"],
     "panels.cu": ["panels"],
     "panels_build.cu": ["count_buckets", "place_in_panels", "pack_panel_values"],
     "product_pattern.cu": ["product_pattern"],

@@ -7,17 +7,25 @@ from typing import Any
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._planning.options import Options
-from plait._runtime.arrays import Dense, DType
+from plait._runtime.arrays import Dense, DType, tensor_kind
 from plait._runtime.devices import device_name
-from plait._runtime.halves import common_dtype, is_half
+from plait._runtime.halves import common_dtype
 from plait._runtime.places import Place
-from plait._runtime.scalars import factor_of, is_value_type, on_device
-from plait._sparse.dtypes import dtype_name, product_dtype, sum_dtype
+from plait._runtime.scalars import factor_of, on_device
+from plait._sparse.dtypes import dtype_name, sampled_dtype, sum_dtype
 from plait._sparse.layouts import layout_of
 from plait._sparse.matrix import SparseMatrix
 from plait._sparse.options import result_dtype, work_device
 from plait._sparse.pattern import Pattern
-from plait._sparse.sparse_result.problem import DenseForm, Problem, ProductProblem, SampledProblem, SumProblem
+from plait._sparse.sparse_result.problem import (
+    DenseForm,
+    EntrywiseProblem,
+    MaskedProblem,
+    Problem,
+    ProductProblem,
+    SampledProblem,
+    SumProblem,
+)
 
 
 class Call(ABC):
@@ -44,6 +52,11 @@ class Call(ABC):
         operands = {**dense, **on_device(alpha=self.alpha, beta=self.beta)}
         self.device = work_device(options.device, max(view.storage.device for view in self.views), operands)
         self.place = options.place(self.device, *operands.values(), *(view.storage.live for view in self.views))
+
+        # A sampled product's values are of its dense operands' kind.
+        self.tensor_kind = tensor_kind(
+            self.device, *(dense.values() or (view.storage.tensor_kind for view in self.views))
+        )
 
     @abstractmethod
     def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
@@ -117,14 +130,38 @@ class SampledCall(Call):
                 f"a matrix of shape {s.shape} samples U @ V for U of shape ({s.shape[0]}, k) and V of shape "
                 f"(k, {s.shape[1]}), but U has shape {u.shape} and V has shape {v.shape}{advice}"
             )
-        dtype = product_dtype(product_dtype(s.dtype, u.dtype), v.dtype)
-        own = common_dtype([u.dtype, v.dtype])
-        if is_value_type(own) and not is_half(own):  # the matrix lends only its pattern
-            dtype = own
-        super().__init__([s], {"U": u, "V": v}, dtype, s.shape, *rest)
+        super().__init__([s], {"U": u, "V": v}, sampled_dtype(s.dtype, u.dtype, v.dtype), s.shape, *rest)
 
     def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
         operands = self.dense["U"], self.dense["V"].transposed()
         u, w = (DenseForm((each.shape[0], each.shape[1]), each.dtype, layout_of(each)) for each in operands)
         title = self._title(f"U @ V at the entries of {self.views[0].spelled('A')}")
         return SampledProblem(place, title, self.dtype, planned, patterns[0].for_a_result(place), u, w)
+
+
+class MaskedCall(Call):
+    """a @ b.T at the entries of `mask`, which is on the device of the work. Only einsum makes it."""
+
+    scales_operands = True
+
+    def __init__(self, mask: Pattern, a: SparseMatrix, b: SparseMatrix, *rest: Any) -> None:
+        self._mask = mask
+        super().__init__([a, b], {}, common_dtype([a.dtype, b.dtype]), mask.shape, *rest)
+
+    def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
+        title = self._title(f"A @ B.T at {self._mask.nnz} entries")
+        return MaskedProblem(place, title, sum_dtype(self.dtype), planned, self._mask, *patterns)
+
+
+class EntrywiseCall(Call):
+    """The values of one matrix, or their products with those of a second on the same pattern. Only einsum makes it."""
+
+    scales_operands = True
+
+    def __init__(self, matrices: list[SparseMatrix], *rest: Any) -> None:
+        super().__init__(matrices, {}, common_dtype(each.dtype for each in matrices), matrices[0].shape, *rest)
+
+    def problem(self, place: Place, patterns: list[Pattern], planned: bool) -> Problem:
+        title = self._title(" * ".join(view.spelled(name) for name, view in zip("AB", self.views, strict=False)))
+        pattern = patterns[0].for_a_result(place)
+        return EntrywiseProblem(place, title, sum_dtype(self.dtype), planned, pattern, has_b=len(patterns) > 1)

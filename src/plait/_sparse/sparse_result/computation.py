@@ -44,7 +44,7 @@ class Computation(ABC):
     def __init__(self, call: Call, options: Options, *, planned: bool = False, tune: bool = False) -> None:
         place, views = call.place, call.views
         self.shape, self.dtype, self.device = call.shape, call.dtype, call.device
-        self._allocator = place.allocator
+        self._allocator, self._tensor_kind = place.allocator, call.tensor_kind
         self._scales = [view.scale for view in views]
         self._beta_scales_out = call.beta_scales_out
         self._equal_patterns: WeakSet[Pattern] = WeakSet()
@@ -96,6 +96,14 @@ class Computation(ABC):
         self, dense: list[Dense], out: SparseMatrix | None, alpha: Any, beta: Any, stream: int | None
     ) -> SparseMatrix: ...
 
+    @abstractmethod
+    def write_values(self, dense: list[Dense], values: Array, stream: int) -> None:
+        """The unscaled result's values, into a contiguous array. `dense` is U and V.T on this device, or empty."""
+
+    def _matrix(self, storage: Storage) -> SparseMatrix:
+        storage.tensor_kind = self._tensor_kind
+        return wrap(storage)
+
     def _check_pattern(self, out: Storage, pattern: Pattern, place: Place) -> None:
         if out.pattern is pattern or out.pattern in self._equal_patterns:
             return
@@ -132,18 +140,9 @@ class HostComputation(Computation):
     ) -> SparseMatrix:
         place = Place()
         with place.working(f"{self.title},"):
-            with locked(storages := self._storages):
-                kernel, csrs = self.kernel, self._csrs
-                if not kernel:
-                    raise closed_plan()
-                for storage in storages:
-                    storage.catch_up(storage, 0)
-                values = [storage.values for storage in storages]
-            operands = [each.framework.read(each) for each in dense]
-            first, second = operands or (csr.of(own, place) for csr, own in zip(csrs, values, strict=True))
-            pattern, result = kernel.compute(first, second, alpha, beta)
+            pattern, result = self._compute(dense, alpha, beta)
             if not out:
-                return wrap(Storage(place, pattern, result.astype(self.dtype, copy=False)))
+                return self._matrix(Storage(place, pattern, result.astype(self.dtype, copy=False)))
             target = out._view.storage
             self._check_pattern(target, pattern, place)
             with target.lock:
@@ -151,3 +150,19 @@ class HostComputation(Computation):
                     result += scale_in_place(self._old_values(target, place).astype(result.dtype, copy=False), beta)
                 out.set_values(result)
             return out
+
+    def write_values(self, dense: list[Dense], values: Array, stream: int) -> None:
+        with Place().working(f"{self.title},"):
+            values[...] = self._compute(dense, 1.0, 0.0)[1]
+
+    def _compute(self, dense: list[Dense], alpha: Any, beta: Any) -> tuple[Pattern, Array]:
+        with locked(storages := self._storages):
+            kernel, csrs = self.kernel, self._csrs
+            if not kernel:
+                raise closed_plan()
+            for storage in storages:
+                storage.catch_up(storage, 0)
+            values = [storage.values for storage in storages]
+        operands = [each.framework.read(each) for each in dense]
+        operands = operands or [csr.of(own, Place()) for csr, own in zip(csrs, values, strict=True)]
+        return kernel.compute(operands[0], operands[-1], alpha, beta)

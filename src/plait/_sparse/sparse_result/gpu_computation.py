@@ -9,11 +9,11 @@ from plait._errors import InvalidValueError, OutOfMemoryError
 from plait._planning.options import Options
 from plait._planning.plan import closed_plan
 from plait._planning.timing import quick_seconds
-from plait._runtime.arrays import Dense
+from plait._runtime.arrays import Array, Dense
 from plait._runtime.places import Place, operands_stream
 from plait._runtime.scalars import Factor, on_device
 from plait._sparse.layouts import Strides, can_be_read, example_operand, packed, shape_of, strides_of
-from plait._sparse.matrix import SparseMatrix, wrap
+from plait._sparse.matrix import SparseMatrix
 from plait._sparse.sparse_result.call import Call
 from plait._sparse.sparse_result.computation import Computation, locked
 from plait._sparse.sparse_result.problem import GpuKernel, Problem, SampledProblem
@@ -77,9 +77,7 @@ class GpuComputation(Computation):
             place, pattern = Place(gpu, stream, self._allocator), self.kernel.pattern
             if gpu.retired:
                 gpu.release_retired()
-            for origin, storage in [] if dense else zip(self._origins, self._storages, strict=True):
-                if origin.volatile:
-                    origin.catch_up(storage, stream)
+            self._catch_up(stream)
             if out and target:
                 self._check_pattern(target, pattern, place)
                 if all(map(can_be_read, dense)) and self._can_overwrite(out, place):
@@ -96,11 +94,26 @@ class GpuComputation(Computation):
                     operands = [self._readable(each, place, copies) for each in dense]
                     self._queue(operands, gpu.address(values), alpha, beta, stream, None)
                 if not out:
-                    return wrap(
+                    return self._matrix(
                         Storage(Place(gpu, stream), pattern, values, queued=True, shared_pattern=self._shares_patterns)
                     )
                 out.set_values(values, stream=stream if out._view.storage.device == gpu.index else None)
                 return out
+
+    def write_values(self, dense: list[Dense], values: Array, stream: int) -> None:
+        gpu = self._gpu
+        with gpu.made_current(), locked(self._origins), ExitStack() as copies:
+            self._catch_up(stream)
+            place = Place(gpu, stream, self._allocator)
+            if not all(map(can_be_read, dense)):
+                copies.enter_context(place.working("a call on operands that must be copied"))
+            operands = [self._readable(each, place, copies) for each in dense]
+            self._queue(operands, gpu.address(values), 1.0, 0.0, stream, None)
+
+    def _catch_up(self, stream: int) -> None:
+        for origin, storage in zip(self._origins, self._storages, strict=True) if self._csrs else []:
+            if origin.volatile:
+                origin.catch_up(storage, stream)
 
     def expect_out(self, out: SparseMatrix, place: Place) -> None:
         """Does now what would keep a first call with this `out` from being captured."""
@@ -160,7 +173,7 @@ class GpuComputation(Computation):
                 operands.append((gpu.address(csr.values), (csr.values.itemsize, 0)))
             if target:
                 afterwards.enter_context(target.overwriting(stream, capturing, self._written_by_graphs))
-            kernel.run(*operands[0], *operands[1], values, alpha, beta, stream)
+            kernel.run(*operands[0], *operands[-1], values, alpha, beta, stream)
 
     def _note_capture(self, target: Storage | None) -> None:
         for storage in {*self._storages, *([target] if target else [])} - self._in_graphs:

@@ -8,6 +8,7 @@ from typing import Any
 from plait._errors import InvalidTypeError
 from plait._planning.options import Options
 from plait._planning.plan import ChosenPlan, as_planned
+from plait._runtime.pytorch_hook import untraced
 from plait._runtime.scalars import kept_by_plan, missing_out, planned_factor
 from plait._runtime.streams import stream_handle
 from plait._sparse.matrix import SparseMatrix
@@ -16,14 +17,14 @@ from plait._sparse.sparse_result.computation import Computation, HostComputation
 from plait._sparse.sparse_result.gpu_computation import GpuComputation
 
 
-def _prepare(call: Call, options: Options, **traits: bool) -> Computation:
+def prepare(call: Call, options: Options, **traits: bool) -> Computation:
     return (GpuComputation if call.place.gpu else HostComputation)(call, options, **traits)
 
 
 def run_once(call: Call, options: Options) -> SparseMatrix:
     if call.beta and call.beta_scales_out and not call.out:  # before the work of finding the pattern
         raise missing_out(call.beta)
-    return _prepare(call, options).run([*call.dense.values()], call.out, call.alpha, call.beta, call.place.stream)
+    return prepare(call, options).run([*call.dense.values()], call.out, call.alpha, call.beta, call.place.stream)
 
 
 class SparsePlan(ChosenPlan):
@@ -31,13 +32,14 @@ class SparsePlan(ChosenPlan):
         with replace(call.place, allocator=None).working("making a plan"):
             for matrix in call.matrices:
                 matrix._make_writable(call.place)
-        self._computation = _prepare(call, options, planned=True, tune=tune and not options.deterministic)
+        self._computation = prepare(call, options, planned=True, tune=tune and not options.deterministic)
         super().__init__(self._computation, options.stream_owner)
         if call.out and isinstance(self._computation, GpuComputation):
             self._computation.expect_out(call.out, call.place)
         self._kinds = {name: (each.shape, each.dtype, each.device) for name, each in call.dense.items()}
         self._alpha, self._beta = kept_by_plan(alpha), kept_by_plan(beta)
 
+    @untraced
     def __call__(self, *operands: Any, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
         """Reads the matrices' present values. The scalars and the stream default to the planned ones."""
         computation, kinds = self._computation, self._kinds

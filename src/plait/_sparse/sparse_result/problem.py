@@ -49,6 +49,23 @@ class ProductProblem(Problem):
         return self.a.shape[0], self.b.shape[1]
 
 
+@dataclass(frozen=True, eq=False)
+class MaskedProblem(Problem):
+    """alpha A B.T + beta C, at the entries of C, which is the result. The operands are the matrices' values."""
+
+    pattern: Pattern
+    a: Pattern
+    b: Pattern
+
+
+@dataclass(frozen=True, eq=False)
+class EntrywiseProblem(Problem):
+    """alpha A * B + beta C, or alpha A + beta C, where all have one pattern. The operands are the matrices' values."""
+
+    pattern: Pattern
+    has_b: bool
+
+
 class DenseForm(NamedTuple):
     """A dense operand of a sampled product, as it is expected. Other layouts must work too, but may allocate."""
 
@@ -81,6 +98,8 @@ class Kernel:
 
 
 class HostKernel(Kernel, ABC):
+    pattern: Pattern | None = None  # of the result; that of a product is known early only if it is planned
+
     @abstractmethod
     def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
         """The pattern, the same in every call, and new values, not yet rounded to a half. Only a sum heeds beta."""

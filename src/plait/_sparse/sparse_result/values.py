@@ -11,7 +11,7 @@ from plait._sparse.kernels import kernel
 from plait._sparse.launches import Run, RunPair, bind_pair, bind_scale
 from plait._sparse.layouts import Strides
 from plait._sparse.pattern import Pattern
-from plait._sparse.sparse_result.problem import GpuKernel, ProductProblem, SumProblem
+from plait._sparse.sparse_result.problem import GpuKernel, MaskedProblem, ProductProblem, SumProblem
 
 # In product_values.cu each warp walks whole rows of A, at about 20 entries a microsecond.
 _LONGEST_ROW_OF_A_WARP = 2**15
@@ -35,7 +35,7 @@ def longest_span(dtype: DType) -> int:
     return 128 if dtype.itemsize > 8 else 256
 
 
-def with_common_indices(problem: SumProblem | ProductProblem, *more: DType) -> tuple[Pattern, Pattern]:
+def with_common_indices(problem: SumProblem | ProductProblem | MaskedProblem, *more: DType) -> tuple[Pattern, Pattern]:
     """Call while `working`."""
     dtype = np.result_type(problem.a.indices.dtype, problem.b.indices.dtype, *more)
     return problem.a.with_indices(dtype), problem.b.with_indices(dtype)

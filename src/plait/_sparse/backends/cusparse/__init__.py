@@ -17,7 +17,14 @@ from plait._sparse.backends.cusparse.solve import Solve
 from plait._sparse.dense_result.problem import GpuKernel, NoEntries, Problem, SolveProblem
 from plait._sparse.dtypes import index_dtype
 from plait._sparse.layouts import is_column_major
-from plait._sparse.sparse_result.problem import NoTerms, ProductProblem, SampledProblem, SumProblem
+from plait._sparse.sparse_result.problem import (
+    EntrywiseProblem,
+    MaskedProblem,
+    NoTerms,
+    ProductProblem,
+    SampledProblem,
+    SumProblem,
+)
 
 _NEEDS_32_BITS = "it takes fewer than 2^31 rows and entries here"
 
@@ -34,6 +41,8 @@ def candidates(problem: Any) -> Iterator[Candidate[Any] | Declined]:
     gpu = problem.place.gpu
     if not gpu:
         yield Declined("it runs on a GPU, and the work is on the CPU; move the matrix, or pass device='cuda'")
+    elif isinstance(problem, MaskedProblem | EntrywiseProblem):
+        yield Declined("it has no such product")
     elif isinstance(library := _library_for(gpu.architecture), Declined):
         yield library
     elif isinstance(problem, SumProblem):

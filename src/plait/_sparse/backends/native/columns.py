@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from plait._runtime.launch import WARP, blocks_for, lanes_for
@@ -43,7 +44,8 @@ class CsrColumns(InRuns, CsrKernel):
         # The sums of the pieces must not outweigh the matrix, however wide X is.
         fewest_entries = form.width * sum_dtype(form.y_dtype).itemsize // 8
         piece_entries = max(min(_PIECE_BYTES // (stripe * form.x_dtype.itemsize), 512), fewest_entries)
-        self._pieces = pieces = RowPieces(problem.place, pattern, self._longest_row, piece_entries)
+        cut = partial(RowPieces, problem.place, pattern, self._longest_row, piece_entries)
+        self._pieces = pieces = pattern.derive(problem.place, ("pieces", piece_entries), cut, keep=problem.volatile)
         self._bundles = Bundles(problem.place, pattern, self._longest_row if problem.planned else 0)
 
         self.exclusive = pieces.slots > 0

@@ -5,11 +5,18 @@ from typing import Any
 
 from plait._planning.choice import Candidate, Declined
 from plait._sparse.backends.scipy.dense_results import Multiply, Solve
+from plait._sparse.backends.scipy.on_pattern import Entrywise, Masked
 from plait._sparse.backends.scipy.product import Product
 from plait._sparse.backends.scipy.sampled import Sampled
 from plait._sparse.backends.scipy.sum import Sum
 from plait._sparse.dense_result.problem import SolveProblem
-from plait._sparse.sparse_result.problem import ProductProblem, SampledProblem, SumProblem
+from plait._sparse.sparse_result.problem import (
+    EntrywiseProblem,
+    MaskedProblem,
+    ProductProblem,
+    SampledProblem,
+    SumProblem,
+)
 
 
 def candidates(problem: Any) -> Iterator[Candidate[Any] | Declined]:
@@ -21,6 +28,10 @@ def candidates(problem: Any) -> Iterator[Candidate[Any] | Declined]:
         yield Candidate("gustavson", lambda: Product(problem))
     elif isinstance(problem, SampledProblem):
         yield Candidate("gather", lambda: Sampled(problem))
+    elif isinstance(problem, MaskedProblem):
+        yield Candidate("search", lambda: Masked(problem))
+    elif isinstance(problem, EntrywiseProblem):
+        yield Candidate("entrywise", lambda: Entrywise(problem))
     elif isinstance(problem, SolveProblem):
         fits = problem.pattern.nnz < 2**31
         yield Candidate("superlu", lambda: Solve(problem)) if fits else Declined("its solve has 32-bit indices")

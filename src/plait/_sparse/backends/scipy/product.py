@@ -41,7 +41,6 @@ class Product(HostKernel):
         require_host_memory(self._nnz * (problem.dtype.itemsize + 4), f"a product with {self._nnz} entries")
         self.description = f"a row at a time in a dense accumulator, then sorted, in {len(self._blocks)} blocks"
 
-        self._pattern: Pattern | None = None
         self._orders: list[Array] = []  # of each block's entries as the kernel gives them, if it drops none
         if problem.planned:
             indptr, indices = self._empty_pattern()
@@ -50,7 +49,7 @@ class Product(HostKernel):
                 self._enter(block, found, indptr, indices)
                 if 4 * self._nnz * order.itemsize <= (limit or np.inf):
                     self._orders.append(order)
-            self._pattern = Pattern.of(self._shape, indptr, indices)
+            self.pattern = Pattern.of(self._shape, indptr, indices)
 
     def _cut(self, limit: int | None) -> list[_Block]:
         a, b = self._a, self._b
@@ -77,7 +76,7 @@ class Product(HostKernel):
         return sum(array.nbytes for array in (*self._orders, *renumbered))
 
     def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
-        values, arrays = np.empty(self._nnz, first.dtype), () if self._pattern else self._empty_pattern()
+        values, arrays = np.empty(self._nnz, first.dtype), () if self.pattern else self._empty_pattern()
         second = np.ascontiguousarray(second)
         for number, block in enumerate(self._blocks):
             own = values[block.in_result]
@@ -92,7 +91,7 @@ class Product(HostKernel):
                 kernels.csr_sort_indices(found.shape[0], *found.csr, own)
             if arrays:
                 self._enter(block, found, *arrays)
-        return self._pattern or Pattern.of(self._shape, *arrays), scale_in_place(values, alpha)
+        return self.pattern or Pattern.of(self._shape, *arrays), scale_in_place(values, alpha)
 
     def _multiply(self, block: _Block, first: Array, second: Array, values: Array) -> Pattern:
         """Writes `values`. The rows that it gives are unsorted, and lack the zeros."""

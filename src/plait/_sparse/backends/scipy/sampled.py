@@ -13,9 +13,10 @@ _GATHERED_BYTES = 1 << 18  # of each operand at a time, so that they stay in the
 
 class Sampled(HostKernel):
     description = "rows of U and columns of V, gathered a few at a time"
+    pattern: Pattern
 
     def __init__(self, problem: SampledProblem) -> None:
-        self._pattern, self._dtype = problem.pattern, sum_dtype(problem.dtype)
+        self.pattern, self._dtype = problem.pattern, sum_dtype(problem.dtype)
         self._rows = expand(problem.place, problem.pattern.indptr, problem.pattern.nnz)
 
     @property
@@ -23,7 +24,7 @@ class Sampled(HostKernel):
         return int(self._rows.nbytes)
 
     def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
-        pattern, values = self._pattern, np.empty(self._pattern.nnz, self._dtype)
+        pattern, values = self.pattern, np.empty(self.pattern.nnz, self._dtype)
         u, w = (np.ascontiguousarray(each, self._dtype) for each in (first, second))
         step = max(_GATHERED_BYTES // max(u.shape[1] * u.itemsize, 1), 1)
         for start in range(0, pattern.nnz, step):

@@ -1,0 +1,185 @@
+"""The two operators that stand for plait in a compiled graph: `plait::call`, and `plait::gradients` of such a call.
+
+A graph passes only tensors and numbers. So a matrix from outside travels as its key, and a call's tape as a *token*: a
+tensor of one byte, whose memory keeps the tape alive and whose address finds it.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import compress
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from plait._errors import InvalidValueError
+from plait._pytorch.outlines import Outline, outline_of
+from plait._pytorch.remembered import Remembered, holding
+from plait._pytorch.tape import Tape
+from plait._pytorch.tapes import STEPS, tape_for
+from plait._sparse.matrix import BY_KEY, SparseMatrix
+
+# A replay would skip the Python that follows a matrix's new values and builds its plans.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+class _TokenMemory(bytearray):
+    __slots__ = ("__weakref__", "tape")
+    tape: Tape
+
+
+_tokens = WeakValueDictionary[int, _TokenMemory]()
+
+
+def _token_for(tape: Tape) -> Tensor:
+    memory = _TokenMemory(1)
+    memory.tape, token = tape, torch.frombuffer(memory, dtype=torch.uint8)
+    _tokens[token.data_ptr()] = memory
+    return token
+
+
+def _tape_of(token: Tensor) -> Tape:
+    if (memory := _tokens.get(token.data_ptr())) is None:
+        raise InvalidValueError(
+            "a hook has copied what a compiled call of plait saved; leave its tensors where they are"
+        )
+    return memory.tape
+
+
+class _MatrixFacts(NamedTuple):
+    changes: tuple[tuple[str, ...], ...]
+    dtype: str
+    device: str
+    has_tensor: bool
+    is_outer: bool
+
+
+class _Call(NamedTuple):
+    name: str
+    subscripts: Any
+    operands: list[_MatrixFacts | None]
+    options: dict[str, Any]
+    wanted: list[bool]  # whose gradients
+
+    @property
+    def saved(self) -> list[bool]:
+        """Whose tensors those need."""
+        needed = STEPS[self.name].needs(self.wanted)
+        return [own and (not facts or facts.has_tensor) for own, facts in zip(needed, self.operands, strict=True)]
+
+    def unpacked(self, tensors: Sequence[Any], sizes: Sequence[int]) -> Iterator[tuple[Any, Any, Any, Sequence[int]]]:
+        """For each operand: its facts, its tensor, its token, and its key, rows, columns and entries."""
+        rest, numbers = iter(tensors), iter(sizes)
+        for facts in self.operands:
+            tensor = next(rest) if not facts or facts.has_tensor else None
+            token = next(rest) if facts and not facts.is_outer else None
+            yield facts, tensor, token, [next(numbers) for _ in range(4 if facts and sizes else 0)]
+
+
+@lru_cache(1024)
+def _parsed(spelled: str) -> _Call:
+    name, subscripts, operands, options, wanted = ast.literal_eval(spelled.replace("Ellipsis", "..."))
+    if name == "sampled_multiply":
+        wanted[0] = False
+    return _Call(name, subscripts, [each and _MatrixFacts(*each) for each in operands], dict(options), wanted)
+
+
+def rebuilt(origin: SparseMatrix | Tensor, changes: Sequence[tuple[str, ...]], tensor: Tensor | None) -> SparseMatrix:
+    """The matrix that a `TracedMatrix` stands for. Call with gradients off."""
+    if isinstance(origin, Tensor):
+        pattern = _tape_of(origin).last.pattern
+        assert pattern
+        matrix = holding(pattern, tensor)
+    else:
+        matrix = origin if tensor is None or ("with_values",) in changes else Remembered(origin).matrix(tensor)
+    for change, *arguments in changes:
+        if change == "with_values":
+            matrix = matrix.with_values(tensor)
+        elif change == "times":
+            matrix *= complex(arguments[0]) if "j" in arguments[0] else float(arguments[0])
+        else:
+            matrix = matrix._changed(change, *arguments)
+    return matrix
+
+
+def _outline_tensor(shape: Sequence[int] | None) -> Tensor:
+    """It tells the traced code whether the result is a matrix, and of what shape."""
+    return torch.empty((0, *(shape or ())), dtype=torch.uint8, device="cpu")
+
+
+@torch.library.custom_op("plait::call", mutates_args=(), tags=_TAGS)  # type: ignore[untyped-decorator]
+def call(spelled: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The result or its values, the token, and the outline."""
+    parsed = _parsed(spelled)
+    with torch.no_grad():
+        operands = [
+            rebuilt(BY_KEY[own[0]] if facts.is_outer else token, facts.changes, tensor) if facts else tensor
+            for facts, tensor, token, own in parsed.unpacked(tensors, sizes)
+        ]
+        tape = tape_for(parsed.name, parsed.subscripts, operands, parsed.options, parsed.wanted)
+        result, pattern = tape.forward(operands).contiguous(), tape.last.pattern
+    return result, _token_for(tape), _outline_tensor(pattern.shape if pattern else None)
+
+
+@call.register_fake  # type: ignore[untyped-decorator]
+def _(spelled: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    parsed = _parsed(spelled)
+    operands = [
+        Outline(tuple(own[1:3]), getattr(torch, facts.dtype.removeprefix("torch.")), torch.device(facts.device), own[3])
+        if facts
+        else Outline(tuple(tensor.shape), tensor.dtype, tensor.device)
+        for facts, tensor, _, own in parsed.unpacked(tensors, sizes)
+    ]
+    shape, dtype, device, entries = outline_of(parsed.name, parsed.subscripts, operands)
+    token = torch.empty(1, dtype=torch.uint8, device="cpu")
+    if entries is None:
+        return torch.empty(shape, dtype=dtype, device=device), token, _outline_tensor(None)
+    if isinstance(entries, int) and entries < 0:
+        entries = torch.library.get_ctx().new_dynamic_size()
+    return torch.empty(entries, dtype=dtype, device=device), token, _outline_tensor(shape)
+
+
+@torch.library.custom_op("plait::gradients", mutates_args=(), tags=_TAGS)  # type: ignore[untyped-decorator]
+def gradients(
+    spelled: str, gradient: Tensor, result: Tensor | None, saved: list[Tensor], outlines: list[Tensor], token: Tensor
+) -> list[Tensor]:
+    """`outlines` has an empty tensor for each wanted gradient, with its shape behind a first axis."""
+    parsed, rest = _parsed(spelled), iter(saved)
+    tensors = [next(rest) if is_saved else None for is_saved in parsed.saved]
+    with torch.no_grad():
+        found: list[Any] = _tape_of(token).backward(tensors, result, gradient, parsed.wanted)
+        return [each.resolve_conj().resolve_neg().contiguous() for each in compress(found, parsed.wanted)]
+
+
+@gradients.register_fake  # type: ignore[untyped-decorator]
+def _(
+    spelled: str, gradient: Tensor, result: Tensor | None, saved: list[Tensor], outlines: list[Tensor], token: Tensor
+) -> list[Tensor]:
+    return [each.new_empty(each.shape[1:]) for each in outlines]
+
+
+def _save(ctx: Any, inputs: tuple[str, list[Tensor], list[int]], output: tuple[Tensor, ...]) -> None:
+    (ctx.spelled, tensors, ctx.sizes), (result, token, _) = inputs, output
+    parsed = _parsed(ctx.spelled)
+    places = [place for _, place, _, _ in parsed.unpacked(range(len(tensors)), ())]
+    ctx.count, ctx.wanted = len(tensors), [*compress(places, parsed.wanted)]
+    ctx.kinds = [(tensors[place].shape, tensors[place].dtype, tensors[place].device) for place in ctx.wanted]
+    needs_result = STEPS[parsed.name].needs_result(parsed.wanted)
+    ctx.save_for_backward(
+        token, result if needs_result else None, *(tensors[at] for at in compress(places, parsed.saved))
+    )
+
+
+def _backward(ctx: Any, gradient: Tensor, *others: Any) -> tuple[Any, ...]:
+    token, result, *saved = ctx.saved_tensors
+    outlines = [torch.empty((0, *shape), dtype=dtype, device=device) for shape, dtype, device in ctx.kinds]
+    found = gradients(ctx.spelled, gradient, result, saved, outlines, token) if outlines else []
+    by_place = dict(zip(ctx.wanted, found, strict=True))
+    return None, [by_place.get(place) for place in range(ctx.count)], [] if not ctx.sizes else None
+
+
+call.register_autograd(_backward, setup_context=_save)

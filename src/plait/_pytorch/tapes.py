@@ -1,0 +1,31 @@
+"""Which steps a call of each public operation takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from plait._pytorch import contractions
+from plait._pytorch.steps import Multiply, Options, Sample, Solve, Step
+from plait._pytorch.tape import Tape
+from plait._sparse.matrix import SparseMatrix
+
+STEPS: dict[str, type[Step]] = {
+    "multiply": Multiply,
+    "triangular_solve": Solve,
+    "sampled_multiply": Sample,
+    "add": contractions.Sum,
+    "einsum": contractions.Contract,
+}
+
+
+def tape_for(name: str, subscripts: Any, operands: Sequence[Any], options: Options, wanted: Sequence[bool]) -> Tape:
+    """`wanted` says which operands need a gradient."""
+    places = range(len(operands))
+    if name == "einsum":
+        return contractions.tape_for(subscripts, operands, options, wanted)
+    if name == "sampled_multiply":  # the matrix's values play no part
+        return Tape([(Sample(options, operands[0]), places[1:])])
+    is_sparse_product = name == "multiply" and all(isinstance(each, SparseMatrix) for each in operands)
+    kind: Any = contractions.SparseProduct if is_sparse_product else STEPS[name]
+    return Tape([(kind(options), places)])

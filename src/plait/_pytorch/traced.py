@@ -1,0 +1,154 @@
+"""What a matrix and a call are while `torch.compile` traces them. It reads this code, so all here is plain Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from plait._pytorch import operators
+from plait._pytorch.steps import Options
+from plait._runtime.devices import device_name
+from plait._runtime.scalars import NUMBERS
+from plait._sparse.matrix import SparseMatrix
+
+
+class TracedMatrix(SparseMatrix):
+    """How to get a matrix when the graph runs. If it leaves the graph, it becomes that matrix at its first use."""
+
+    _origin: SparseMatrix | Tensor  # one from outside the graph, or the token of a result within it
+    _changes: tuple[tuple[str, ...], ...]  # since then
+    _tensor: Tensor | None
+    _shape: tuple[int, int]
+    _entries: int  # -1 if unknown
+    _dtype: torch.dtype
+    _device: torch.device
+    _is_plain: bool
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_view", "_products", "_key"):
+            raise AttributeError(name)
+        return outside_the_graph(_made_real, (self, name), {})
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._shape
+
+    @property
+    def nnz(self) -> int:
+        return self._entries if self._entries >= 0 else outside_the_graph(_count_entries, (self,), {})
+
+    @property
+    def device(self) -> str:
+        return str(self._device)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._tensor is not None and self._tensor.requires_grad
+
+    @property
+    def values(self) -> Any:
+        if self._is_plain and self._tensor is not None:
+            return self._tensor
+        return self._hand_out("values", _stored_values)
+
+
+def _count_entries(matrix: SparseMatrix) -> int:
+    return matrix._view.count_entries()
+
+
+def _stored_values(storage: Any, place: Any) -> Any:
+    return storage.values
+
+
+def _made_real(matrix: TracedMatrix, name: str) -> Any:
+    with torch.no_grad():
+        real = operators.rebuilt(matrix._origin, matrix._changes, matrix._tensor)
+    matrix._view, matrix._products, matrix._key = real._view, real._products, real._key
+    return getattr(real, name)
+
+
+def _new(
+    origin: Any, changes: Any, tensor: Any, shape: Any, entries: int, dtype: Any, device: Any, is_plain: bool
+) -> TracedMatrix:
+    made = object.__new__(TracedMatrix)
+    made._origin, made._changes, made._tensor, made._shape = origin, changes, tensor, shape
+    made._entries, made._dtype, made._device, made._is_plain = entries, dtype, device, is_plain
+    return made
+
+
+def _traced(matrix: SparseMatrix) -> TracedMatrix:
+    if isinstance(matrix, TracedMatrix):
+        return matrix
+    view, storage = matrix._view, matrix._view.storage
+    dtype, device = getattr(torch, view.dtype.name), torch.device(device_name(_constant(storage.device)))
+    return _new(matrix, (), storage.tensor, view.shape, -1 if view.parts else storage.nnz, dtype, device, False)
+
+
+def _constant(value: Any) -> Any:
+    """A number that the compiler holds as a symbol gets a graph for each of its values."""
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
+def changed(matrix: SparseMatrix, change: str, arguments: tuple[Any, ...]) -> SparseMatrix:
+    old = _traced(matrix)
+    shape, entries, dtype = old._shape, old._entries, old._dtype
+    if change == "transpose":
+        shape = shape[1], shape[0]
+    elif change == "part":
+        entries = -1
+    elif change == "times":
+        if not isinstance(arguments[0], NUMBERS):
+            return outside_the_graph(SparseMatrix._changed, (matrix, change, *arguments), {})
+        if isinstance(arguments[0], complex):
+            dtype = torch.promote_types(dtype, torch.complex64)
+    changes = (*old._changes, (change, *[str(_constant(each)) for each in arguments]))
+    return _new(old._origin, changes, old._tensor, shape, entries, dtype, old._device, False)
+
+
+def with_values(matrix: SparseMatrix, values: Tensor) -> SparseMatrix:
+    old = _traced(matrix)
+    changes = (*old._changes, ("with_values",))
+    return _new(old._origin, changes, values, old._shape, old._entries, values.dtype, old._device, True)
+
+
+def can_trace(operands: Sequence[Any], alpha: Any, options: Options) -> bool:
+    are_known = all(isinstance(each, (SparseMatrix, Tensor)) for each in operands)
+    is_dense = all(each.layout is torch.strided for each in operands if isinstance(each, Tensor))
+    has_tensor = (
+        any(isinstance(each, Tensor) or _traced(each)._tensor is not None for each in operands) if are_known else False
+    )
+    are_constants = all(isinstance(each, (str, int, float, list, tuple)) for each in options.values())
+    return has_tensor and is_dense and are_constants and isinstance(alpha, (*NUMBERS, Tensor))
+
+
+def call(name: str, subscripts: Any, operands: Sequence[Any], options: Options) -> Any:
+    tensors, sizes = [], []
+    described: list[Any] = []
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            tensors.append(operand)
+            described.append(None)
+            continue
+        matrix = _traced(operand)
+        is_outer = isinstance(matrix._origin, SparseMatrix)
+        sizes += [matrix._origin._key if is_outer else 0, *matrix._shape, matrix._entries]
+        tensors += [each for each in (matrix._tensor, None if is_outer else matrix._origin) if each is not None]
+        facts = matrix._changes, str(matrix._dtype), str(matrix._device), matrix._tensor is not None, is_outer
+        described.append(facts)
+    wanted = [torch.is_grad_enabled() and each.requires_grad for each in operands]
+    spelled = str((name, subscripts, described, [(key, _constant(value)) for key, value in options.items()], wanted))
+    result, token, outline = torch.ops.plait.call(spelled, tensors, sizes)
+    if outline.ndim == 1:
+        return result
+    return _new(
+        token, (), result, (outline.shape[1], outline.shape[2]), result.shape[0], result.dtype, result.device, True
+    )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def outside_the_graph(function: Callable[..., Any], arguments: Sequence[Any], options: Options) -> Any:
+    return function(*arguments, **options)

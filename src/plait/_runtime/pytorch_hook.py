@@ -1,0 +1,61 @@
+"""Hands a call to `plait._pytorch` when it needs a gradient, or when `torch.compile` is tracing it.
+
+The compiler reads this module's code too, so it holds nothing that could break a graph.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def is_traced() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def is_watched() -> bool:
+    """Whether the compiler traces this call, or has passed over it and would trace the functions that it calls."""
+    torch = sys.modules.get("torch")
+    return torch is not None and (
+        torch.compiler.is_dynamo_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+    )
+
+
+def needs_gradient(*arguments: Any) -> bool:
+    if torch := sys.modules.get("torch"):
+        for argument in arguments:
+            if getattr(argument, "requires_grad", False) is True:
+                return torch.is_grad_enabled()
+    return False
+
+
+def pytorch() -> Any:
+    import plait._pytorch as hooks
+
+    return hooks
+
+
+def differentiable(operation: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @wraps(operation)
+    def call(*operands: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if is_watched() or needs_gradient(*operands, *options.values()):
+            return pytorch().call(operation, operands, options)
+        return operation(*operands, **options)
+
+    return call
+
+
+def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compile` ends its graph at such a call, and does not try to turn its NumPy into PyTorch."""
+
+    @wraps(function)
+    def call(*operands: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if is_watched():
+            return pytorch().outside_the_graph(function, operands, options)
+        return function(*operands, **options)
+
+    return call

@@ -1,0 +1,99 @@
+"""One call of a contraction of dense operands, and the caches in which a repeated call finds its way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from plait._errors import OutOfMemoryError
+from plait._planning.options import checked_options
+from plait._runtime.arrays import Dense, describe
+from plait._runtime.devices import CPU, resolve_device
+from plait._runtime.memory import Allocator
+from plait._runtime.scalars import are_plain
+from plait._runtime.streams import stream_handle
+from plait._tensor.backends import TENSOR_BACKENDS
+from plait._tensor.cache import BoundedCache
+from plait._tensor.contraction import Contraction, Route
+from plait._tensor.expression import Subscripts
+from plait._tensor.glance import describe_all, glance, scalar_kind, scalars_for
+from plait._tensor.gpu_contraction import GpuContraction
+from plait._tensor.host_contraction import HostContraction
+from plait._tensor.order.choice import ONE_CALL, choose_order
+from plait._tensor.order.given import checked_optimize
+from plait._tensor.progress import Progress, check_progress
+from plait._tensor.request import Request, lender_of, model_of, request_for
+
+_routes = BoundedCache[Route](1024)
+_contractions = BoundedCache[Contraction](256)  # so that other strides do not search for the order again
+
+
+def contract(
+    subscripts: Subscripts,
+    operands: Sequence[Any],
+    out: Any = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+    optimize: Any = "auto",
+    memory_limit: int | None = None,
+    progress: Progress = False,
+    backend: str = "auto",
+    device: Any = None,
+    stream: Any = None,
+    allocator: Allocator | None = None,
+    deterministic: bool = False,
+) -> Any:
+    operands, kinds, addresses = glance(operands, out)
+    if progress is not False:
+        check_progress(progress)
+    if allocator is not None:
+        checked_options(TENSOR_BACKENDS, backend, device, stream, allocator, deterministic)
+    handle = None if stream is None else stream_handle(stream)
+    is_unscaled = type(alpha) is int and type(beta) is int and alpha == 1 and beta == 0
+    key = (
+        subscripts,
+        out is None,
+        is_unscaled or (scalar_kind(alpha), scalar_kind(beta)),
+        optimize := optimize if type(optimize) is str else checked_optimize(optimize),
+        None if device is None else (str(device), resolve_device(device, CPU)),  # "cuda" is the current GPU
+        memory_limit,
+        backend,
+        deterministic,
+        *kinds,
+    )
+    try:
+        route = _routes.get(key)
+    except TypeError:  # an option that cannot be hashed is a wrong one, and is refused below
+        route = None
+    if route:
+        scalars = (1, 0) if is_unscaled else scalars_for(route.request, alpha, beta, out is not None)
+        try:
+            return route(operands, addresses, out, scalars[0], scalars[1], handle, allocator, progress)
+        except OutOfMemoryError:
+            if memory_limit is not None or deterministic:
+                raise
+            _routes.clear()  # less is free than when it was prepared
+            _contractions.clear()
+            addresses = glance(operands, out)[2]
+
+    options = checked_options(TENSOR_BACKENDS, backend, device, stream, allocator, deterministic)
+    dense, target = describe_all(operands), None if out is None else describe(out, "out")
+    request = request_for(subscripts, dense, target, alpha, beta, optimize, memory_limit, options)
+    scalars = scalars_for(request, alpha, beta, bool(target))
+    route = _contraction_for(request, dense, target, progress).route(dense, target, are_plain(*scalars), handle)
+    if not route.is_provisional:
+        _routes.put(key, route)
+    return route(operands, addresses, out, *scalars, handle, allocator, progress)
+
+
+def _contraction_for(request: Request, operands: list[Dense], out: Dense | None, progress: Progress) -> Contraction:
+    model = model_of(operands)
+    if out:
+        out.framework.prepare_to_write(out)
+    else:
+        request.require_room_for_result(model)
+    if not (contraction := _contractions.get(request)):
+        order = choose_order(request, request.limit(bool(out), lender_of(model)), ONE_CALL, progress)
+        contraction = HostContraction(request, order) if request.device == CPU else GpuContraction(request, order)
+        _contractions.put(request, contraction)
+    return contraction

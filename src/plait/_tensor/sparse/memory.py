@@ -1,0 +1,88 @@
+"""The memory of a contraction with sparse operands: blocks for its intermediates, and its index arrays."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from plait._errors import OutOfMemoryError
+from plait._runtime.arrays import Array, Dense, DType
+from plait._runtime.memory import format_bytes
+from plait._runtime.places import Place
+from plait._tensor.network import Term
+from plait._tensor.recipe import Limit
+
+_BYTE = np.dtype(np.uint8)
+_SHARE = 7 / 8  # of the limit; the rest is for the steps' own workspaces
+_ALWAYS_FITS = 1 << 24
+
+
+class Shortage(OutOfMemoryError):
+    """Thinner slices may mend it."""
+
+
+class Memory:
+    def __init__(self, place: Place, lender: Dense | None, given_limit: int | None, free: Callable[[], Limit]) -> None:
+        """The blocks come from the framework of `lender`, so that two pools do not compete."""
+        self.place, self._lender, self._given_limit, self._free = place, lender, given_limit, free
+        self._blocks: list[Array] = []
+        self._taken: set[int] = set()
+        self.nbytes = 0
+        self.bytes_by_label = Counter[int]()  # of all the intermediates that were asked for
+
+    @cached_property
+    def limit(self) -> Limit:
+        return self._free() if self._given_limit is None else Limit(self._given_limit, is_given=True)
+
+    @property
+    def room(self) -> int | None:
+        """What the user's limit leaves."""
+        return self._given_limit and max(self._given_limit - self.nbytes, 1)
+
+    def require(self, nbytes: int) -> None:
+        total = self.nbytes + nbytes
+        if (total > _ALWAYS_FITS or self._given_limit) and total > _SHARE * self.limit.nbytes:
+            raise Shortage(f"it needs {format_bytes(total / _SHARE)} of workspace or more")
+
+    @contextmanager
+    def working(self, doing: str, nbytes: int) -> Iterator[Any]:
+        """As `Place.working`, for work that takes about `nbytes` while it lasts."""
+        self.require(nbytes)
+        with self.place.working(doing) as xp:
+            yield xp
+            self.place.wait()
+
+    def count(self, nbytes: int) -> None:
+        """Of memory that is already taken, and stays so."""
+        self.require(nbytes)
+        self.nbytes += nbytes
+
+    def hold(self, array: Array) -> Array:
+        self.count(int(array.nbytes))
+        return array
+
+    def take(self, labels: Term, shape: tuple[int, ...], dtype: DType, *, unused: bool) -> tuple[int, Array]:
+        """The number of a block, and an array in it. An `unused` one has held nothing else."""
+        nbytes, blocks = math.prod(shape) * dtype.itemsize, self._blocks
+        self.bytes_by_label.update(dict.fromkeys(labels, nbytes))
+        fitting = [
+            at for at, block in enumerate(blocks) if not unused and at not in self._taken and len(block) >= nbytes
+        ]
+        number = min(fitting, key=lambda at: len(blocks[at]), default=len(blocks))
+        if not fitting:
+            self.require(nbytes)
+            with self.place.working("allocating a contraction's workspace") as xp:
+                lender = None if self.place.allocator else self._lender
+                block = self.place.empty_like_kind(lender, (nbytes,), _BYTE)[1] if lender else xp.empty(nbytes, _BYTE)
+            blocks.append(self.hold(block))
+        self._taken.add(number)
+        return number, blocks[number][:nbytes].view(dtype).reshape(shape)
+
+    def keep_only(self, numbers: Collection[int | None]) -> None:
+        self._taken.intersection_update(numbers)

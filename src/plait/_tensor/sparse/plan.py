@@ -1,0 +1,176 @@
+"""The plan of a contraction with sparse operands."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from plait._errors import InvalidTypeError
+from plait._planning.options import checked_options
+from plait._planning.plan import Plan, as_planned, closed_plan
+from plait._runtime.arrays import Dense, describe
+from plait._runtime.devices import device_name
+from plait._runtime.memory import format_bytes
+from plait._runtime.places import Place
+from plait._runtime.pytorch_hook import untraced
+from plait._runtime.streams import stream_handle
+from plait._sparse.matrix import SparseMatrix, matrix
+from plait._tensor.constants import checked_constants
+from plait._tensor.expression import Subscripts
+from plait._tensor.glance import as_array
+from plait._tensor.progress import Progress, check_progress
+from plait._tensor.sparse.call import Call
+from plait._tensor.sparse.request import BACKENDS, SparseRequest, checked_result, request_for
+from plait._tensor.sparse.slices import Slices
+from plait._tensor.workspace import HeldWorkspace
+
+
+class SparseEinsumPlan(Plan):
+    def __init__(
+        self,
+        subscripts: Subscripts,
+        operands: Sequence[Any],
+        *,
+        out: Any,
+        alpha: Any,
+        beta: Any,
+        optimize: Any,
+        memory_limit: Any,
+        progress: Progress,
+        tune: bool,
+        mutable: bool,
+        constants: Any = None,
+        **common: Any,
+    ) -> None:
+        options = checked_options(BACKENDS, **common)
+        check_progress(progress)
+        request, dense, target = request_for(
+            subscripts, operands, out, alpha, beta, optimize, memory_limit, options, copy=True
+        )
+        constants = checked_constants(constants, len(operands))
+        matrices = [matrix(each) if each and at in constants else each for at, each in enumerate(request.matrices)]
+        request, model = replace(request, matrices=tuple(matrices)), request.model(dense)
+        self._model = Dense(model.framework, None, (), model.dtype, model.device)
+        self._alpha, self._beta, self._progress, self._options = alpha, beta, progress, options
+        self._out_kind = request.network.shape, request.dtype, (target if isinstance(target, Dense) else model).device
+
+        places = [at for at, each in enumerate(matrices) if not each]
+        place = options.place(request.device, model, *dense)
+        if place.gpu:
+            place.gpu.refuse_capture(place.stream, "making a plan")
+        self._constants = [
+            _copy(place, each) if at in constants else None for at, each in zip(places, dense, strict=True)
+        ]
+        variables = {at: each for at, each in zip(places, dense, strict=True) if at not in constants}
+        self._kinds = {f"operand {at}": (each.shape, each.dtype, each.device) for at, each in variables.items()}
+        examples = self._with_constants([*variables.values()])
+        with Call(request, examples, self._model, target, alpha, beta if target else 0, place.stream) as call:
+            self._strides = [array.strides for array in call.arrays[1:]]
+            tune = tune and not options.deterministic
+            slices = call.slices(progress, constants, planned=True, tune=tune, mutable=mutable)
+            place.wait()
+            held = [slices, self._constants] if slices.memory.nbytes or constants else []
+            self._workspace = HeldWorkspace(place, held) if place.gpu else None
+        self._lock = threading.RLock()
+        self._prepared: tuple[SparseRequest, Slices] | None = request, slices
+        self._title, self._backend, self._explanation = request.title, *_report(request, slices, self.workspace_bytes)
+
+    def _with_constants(self, variables: list[Dense]) -> list[Dense]:
+        rest = iter(variables)
+        return [constant or next(rest) for constant in self._constants]
+
+    @untraced
+    def __call__(self, *operands: Any, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
+        """Takes the dense operands that are not constants. The scalars and the stream default to the planned ones."""
+        if not (prepared := self._prepared):
+            raise closed_plan()
+        (request, slices), kinds = prepared, self._kinds
+        if len(operands) != len(kinds):
+            names = ", ".join(kinds) or "none"
+            raise InvalidTypeError(f"the plan takes {len(kinds)} dense operands ({names}), but got {len(operands)}")
+        variables = [as_planned(as_array(each), *kind) for each, kind in zip(operands, kinds.items(), strict=True)]
+        alpha, beta = self._alpha if alpha is None else alpha, self._beta if beta is None else beta
+        handle = self._options.stream if stream is None else stream_handle(stream)
+        model = request.model(variables) if variables and not any(self._constants) else self._model
+        with Call(
+            request, self._with_constants(variables), model, self._checked(request, out), alpha, beta, handle
+        ) as call:
+            may_copy = slices.merges_operands and self._strides != [array.strides for array in call.arrays[1:]]
+            return call.run(slices, self._progress, partial(self._in_turn, call.place), may_copy=may_copy)
+
+    def _checked(self, request: SparseRequest, out: Any) -> Dense | SparseMatrix | None:
+        if out is not None and not request.is_sparse and not isinstance(out, SparseMatrix):
+            return as_planned(out, "out", self._out_kind)
+        target = checked_result(request.title, request.network, request.is_sparse, out)
+        if target and target.dtype != request.dtype:
+            raise InvalidTypeError(
+                f"the plan gives {request.dtype}, but out is {out.dtype}. Convert it, or make another plan."
+            )
+        return target
+
+    def _in_turn(self, place: Place, run: Callable[[], Any]) -> Any:
+        results = []
+        with self._lock:
+            if not self._prepared:
+                raise closed_plan()
+            if not place.gpu or not self._workspace:
+                return run()
+            self._workspace.run(0, place.stream, place.gpu.is_capturing(place.stream), lambda _: results.append(run()))
+        return results[0]
+
+    @property
+    def backend(self) -> str:
+        return self._backend
+
+    @property
+    def workspace_bytes(self) -> int:
+        if not (prepared := self._prepared):
+            return 0
+        steps = [step for program in prepared[1].programs.values() for step in program.steps]
+        return prepared[1].memory.nbytes + sum(step.workspace_bytes for step in steps)
+
+    def explain(self) -> str:
+        return "\n".join([self._explanation[0] + "; closed" * (not self._prepared), *self._explanation[1:]])
+
+    def close(self) -> None:
+        with self._lock:
+            prepared, self._prepared, self._constants = self._prepared, None, []
+            if self._workspace:
+                self._workspace.close()
+            for program in prepared[1].programs.values() if prepared else []:
+                for step in program.steps:
+                    step.close()
+
+    def __repr__(self) -> str:
+        return f"<plait.Plan by {self.backend}: {self._title}>"
+
+
+def _copy(place: Place, dense: Dense) -> Dense:
+    with place.working("copying a plan's constants"):
+        copy = place.fetch(dense).copy()
+        place.finish_reading(dense)
+    return describe(copy, "a constant")
+
+
+def _report(request: SparseRequest, slices: Slices, nbytes: int) -> tuple[str, list[str]]:
+    """The back end with the most flops, and what `explain` says."""
+    steps = [step for step in slices.programs[slices.slicing.extents].steps if step.formula]
+    lines = [
+        f"{request.title}: {'sparse ' * request.is_sparse}{request.dtype} on {device_name(request.device)}",
+        f"Order: {slices.order.source}",
+        f"Flops: {slices.slicing.count * sum(step.flops for step in steps):.3g}",
+        f"Peak memory: {format_bytes(nbytes)} at most, beside the operands and the result",
+        f"Slices: {slices.slicing}",
+        "Steps:",
+    ]
+    for number, step in enumerate(steps, 1):
+        title, *details = step.explain()
+        lines += [
+            f"  {number}. {step.formula}: {title}; {step.flops:.3g} flops",
+            *(f"       {each}" for each in details),
+        ]
+    main = max(steps, key=lambda step: (step.is_sparse, bool(step.backend), step.flops))
+    return main.backend if request.backend == "auto" else request.backend, lines

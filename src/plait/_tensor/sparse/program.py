@@ -1,0 +1,215 @@
+"""A list of steps on slots, and how it is written: one method for each thing that can be done to a `Value`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from plait._runtime.arrays import Array, DType
+from plait._runtime.halves import common_dtype
+from plait._sparse.dtypes import real_dtype
+from plait._sparse.matrix import SparseMatrix, on_pattern
+from plait._sparse.pattern import Pattern
+from plait._sparse.sparse_result.call import Call, EntrywiseCall, MaskedCall
+from plait._sparse.sparse_result.computation import Computation
+from plait._sparse.sparse_result.plan import prepare
+from plait._sparse.storage import Storage
+from plait._tensor.network import Network, Term
+from plait._tensor.sparse.memory import Memory
+from plait._tensor.sparse.steps import Compute, Contract, Gather, Multiply, Reshape, Settings, Step
+from plait._tensor.sparse.support import Support
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An array in a slot. With a `support`, its first axis counts the entries. An operand has only its `matrix`."""
+
+    labels: Term
+    dtype: DType
+    slot: int = -1
+    block: int | None = None
+    support: Support | None = None
+    matrix: SparseMatrix | None = None
+
+
+class Program:
+    """Slot 0 is the result, and the dense operands follow."""
+
+    def __init__(
+        self, network: Network, arrays: list[Any], work: DType, memory: Memory, settings: Settings, is_contiguous: bool
+    ) -> None:
+        """`arrays` are examples, and `work` is the type of the sums. `is_contiguous` is of the whole result."""
+        self._result_is_contiguous = is_contiguous
+        self.patterns: list[tuple[Storage, Pattern]] = []  # of the operands, where the work is
+        self.arrays, self.memory, self.settings, self.real_dtype = arrays, memory, settings, real_dtype(work)
+        self._network, self._given = network, len(arrays)
+        self.extents = [*network.extents]
+        self._entry_labels: dict[Support, int] = {}
+        self._variable = {*range(self._given)}
+        self.steps: list[Step] = []
+        self.constant_steps: list[Step] = []
+        self.is_folding = False  # whether new steps are done only once
+        self.merges_operands = self.merges_result = self.writes_in_parts = False
+
+    def prepare(self, alpha: Any, beta: Any, sharers: int) -> None:
+        """Does the constant steps, and lets go of the examples. That many programs share the memory."""
+        steps, room = [*self.constant_steps, *self.steps], self.memory.room
+        if room and self.settings.planned:  # each holds its own
+            room = max(room // max(sharers * sum(isinstance(step, Contract | Multiply) for step in steps), 1), 1)
+        for step in steps:
+            step.prepare(self.arrays, self.settings, room, *((alpha, beta) if step.is_last else (1, 0)))
+        for step in self.constant_steps:
+            step.run(self.arrays, 1, 0, self.settings.place.stream)
+            step.close()
+        self.constant_steps = []
+        self.arrays = [None if slot in self._variable else array for slot, array in enumerate(self.arrays)]
+
+    def run(self, given: list[Any], alpha: Any, beta: Any, stream: int) -> Any:
+        arrays = [*given, *self.arrays[self._given :]]
+        for step in self.steps:
+            if step.is_last:
+                step.run(arrays, alpha, beta, stream)
+            else:
+                step.run(arrays, 1, 0, stream)
+        return arrays[0]
+
+    def add(self, step: Step, inputs: Sequence[Term], output: Term, flops: float = 0, is_last: bool = False) -> None:
+        step.is_last, step.flops = is_last, flops
+        if self.settings.planned:
+            step.formula = self._network.formula(map(self._spelled, inputs), self._spelled(output))
+        (self.constant_steps if self.is_folding else self.steps).append(step)
+
+    def _spelled(self, term: Term) -> Term:
+        supports = {label: support.labels for support, label in self._entry_labels.items()}
+        return tuple(each for label in term for each in supports.get(label, (label,)))
+
+    def entry_label(self, support: Support) -> int:
+        if support not in self._entry_labels:
+            self._entry_labels[support] = len(self.extents)
+            self.extents.append(support.count)
+        return self._entry_labels[support]
+
+    def size(self, labels: Term) -> int:
+        return math.prod(self.extents[label] for label in labels)
+
+    def dtype_for(self, *values: Value) -> DType:
+        """Real values stay real until they meet a complex one."""
+        return self._complex_dtype if any(value.dtype.kind == "c" for value in values) else self.real_dtype
+
+    @cached_property
+    def _complex_dtype(self) -> DType:
+        return common_dtype([self.real_dtype], 1j)
+
+    def fixed(self, array: Array) -> int:
+        self.arrays.append(array)
+        return len(self.arrays) - 1
+
+    def new(self, labels: Term, dtype: DType, support: Support | None = None) -> Value:
+        shape = tuple(self.extents[label] for label in labels)
+        block, array = self.memory.take(labels, shape, dtype, unused=self.is_folding)
+        return Value(labels, dtype, self.fixed(array), block, support)
+
+    def in_memory_order(self, value: Value) -> Term:
+        """Its labels, slowest first."""
+        strides = dict(zip(value.labels, self.arrays[value.slot].strides, strict=True))
+        return tuple(sorted(value.labels, key=lambda label: -abs(strides[label])))
+
+    def can_merge(self, value: Value, groups: Sequence[Term]) -> bool:
+        """Whether each group of labels can be one axis of a view."""
+        strides = dict(zip(value.labels, self.arrays[value.slot].strides, strict=True))
+        longs = [[label for label in group if self.extents[label] > 1] for group in groups]
+        pairs = [pair for group in longs for pair in pairwise(group)]
+        if pairs and value.slot == 0 and not self._result_is_contiguous:
+            return False
+        return all(strides[slow] == strides[fast] * self.extents[fast] for slow, fast in pairs)
+
+    def view(self, value: Value, groups: Sequence[Term]) -> int:
+        """A slot with an axis for each group, of a copy if need be. Labels that no group has are of extent 1."""
+        wanted = tuple(label for group in groups for label in group)
+        if not self.can_merge(value, groups):
+            value = self.contract([value], self.new(wanted, self.dtype_for(value)))
+        if tuple(groups) == tuple((label,) for label in value.labels):
+            return value.slot
+        axes = tuple(map(value.labels.index, (*wanted, *(label for label in value.labels if label not in wanted))))
+        slot = self.fixed(None)
+        reshape = Reshape(value.slot, axes, tuple(map(self.size, groups)), slot)
+        reshape.run(self.arrays, 1, 0, 0)
+        if value.slot in self._variable and not self.is_folding:
+            self._variable.add(slot)
+            self.steps.append(reshape)
+            merges = any(sum(self.extents[label] > 1 for label in group) > 1 for group in groups)
+            self.merges_operands |= merges and value.slot != 0
+            self.merges_result |= merges and value.slot == 0
+        return slot
+
+    def contract(self, values: Sequence[Value], into: Value, *, is_last: bool = False) -> Value:
+        terms = [value.labels for value in values]
+        flops = len(values) * float(self.size(tuple({label for term in terms for label in term}))) * (len(values) < 3)
+        step = Contract([value.slot for value in values], terms, into.labels, into.slot)
+        self.add(step, terms, into.labels, flops, is_last or into.slot == 0)
+        return into
+
+    def gather(self, value: Value, labels: Term, places: Array, support: Support) -> Value:
+        """At each entry of `support`, the element of `value` at that place along `labels`."""
+        others = tuple(label for label in self.in_memory_order(value) if label not in labels)
+        source = self.view(value, [labels, *((label,) for label in others)])
+        gathered = self.new((self.entry_label(support), *others), self.arrays[source].dtype, support)
+        self.add(Gather(self.settings.place, source, places, gathered.slot), [value.labels], gathered.labels)
+        return gathered
+
+    def computation(self, call: Call, dtype: DType, *, needs_pattern: bool = False) -> Computation:
+        settings, call.dtype = self.settings, dtype
+        is_own = isinstance(call, EntrywiseCall | MaskedCall)  # which no library has
+        options = settings.sparse._replace(backend="auto") if is_own else settings.sparse
+        planned = settings.planned or (needs_pattern and not settings.place.gpu)
+        if settings.planned:
+            for matrix in call.matrices:
+                matrix._make_writable(call.place)
+        computation = prepare(call, options, planned=planned, tune=settings.tune)
+        self.memory.count(computation.workspace_bytes)
+        return computation
+
+    def compute(
+        self, title: str, computation: Computation, inputs: Sequence[Term], support: Support, flops: float, *slots: int
+    ) -> Value:
+        """The values of a sparse result."""
+        value = self.new((self.entry_label(support),), computation.dtype, support)
+        self.add(Compute(title, computation, slots, value.slot), inputs, value.labels, flops)
+        return value
+
+    def entrywise_call(self, matrices: list[SparseMatrix]) -> Call:
+        return EntrywiseCall(matrices, None, 1, 0, self.settings.sparse)
+
+    def with_array(self, value: Value) -> Value:
+        if value.slot >= 0:
+            return value
+        assert value.matrix and value.support
+        computation = self.computation(self.entrywise_call([value.matrix]), self.dtype_for(value))
+        return self.compute("a copy of the values", computation, [value.labels], value.support, 0)
+
+    def matrix_of(self, value: Value, rows: int) -> SparseMatrix:
+        """Of a value with two sparse labels and no others, turned so that `rows` is the label of its rows."""
+        assert value.support
+        matrix = value.matrix or on_pattern(value.support.pattern, self.arrays[value.slot], self.settings.place.stream)
+        return matrix if value.support.labels[0] == rows else matrix.T
+
+    def pattern_of(self, matrix: SparseMatrix) -> Pattern:
+        view, place = matrix._view, self.settings.place
+        storage = view.storage.on(place)
+        with storage.reading(place, "preparing a contraction"):
+            self.patterns.append((storage, pattern := view.pattern_of_parts(place, storage)))
+            if place.gpu:
+                storage.usage.share()
+        return replace(pattern, is_lent=True) if view.parts and place.allocator else pattern
+
+    def ones(self, label: int) -> Value:
+        with self.memory.working("summing a matrix's rows", self.extents[label] * self.real_dtype.itemsize) as xp:
+            ones = self.memory.hold(xp.ones(self.extents[label], self.real_dtype))
+        return Value((label,), self.real_dtype, self.fixed(ones))
+
+    def relabelled(self, value: Value, labels: Term) -> Value:
+        return replace(value, labels=labels, slot=self.view(value, [(label,) for label in labels]))

@@ -1,0 +1,150 @@
+"""The checked arguments of a contraction with sparse operands."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from plait._errors import InvalidTypeError, InvalidValueError
+from plait._planning.options import Options, checked_memory_limit
+from plait._runtime.arrays import NUMPY, Dense, describe, framework_of, tensor_kind
+from plait._runtime.devices import CPU, device_name
+from plait._runtime.places import Place
+from plait._runtime.scalars import VALUE_NAMES, factor_of, is_value_type, on_device
+from plait._sparse.backends import SPARSE_BACKENDS
+from plait._sparse.matrix import SparseMatrix
+from plait._sparse.options import work_device
+from plait._sparse.requests import as_matrices, is_sparse
+from plait._sparse.sparse_result.call import checked_out
+from plait._tensor.backends import TENSOR_BACKENDS
+from plait._tensor.dtypes import require_numbers, types_for
+from plait._tensor.expression import Subscripts, Wiring, title_of, whole_network_of, wiring_of
+from plait._tensor.glance import describe_all
+from plait._tensor.network import Network
+from plait._tensor.order.given import checked_optimize
+from plait._tensor.order.tree import GPU, HOST
+from plait._tensor.request import Request, model_of
+from plait._tensor.sparse.order import Question
+
+BACKENDS = [*dict.fromkeys([*SPARSE_BACKENDS, *TENSOR_BACKENDS])]
+_ON_HOST = ("scipy", "numpy")
+
+
+def gives_sparse(wiring: Wiring, are_sparse: Sequence[bool]) -> bool:
+    """The rule for the kind of the result."""
+    output = set(wiring.output_axes)
+    carried = any(sparse and set(axes) == output for axes, sparse in zip(wiring.axes, are_sparse, strict=True))
+    return len(output) == 2 and (carried or all(are_sparse))
+
+
+def question_for(
+    network: Network,
+    entries: Sequence[int | None],
+    is_sparse: bool,
+    device: int,
+    optimize: Hashable,
+    deterministic: bool,
+    constants: Collection[int] = (),
+) -> Question:
+    """With no operand to give a sparse result its pattern, every intermediate must keep its own."""
+    terms = [set(term) for term, count in zip(network.terms, entries, strict=True) if count is not None]
+    stays_sparse, machine = is_sparse and set(network.output) not in terms, HOST if device == CPU else GPU
+    return Question(network, tuple(entries), machine, frozenset(constants), stays_sparse, optimize, deterministic)
+
+
+@dataclass(frozen=True)
+class SparseRequest(Request):
+    matrices: tuple[SparseMatrix | None, ...]  # None for a dense operand
+    is_sparse: bool  # the result
+    options: Options
+    matrix_kind: Dense  # of a dense result, as the matrices alone would have it
+    has_tensors: bool  # whether the values of a sparse result are PyTorch's
+
+    def question(self, constants: Collection[int]) -> Question:
+        entries = [matrix.nnz if matrix else None for matrix in self.matrices]
+        return question_for(
+            self.network, entries, self.is_sparse, self.device, self.optimize, self.deterministic, constants
+        )
+
+    def options_among(self, backends: Collection[str], stream: int) -> Options:
+        """For the steps that those back ends take."""
+        backend = self.backend if self.backend in backends else "auto"
+        return self.options._replace(backend=backend, device=device_name(self.device), stream=stream)
+
+    def model(self, operands: Sequence[Dense]) -> Dense:
+        """What the result takes its kind from."""
+        model = model_of(operands) if operands else None
+        return model if model and not (model.framework is NUMPY and self.has_tensors) else self.matrix_kind
+
+
+def request_for(
+    subscripts: Subscripts,
+    operands: Sequence[Any],
+    out: Any,
+    alpha: Any,
+    beta: Any,
+    optimize: Any,
+    memory_limit: Any,
+    options: Options,
+    *,
+    copy: bool = False,
+    gives_matrix: bool | None = None,
+) -> tuple[SparseRequest, list[Dense], Dense | SparseMatrix | None]:
+    """With the dense operands, and `out`. With `copy`, the request outlasts the call."""
+    title, are_sparse = title_of(subscripts), [*map(is_sparse, operands)]
+    described = describe_all([0 if sparse else each for each, sparse in zip(operands, are_sparse, strict=True)])
+    named = {f"operand {place}": each for place, each in enumerate(described) if not are_sparse[place]}
+    for name, each in named.items():
+        require_numbers(each.dtype, name)
+    target = None if out is None or is_sparse(out) else describe(out, "out")
+    given = [each for each, sparse in zip(operands, are_sparse, strict=True) if sparse]
+    arrays = {**named, **({"out": target} if target else {})}
+    own = as_matrices(given, {**arrays}, options, copy)
+    taken = iter(own)
+    matrices = tuple(next(taken) if sparse else None for sparse in are_sparse)
+
+    shapes = [(matrix or dense).shape for matrix, dense in zip(matrices, described, strict=True)]
+    wiring = wiring_of(subscripts, shapes)
+    network = whole_network_of(wiring, shapes)
+    is_matrix = gives_sparse(wiring, are_sparse) if gives_matrix is None else gives_matrix
+    result = checked_result(title, network, is_matrix, out)
+    dtypes = tuple((matrix or dense).dtype for matrix, dense in zip(matrices, described, strict=True))
+    types = types_for(dtypes, result.dtype if result else None, alpha, beta)
+    if not is_value_type(types.result):
+        raise InvalidTypeError(f"{title} would give {types.result}, but with a sparse operand it must be {VALUE_NAMES}")
+
+    storages = [matrix._view.storage for matrix in own]
+    home, scalars = max(each.device for each in storages), {"alpha": alpha, "beta": beta}
+    scalars_there = on_device(**{name: factor_of(value, name) for name, value in scalars.items()})
+    device = work_device(options.device, home, {**arrays, **scalars_there})
+    if options.backend != "auto" and (options.backend in _ON_HOST) != (device == CPU):
+        raise InvalidValueError(
+            f"backend={options.backend!r} does not run on {device_name(device)}, where the work is; "
+            "pass device=, or backend='auto'"
+        )
+    foreign = (Dense(framework, None, (), types.result, home) for framework in map(framework_of, given) if framework)
+    in_tensors = tensor_kind(home, *(each.tensor_kind for each in storages), *foreign)
+    request = SparseRequest(
+        title, network, dtypes, types, device, options.backend, options.deterministic,
+        checked_memory_limit(memory_limit), checked_optimize(optimize), matrices, is_matrix, options,
+        in_tensors or _plain_kind(home), bool(in_tensors),
+    )  # fmt: skip
+    return request, [*named.values()], result
+
+
+def checked_result(title: str, network: Network, is_matrix: bool, out: Any) -> Dense | SparseMatrix | None:
+    if is_matrix:
+        return checked_out(out, (network.shape[0], network.shape[1]))
+    if is_sparse(out):
+        raise InvalidTypeError(f"out is a sparse matrix, but {title} gives a dense array")
+    target = None if out is None else describe(out, "out")
+    if target and target.shape != network.shape:
+        raise InvalidValueError(f"{title} gives shape {network.shape}, but out has shape {target.shape}")
+    return target
+
+
+def _plain_kind(device: int) -> Dense:
+    xp = Place.on(device).xp
+    found = describe(xp.empty(0), "the result")
+    return Dense(found.framework, None, (), found.dtype, device)

@@ -1,0 +1,237 @@
+"""The steps of a contraction with sparse operands. Each reads and writes slots in a list of arrays."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait._planning.options import Options
+from plait._planning.plan import Plan
+from plait._runtime.arrays import Array, describe
+from plait._runtime.places import Place
+from plait._runtime.scalars import factor_of, planned_factor
+from plait._sparse import requests
+from plait._sparse.matrix import SparseMatrix
+from plait._sparse.sparse_result.computation import Computation
+from plait._sparse.sparse_result.gpu_computation import GpuComputation
+from plait._tensor.dense import contract
+from plait._tensor.network import Term
+from plait._tensor.plan import EinsumPlan
+
+
+class Settings(NamedTuple):
+    place: Place
+    sparse: Options
+    dense: Options
+    planned: bool
+    tune: bool = False
+    mutable: bool = False
+
+
+class Step(ABC):
+    formula = ""  # empty for one that only makes a view
+    is_last = False  # whether it is among those that write the result, and so takes the scalars
+    is_sparse = False
+    flops = 0.0
+
+    def prepare(self, arrays: list[Any], settings: Settings, room: int | None, alpha: Any, beta: Any) -> None:  # noqa: B027
+        """`arrays` are examples. `room` bounds its own workspace."""
+
+    @abstractmethod
+    def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None: ...
+
+    @property
+    def backend(self) -> str:
+        return ""
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Beyond what `Memory` has counted."""
+        return 0
+
+    def explain(self) -> list[str]:
+        """What it is, and then any details."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class Reshape(Step):
+    def __init__(self, source: int, axes: Term, shape: tuple[int, ...], target: int) -> None:
+        self._source, self._axes, self._shape, self._target = source, axes, shape, target
+
+    def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
+        arrays[self._target] = arrays[self._source].transpose(self._axes).reshape(self._shape)
+
+
+class _OnArrays(Step):
+    """One for the array module."""
+
+    def __init__(self, place: Place, source: int, target: int) -> None:
+        self._gpu, self._source, self._target = place.gpu, source, target
+
+    def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
+        gpu, target = self._gpu, arrays[self._target]
+        if target.size:
+            with gpu.cupy_stream(stream) if gpu and stream != gpu.current_stream() else nullcontext():
+                self._write(arrays[self._source], target)
+
+    @abstractmethod
+    def _write(self, source: Array, target: Array) -> None: ...
+
+
+class Gather(_OnArrays):
+    def __init__(self, place: Place, source: int, places: Array, target: int) -> None:
+        super().__init__(place, source, target)
+        self._places = places
+
+    def _write(self, source: Array, target: Array) -> None:
+        if self._gpu:
+            source.take(self._places, 0, target)
+        elif source.flags.c_contiguous:
+            source.take(self._places, 0, target, mode="clip")  # any other mode works through a buffer
+        else:  # `take` would copy it whole
+            target[...] = source[self._places]
+
+    def explain(self) -> list[str]:
+        return ["gathered at the stored entries"]
+
+
+class Convert(_OnArrays):
+    """Between a result of halves and the sums that are rounded to it. It reads the result only if beta needs that."""
+
+    def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
+        if self._source or factor_of(beta, "beta"):
+            super().run(arrays, alpha, beta, stream)
+
+    def _write(self, source: Array, target: Array) -> None:
+        with np.errstate(over="ignore"):
+            target[...] = source
+
+    def explain(self) -> list[str]:
+        return ["rounded to the result's type" if self._source else "out, widened"]
+
+
+class _Delegating(Step):
+    """One that is a plan of its own within a plan, and otherwise a single call."""
+
+    title = _backend = ""
+    _plan: Plan | None = None
+    _call: Callable[..., Any]
+
+    @property
+    def backend(self) -> str:
+        return self._plan.backend if self._plan else self._backend
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._plan.workspace_bytes if self._plan else 0
+
+    def explain(self) -> list[str]:
+        return [f"{self.title}, by {self.backend}", *(self._plan.explain().splitlines()[1:] if self._plan else [])]
+
+    def close(self) -> None:
+        if self._plan:
+            self._plan.close()
+
+
+class Contract(_Delegating):
+    title = "a dense contraction"
+
+    def __init__(self, sources: Sequence[int], terms: Sequence[Term], output: Term, target: int) -> None:
+        self._sources, self._subscripts, self._target = sources, (tuple(terms), output), target
+
+    def prepare(self, arrays: list[Any], settings: Settings, room: int | None, alpha: Any, beta: Any) -> None:
+        backend, _, stream, allocator, deterministic, _ = settings.dense
+        options: dict[str, Any] = {"backend": backend, "allocator": allocator, "deterministic": deterministic}
+        if settings.planned:
+            self._call = self._plan = EinsumPlan(
+                self._subscripts, [arrays[source] for source in self._sources], out=arrays[self._target],
+                alpha=alpha, beta=beta, optimize="auto", memory_limit=room, progress=False, tune=settings.tune,
+                mutable=settings.mutable, device=None, stream=stream, **options,
+            )  # fmt: skip
+        else:
+            self._call = partial(_contract_once, self._subscripts, memory_limit=room, **options)
+
+    def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
+        operands = [arrays[source] for source in self._sources]
+        self._call(*operands, out=arrays[self._target], alpha=alpha, beta=beta, stream=stream)
+
+
+def _contract_once(subscripts: Any, *operands: Array, **options: Any) -> None:
+    contract(subscripts, operands, **options)
+
+
+class Multiply(_Delegating):
+    """If it `loops`, the first axis of both arrays counts separate products."""
+
+    is_sparse = True
+
+    def __init__(self, matrix: SparseMatrix, source: int, target: int, loops: bool) -> None:
+        self._matrix, self._source, self._target, self._loops = matrix, source, target, loops
+        self.title = "a sparse matrix times " + ("each of several dense arrays" if loops else "a dense array")
+
+    def prepare(self, arrays: list[Any], settings: Settings, room: int | None, alpha: Any, beta: Any) -> None:
+        x, y = (arrays[slot][0] if self._loops else arrays[slot] for slot in (self._source, self._target))
+        self._call = partial(_multiply_once, self._matrix, settings.sparse)
+        if settings.planned:
+            request = requests.for_multiply(self._matrix, x, y, alpha, beta, None, settings.sparse, copy=False)
+            plan = request.plan(alpha, beta, settings.tune, settings.mutable)
+            if room is None or plan.workspace_bytes <= room:
+                self._call = self._plan = plan
+            else:
+                self._backend = plan.backend
+                self.title += " in single calls, since a plan would exceed the limit"
+                plan.close()
+
+    def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
+        x, y = arrays[self._source], arrays[self._target]
+        for source, target in zip(x, y, strict=True) if self._loops else [(x, y)]:
+            self._call(source, out=target, alpha=alpha, beta=beta, stream=stream)
+
+
+def _multiply_once(a: SparseMatrix, options: Options, x: Array, out: Array, alpha: Any, beta: Any, stream: int) -> None:
+    requests.for_multiply(a, x, out, alpha, beta, None, options._replace(stream=stream), copy=False).run()
+
+
+class Compute(Step):
+    """An operation with a sparse result. As the last step it gives a matrix, and otherwise only its values."""
+
+    is_sparse = True
+
+    def __init__(self, title: str, computation: Computation, sources: Sequence[int], target: int) -> None:
+        """`sources` are U and V.T of a sampled product."""
+        self._title, self._computation, self._sources, self._target = title, computation, sources, target
+
+    def prepare(self, arrays: list[Any], settings: Settings, room: int | None, alpha: Any, beta: Any) -> None:
+        computation, out = self._computation, arrays[self._target]
+        if settings.planned and isinstance(out, SparseMatrix) and isinstance(computation, GpuComputation):
+            computation.expect_out(out, settings.place)
+
+    def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
+        computation, target = self._computation, arrays[self._target]
+        if not self.is_last:
+            return computation.write_values(
+                [describe(arrays[each], "U or V") for each in self._sources], target, stream
+            )
+        alpha, beta = (
+            planned_factor(each, "a scalar", computation.dtype, computation.device) for each in (alpha, beta)
+        )
+        arrays[self._target] = computation.run([], target, alpha, beta, stream)
+
+    @property
+    def backend(self) -> str:
+        return self._computation.choice.backend
+
+    def explain(self) -> list[str]:
+        kernel, notes = self._computation.kernel, self._computation.choice.notes
+        return [f"{self._title}, by {self.backend}: {kernel.description if kernel else 'closed'}", *notes]
+
+    def close(self) -> None:
+        self._computation.close()

@@ -1,0 +1,141 @@
+"""plait under torch.compile, against the same calls without it."""
+
+import gc
+import pickle
+
+import numpy as np
+import pytest
+
+import plait
+from tests.helpers import SMALL, SMALL_X, listed, random_sparse
+from tests.pytorch.helpers import CALLS, assert_same_gradients, example, gradients_of
+
+
+@pytest.fixture
+def compiled(torch):
+    """Inductor takes seconds for each graph, and sees plait's operators as AOTAutograd does."""
+    torch.compiler.reset()
+    return lambda function, **options: torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_one_graph(torch, place, rng, compiled, name):
+    for dtype in ("float64", "complex128"):
+        function, tensors = example(torch, place, rng, name, dtype)
+        assert_same_gradients(torch, function, compiled(function), tensors)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(function)(*tensors), function(*tensors))
+
+
+@pytest.mark.parametrize("name", ["attention", "solve", "convolution", "einsum chain"])
+def test_inductor(torch, place, rng, compiled, name):
+    function, tensors = example(torch, place, rng, name, "float32")
+
+    def between_others(*own):
+        return function(*(each.sin() + 2 for each in own)).cos()
+
+    assert_same_gradients(torch, between_others, compiled(between_others, backend="inductor"), tensors)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_opcheck(torch, place, rng, compiled, name):
+    function, tensors = example(torch, place, rng, name)
+    calls = []
+
+    class Spy(torch.fx.Interpreter):
+        def call_function(self, target, arguments, options):
+            if target is torch.ops.plait.call:
+                calls.append(arguments)
+            return super().call_function(target, arguments, options)
+
+    compiled(function, backend=lambda graph, inputs: Spy(graph).run)(*tensors)
+    spelled, given, sizes = calls[0]
+    given = [each.detach().requires_grad_(each.requires_grad) for each in given]
+    assert set(torch.library.opcheck(torch.ops.plait.call, (spelled, given, list(sizes))).values()) == {"SUCCESS"}
+
+
+def test_a_module_with_trained_values_under_autocast(torch, place, compiled):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights, self.linear = (
+                torch.nn.Parameter(torch.ones(5, device=place.device)),
+                torch.nn.Linear(2, 2, device=place.device),
+            )
+            self.a = place.matrix(SMALL).with_values(self.weights)
+            self.fixed = place.matrix(SMALL, dtype="bfloat16").triangle("upper").T
+
+        def forward(self, x):
+            with torch.autocast(place.device[:4], torch.bfloat16):
+                return self.a @ (self.fixed @ self.linear(x)) / self.a.shape[0] + self.a.values.sum() / self.a.nnz
+
+    layer, x = Layer(), torch.ones(3, 2, device=place.device)
+    fast, optimiser = compiled(layer), torch.optim.SGD(layer.parameters(), lr=0.1)
+    for _ in range(3):
+        assert_same_gradients(torch, lambda *_: layer(x), lambda *_: fast(x), [*layer.parameters()])
+        fast(x).sum().backward()
+        optimiser.step()
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_each_batch_may_bring_a_new_matrix(torch, place, rng, compiled, dynamic):
+    def network(a, x, scale):
+        return plait.einsum("ij,jk,lk->il", a, (scale * a.T @ x).tanh(), x[:2])
+
+    fast = compiled(network, dynamic=dynamic)
+    for size in range(3, 16):  # more than the compiler's limit on graphs for one function
+        source, x = (
+            random_sparse(rng, (size, size + 1), density=0.6),
+            torch.randn(size, 2, device=place.device, requires_grad=True),
+        )
+        found = fast(place.matrix(source), x, 0.5)
+        gc.collect()
+        expected = network(place.matrix(source), x, 0.5)
+        torch.testing.assert_close(*([each, *gradients_of(torch, each, [x])] for each in (found, expected)))
+
+
+def test_matrices_may_leave_the_graph_and_enter_another(torch, place, compiled):
+    a, u = place.matrix(SMALL), torch.ones(3, 2, device=place.device, requires_grad=True)
+    sampled, view = compiled(lambda u: (plait.sampled_multiply(a, u, u.T), -a.T))(u)
+    assert (sampled.shape, sampled.nnz, sampled.dtype, sampled.device) == ((3, 3), 5, "float32", place.device)
+    assert (listed(sampled.indices), listed(view @ SMALL_X), view.nnz) == ([0, 2, 1, 0, 2], [-13, -6, -17], 5)
+    (compiled(lambda b, u: b @ u)(sampled, u.detach()) + sampled.T @ u.detach()).sum().backward()
+    assert listed(u.grad) == [[16, 16], [8, 8], [16, 16]]
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(sampled)
+
+
+def test_new_values_are_followed(torch, place, compiled):
+    a, x = place.matrix(SMALL), torch.tensor(SMALL_X, device=place.device)
+    fast = compiled(lambda x: a @ x)
+    assert listed(fast(x)) == [7, 6, 19]
+    a.set_values(np.ones(5))
+    assert listed(fast(x)) == [4, 2, 4]
+
+
+def test_a_tensor_beside_its_detached_self(torch, place, compiled):
+    def function(x):
+        return plait.einsum("ij,ik,jk", place_matrix, x, x.detach())
+
+    place_matrix, x = place.matrix(SMALL), torch.randn(3, 2, device=place.device, requires_grad=True)
+    assert_same_gradients(torch, function, compiled(function), [x])
+
+
+def test_what_cannot_be_in_a_graph_runs_between_two(torch, place, compiled):
+    a, x = place.matrix(SMALL), torch.tensor(SMALL_X, device=place.device)
+    plans = (
+        plait.plan(plait.multiply, a, x),
+        plait.plan(plait.einsum, "i,i->i", x, x),
+        plait.plan(plait.sampled_multiply, a, x[:, None], x[None]),
+    )
+
+    def function(x):
+        out = torch.zeros_like(x)
+        plait.multiply(a, x + 1, out=out)
+        b = plait.matrix(a.T)
+        b.set_values(plans[2](x[:, None], x[None]).values)
+        return plait.einsum("ij,j", b, plans[1](out, plans[0](x)), device=place.device) + a.triangle("lower").nnz
+
+    expected = function(x)
+    for _ in range(2):
+        assert listed(compiled(function, fullgraph=False)(x)) == listed(expected)

@@ -1,0 +1,248 @@
+"""Plans, orders and memory of contractions with sparse operands."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import plait
+from tests.helpers import Tracking, both_ways, capturing, host, keep_busy, pool_forbidden, refused, run_python
+from tests.tensor.helpers import scrambled
+from tests.tensor.sparse.helpers import (
+    NAMED,
+    assert_mixed,
+    dense_only,
+    einsum,
+    mixed_operands,
+    placed,
+    random_mixed_expression,
+    unequal_extents,
+)
+
+
+def plan_for(subscripts, *operands, **options):
+    return plait.plan(plait.einsum, subscripts.lower(), *operands, **options)
+
+
+def steps_of(plan):
+    return re.findall(r"^  \d+\. (\S+): ([^,;]+)", plan.explain(), re.MULTILINE)
+
+
+def with_new_values(rng, sources):
+    return [each * rng.uniform(1, 2) if scipy.sparse.issparse(each) else np.asarray(each + 1) for each in sources]
+
+
+@pytest.mark.parametrize("subscripts", NAMED)
+def test_a_plan_follows_new_values_and_takes_other_strides(place, rng, subscripts):
+    sources = mixed_operands(rng, subscripts, unequal_extents(subscripts))
+    operands = placed(place, sources)
+    with plan_for(subscripts, *operands) as plan:
+        first, later = plan(*dense_only(operands)), with_new_values(rng, sources)
+        for operand, source in zip(operands, later, strict=True):
+            if isinstance(operand, plait.SparseMatrix):
+                operand.set_values(source.data)
+        others = [scrambled(rng, place.xp, each, writable=True) for each in later if isinstance(each, np.ndarray)]
+        second = plan(*others)
+        out = second if isinstance(second, plait.SparseMatrix) else scrambled(rng, place.xp, host(second), True)
+        plan(*others, out=out, beta=2)
+    assert_mixed(first, subscripts, sources)
+    assert_mixed(out, subscripts, later, alpha=3)
+
+
+def test_the_order_counts_entries_and_not_shapes(place, rng):
+    def first_step(density, **extents):
+        operands = placed(place, mixed_operands(rng, "IJ,jk,kl->il", extents, density=density))
+        return steps_of(plan_for("IJ,jk,kl->il", *operands, tune=False))[0][0].partition("->")[2]
+
+    assert first_step(0.05, i=600, j=600, k=64, l=4) == "jl"
+    assert first_step(0.05, i=600, j=600, k=4, l=64) == "ik"
+    # The same shapes, where the matrix is cheap to apply and then dear.
+    assert first_step(0.001, i=60, j=2000, k=64, l=32) == "ik"
+    assert first_step(1, i=60, j=2000, k=64, l=32) == "jl"
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "kinds"),
+    [
+        ("IJ,jk->ik", ["a sparse matrix times a dense array"]),
+        ("IJ,JK->ik", ["a product of two sparse matrices"]),
+        ("IJ,ik,jk->ij", ["a sampled product", "a product of each entry's values"]),
+        ("IJ,JK,IK->ik", ["a masked product", "a product of each entry's values"]),
+        ("IJ,ajb->aib", ["a sparse matrix times each of several dense arrays"]),
+    ],
+)
+def test_the_steps_are_the_sparse_operations(place, rng, subscripts, kinds):
+    extents = {**dict.fromkeys("ijk", 200), "a": 2, "b": 16}
+    with plan_for(subscripts, *placed(place, mixed_operands(rng, subscripts, extents, density=0.1))) as plan:
+        assert [kind for _, kind in steps_of(plan)] == kinds
+        assert plan.backend in (["scipy"] if place.device == "cpu" else ["native", "cusparse"])
+        assert all(
+            word in plan.explain() for word in ("Order: by stored entries", "Flops", "Peak memory", "Slices: none")
+        )
+
+
+def test_constants_are_copied_in_and_contracted_once(place, rng):
+    subscripts = "IJ,JK,kl,lm,mn->in"
+    sources = mixed_operands(rng, subscripts, 30)
+    a, b, x, v, w = placed(place, sources)
+    with plan_for(subscripts, a, b, x, v, w, constants=[0, 1, 2, 3]) as plan:
+        a.set_values(np.zeros(a.nnz))
+        x.fill(0)
+        assert len(steps_of(plan)) == 1
+        for _ in range(2):
+            assert_mixed(plan(w), subscripts, sources)
+
+
+def test_random_constants_and_limits(place, rng):
+    sliced = 0
+    for _ in range(100):
+        subscripts, extents = random_mixed_expression(rng, extents=(2, 3, 11))
+        sources = mixed_operands(rng, subscripts, extents, density=0.2)
+        operands, constants = placed(place, sources), [at for at in range(len(sources)) if rng.random() < 0.5]
+        variables = dense_only(each for at, each in enumerate(operands) if at not in constants)
+        limit = None
+        for _ in range(3):
+            try:
+                plan = plan_for(subscripts, *operands, constants=constants, memory_limit=limit, tune=False)
+            except MemoryError:
+                break
+            for _ in range(2):
+                assert_mixed(plan(*variables), subscripts, sources)
+            sliced += "Slices: none" not in plan.explain()
+            assert plan.workspace_bytes <= (limit or np.inf)
+            limit = max(int(0.7 * plan.workspace_bytes), 1)
+    assert sliced
+
+
+@both_ways
+@pytest.mark.parametrize("subscripts", ["IJ,jk,kl->il", "IJ,ih,jh,jhk->ihk", "IJ,ik,kl,jl->ij", "IJ,JM,mk,ik->"])
+def test_a_limit_slices_the_dense_indices(place, rng, planned, subscripts):
+    sources = mixed_operands(rng, subscripts, {"i": 300, "j": 300, "m": 300, "k": 101, "l": 103, "h": 5}, density=0.01)
+    operands, reports = placed(place, sources), []
+    found = einsum(
+        planned, subscripts, *operands, memory_limit=100_000, progress=lambda *report: reports.append(report)
+    )
+    assert_mixed(found, subscripts, sources)
+    assert reports[-1][1] == reports[-1][2] > 2
+    assert 0 < plan_for(subscripts, *operands, memory_limit=100_000).workspace_bytes <= 100_000
+    with refused(MemoryError, "does not fit memory_limit=500.*never sliced"):
+        einsum(planned, subscripts, *operands, memory_limit=500)
+
+
+def test_what_a_plan_refuses(place, rng):
+    a, x = placed(place, mixed_operands(rng, "IJ,jk", 4))
+    with plan_for("ij,jk", a, x) as plan:
+        with refused(TypeError, r"takes 1 dense operands \(operand 1\), but got 2"):
+            plan(a, x)
+        with refused(ValueError, r"takes operand 1 of shape \(4, 4\)"):
+            plan(x[:, :2])
+        with refused(TypeError, "takes out of shape"):
+            plan(x, out=x.astype(complex))
+        with refused(TypeError, "is complex"):
+            plan(x, alpha=1j)
+    with refused(ValueError, "closed"):
+        plan(x)
+    assert (plan.workspace_bytes, "closed" in plan.explain()) == (0, True)
+
+
+def test_threads_share_a_plan(place, rng):
+    subscripts = "IJ,ih,jh,jhk->ihk"
+    a, *dense = mixed_operands(rng, subscripts, 12)
+    with plan_for(subscripts, *placed(place, [a, *dense])) as plan:
+
+        def work(factor):
+            stream = None if place.device == "cpu" else place.xp.cuda.Stream(non_blocking=True)
+            own = [factor * each for each in dense]
+            for _ in range(10):
+                assert_mixed(plan(*own, stream=stream) if not stream else on(stream, own), subscripts, [a, *own])
+
+        def on(stream, own):
+            with stream:
+                return host(plan(*map(place.array, own)))
+
+        with ThreadPoolExecutor(4) as pool:
+            [*pool.map(work, range(1, 5))]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("subscripts", NAMED)
+def test_a_plan_can_be_captured(cupy, gpu_target, rng, subscripts):
+    sources = mixed_operands(rng, subscripts, unequal_extents(subscripts))
+    operands = placed(gpu_target, sources)
+    out, later = plait.einsum(subscripts.lower(), *operands), with_new_values(rng, sources)
+    with plan_for(subscripts, *operands, out=out, mutable=True, tune=False, backend=gpu_target.backend) as plan:
+        with capturing(cupy) as graphs:
+            plan(*dense_only(operands), out=out)
+            with refused(ValueError, "cannot be captured"):
+                plan(*dense_only(operands))
+        for operand, source in zip(operands, later, strict=True):
+            operand.set_values(source.data) if isinstance(operand, plait.SparseMatrix) else operand.set(source)
+        graphs[0].launch()
+        assert_mixed(out, subscripts, later)
+
+
+@pytest.mark.gpu
+@both_ways
+@pytest.mark.parametrize("subscripts", ["IJ,jk,kl->il", "IJ,ih,jh,jhk->ihk", "IJ,JK,KI->", "IJ,JI->ij"])
+def test_a_stream_and_an_allocator(cupy, gpu_target, rng, planned, subscripts):
+    sources, stream = mixed_operands(rng, subscripts, 20), cupy.cuda.Stream(non_blocking=True)
+    operands, allocator = placed(gpu_target, sources), Tracking(cupy)
+    out = plait.einsum(subscripts.lower(), *operands)
+    out.set_values(np.zeros(out.nnz)) if isinstance(out, plait.SparseMatrix) else out.fill(0)
+    cupy.cuda.Device().synchronize()
+    keep_busy(cupy, stream)
+    with pool_forbidden(cupy):
+        einsum(planned, subscripts, *operands, out=out, stream=stream, allocator=allocator)
+    stream.synchronize()
+    assert allocator.calls
+    assert_mixed(out, subscripts, sources)
+
+
+MILLION_ROWS = """
+import resource
+import numpy as np, scipy.sparse, plait
+
+size, device = 1_000_000, {device!r}
+source = scipy.sparse.diags_array([1.0, 2.0, 3.0], offsets=[-1, 0, 1], shape=(size, size), format="csr")
+a, x, t, w = plait.matrix(source, device=device), np.ones((size, 4)), np.ones((2, size, 2)), np.ones((4, 3))
+plait.einsum("ij,jk,kl->il", plait.matrix(np.eye(4), device=device), np.ones((4, 4)), w)  # loads all the libraries
+if device == "cpu":
+    import psutil
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30,) * 2)
+else:
+    import cupy
+    cupy.get_default_memory_pool().set_limit(2**30)
+
+total, square = source.sum(), source @ source
+for subscripts, operands, expected in [
+    ("ij,jk,kl->il", [a, x, w], 12 * total),
+    ("ij,ajb->aib", [a, t], 4 * total),
+    ("ij,ik,jk->ij", [a, x, x], 4 * total),
+    ("i,ij,j->", [x[:, 0], a, x[:, 0]], total),
+    ("ij,ij->", [a, a], (source * source).sum()),
+    ("ij,ji->", [a, a], (source * source.T).sum()),
+    ("ij->i", [a], total),
+    ("ii->i", [a], 2 * size),
+    ("ij,jk->ik", [a, a], square.sum()),
+    ("ij,jk,ki->", [a, a, a], (square * source.T).sum()),
+    ("ij,ih,jh,jh->ih", [a, x, x, x], 4 * total),
+]:
+    found = plait.einsum(subscripts, *operands)
+    assert float((found.values if isinstance(found, plait.SparseMatrix) else found).sum()) == expected, subscripts
+sampled_last = plait.einsum("ij,ik,jk->ij", a, x, x, optimize=[(1, 2), (0, 1)])
+print(sampled_last.nnz)
+"""
+
+
+def test_a_million_rows_fit_a_gigabyte(place):
+    """As a dense matrix, the operand would take 8 TB."""
+    assert run_python(MILLION_ROWS.format(device=place.device)).split() == ["2999998"]
+
+
+def test_columns_beyond_any_array(place):
+    a = plait.SparseMatrix.from_coo([0, 0, 1], [5, 2**61, 5], [1.0, 2, 3], (4, 2**62), device=place.device)
+    assert host(plait.einsum("ij->i", a)).tolist() == [3, 3, 0, 0]
+    assert host(plait.einsum("ij,kj,lj->", a, a, a)) == 4**3 + 2**3
+    assert host(plait.einsum("ij,kj,lj->ikl", a, a, a))[:2, 0, 0].tolist() == [9, 3]

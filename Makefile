@@ -50,6 +50,8 @@ benchmarks: $(DEVELOPS)
 	$(BIN)/python benchmarks/operations_cpu.py
 	$(BIN)/python benchmarks/einsum_gpu.py
 	$(BIN)/python benchmarks/einsum_cpu.py
+	$(BIN)/python benchmarks/einsum_sparse.py
+	$(BIN)/python benchmarks/gradients.py
 
 sanitize: $(DEVELOPS)
 	tools/sanitize.sh $(BIN)/python

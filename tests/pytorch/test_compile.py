@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import plait
-from tests.helpers import SMALL, SMALL_X, listed, random_sparse
+from tests.helpers import SMALL, SMALL_X, listed, random_sparse, run_python
 from tests.pytorch.helpers import CALLS, assert_same_gradients, example, gradients_of
 
 
@@ -94,6 +94,35 @@ def test_each_batch_may_bring_a_new_matrix(torch, place, rng, compiled, dynamic)
         torch.testing.assert_close(*([each, *gradients_of(torch, each, [x])] for each in (found, expected)))
 
 
+def test_a_module_may_get_a_new_matrix(torch, place, compiled):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return (self.a + self.a.T) @ x * (self.a.T.dtype == self.a.dtype)
+
+    layer, x = Layer(), torch.ones(3, device=place.device)
+    fast = compiled(layer)
+    for factor in range(1, 12):
+        layer.a = place.matrix(factor * SMALL)
+        with torch.inference_mode(factor > 8):
+            assert listed(fast(x)) == [8 * factor, 6 * factor, 16 * factor]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_backward_pass_that_recomputes(torch, place, compiled, backend):
+    from torch.utils.checkpoint import checkpoint
+
+    fast = compiled(lambda a, x: checkpoint(lambda x: (a @ x).square(), x, use_reentrant=False), backend=backend)
+    x = torch.ones(3, device=place.device, requires_grad=True)
+    for factor in (1, 2, 3):
+        loss = fast(place.matrix(factor * np.eye(3)).T, x).sum()
+        gc.collect()
+        assert listed(torch.autograd.grad(loss, x)[0]) == [2 * factor**2] * 3
+    loss = fast((a := place.matrix(np.eye(3))).T, x).sum()
+    a.set_values(np.zeros(3))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_matrices_may_leave_the_graph_and_enter_another(torch, place, compiled):
     a, u = place.matrix(SMALL), torch.ones(3, 2, device=place.device, requires_grad=True)
     sampled, view = compiled(lambda u: (plait.sampled_multiply(a, u, u.T), -a.T))(u)
@@ -105,10 +134,21 @@ def test_matrices_may_leave_the_graph_and_enter_another(torch, place, compiled):
         pickle.dumps(sampled)
 
 
+@pytest.mark.parametrize("first", ["import torch._dynamo", "pass"])
+def test_a_matrix_may_be_older_than_the_compiler(first):
+    pytest.importorskip("torch")
+    call = "torch.compile(lambda x: plait.einsum('i->', a @ x), fullgraph=True, backend='eager')(torch.ones(2))"
+    assert (
+        run_python(f"{first}; import plait; a = plait.matrix([[1, 2]]); import torch; print({call}.item())") == "3.0\n"
+    )
+
+
 def test_new_values_are_followed(torch, place, compiled):
     a, x = place.matrix(SMALL), torch.tensor(SMALL_X, device=place.device)
     fast = compiled(lambda x: a @ x)
     assert listed(fast(x)) == [7, 6, 19]
+    with pytest.raises(RuntimeError, match="one value for each"):
+        compiled(lambda x: a.with_values(x).values)(x)
     a.set_values(np.ones(5))
     assert listed(fast(x)) == [4, 2, 4]
 

@@ -1,5 +1,6 @@
 """Gradients, by finite differences and against dense PyTorch."""
 
+import copy
 import gc
 import tracemalloc
 import weakref
@@ -140,6 +141,7 @@ def test_the_values_of_a_result_are_a_tensor_with_or_without_a_gradient(torch, p
             for result in (sampled, sampled @ a, a + sampled, plait.einsum("ij,ik,jk->ij", a, u, u)):
                 assert result.values.device == u.device
                 assert result.values.requires_grad == (mode is torch.enable_grad)
+            sampled.values.mul_(2)  # a copy
             assert listed(plait.einsum("ij->i", sampled).detach()) == [4, 2, 4]
 
 
@@ -192,6 +194,37 @@ def test_a_backward_pass_needs_no_one_to_hold_the_matrix_and_holds_no_tensor(tor
     gc.collect()
     loss.backward()
     assert (listed(weights.grad), listed(x.grad), seen()) == ([6, 18, 6, 6, 18], [20, 6, 28], None)
+
+
+def test_another_librarys_array_may_change_between_the_passes(torch, place):
+    values, x = place.xp.ones(5), torch.ones(3, device=place.device, dtype=torch.float64, requires_grad=True)
+    loss = (place.matrix(SMALL).with_values(values).T @ x).sum()
+    values *= 10
+    loss.backward()
+    assert listed(x.grad) == [2, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_alpha_means_the_same_with_a_gradient(torch, place, dtype):
+    a = place.matrix(np.full((1, 1000), 100), dtype=dtype)
+    x = torch.ones(1000, device=place.device, dtype=getattr(torch, dtype), requires_grad=True)
+    trained = a.with_values(100 * x)
+    tensors = [torch.tensor(each, device=place.device) for each in (2, 2**-10, 1j)]
+    for alpha in (2**-10, 2**-10 * 1j, False, np.int64(2), np.int8(0), np.float32(2**-10), *tensors):
+        for operands in [(a, x), (trained, trained.T)]:
+            with torch.no_grad():
+                expected = values_of(plait.multiply(*operands, alpha=alpha))
+            torch.testing.assert_close(values_of(plait.multiply(*operands, alpha=alpha)).detach(), expected)
+    assert plait.add(trained, a, alpha=np.float64(2)).values.requires_grad
+
+
+def test_a_copy_of_a_module_reads_its_own_parameter(torch, place):
+    module = torch.nn.Module()
+    module.weights = torch.nn.Parameter(torch.ones(5, device=place.device))
+    module.a = 2 * place.matrix(SMALL).with_values(module.weights).T
+    other = copy.deepcopy(module)
+    (other.a @ torch.tensor(SMALL_X, device=place.device)).sum().backward()
+    assert (listed(other.weights.grad), module.weights.grad) == ([2, 2, 4, 6, 6], None)
 
 
 def test_checkpointing(torch, place, rng):

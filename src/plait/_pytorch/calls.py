@@ -11,58 +11,85 @@ from torch import Tensor
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._pytorch import traced
-from plait._pytorch.remembered import any_tensor
-from plait._pytorch.steps import Options, tensor_of
+from plait._pytorch.remembered import tensor_on
+from plait._pytorch.steps import Options
 from plait._pytorch.tape import run_with_autograd
 from plait._pytorch.tapes import tape_for
 from plait._runtime.arrays import describe
 from plait._runtime.arrays.torch_arrays import transformed
 from plait._runtime.pytorch_hook import is_traced, is_watched, needs_gradient
-from plait._runtime.scalars import NUMBERS
+from plait._runtime.scalars import NUMBERS, is_scalar
 from plait._sparse.matrix import SparseMatrix, matrix
 from plait._sparse.requests import is_sparse
 from plait._tensor.expression import split_arguments
 from plait._tensor.glance import as_array
 
-# The others mean the same to the forward pass and to the backward pass.
+# The other options mean the same to the forward pass and to the backward pass.
 _NEVER_RECORDED = ("out", "stream")
 _NEVER_COMPILED = ("device", "allocator", "progress")
+_HALVES = (torch.float16, torch.bfloat16)
+_HOLDING_INTEGERS = {1: torch.bool, 2: torch.float32, 4: torch.float64, 8: torch.float64}  # by their bytes, as in NumPy
 
 
 def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Options) -> Any:
     if is_watched() and not is_traced():
         return traced.outside_the_graph(_untraced_call, (operation, arguments, options), {})
     name = "multiply" if operation.__name__ == "matmul" else operation.__name__
-    rest = {
-        key: value for key, value in options.items() if (value is not None and value is not False) or key == "optimize"
-    }
-    alpha, beta = rest.pop("alpha", 1), rest.pop("beta", int(name == "add"))
-    if name == "add":
-        is_recorded = isinstance(alpha, NUMBERS) and isinstance(beta, NUMBERS)
-    else:
-        is_recorded = isinstance(beta, NUMBERS) and beta == 0
-    is_recorded = is_recorded and not any(key in rest for key in _NEVER_RECORDED)
     subscripts, operands = split_arguments(arguments) if name == "einsum" else (None, arguments)
+    rest = {key: value for key, value in options.items() if not _is_left_away(key, value)}
+    alpha, beta = rest.pop("alpha", 1), rest.pop("beta", int(name == "add"))
+    takes_scalars = is_scalar(beta) and (is_scalar(alpha) if name == "add" else beta == 0)
+    is_recorded = takes_scalars and not any(key in rest for key in _NEVER_RECORDED)
 
     if is_traced():
-        if (
-            not is_recorded
-            or any(key in rest for key in _NEVER_COMPILED)
-            or not traced.can_trace(operands, alpha, rest)
-        ):
+        is_compiled = is_recorded and not any(key in rest for key in _NEVER_COMPILED)
+        if not is_compiled or not traced.can_trace(name, operands, alpha, rest):
             return traced.outside_the_graph(_untraced_call, (operation, arguments, options), {})
     elif not is_recorded:
         return operation(*arguments, **options)  # which refuses the gradient
     else:
         _refuse_transforms()
-        operands = [_as_operand(each, place, rest) for place, each in enumerate(operands)]
+        operands = [_as_operand(each, f"operand {place}", rest) for place, each in enumerate(operands)]
+        alpha = alpha if type(alpha) in (bool, *NUMBERS) or name == "add" else _as_operand(alpha, "alpha", {})
+
     if name == "add" and len(operands) == 2 and all(isinstance(each, SparseMatrix) for each in operands):
         operands, alpha = [operands[0] * alpha, operands[1] * beta], 1
+    if isinstance(alpha, int) and alpha == 1:
+        return _run(name, subscripts, operands, rest)
+    dtypes = [traced.dtype_of(each) for each in operands]
+    half = dtypes[0] if dtypes[0] in _HALVES and all(each == dtypes[0] for each in dtypes) else None
+    if half is not None:  # the sums are scaled before they are rounded
+        last = operands[-1]
+        operands = [*operands[:-1], last._changed("widen") if isinstance(last, SparseMatrix) else last.float()]
+    return _scaled(_run(name, subscripts, operands, rest), alpha, half)
 
+
+def _is_left_away(key: str, value: Any) -> bool:
+    if key == "progress":
+        return not value
+    return value is None and key in ("out", "stream", "device", "allocator", "memory_limit")
+
+
+def _run(name: str, subscripts: Any, operands: Sequence[Any], options: Options) -> Any:
     if is_traced():
-        return _scaled(traced.call(name, subscripts, operands, rest), alpha)
-    wanted = [each is not None and each.requires_grad for each in map(tensor_of, operands)]
-    return _scaled(run_with_autograd(tape_for(name, subscripts, operands, rest, wanted), operands), alpha)
+        return traced.call(name, subscripts, operands, options)
+    wanted = [each.requires_grad for each in operands]
+    return run_with_autograd(tape_for(name, subscripts, operands, options, wanted), operands)
+
+
+def _scaled(result: Any, alpha: Any, half: torch.dtype | None) -> Any:
+    """In the type that a call without a gradient gives. `half` is that of the unscaled result, if it was widened."""
+    if isinstance(result, SparseMatrix):
+        return result.with_values(_scaled(result.values, alpha, half))
+    dtype = result.dtype if half is None else half
+    if isinstance(alpha, Tensor):
+        if alpha.numel() != 1:
+            raise InvalidValueError(f"alpha has shape {tuple(alpha.shape)}; pass a number, or an array of one element")
+        is_integer = not alpha.is_floating_point() and not alpha.is_complex()
+        dtype = torch.promote_types(dtype, _HOLDING_INTEGERS[alpha.element_size()] if is_integer else alpha.dtype)
+        result, alpha = result.to(torch.promote_types(dtype, result.dtype)), alpha.reshape(()).to(result.device)
+    scaled = result * alpha
+    return scaled if half is None or scaled.is_complex() else scaled.to(dtype)
 
 
 def _untraced_call(operation: Callable[..., Any], arguments: Sequence[Any], options: Options) -> Any:
@@ -76,36 +103,20 @@ def _refuse_transforms() -> None:
         raise transformed()
 
 
-def _as_operand(operand: Any, place: int, options: Options) -> Tensor | SparseMatrix:
+def _as_operand(operand: Any, role: str, options: Options) -> Tensor | SparseMatrix:
     if isinstance(operand, SparseMatrix):
         return operand
     if is_sparse(operand):
         return matrix(operand, device=options.get("device"))  # a copy, which the backward pass can count on
     if isinstance(operand, Tensor):
         return operand
-    dense = describe(as_array(operand), f"operand {place}")
+    dense = describe(as_array(operand), role)
     if not isinstance(dense.source, np.ndarray):
         raise InvalidTypeError(
-            f"another operand needs a gradient, so operand {place} must be a tensor or a NumPy array, "
+            f"another operand needs a gradient, so {role} must be a tensor or a NumPy array, "
             f"but it is a {type(operand).__name__}; convert it with torch.from_dlpack"
         )
-    return any_tensor().framework.adopt(np.array(dense.framework.read(dense)), dense)
-
-
-def _scaled(result: Any, alpha: Any) -> Any:
-    if type(alpha) is int and alpha == 1:
-        return result
-    if isinstance(result, SparseMatrix):
-        return result.with_values(_scaled(result.values, alpha))
-    if isinstance(alpha, Tensor):
-        if alpha.numel() != 1:
-            raise InvalidValueError(f"alpha has shape {tuple(alpha.shape)}; pass a number, or an array of one element")
-        return result.to(torch.promote_types(result.dtype, alpha.dtype)) * alpha.reshape(()).to(result.device)
-    if not isinstance(alpha, NUMBERS) or isinstance(alpha, np.generic):
-        return _scaled(result, _as_operand(alpha, -1, {}))
-    if isinstance(alpha, complex) and result.element_size() == 2:
-        result = result.float()
-    return result * alpha
+    return tensor_on(dense.device).framework.adopt(np.array(dense.framework.read(dense)), dense)
 
 
 def with_values(owner: SparseMatrix, data: Any) -> SparseMatrix:

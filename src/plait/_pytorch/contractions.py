@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait._pytorch.remembered import Remembered, any_tensor
+from plait._pytorch.remembered import Remembered, tensor_on
 from plait._pytorch.steps import Options, Step
 from plait._pytorch.tape import Tape, run_with_autograd
-from plait._runtime.arrays import describe, tensor_kind
+from plait._runtime.arrays import describe
 from plait._runtime.halves import common_dtype
 from plait._sparse import operations
 from plait._sparse.dtypes import real_dtype
@@ -162,9 +162,9 @@ def _cuts(
     work, device = widened(common_dtype(dtypes)), max(kind.device for kind in kinds)
     if work.kind not in "fc":
         return None
-    entries = [each.nnz if isinstance(each, SparseMatrix) else None for each in operands]
+    matrices = [each if isinstance(each, SparseMatrix) else None for each in operands]
     optimize, deterministic = checked_optimize(options.get("optimize", "auto")), bool(options.get("deterministic"))
-    root = order_for(question_for(network, entries, is_sparse, device, optimize, deterministic)).root
+    root = order_for(question_for(network, matrices, is_sparse, device, optimize, deterministic)).root
 
     dtype_of, kept = dict[Node, Any](), set[Node]()
     for node, parent in root.walk():
@@ -175,5 +175,5 @@ def _cuts(
     nbytes = sum(network.size(node.labels) for node in kept) * work.itemsize
     limit = options.get("memory_limit")
     if limit is None and nbytes > _ALWAYS_FITS:
-        limit = limit_for(device, deterministic, lender_of(tensor_kind(device, any_tensor()))).nbytes // 2
+        limit = limit_for(device, deterministic, lender_of(tensor_on(device))).nbytes // 2
     return (root, kept) if kept and nbytes <= (limit or _ALWAYS_FITS) else None

@@ -1,7 +1,7 @@
 """The two operators that stand for plait in a compiled graph: `plait::call`, and `plait::gradients` of such a call.
 
-A graph passes only tensors and numbers. So a matrix from outside travels as its key, and a call's tape as a *token*: a
-tensor of one byte, whose memory keeps the tape alive and whose address finds it.
+A graph passes only tensors and numbers. So a matrix from outside travels as its handle, and a call's tape as a
+*token*: a tensor of one byte, whose memory keeps the tape alive and whose address finds it.
 """
 
 from __future__ import annotations
@@ -18,10 +18,11 @@ from torch import Tensor
 
 from plait._errors import InvalidValueError
 from plait._pytorch.outlines import Outline, outline_of
-from plait._pytorch.remembered import Remembered, holding
+from plait._pytorch.remembered import holding, reading_instead
 from plait._pytorch.tape import Tape
 from plait._pytorch.tapes import STEPS, tape_for
-from plait._sparse.matrix import BY_KEY, SparseMatrix
+from plait._sparse.handles import held_by
+from plait._sparse.matrix import SparseMatrix, showing
 
 # A replay would skip the Python that follows a matrix's new values and builds its plans.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -55,7 +56,6 @@ class _MatrixFacts(NamedTuple):
     dtype: str
     device: str
     has_tensor: bool
-    is_outer: bool
 
 
 class _Call(NamedTuple):
@@ -72,12 +72,12 @@ class _Call(NamedTuple):
         return [own and (not facts or facts.has_tensor) for own, facts in zip(needed, self.operands, strict=True)]
 
     def unpacked(self, tensors: Sequence[Any], sizes: Sequence[int]) -> Iterator[tuple[Any, Any, Any, Sequence[int]]]:
-        """For each operand: its facts, its tensor, its token, and its key, rows, columns and entries."""
+        """For each operand: its facts, its tensor, its handle or token, and its rows, columns and entries."""
         rest, numbers = iter(tensors), iter(sizes)
         for facts in self.operands:
             tensor = next(rest) if not facts or facts.has_tensor else None
-            token = next(rest) if facts and not facts.is_outer else None
-            yield facts, tensor, token, [next(numbers) for _ in range(4 if facts and sizes else 0)]
+            token = next(rest) if facts else None
+            yield facts, tensor, token, [next(numbers) for _ in range(3 if facts and sizes else 0)]
 
 
 @lru_cache(1024)
@@ -88,14 +88,22 @@ def _parsed(spelled: str) -> _Call:
     return _Call(name, subscripts, [each and _MatrixFacts(*each) for each in operands], dict(options), wanted)
 
 
-def rebuilt(origin: SparseMatrix | Tensor, changes: Sequence[tuple[str, ...]], tensor: Tensor | None) -> SparseMatrix:
+def _matrix_of(handle: Tensor) -> SparseMatrix:
+    view, products = held_by(handle)
+    view.storage.handles[id(handle)] = handle
+    return showing(view, products)
+
+
+def rebuilt(origin: Tensor, changes: Sequence[tuple[str, ...]], tensor: Tensor | None) -> SparseMatrix:
     """The matrix that a `TracedMatrix` stands for. Call with gradients off."""
-    if isinstance(origin, Tensor):
+    if origin.dtype is torch.uint8:
         pattern = _tape_of(origin).last.pattern
         assert pattern
         matrix = holding(pattern, tensor)
     else:
-        matrix = origin if tensor is None or ("with_values",) in changes else Remembered(origin).matrix(tensor)
+        matrix = _matrix_of(origin)
+        if tensor is not None and ("with_values",) not in changes:
+            matrix = reading_instead(matrix, tensor)
     for change, *arguments in changes:
         if change == "with_values":
             matrix = matrix.with_values(tensor)
@@ -117,8 +125,8 @@ def call(spelled: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Tensor,
     parsed = _parsed(spelled)
     with torch.no_grad():
         operands = [
-            rebuilt(BY_KEY[own[0]] if facts.is_outer else token, facts.changes, tensor) if facts else tensor
-            for facts, tensor, token, own in parsed.unpacked(tensors, sizes)
+            rebuilt(origin, facts.changes, tensor) if facts else tensor
+            for facts, tensor, origin, _ in parsed.unpacked(tensors, sizes)
         ]
         tape = tape_for(parsed.name, parsed.subscripts, operands, parsed.options, parsed.wanted)
         result, pattern = tape.forward(operands).contiguous(), tape.last.pattern
@@ -129,7 +137,7 @@ def call(spelled: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Tensor,
 def _(spelled: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     parsed = _parsed(spelled)
     operands = [
-        Outline(tuple(own[1:3]), getattr(torch, facts.dtype.removeprefix("torch.")), torch.device(facts.device), own[3])
+        Outline(tuple(own[:2]), getattr(torch, facts.dtype.removeprefix("torch.")), torch.device(facts.device), own[2])
         if facts
         else Outline(tuple(tensor.shape), tensor.dtype, tensor.device)
         for facts, tensor, _, own in parsed.unpacked(tensors, sizes)

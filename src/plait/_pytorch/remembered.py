@@ -20,9 +20,10 @@ from plait._sparse.selection import Rule
 
 
 @cache
-def any_tensor() -> Dense:
-    """It leads to PyTorch's `Framework`."""
-    return describe(torch.empty(0, device="cpu"), "a tensor")
+def tensor_on(device: int) -> Dense:
+    """A stand-in, which leads to PyTorch's `Framework` and its stream."""
+    found = describe(torch.empty(0, device="cpu"), "a tensor")
+    return Dense(found.framework, None, (), found.dtype, device)
 
 
 def in_kind_of(gradient: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -34,19 +35,42 @@ def holding(pattern: Pattern, values: Tensor) -> SparseMatrix:
     """A matrix whose values keep their gradient."""
     values = values.resolve_conj().resolve_neg()
     with torch.no_grad():
-        return on_pattern(pattern, values)
+        result = on_pattern(pattern, values)
+    result._view.storage.is_result = True
+    return result
+
+
+def values_of(result: SparseMatrix) -> Tensor:
+    """With no copy, if it has a tensor."""
+    storage = result._view.storage
+    storage.tensor_kind = tensor_on(storage.device)
+    return result.values if storage.tensor is None else storage.tensor
+
+
+def reading_instead(matrix: SparseMatrix, values: Tensor) -> SparseMatrix:
+    """The same view of another tensor."""
+    again = Remembered(matrix).matrix(values)
+    if again._view.storage is not matrix._view.storage:
+        again._view.storage.is_result = matrix._view.storage.is_result
+    return again
 
 
 class Remembered:
-    """It holds no tensor: autograd saves that, so that it sees changes in place and can free or recompute it."""
+    """It holds no tensor of the user's: autograd saves that, to see changes in place, and to free or recompute it."""
 
     def __init__(self, matrix: SparseMatrix) -> None:
         view, storage = matrix._view, matrix._view.storage
         self._pattern, self._device, self._version = storage.pattern, storage.device, storage.version
-        self._owner = matrix if storage.tensor is None else None
+        self._owner = None if storage.live else matrix
         self._storage, self._products = ref(storage), ref(matrix._products)
         self._view = replace(view, storage=None)  # type: ignore[arg-type]
         self.is_transposed = view.transposed
+        self._snapshot = None
+        if storage.live and storage.tensor is None:  # another library's array, whose changes no one would see
+            with storage.reading(
+                place := Place.on(storage.device, tensor_on(storage.device)), "saving a matrix's values"
+            ):
+                self._snapshot = _as_tensor(place, storage.values)
         if storage.gpu:
             storage.usage.share()
 
@@ -58,6 +82,8 @@ class Remembered:
                 "a matrix got new values between the forward pass and the backward pass, which needs the old ones; "
                 "call backward() first, or give the new values to a copy"
             )
+        if self._snapshot is not None:
+            values, storage = self._snapshot, None
         if not storage or not products or (values is not None and not _is_same(storage.tensor, values)):
             assert values is not None
             again = holding(self._pattern, values)
@@ -89,7 +115,7 @@ class Remembered:
         """Of the stored values. `found` has the view's gradient at some or all of the mask's entries."""
         if found.nnz != (self.mask().nnz if self._view.parts else self._pattern.nnz):
             found = add(found, self.mask(), beta=0)
-        view, gradient = self._view, found.values
+        view, gradient = self._view, values_of(found)
         gradient = gradient if view.scale == 1 else gradient * view.scale.conjugate()
         gradient = gradient.conj() if view.conjugated else gradient
         if not view.parts:
@@ -116,6 +142,6 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 def _as_tensor(place: Place, array: Array) -> Tensor:
     """A copy, which PyTorch may keep for as long as it needs."""
     with place.working("the gradient of a view"):
-        tensor, copy = place.empty_like_kind(any_tensor(), array.shape, array.dtype)
+        tensor, copy = place.empty_like_kind(tensor_on(place.device), array.shape, array.dtype)
         copy[...] = array
     return tensor

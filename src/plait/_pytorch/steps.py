@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from plait._pytorch.remembered import Remembered, any_tensor, holding, in_kind_of
-from plait._runtime.arrays import tensor_kind
+from plait._pytorch.remembered import Remembered, holding, in_kind_of, values_of
 from plait._sparse import operations
 from plait._sparse.matrix import SparseMatrix
 from plait._sparse.pattern import Pattern
@@ -41,8 +40,7 @@ class Step(ABC):
         self.pattern = storage.pattern
         if storage.gpu:
             storage.usage.share()
-        storage.tensor_kind = tensor_kind(storage.device, any_tensor())
-        return result.values
+        return values_of(result)
 
     @classmethod
     def needs(cls, wanted: Sequence[bool]) -> list[bool]:

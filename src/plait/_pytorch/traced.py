@@ -11,9 +11,16 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from plait._pytorch import operators
 from plait._pytorch.steps import Options
+from plait._runtime.arrays import DType
 from plait._runtime.devices import device_name
 from plait._runtime.scalars import NUMBERS
-from plait._sparse.matrix import SparseMatrix
+from plait._sparse.dtypes import named_dtype
+from plait._sparse.matrix import SparseMatrix, showing
+
+_IN_NUMPY = {
+    each: named_dtype(each)
+    for each in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+}
 
 
 class TracedMatrix(SparseMatrix):
@@ -29,7 +36,7 @@ class TracedMatrix(SparseMatrix):
     _is_plain: bool
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("_view", "_products", "_key"):
+        if name not in ("_view", "_products", "_handle"):
             raise AttributeError(name)
         return outside_the_graph(_made_real, (self, name), {})
 
@@ -42,6 +49,10 @@ class TracedMatrix(SparseMatrix):
         return self._entries if self._entries >= 0 else outside_the_graph(_count_entries, (self,), {})
 
     @property
+    def dtype(self) -> DType:
+        return _IN_NUMPY[self._dtype]
+
+    @property
     def device(self) -> str:
         return str(self._device)
 
@@ -52,22 +63,27 @@ class TracedMatrix(SparseMatrix):
     @property
     def values(self) -> Any:
         if self._is_plain and self._tensor is not None:
-            return self._tensor
-        return self._hand_out("values", _stored_values)
+            return self._tensor if self._changes else self._tensor.clone()
+        return outside_the_graph(_stored_values, (self,), {})
 
 
 def _count_entries(matrix: SparseMatrix) -> int:
     return matrix._view.count_entries()
 
 
-def _stored_values(storage: Any, place: Any) -> Any:
-    return storage.values
+def _stored_values(matrix: SparseMatrix) -> Any:
+    return showing(matrix._view, matrix._products).values
+
+
+def _origin_of(matrix: TracedMatrix) -> Tensor:
+    origin = matrix._origin
+    return origin._handle.tensor if isinstance(origin, SparseMatrix) else origin
 
 
 def _made_real(matrix: TracedMatrix, name: str) -> Any:
     with torch.no_grad():
-        real = operators.rebuilt(matrix._origin, matrix._changes, matrix._tensor)
-    matrix._view, matrix._products, matrix._key = real._view, real._products, real._key
+        real = operators.rebuilt(_origin_of(matrix), matrix._changes, matrix._tensor)
+    matrix._view, matrix._products, matrix._handle = real._view, real._products, real._handle
     return getattr(real, name)
 
 
@@ -93,6 +109,13 @@ def _constant(value: Any) -> Any:
     return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
+def dtype_of(operand: Tensor | SparseMatrix) -> torch.dtype:
+    """Also where nothing is traced."""
+    if isinstance(operand, SparseMatrix):
+        return operand._dtype if isinstance(operand, TracedMatrix) else getattr(torch, operand.dtype.name)
+    return operand.dtype
+
+
 def changed(matrix: SparseMatrix, change: str, arguments: tuple[Any, ...]) -> SparseMatrix:
     old = _traced(matrix)
     shape, entries, dtype = old._shape, old._entries, old._dtype
@@ -100,6 +123,8 @@ def changed(matrix: SparseMatrix, change: str, arguments: tuple[Any, ...]) -> Sp
         shape = shape[1], shape[0]
     elif change == "part":
         entries = -1
+    elif change == "widen":
+        dtype = torch.promote_types(dtype, torch.float32)
     elif change == "times":
         if not isinstance(arguments[0], NUMBERS):
             return outside_the_graph(SparseMatrix._changed, (matrix, change, *arguments), {})
@@ -111,18 +136,25 @@ def changed(matrix: SparseMatrix, change: str, arguments: tuple[Any, ...]) -> Sp
 
 def with_values(matrix: SparseMatrix, values: Tensor) -> SparseMatrix:
     old = _traced(matrix)
+    torch._check(values.ndim == 1, lambda: "with_values takes a tensor of one dimension")
+    if old._entries >= 0:
+        torch._check(values.shape[0] == old._entries, lambda: "with_values takes one value for each stored entry")
     changes = (*old._changes, ("with_values",))
     return _new(old._origin, changes, values, old._shape, old._entries, values.dtype, old._device, True)
 
 
-def can_trace(operands: Sequence[Any], alpha: Any, options: Options) -> bool:
-    are_known = all(isinstance(each, (SparseMatrix, Tensor)) for each in operands)
-    is_dense = all(each.layout is torch.strided for each in operands if isinstance(each, Tensor))
-    has_tensor = (
-        any(isinstance(each, Tensor) or _traced(each)._tensor is not None for each in operands) if are_known else False
+def can_trace(name: str, operands: Sequence[Any], alpha: Any, options: Options) -> bool:
+    if not all(
+        isinstance(each, SparseMatrix) or (isinstance(each, Tensor) and each.layout is torch.strided)
+        for each in operands
+    ):
+        return False
+    # Otherwise a dense result would be NumPy's or CuPy's.
+    gives_tensor = name != "einsum" or any(
+        isinstance(each, Tensor) or _traced(each)._tensor is not None for each in operands
     )
     are_constants = all(isinstance(each, (str, int, float, list, tuple)) for each in options.values())
-    return has_tensor and is_dense and are_constants and isinstance(alpha, (*NUMBERS, Tensor))
+    return gives_tensor and are_constants and isinstance(alpha, (*NUMBERS, Tensor))
 
 
 def call(name: str, subscripts: Any, operands: Sequence[Any], options: Options) -> Any:
@@ -134,11 +166,9 @@ def call(name: str, subscripts: Any, operands: Sequence[Any], options: Options) 
             described.append(None)
             continue
         matrix = _traced(operand)
-        is_outer = isinstance(matrix._origin, SparseMatrix)
-        sizes += [matrix._origin._key if is_outer else 0, *matrix._shape, matrix._entries]
-        tensors += [each for each in (matrix._tensor, None if is_outer else matrix._origin) if each is not None]
-        facts = matrix._changes, str(matrix._dtype), str(matrix._device), matrix._tensor is not None, is_outer
-        described.append(facts)
+        sizes += [*matrix._shape, matrix._entries]
+        tensors += [each for each in (matrix._tensor, _origin_of(matrix)) if each is not None]
+        described.append((matrix._changes, str(matrix._dtype), str(matrix._device), matrix._tensor is not None))
     wanted = [torch.is_grad_enabled() and each.requires_grad for each in operands]
     spelled = str((name, subscripts, described, [(key, _constant(value)) for key, value in options.items()], wanted))
     result, token, outline = torch.ops.plait.call(spelled, tensors, sizes)

@@ -45,6 +45,7 @@ class Gpu:
     is_capturing = staticmethod(is_capturing)
     current_context = staticmethod(cupy.cuda.driver.ctxGetCurrent)
     retired = ordering.retired
+    beside_captures = beside_captures
     release_retired = staticmethod(ordering.release_retired)
 
     def __init__(self, index: int) -> None:
@@ -76,8 +77,7 @@ class Gpu:
         """
         with self.made_current(), beside_captures():
             self.refuse_capture(stream, doing)
-            on_stream = nullcontext() if stream == self.current_stream() else self.cupy_stream(stream)
-            with on_stream, self._allocating_from(allocator, stream) if allocator else nullcontext():
+            with self.on_stream(stream), self._allocating_from(allocator, stream) if allocator else nullcontext():
                 ordering.release_retired()
                 try:
                     yield cupy
@@ -116,8 +116,12 @@ class Gpu:
             f"({str(error).rstrip('.')}). Free some GPU memory, or use a smaller dtype or device='cpu'."
         )
 
+    def on_stream(self, stream: int) -> AbstractContextManager[None]:
+        """Sends CuPy's work there."""
+        return nullcontext() if stream == self.current_stream() else self._cupy_stream(stream)
+
     @contextmanager
-    def cupy_stream(self, stream: int) -> Iterator[None]:
+    def _cupy_stream(self, stream: int) -> Iterator[None]:
         # Leaving a `with stream:` block would forget a stream that the user set by `use()`.
         previous = cupy.cuda.get_current_stream()
         (cupy.cuda.Stream.from_external(_ForeignStream(stream)) if stream else cupy.cuda.Stream.null).use()

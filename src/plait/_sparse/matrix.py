@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from itertools import count
+from copy import deepcopy
+from functools import partial
 from typing import Any, NoReturn
-from weakref import WeakValueDictionary
 
 import numpy as np
 import scipy.sparse
@@ -16,19 +16,16 @@ from plait._runtime.places import Place
 from plait._runtime.pytorch_hook import is_traced, needs_gradient, pytorch, untraced
 from plait._runtime.scalars import is_scalar, plain_scalar
 from plait._runtime.streams import stream_handle
-from plait._runtime.traced_matmul import trace_matmul_of
+from plait._runtime.tracer import trace_matmul_of, when_imported
 from plait._sparse import checks
 from plait._sparse.dense_result.automatic import AutomaticProducts
 from plait._sparse.dtypes import check_convertible, matrix_dtype, sum_dtype
 from plait._sparse.foreign import RawMatrix, raw_arrays
+from plait._sparse.handles import Handle
 from plait._sparse.ingest import ingest
 from plait._sparse.pattern import Pattern, expand
 from plait._sparse.storage import Storage
 from plait._sparse.view import View
-
-# A compiled graph names a matrix by its key. torch.compile treats 0 and 1 apart from other numbers.
-BY_KEY = WeakValueDictionary[int, "SparseMatrix"]()
-_keys = count(2)
 
 
 @untraced
@@ -61,8 +58,7 @@ def on_pattern(pattern: Pattern, values: Any, stream: int | None = None) -> Spar
 
 def showing(view: View, products: AutomaticProducts) -> SparseMatrix:
     shown = object.__new__(SparseMatrix)
-    shown._view, shown._products, shown._key = view, products, next(_keys)
-    BY_KEY[shown._key] = shown
+    shown._view, shown._products, shown._handle = view, products, Handle((view, products))
     return shown
 
 
@@ -80,10 +76,10 @@ def _operations() -> Any:
 class SparseMatrix:
     """A sparse matrix on the CPU or a GPU, or a view of one. Make it with `plait.matrix` or a `from_` method."""
 
-    __slots__ = ("__weakref__", "_key", "_products", "_view")
+    __slots__ = ("__weakref__", "_handle", "_products", "_view")
     __array_ufunc__ = None  # so that `x @ A` and `numpy.float64(2) * A` come here
 
-    _key: int
+    _handle: Handle
     _view: View
     _products: AutomaticProducts
 
@@ -91,6 +87,7 @@ class SparseMatrix:
         raise InvalidTypeError("make a SparseMatrix with plait.matrix, or SparseMatrix.from_csr, from_csc or from_coo")
 
     @staticmethod
+    @untraced
     def from_csr(
         indptr: Any, indices: Any, data: Any, shape: Any, *, base: int = 0,
         device: Any = None, dtype: Any = None, copy: bool = True,
@@ -99,6 +96,7 @@ class SparseMatrix:
         return wrap(ingest(RawMatrix("csr", indptr, indices, data, shape, base), device, dtype, copy))
 
     @staticmethod
+    @untraced
     def from_csc(
         indptr: Any, indices: Any, data: Any, shape: Any, *, base: int = 0,
         device: Any = None, dtype: Any = None, copy: bool = True,
@@ -107,6 +105,7 @@ class SparseMatrix:
         return wrap(ingest(RawMatrix("csc", indptr, indices, data, shape, base), device, dtype, copy))
 
     @staticmethod
+    @untraced
     def from_coo(
         rows: Any, cols: Any, data: Any, shape: Any, *, base: int = 0,
         device: Any = None, dtype: Any = None, copy: bool = True,
@@ -157,9 +156,11 @@ class SparseMatrix:
 
     @property
     def values(self) -> Array:
-        """With PyTorch, a tensor: the one that `with_values` got, or that of a result, with its gradient."""
-        tensor = self._own_storage("values").tensor
-        return self._hand_out("values", lambda storage, place: storage.values) if tensor is None else tensor
+        """With PyTorch, a tensor: the one that `with_values` got, or a copy of a result's, with its gradient."""
+        storage = self._own_storage("values")
+        if storage.tensor is None:
+            return self._hand_out("values", lambda storage, place: storage.values)
+        return storage.tensor.clone() if storage.is_result else storage.tensor
 
     @untraced
     def _hand_out(self, name: str, pick: Any) -> Array:
@@ -246,16 +247,19 @@ class SparseMatrix:
             if storage.own_values(place if place.device == storage.device else Place.on(storage.device)):
                 self._products.forget()  # they read the user's array
 
+    @untraced
     def to(self, device: Any) -> SparseMatrix:
         """This matrix if it is on `device` already, and otherwise a copy there."""
         if resolve_device(device, self._view.storage.device) == self._view.storage.device:
             return self
         return matrix(self, device=device)
 
+    @untraced
     def to_scipy(self) -> Any:
         """A copy, as a `scipy.sparse.csr_array`. Halves become float32."""
         return scipy.sparse.csr_array(self._csr_copy(CPU, sum_dtype(self.dtype)), shape=self.shape)
 
+    @untraced
     def to_cupy(self) -> Any:
         """A copy, as a `cupyx.scipy.sparse.csr_matrix` on the matrix's GPU, or on the current one.
 
@@ -271,6 +275,7 @@ class SparseMatrix:
             raise InvalidValueError(f"{self!r} needs 64-bit indices, which this CuPy lacks; use to_torch or to_scipy")
         return converted
 
+    @untraced
     def to_torch(self) -> Any:
         """A copy, as a PyTorch CSR tensor on the matrix's device."""
         import torch
@@ -373,8 +378,10 @@ class SparseMatrix:
     def __copy__(self) -> SparseMatrix:
         return matrix(self)
 
-    def __deepcopy__(self, memo: object) -> SparseMatrix:
-        return matrix(self)
+    def __deepcopy__(self, memo: Any) -> SparseMatrix:
+        """A copy of a module reads the copy of its parameter."""
+        tensor = self._view.storage.tensor
+        return matrix(self) if tensor is None else pytorch().reading_instead(self, deepcopy(tensor, memo))
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError("a SparseMatrix cannot be pickled; store A.to_scipy() with scipy.sparse.save_npz")
@@ -386,4 +393,4 @@ class SparseMatrix:
         return f"<plait.{kind}: {rows} x {columns}, {entries}, {self.dtype}, on {self.device}>"
 
 
-trace_matmul_of(SparseMatrix)
+when_imported(partial(trace_matmul_of, SparseMatrix))

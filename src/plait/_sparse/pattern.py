@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -47,6 +48,15 @@ class Pattern:
     @property
     def mean_row(self) -> float:
         return self.nnz / max(self.shape[0], 1)
+
+    def skews(self, xp: Any) -> tuple[float, float]:
+        """Of the rows and the columns: the root mean square of their lengths, over the mean. Call while `working`."""
+        if not self.nnz:
+            return 1.0, 1.0
+        is_wide = self.shape[1] > 4 * self.nnz
+        of_columns = xp.unique(self.indices, return_counts=True)[1] if is_wide else xp.bincount(self.indices)
+        rows, columns = (float(xp.square(each.astype(float)).sum()) for each in (xp.diff(self.indptr), of_columns))
+        return math.sqrt(rows * self.shape[0]) / self.nnz, math.sqrt(columns * self.shape[1]) / self.nnz
 
     def derive(self, place: Place, key: Hashable, work_out: Callable[[], Derived], keep: bool) -> Derived:
         """Shared by all who hold it at the same time. With `keep`, the pattern holds it too. `work_out` must wait."""

@@ -69,10 +69,13 @@ class Storage:
         self.live = live
         self.tensor_kind = tensor_kind(self.device, live)  # if the values are handed out as a tensor
         self.tensor = live.source if live and self.tensor_kind else None
+        self.is_result = False  # whether that tensor is plait's own, and not the user's
         self.version = 0  # counts the announced changes of the values
         self.volatile = bool(live)  # whether the values change unannounced, so that each call must read them anew
         self.borrowed = borrowed
         self._pooled = not place.allocator
+        # The tensors that stand for it in compiled graphs. A backward pass that recomputes has saved one.
+        self.handles: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.lock = threading.RLock()
         self.followers: WeakSet[Follower] = WeakSet()
         self._replicas: WeakValueDictionary[int, Storage] = WeakValueDictionary()
@@ -193,7 +196,7 @@ class Storage:
         replica_commits = [self._stage_replica(replica, values) for replica in self._replicas.values()]
 
         def commit() -> None:
-            self.version += 1
+            self._announce_change()
             if self.gpu:
                 self.usage.enter_to_write(place.stream)
                 self.values[...] = values
@@ -215,7 +218,7 @@ class Storage:
     @contextmanager
     def overwriting(self, stream: int, capturing: bool, kept_for_graph: list[object]) -> Iterator[None]:
         """For a kernel that writes the values in place, if they `can_be_overwritten`. Call with the lock held."""
-        self.version += 1
+        self._announce_change()
         if capturing:
             self.volatile = True  # a replay tells no one
         else:
@@ -228,6 +231,13 @@ class Storage:
                 kept_for_graph.append(follower.refresh(stream))
         if not capturing:
             self.usage.leave_written(stream)
+
+    def _announce_change(self) -> None:
+        """To the backward passes that need the old values."""
+        self.version += 1
+        for handle in self.handles.values():
+            dense = describe(handle, "a handle")
+            dense.framework.prepare_to_write(dense)
 
     def _stage_replica(self, replica: Storage, values: Array) -> Commit:
         on_host = self.gpu.to_host(values) if self.gpu else np.ascontiguousarray(values)

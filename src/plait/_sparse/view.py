@@ -62,6 +62,9 @@ class View:
         scale = self.scale * plain_scalar(factor, "the factor")
         return replace(self, scale=scale, dtype=scaled_dtype(self.dtype, factor))
 
+    def widen(self) -> View:
+        return replace(self, dtype=sum_dtype(self.dtype))
+
     def part(self, kind: Kind, side: object) -> View:
         if not isinstance(side, str) or side not in ("lower", "upper"):
             raise InvalidValueError(f"{side!r} names no triangle; pass 'lower' or 'upper'")

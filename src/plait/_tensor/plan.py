@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,7 +14,7 @@ from plait._runtime.devices import device_name
 from plait._runtime.memory import format_bytes
 from plait._runtime.places import Place
 from plait._runtime.pytorch_hook import untraced
-from plait._runtime.scalars import are_plain
+from plait._runtime.scalars import Factor, are_plain
 from plait._runtime.streams import stream_handle
 from plait._tensor.backends import TENSOR_BACKENDS
 from plait._tensor.cache import BoundedCache
@@ -124,16 +124,30 @@ class EinsumPlan(Plan):
             self._beta if beta is None else beta,
             out is not None,
         )
-        arrays, kinds, addresses = glance((*operands, *constants), out)
+        route, arrays, addresses = self._route(contraction, (*operands, *constants), out, alpha, beta, handle)
+        return route(arrays, addresses, out, alpha, beta, handle, self._options.allocator, self._progress)
+
+    def _bound(self, operands: Sequence[Any], out: Any, alpha: Any, beta: Any) -> Callable[[int], object]:
+        """For a step of a sparse contraction, which has no constants: a call as a function of the stream."""
+        assert self._contraction
+        scalars, allocator = scalars_for(self._request, alpha, beta, has_out=True), self._options.allocator
+        route, arrays, addresses = self._route(self._contraction, operands, out, *scalars, self._options.stream)
+        return lambda stream: route(arrays, [*addresses], out, *scalars, stream, allocator, False)
+
+    def _route(
+        self, contraction: Contraction, given: Sequence[Any], out: Any, alpha: Factor, beta: Factor, stream: int | None
+    ) -> tuple[Route, Sequence[Any], list[int]]:
+        """`given` ends with the constants."""
+        arrays, kinds, addresses = glance(given, out)
         key = (plain := are_plain(alpha, beta), *kinds)
         if not (route := self._routes.get(key)):
             dense = [as_planned(operand, *kind) for operand, kind in zip(arrays, self._kinds.items(), strict=False)]
             target = None if out is None else as_planned(out, "out", self._out_kind)
             if target:
                 target.framework.prepare_to_write(target)
-            route = contraction.route([*dense, *describe_all(constants)], target, plain, handle)
+            route = contraction.route([*dense, *describe_all(given[len(dense) :])], target, plain, stream)
             self._routes.put(key, route)
-        return route(arrays, addresses, out, alpha, beta, handle, self._options.allocator, self._progress)
+        return route, arrays, addresses
 
     @property
     def backend(self) -> str:

@@ -18,6 +18,7 @@ NAMED = [
     "IJ->i",
     "IJ->j",
     "IJ->",
+    "IJ,jk->k",
     "IJ->ji",
     "II->i",
     "II->",

@@ -75,6 +75,9 @@ def test_a_pattern_is_structural_and_unstored_entries_touch_nothing(place):
     a, x = place.matrix(SMALL), place.array(np.where(SMALL, 0, np.nan))
     assert listed(plait.einsum("ij,ij->ij", a, x).values) == [0] * 5
     assert listed(plait.einsum("ij,ij", a, x)) == 0
+    with_gaps, x = place.matrix([[1.0, 2, 0], [3, 4, 0], [0, 0, 0]]), place.array([1, 1, np.inf])
+    for subscripts, expected in {"ij,j->": 10, "ij,i->": 10, "ij,i->i": [3, 7, 0], "ii,i->": 5}.items():
+        assert listed(plait.einsum(subscripts, with_gaps, x)) == expected
     cancelling = plait.einsum("ij,jk", place.matrix([[1.0, 1]]), place.matrix([[1.0], [-1]]))
     assert (cancelling.nnz, listed(cancelling.values)) == (1, [0])
     infinite = place.matrix([[np.inf, 0], [0, 1]])

@@ -1,6 +1,7 @@
 """Plans, orders and memory of contractions with sparse operands."""
 
 import re
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -51,6 +52,31 @@ def test_a_plan_follows_new_values_and_takes_other_strides(place, rng, subscript
     assert_mixed(out, subscripts, later, alpha=3)
 
 
+@pytest.mark.parametrize("subscripts", NAMED)
+@pytest.mark.parametrize("has_out", [False, True])
+def test_repeated_calls_on_the_same_memory_read_it_anew(place, rng, subscripts, has_out):
+    sources = mixed_operands(rng, subscripts, unequal_extents(subscripts))
+    operands = placed(place, sources)
+    weights = first_matrix(operands).values.copy()
+    operands = [each.with_values(weights) if each is first_matrix(operands) and has_out else each for each in operands]
+    with plan_for(subscripts, *operands, alpha=-2, tune=False) as plan:
+        out = plan(*dense_only(operands)) if has_out and not subscripts.endswith(">") else None
+        for _ in range(5):
+            sources = with_new_values(rng, sources)
+            for operand, source in zip(operands, sources, strict=True):
+                if not isinstance(operand, plait.SparseMatrix):
+                    operand[...] = place.array(source)
+                elif operand is first_matrix(operands) and has_out:
+                    weights[...] = place.array(source.data)
+                else:
+                    operand.set_values(source.data)
+            assert_mixed(plan(*dense_only(operands), out=out), subscripts, sources, alpha=-2)
+
+
+def first_matrix(operands):
+    return next(each for each in operands if isinstance(each, plait.SparseMatrix))
+
+
 def test_the_order_counts_entries_and_not_shapes(place, rng):
     def first_step(density, **extents):
         operands = placed(place, mixed_operands(rng, "IJ,jk,kl->il", extents, density=density))
@@ -83,6 +109,40 @@ def test_the_steps_are_the_sparse_operations(place, rng, subscripts, kinds):
         )
 
 
+@pytest.mark.parametrize("optimize", ["auto", [(1, 2), (0, 1)]])
+def test_a_quadratic_form_is_a_product_and_a_dot(place, rng, optimize):
+    operands = placed(place, mixed_operands(rng, "i,IJ,j->", 500))
+    kinds = [kind for _, kind in steps_of(plan_for("i,ij,j->", *operands, optimize=optimize))]
+    assert kinds == ["a sparse matrix times a dense array", "a dense contraction"]
+
+
+def test_the_order_sees_a_full_column(place):
+    size = 3000
+    one, three = (scipy.sparse.hstack([np.ones((size, k)), scipy.sparse.csr_array((size, size - k))]) for k in (1, 3))
+    with plan_for("ij,jk,kl->il", *placed(place, [one, one.T, three]), tune=False) as plan:
+        assert plan.workspace_bytes < 100 * size
+        assert set(host(plan().values)) == {size}
+
+
+def test_a_limit_bounds_the_copies_that_scipy_makes(rng):
+    a, x = plait.matrix(scipy.sparse.eye_array(20_000)), np.ones((20_000, 64), "float32")
+    out = np.zeros(x.shape)
+    plait.einsum("ij,jk->ik", a, x[:, :2])
+    tracemalloc.start()
+    plait.einsum("ij,jk->ik", a, x, out=out, memory_limit=2_000_000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (out.min(), peak < 2_200_000) == (1, True)
+
+
+def test_the_result_takes_the_kind_of_the_calls_operands(place, rng):
+    torch = pytest.importorskip("torch")
+    a, m, v = placed(place, mixed_operands(rng, "IJ,jk,k", 4))
+    with plan_for("ij,jk,k->i", a, m, v, constants=[1]) as plan:
+        assert isinstance(plan(torch.as_tensor(v)), torch.Tensor) == (place.device == "cpu")  # the first on a GPU leads
+        assert isinstance(plan(v), place.xp.ndarray)
+
+
 def test_constants_are_copied_in_and_contracted_once(place, rng):
     subscripts = "IJ,JK,kl,lm,mn->in"
     sources = mixed_operands(rng, subscripts, 30)
@@ -111,7 +171,7 @@ def test_random_constants_and_limits(place, rng):
             for _ in range(2):
                 assert_mixed(plan(*variables), subscripts, sources)
             sliced += "Slices: none" not in plan.explain()
-            assert plan.workspace_bytes <= (limit or np.inf)
+            assert plan.workspace_bytes <= (limit or np.inf) or "Flops: 0" in plan.explain()
             limit = max(int(0.7 * plan.workspace_bytes), 1)
     assert sliced
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -78,5 +77,5 @@ class CuPy(StreamFramework):
         return lambda: (array := ndarray(shape, dtype), array.data.ptr)
 
     def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:
-        with nullcontext() if stream == gpu.current_stream() else gpu.cupy_stream(stream):
+        with gpu.on_stream(stream):
             return self.array_maker(gpu, shape, dtype)()

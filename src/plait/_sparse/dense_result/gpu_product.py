@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from plait._errors import OutOfMemoryError
@@ -97,6 +98,20 @@ class GpuProduct(Product):
             if not y and isinstance(x.framework, StreamFramework) and not gpu.is_capturing(stream):
                 return self._run_into_new(x, x.address, strides_of(x), alpha, stream)
         return self._run_on_copies(x, y, alpha, beta, Place(gpu, stream, self._allocator))
+
+    def bound(self, x: Dense, y: Dense, alpha: Factor, beta: Factor) -> Callable[[int], object]:
+        """A product's `run` as a function of the stream, with as many of its checks as can be done once."""
+        origin = self._origin
+        if (
+            origin
+            and origin is self._storage
+            and not origin.live
+            and can_be_read(x)
+            and y.address
+            and not overlap(x, y)
+        ):
+            return partial(self.queue, x.address, strides_of(x), y.address, strides_of(y), alpha, beta)
+        return partial(self.run, x, y, alpha, beta)
 
     def _check_diagonal(self, storage: Storage, stream: int) -> None:
         """Values that a kernel wrote are checked at the next solve, which must wait for that. A graph cannot."""

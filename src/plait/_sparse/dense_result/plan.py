@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from plait._errors import InvalidTypeError
 from plait._planning.plan import ChosenPlan, as_planned
+from plait._runtime.arrays import describe
 from plait._runtime.pytorch_hook import is_watched, pytorch
-from plait._runtime.scalars import kept_by_plan, planned_factor
+from plait._runtime.scalars import factor_of, kept_by_plan, planned_factor
 from plait._runtime.streams import stream_handle
 from plait._sparse.dense_result.call import Call, with_scale
+from plait._sparse.dense_result.gpu_product import GpuProduct
 from plait._sparse.dense_result.product import Product
 from plait._sparse.dense_result.shortcut import never, shortcut_for
 
@@ -54,3 +57,9 @@ class DensePlan(ChosenPlan):
             return product.run(source, target, alpha, beta, stream)
         result = product.run(source.transposed(), target and target.transposed(), alpha, beta, stream)
         return result.T if out is None else out
+
+    def _bound(self, x: Any, out: Any, alpha: Any, beta: Any) -> Callable[[int], object]:
+        """For einsum: a product's call on these GPU arrays, as a function of the stream."""
+        assert isinstance(self._product, GpuProduct)
+        alpha, beta = with_scale(factor_of(alpha, "alpha"), self._scale, False), factor_of(beta, "beta")
+        return self._product.bound(describe(x, "x"), describe(out, "out"), alpha, beta)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ class Call(ExitStack):
         )
         self._reads_out, self._is_working = bool(factors[1]), False
         self._result: Any = None  # a new one, if the steps write it where the user gets it
-        self._is_direct = True
+        self._writes_in_place = True
         self.arrays: list[Any] = [None if self._target else out]
 
     def __enter__(self) -> Call:
@@ -61,11 +62,11 @@ class Call(ExitStack):
             on_failure.push(self)
             if self.place.gpu:
                 self.enter_context(self.place.gpu.made_current())
+            if not self._request.is_sparse:
+                self.arrays[0] = self._result_array()
             if not self.place.gpu or not all(map(self._lies_here, self._operands)):
                 self._work()
             self.arrays += map(self.place.fetch, self._operands)
-            if not self._request.is_sparse:
-                self.arrays[0] = self._result_array()
             on_failure.pop_all()
         return self
 
@@ -85,17 +86,16 @@ class Call(ExitStack):
         if target:
             target.framework.prepare_to_write(target)
             return target.framework.read(target) if self._lies_here(target) else self._stand_in()
-        self._work()
         if not model.is_stream_ordered or model.device != request.device:
             request.require_room_for_result(model)
             return self._stand_in()
-        with self.place.gpu.making_results():  # type: ignore[union-attr]
+        with replace(self.place, allocator=None).working(_COPYING):
             self._result, array = self.place.empty_like_kind(model, request.network.shape, request.dtype)
         return array
 
     def _stand_in(self) -> Array:
         self._work()
-        self._is_direct, array = False, self.place.result(self._request.network.shape, self._request.dtype)
+        self._writes_in_place, array = False, self.place.result(self._request.network.shape, self._request.dtype)
         if self._target and self._reads_out:
             array[...] = self.place.fetch(self._target)
         return array
@@ -120,7 +120,7 @@ class Call(ExitStack):
         arrays, place = self.arrays, self.place
         if may_copy:
             self._work()
-        if self._target and self._is_direct:
+        if self._target and self._writes_in_place:
             is_unfit = slices.merges_result and not arrays[0].flags.c_contiguous
             if is_unfit or (slices.writes_in_parts and self._overlaps(self._target)):
                 arrays[0] = self._stand_in()
@@ -132,6 +132,11 @@ class Call(ExitStack):
         if arrays[0] is None:
             result._view.storage.tensor_kind = tensor_kind(place.device, self._model, *self._operands)
         return result
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether it has run on the user's own memory alone."""
+        return not self._is_working
 
     def _overlaps(self, target: Dense) -> bool:
         if self.place.gpu:
@@ -145,7 +150,7 @@ class Call(ExitStack):
 
     def _in_kind(self) -> Any:
         target, model, values = self._target, self._model, self.arrays[0]
-        if self._is_direct:
+        if self._writes_in_place:
             return target.source if target else self._result
         values = values.get() if self.place.gpu and (target or model).device == CPU else values
         if target:

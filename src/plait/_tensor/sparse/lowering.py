@@ -192,15 +192,16 @@ class Lowering:
         program, support, goal = self._program, value.support, self._goal(node)
         assert support
         kept = tuple(label for label in support.labels if label in node.labels)
+        if node.sparse is not None and kept == support.labels:
+            return value
+        is_matrix = len(support.labels) == 2 and len(value.labels) == 1
+        if is_matrix and len(kept) == 1 and max(support.extents.values()) <= 4 * support.count:
+            ((column,), matrix) = set(support.labels) - node.labels, program.matrix_of(value, kept[0])
+            sums = multiply(program, matrix, kept, column, program.ones(column), None if node.sparse else goal)
+            return self._at(sums, support.projected(kept), None) if node.sparse else sums
         if node.sparse is not None:
-            return value if kept == support.labels else self._onto(value, support.projected(kept))
-        if not kept:
-            return self._contract(node, [program.with_array(value)])
-        if len(support.labels) == 2 and len(kept) == 1 and len(value.labels) == 1:
-            (column,) = set(support.labels) - node.labels
-            if program.extents[column] <= 4 * support.count:
-                return multiply(program, program.matrix_of(value, kept[0]), kept, column, program.ones(column), goal)
-        return self._spread(value, kept, goal)
+            return self._onto(value, support.projected(kept))
+        return self._spread(value, kept, goal) if kept else self._contract(node, [program.with_array(value)])
 
     def _onto(self, value: Value, support: Support) -> Value:
         program = self._program

@@ -33,7 +33,7 @@ class Memory:
         self.place, self._lender, self._given_limit, self._free = place, lender, given_limit, free
         self._blocks: list[Array] = []
         self._taken: set[int] = set()
-        self.nbytes = 0
+        self.nbytes = self._passing_bytes = 0
         self.bytes_by_label = Counter[int]()  # of all the intermediates that were asked for
 
     @cached_property
@@ -46,7 +46,7 @@ class Memory:
         return self._given_limit and max(self._given_limit - self.nbytes, 1)
 
     def require(self, nbytes: int) -> None:
-        total = self.nbytes + nbytes
+        total = self.nbytes + self._passing_bytes + nbytes
         if (total > _ALWAYS_FITS or self._given_limit) and total > _SHARE * self.limit.nbytes:
             raise Shortage(f"it needs {format_bytes(total / _SHARE)} of workspace or more")
 
@@ -62,6 +62,12 @@ class Memory:
         """Of memory that is already taken, and stays so."""
         self.require(nbytes)
         self.nbytes += nbytes
+
+    def allow_for(self, labels: Term, nbytes: int) -> None:
+        """Of what a step allocates by itself while it runs."""
+        self.bytes_by_label.update(dict.fromkeys(labels, nbytes))
+        self._passing_bytes = max(self._passing_bytes, nbytes)
+        self.require(0)
 
     def hold(self, array: Array) -> Array:
         self.count(int(array.nbytes))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import permutations
 from operator import or_
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from plait._tensor.network import Network
 from plait._tensor.order.tree import Machine, Path
@@ -20,6 +20,14 @@ Labels: TypeAlias = frozenset[int]
 # In elements moved: an entry of a matrix, a term of a sparse product, and an entry that is sorted or searched for.
 _ENTRY, _TERM, _SORTED = 1.5, 10, 40
 _SHORT = 2**24  # a label that may become dense however few of its places have entries
+
+
+class Entries(NamedTuple):
+    """Of a sparse operand."""
+
+    nnz: int
+    # Of the rows and the columns: the root mean square of their lengths, over the mean. A join multiplies both sides'.
+    skews: tuple[float, float] = (1.0, 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +42,7 @@ class Node:
     entries: float  # an estimate
     seconds: float  # with all that is under it
     is_constant: bool
+    skews: Mapping[int, float]  # of its sparse labels, as in `Entries`
 
     @property
     def place(self) -> int:
@@ -61,7 +70,7 @@ class Moves:
     def __init__(
         self,
         network: Network,
-        entries: Sequence[int | None],
+        entries: Sequence[Entries | None],
         machine: Machine,
         constants: Collection[int],
         stays_sparse: bool,
@@ -72,7 +81,7 @@ class Moves:
         for place, term in enumerate((*network.terms, network.output)):
             for label in term:
                 self._users[label] |= 1 << place
-        self.leaves = [self._leaf(place, count) for place, count in enumerate(entries)]
+        self.leaves = [self._leaf(place, own) for place, own in enumerate(entries)]
 
     def _kept(self, labels: Labels, operands: int) -> Labels:
         return frozenset(label for label in labels if self._users[label] & ~operands)
@@ -91,10 +100,16 @@ class Moves:
             return None, kept, 1.0
         return sparse & kept, kept - sparse, min(entries, self._size(sparse & kept))
 
-    def _leaf(self, place: int, entries: int | None) -> Node:
-        labels = frozenset(self.network.terms[place])
-        form = self._form(None if entries is None else labels, self._kept(labels, 1 << place), entries or 0)
-        return Node("operand", (), 1 << place, *form, 0.0, place in self.constants)
+    def _leaf(self, place: int, entries: Entries | None) -> Node:
+        labels, is_constant = frozenset(self.network.terms[place]), place in self.constants
+        kept = self._kept(labels, 1 << place)
+        if not entries:
+            return Node("operand", (), 1 << place, None, kept, 1.0, 0.0, is_constant, {})
+        form = self._form(labels, kept, entries.nnz)
+        if kept and len(self.network.terms) > 1:  # the zeros for its empty rows must not touch another operand
+            form = kept, frozenset(), min(entries.nnz, self._size(kept))
+        skews = dict(zip(self.network.axes[place], entries.skews if len(kept) == 2 else (1.0, 1.0), strict=True))
+        return Node("operand", (), 1 << place, *form, 0.0, is_constant, skews)
 
     def follow(self, path: Path) -> Node:
         nodes = [*self.leaves]
@@ -110,7 +125,9 @@ class Moves:
             if len(pair.inputs) == 2:
                 triples = (self._triple(mask, u, w, kept) for mask, u, w in permutations((*pair.inputs, third)))
                 ways += filter(None, triples)
-        return min(ways, key=lambda node: (node.kind != "sample", node.seconds))
+                if pair.kind == "dense" and ways[-1].kind == "sample":  # the pair would be the matrix, made dense
+                    return ways[-1]
+        return min(ways, key=lambda node: node.seconds)
 
     def _node(
         self, kind: Kind, inputs: tuple[Node, ...], form: tuple[Labels | None, Labels, float], seconds: float
@@ -119,7 +136,8 @@ class Moves:
         seconds += written / self.machine.elements + self.machine.step_seconds
         is_constant = all(each.is_constant for each in inputs)
         seconds = sum(each.seconds for each in inputs) + seconds * (1e-3 if is_constant else 1)
-        return Node(kind, inputs, reduce(or_, (each.operands for each in inputs)), *form, seconds, is_constant)
+        skews = {label: max(each.skews.get(label, 1) for each in inputs) for label in form[0] or ()}
+        return Node(kind, inputs, reduce(or_, (each.operands for each in inputs)), *form, seconds, is_constant, skews)
 
     def _seconds(self, moved: float, products: float = 0) -> float:
         return moved / self.machine.elements + products / self.machine.products
@@ -136,7 +154,8 @@ class Moves:
 
         sparse, terms, sorted_entries = a.sparse | (b.sparse or frozenset()), a.entries, 0.0
         if b.sparse is not None:
-            terms = min(a.entries * b.entries / max(self._size(a.sparse & b.sparse), 1), self._size(sparse))
+            skew = math.prod(a.skews[label] * b.skews[label] for label in a.sparse & b.sparse)
+            terms = a.entries * b.entries / max(self._size(a.sparse & b.sparse) / skew, 1)
             # Related matrices share far more entries than chance would give them.
             terms = min(a.entries, b.entries) if a.sparse == b.sparse else terms
             sorted_entries = a.entries + b.entries + terms

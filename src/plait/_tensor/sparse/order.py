@@ -15,7 +15,7 @@ from plait._tensor.order.given import given_order
 from plait._tensor.order.search import Search
 from plait._tensor.order.tree import Machine
 from plait._tensor.progress import Progress
-from plait._tensor.sparse.moves import Moves, Node
+from plait._tensor.sparse.moves import Entries, Moves, Node
 
 _MOST_EXHAUSTIVE, _MOST_GREEDY = 7, 150  # operands
 _by_seconds = attrgetter("seconds")
@@ -25,7 +25,7 @@ class Question(NamedTuple):
     """All that decides the order. The fields before `optimize` are those of `Moves`."""
 
     network: Network
-    entries: tuple[int | None, ...]
+    entries: tuple[Entries | None, ...]
     machine: Machine
     constants: frozenset[int]
     stays_sparse: bool

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,13 +16,16 @@ from plait._runtime.devices import device_name
 from plait._runtime.memory import format_bytes
 from plait._runtime.places import Place
 from plait._runtime.pytorch_hook import untraced
+from plait._runtime.scalars import is_scalar
 from plait._runtime.streams import stream_handle
 from plait._sparse.matrix import SparseMatrix, matrix
 from plait._tensor.constants import checked_constants
 from plait._tensor.expression import Subscripts
 from plait._tensor.glance import as_array
 from plait._tensor.progress import Progress, check_progress
+from plait._tensor.request import lender_of
 from plait._tensor.sparse.call import Call
+from plait._tensor.sparse.repeats import Repeats
 from plait._tensor.sparse.request import BACKENDS, SparseRequest, checked_result, request_for
 from plait._tensor.sparse.slices import Slices
 from plait._tensor.workspace import HeldWorkspace
@@ -50,41 +53,45 @@ class SparseEinsumPlan(Plan):
         request, dense, target = request_for(
             subscripts, operands, out, alpha, beta, optimize, memory_limit, options, copy=True
         )
-        constants = checked_constants(constants, len(operands))
-        matrices = [matrix(each) if each and at in constants else each for at, each in enumerate(request.matrices)]
-        request, model = replace(request, matrices=tuple(matrices)), request.model(dense)
-        self._model = Dense(model.framework, None, (), model.dtype, model.device)
+        constants, model = checked_constants(constants, len(operands)), request.model(dense)
         self._alpha, self._beta, self._progress, self._options = alpha, beta, progress, options
         self._out_kind = request.network.shape, request.dtype, (target if isinstance(target, Dense) else model).device
-
-        places = [at for at, each in enumerate(matrices) if not each]
-        place = options.place(request.device, model, *dense)
-        if place.gpu:
-            place.gpu.refuse_capture(place.stream, "making a plan")
-        self._constants = [
-            _copy(place, each) if at in constants else None for at, each in zip(places, dense, strict=True)
-        ]
-        variables = {at: each for at, each in zip(places, dense, strict=True) if at not in constants}
+        given = dict(zip((at for at, each in enumerate(request.matrices) if not each), dense, strict=True))
+        variables = {at: each for at, each in given.items() if at not in constants}
         self._kinds = {f"operand {at}": (each.shape, each.dtype, each.device) for at, each in variables.items()}
-        examples = self._with_constants([*variables.values()])
-        with Call(request, examples, self._model, target, alpha, beta if target else 0, place.stream) as call:
+        # These stand in for the constants, to give the result its kind.
+        self._constant_kinds = [
+            Dense(each.framework, None, (), each.dtype, each.device) if at in constants else None
+            for at, each in given.items()
+        ]
+
+        place = options.place(request.device, model, *dense)
+        request = replace(request, matrices=_own_matrices(place, request.matrices, constants))
+        self._constants = [_copy(place, each) if at in constants else None for at, each in given.items()]
+        examples = _among(self._constants, [*variables.values()])
+        with Call(request, examples, model, target, alpha, beta if target else 0, place.stream) as call:
             self._strides = [array.strides for array in call.arrays[1:]]
             tune = tune and not options.deterministic
             slices = call.slices(progress, constants, planned=True, tune=tune, mutable=mutable)
             place.wait()
             held = [slices, self._constants] if slices.memory.nbytes or constants else []
             self._workspace = HeldWorkspace(place, held) if place.gpu else None
-        self._lock = threading.RLock()
+        self._lock, self._repeats = threading.RLock(), None
+        is_plain = is_scalar(alpha) and is_scalar(beta) and not request.is_sparse and slices.slicing.count == 1
+        if place.gpu and self._workspace and lender_of(model) and is_plain:
+            (program,), kind = slices.programs.values(), Dense(model.framework, None, *self._out_kind)
+            self._repeats = Repeats(place.gpu, program, self._workspace, kind, alpha, beta)
         self._prepared: tuple[SparseRequest, Slices] | None = request, slices
         self._title, self._backend, self._explanation = request.title, *_report(request, slices, self.workspace_bytes)
-
-    def _with_constants(self, variables: list[Dense]) -> list[Dense]:
-        rest = iter(variables)
-        return [constant or next(rest) for constant in self._constants]
 
     @untraced
     def __call__(self, *operands: Any, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
         """Takes the dense operands that are not constants. The scalars and the stream default to the planned ones."""
+        handle = self._options.stream if stream is None else stream_handle(stream)
+        repeats = self._repeats if alpha is None and beta is None and len(operands) == len(self._kinds) else None
+        if repeats and (result := repeats.run(operands, out, handle)) is not None:
+            return result
+
         if not (prepared := self._prepared):
             raise closed_plan()
         (request, slices), kinds = prepared, self._kinds
@@ -92,14 +99,14 @@ class SparseEinsumPlan(Plan):
             names = ", ".join(kinds) or "none"
             raise InvalidTypeError(f"the plan takes {len(kinds)} dense operands ({names}), but got {len(operands)}")
         variables = [as_planned(as_array(each), *kind) for each, kind in zip(operands, kinds.items(), strict=True)]
-        alpha, beta = self._alpha if alpha is None else alpha, self._beta if beta is None else beta
-        handle = self._options.stream if stream is None else stream_handle(stream)
-        model = request.model(variables) if variables and not any(self._constants) else self._model
-        with Call(
-            request, self._with_constants(variables), model, self._checked(request, out), alpha, beta, handle
-        ) as call:
+        scalars = self._alpha if alpha is None else alpha, self._beta if beta is None else beta
+        model, target = request.model(_among(self._constant_kinds, variables)), self._checked(request, out)
+        with Call(request, _among(self._constants, variables), model, target, *scalars, handle) as call:
             may_copy = slices.merges_operands and self._strides != [array.strides for array in call.arrays[1:]]
-            return call.run(slices, self._progress, partial(self._in_turn, call.place), may_copy=may_copy)
+            result = call.run(slices, self._progress, partial(self._in_turn, call.place), may_copy=may_copy)
+            if repeats and call.is_direct:
+                repeats.learn(operands, result, call.arrays)
+        return result
 
     def _checked(self, request: SparseRequest, out: Any) -> Dense | SparseMatrix | None:
         if out is not None and not request.is_sparse and not isinstance(out, SparseMatrix):
@@ -137,7 +144,7 @@ class SparseEinsumPlan(Plan):
 
     def close(self) -> None:
         with self._lock:
-            prepared, self._prepared, self._constants = self._prepared, None, []
+            prepared, self._prepared, self._constants, self._repeats = self._prepared, None, [], None
             if self._workspace:
                 self._workspace.close()
             for program in prepared[1].programs.values() if prepared else []:
@@ -146,6 +153,23 @@ class SparseEinsumPlan(Plan):
 
     def __repr__(self) -> str:
         return f"<plait.Plan by {self.backend}: {self._title}>"
+
+
+def _among(constants: list[Dense | None], variables: list[Dense]) -> list[Dense]:
+    rest = iter(variables)
+    return [constant or next(rest) for constant in constants]
+
+
+def _own_matrices(
+    place: Place, matrices: Sequence[SparseMatrix | None], constants: Collection[int]
+) -> tuple[SparseMatrix | None, ...]:
+    """The constant ones are copied, and the others leave any memory that was lent to them."""
+    with replace(place, allocator=None).working("making a plan"):  # what belongs to a matrix is no workspace
+        place.wait()  # a matrix is copied on its own stream
+        own = tuple(matrix(each) if each and at in constants else each for at, each in enumerate(matrices))
+        for each in filter(None, own):
+            each._make_writable(place)
+    return own
 
 
 def _copy(place: Place, dense: Dense) -> Dense:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from plait._runtime.halves import common_dtype
+from plait._sparse.dtypes import sum_dtype
 from plait._sparse.matrix import SparseMatrix
 from plait._tensor.network import Term
 from plait._tensor.sparse.program import Program, Value
@@ -37,6 +38,9 @@ def multiply(program: Program, matrix: SparseMatrix, rows: Term, column: int, x:
         program.writes_in_parts |= loops
     else:
         y = program.new(labels, program.dtype_for(x, Value((), matrix.dtype)))
+    width = program.size(after if loops else before + after)
+    if width > 1 and not program.settings.place.gpu:  # SciPy makes its own result, and may convert x
+        program.memory.allow_for(before + after, width * sum(matrix.shape) * sum_dtype(y.dtype).itemsize)
     flops = 2.0 * matrix.nnz * program.size(before + after)
     step = Multiply(matrix, source, program.view(y, y_groups), loops)
     program.add(step, [(*rows, column), x.labels], y.labels, flops, is_last=y is goal)

@@ -20,7 +20,7 @@ from plait._sparse.sparse_result.plan import prepare
 from plait._sparse.storage import Storage
 from plait._tensor.network import Network, Term
 from plait._tensor.sparse.memory import Memory
-from plait._tensor.sparse.steps import Compute, Contract, Gather, Multiply, Reshape, Settings, Step
+from plait._tensor.sparse.steps import Compute, Contract, Gather, Launch, Multiply, Reshape, Settings, Step
 from plait._tensor.sparse.support import Support
 
 
@@ -76,6 +76,13 @@ class Program:
             else:
                 step.run(arrays, 1, 0, stream)
         return arrays[0]
+
+    def bound(self, given: list[Any], alpha: Any, beta: Any) -> list[Launch]:
+        """As `Step.bound`, for a dense result."""
+        arrays = [*given, *self.arrays[self._given :]]
+        return [
+            each for step in self.steps for each in step.bound(arrays, *((alpha, beta) if step.is_last else (1, 0)))
+        ]
 
     def add(self, step: Step, inputs: Sequence[Term], output: Term, flops: float = 0, is_last: bool = False) -> None:
         step.is_last, step.flops = is_last, flops
@@ -166,9 +173,6 @@ class Program:
         is_own = isinstance(call, EntrywiseCall | MaskedCall)  # which no library has
         options = settings.sparse._replace(backend="auto") if is_own else settings.sparse
         planned = settings.planned or (needs_pattern and not settings.place.gpu)
-        if settings.planned:
-            for matrix in call.matrices:
-                matrix._make_writable(call.place)
         computation = prepare(call, options, planned=planned, tune=settings.tune)
         self.memory.count(computation.workspace_bytes)
         return computation

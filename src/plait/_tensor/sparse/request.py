@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from plait._errors import InvalidTypeError, InvalidValueError
@@ -25,6 +26,7 @@ from plait._tensor.network import Network
 from plait._tensor.order.given import checked_optimize
 from plait._tensor.order.tree import GPU, HOST
 from plait._tensor.request import Request, model_of
+from plait._tensor.sparse.moves import Entries
 from plait._tensor.sparse.order import Question
 
 BACKENDS = [*dict.fromkeys([*SPARSE_BACKENDS, *TENSOR_BACKENDS])]
@@ -40,7 +42,7 @@ def gives_sparse(wiring: Wiring, are_sparse: Sequence[bool]) -> bool:
 
 def question_for(
     network: Network,
-    entries: Sequence[int | None],
+    matrices: Sequence[SparseMatrix | None],
     is_sparse: bool,
     device: int,
     optimize: Hashable,
@@ -48,9 +50,23 @@ def question_for(
     constants: Collection[int] = (),
 ) -> Question:
     """With no operand to give a sparse result its pattern, every intermediate must keep its own."""
-    terms = [set(term) for term, count in zip(network.terms, entries, strict=True) if count is not None]
+    terms = [set(term) for term, matrix in zip(network.terms, matrices, strict=True) if matrix]
     stays_sparse, machine = is_sparse and set(network.output) not in terms, HOST if device == CPU else GPU
-    return Question(network, tuple(entries), machine, frozenset(constants), stays_sparse, optimize, deterministic)
+    skews_matter = len(terms) > 1 and len(matrices) > 2
+    entries = tuple(
+        None if not each else Entries(each.nnz, _skews_of(each)) if skews_matter else Entries(each.nnz)
+        for each in matrices
+    )
+    return Question(network, entries, machine, frozenset(constants), stays_sparse, optimize, deterministic)
+
+
+def _skews_of(matrix: SparseMatrix) -> tuple[float, float]:
+    view, storage = matrix._view, matrix._view.storage
+    if "skews" not in storage.pattern.kept:
+        with storage.reading(storage.place(), "measuring a matrix's rows and columns", pattern_only=True) as xp:
+            storage.pattern.kept["skews"] = storage.pattern.skews(xp)
+    skews = storage.pattern.kept["skews"]
+    return (max(skews),) * 2 if view.parts else skews[::-1] if view.transposed else skews
 
 
 @dataclass(frozen=True)
@@ -62,9 +78,8 @@ class SparseRequest(Request):
     has_tensors: bool  # whether the values of a sparse result are PyTorch's
 
     def question(self, constants: Collection[int]) -> Question:
-        entries = [matrix.nnz if matrix else None for matrix in self.matrices]
         return question_for(
-            self.network, entries, self.is_sparse, self.device, self.optimize, self.deterministic, constants
+            self.network, self.matrices, self.is_sparse, self.device, self.optimize, self.deterministic, constants
         )
 
     def options_among(self, backends: Collection[str], stream: int) -> Options:
@@ -144,6 +159,7 @@ def checked_result(title: str, network: Network, is_matrix: bool, out: Any) -> D
     return target
 
 
+@cache
 def _plain_kind(device: int) -> Dense:
     xp = Place.on(device).xp
     found = describe(xp.empty(0), "the result")

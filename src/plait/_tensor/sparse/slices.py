@@ -102,11 +102,13 @@ class Slices:
 
     def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int, progress: Progress) -> Any:
         """Gives a sparse result."""
-        slicing, total = self.slicing, None
+        slicing, total, gpu = self.slicing, None, self._settings.place.gpu
         if slicing.count == 1:
             return self.programs[slicing.extents].run(arrays, alpha, beta, stream)
         with reporting(progress, "contracting slices") as report:
             for done, part in enumerate(slicing):
+                if progress and gpu and not gpu.is_capturing(stream):  # or it would report what is only queued
+                    gpu.wait(stream)
                 report(done, slicing.count)
                 given, program = self._cut(arrays, part.starts, part.extents), self.programs[part.extents]
                 if self._request.is_sparse:

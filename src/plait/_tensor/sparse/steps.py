@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,12 +15,15 @@ from plait._runtime.arrays import Array, describe
 from plait._runtime.places import Place
 from plait._runtime.scalars import factor_of, planned_factor
 from plait._sparse import requests
+from plait._sparse.dense_result.plan import DensePlan
 from plait._sparse.matrix import SparseMatrix
 from plait._sparse.sparse_result.computation import Computation
 from plait._sparse.sparse_result.gpu_computation import GpuComputation
 from plait._tensor.dense import contract
 from plait._tensor.network import Term
 from plait._tensor.plan import EinsumPlan
+
+Launch: TypeAlias = Callable[[int], object]  # of a stream
 
 
 class Settings(NamedTuple):
@@ -44,6 +46,10 @@ class Step(ABC):
 
     @abstractmethod
     def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None: ...
+
+    def bound(self, arrays: list[Any], alpha: Any, beta: Any) -> list[Launch]:
+        """Of a plan on a GPU, with no scalar there: `run` on these very arrays, with its checks done once."""
+        return [partial(self.run, arrays, alpha, beta)]
 
     @property
     def backend(self) -> str:
@@ -69,6 +75,10 @@ class Reshape(Step):
     def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
         arrays[self._target] = arrays[self._source].transpose(self._axes).reshape(self._shape)
 
+    def bound(self, arrays: list[Any], alpha: Any, beta: Any) -> list[Launch]:
+        self.run(arrays, alpha, beta, 0)
+        return []
+
 
 class _OnArrays(Step):
     """One for the array module."""
@@ -78,9 +88,11 @@ class _OnArrays(Step):
 
     def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
         gpu, target = self._gpu, arrays[self._target]
-        if target.size:
-            with gpu.cupy_stream(stream) if gpu and stream != gpu.current_stream() else nullcontext():
+        if target.size and gpu:
+            with gpu.beside_captures(), gpu.on_stream(stream):  # CuPy loads a kernel at its first use
                 self._write(arrays[self._source], target)
+        elif target.size:
+            self._write(arrays[self._source], target)
 
     @abstractmethod
     def _write(self, source: Array, target: Array) -> None: ...
@@ -163,6 +175,10 @@ class Contract(_Delegating):
         operands = [arrays[source] for source in self._sources]
         self._call(*operands, out=arrays[self._target], alpha=alpha, beta=beta, stream=stream)
 
+    def bound(self, arrays: list[Any], alpha: Any, beta: Any) -> list[Launch]:
+        assert isinstance(self._plan, EinsumPlan)
+        return [self._plan._bound([arrays[source] for source in self._sources], arrays[self._target], alpha, beta)]
+
 
 def _contract_once(subscripts: Any, *operands: Array, **options: Any) -> None:
     contract(subscripts, operands, **options)
@@ -178,7 +194,7 @@ class Multiply(_Delegating):
         self.title = "a sparse matrix times " + ("each of several dense arrays" if loops else "a dense array")
 
     def prepare(self, arrays: list[Any], settings: Settings, room: int | None, alpha: Any, beta: Any) -> None:
-        x, y = (arrays[slot][0] if self._loops else arrays[slot] for slot in (self._source, self._target))
+        x, y = next(self._pairs(arrays))
         self._call = partial(_multiply_once, self._matrix, settings.sparse)
         if settings.planned:
             request = requests.for_multiply(self._matrix, x, y, alpha, beta, None, settings.sparse, copy=False)
@@ -191,9 +207,17 @@ class Multiply(_Delegating):
                 plan.close()
 
     def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
-        x, y = arrays[self._source], arrays[self._target]
-        for source, target in zip(x, y, strict=True) if self._loops else [(x, y)]:
+        for source, target in self._pairs(arrays):
             self._call(source, out=target, alpha=alpha, beta=beta, stream=stream)
+
+    def bound(self, arrays: list[Any], alpha: Any, beta: Any) -> list[Launch]:
+        if not isinstance(plan := self._plan, DensePlan):
+            return super().bound(arrays, alpha, beta)
+        return [plan._bound(source, target, alpha, beta) for source, target in self._pairs(arrays)]
+
+    def _pairs(self, arrays: list[Any]) -> Iterator[tuple[Array, Array]]:
+        x, y = arrays[self._source], arrays[self._target]
+        return zip(x, y, strict=True) if self._loops else iter([(x, y)])
 
 
 def _multiply_once(a: SparseMatrix, options: Options, x: Array, out: Array, alpha: Any, beta: Any, stream: int) -> None:

@@ -110,6 +110,13 @@ class Support:
             )
 
     def projected(self, labels: Term) -> Support:
+        if len(labels) == 1 and (extent := self.extents[labels[0]]) <= 4 * self.count:  # which needs no sort
+            column = self.coordinates[labels[0]]
+            with self._memory.working(_DOING, 9 * extent) as xp:
+                is_used = xp.zeros(extent, bool)
+                is_used[column] = True
+                used = xp.flatnonzero(is_used)
+                return Support(self._memory, {labels[0]: extent}, len(used), [used])
         (keys,) = _keys(self._memory, [self], labels)
         with self._memory.working(_DOING, _BYTES_TO_SORT * self.count) as xp:
             firsts = xp.unique(keys, return_index=True)[1] if self.count else keys

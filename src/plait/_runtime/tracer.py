@@ -1,48 +1,48 @@
-"""Lets `torch.compile` trace `@` on one of plait's classes.
-
-Its tracer calls a class's own `+` and `*`, but not its `@`. And `__torch_function__` is no way round: the tracer then
-turns `A @ x` into `x @ A` without a word (PyTorch 2.11 to 2.13). So one private method of the tracer gets a wrapper,
-which acts only on that class. If a later PyTorch moves the method, `@` ends the graph, and is still right.
-"""
+"""What plait must do before the tracer of `torch.compile` meets one of its matrices."""
 
 from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 _TRACER = "torch._dynamo.variables.builtin"
+_waiting: list[Callable[[ModuleType], None]] = []
 
 
-def trace_matmul_of(kind: type) -> None:
-    """Now, or when the tracer is imported: that takes seconds, and most programs never need it."""
+def when_imported(prepare: Callable[[ModuleType], None]) -> None:
+    """Calls it with the tracer, now or later: importing that takes seconds, and most programs never need it."""
     if tracer := sys.modules.get(_TRACER):
-        _wrap(tracer, kind)
-    else:
-        sys.meta_path.insert(0, _OnImport(kind))
+        return prepare(tracer)
+    if not _waiting:
+        sys.meta_path.insert(0, _Finder())
+    _waiting.append(prepare)
 
 
-class _OnImport:
-    def __init__(self, kind: type) -> None:
-        self._kind = kind
-
+class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec: Any = PathFinder.find_spec(name, path) if name == _TRACER else None
         if spec:
             execute = spec.loader.exec_module
 
-            def execute_and_wrap(module: ModuleType) -> None:
+            def execute_and_prepare(module: ModuleType) -> None:
                 execute(module)
-                _wrap(module, self._kind)
+                for prepare in _waiting:
+                    prepare(module)
 
-            spec.loader.exec_module = execute_and_wrap
+            spec.loader.exec_module = execute_and_prepare
         return spec
 
 
-def _wrap(tracer: Any, kind: type) -> None:
+def trace_matmul_of(kind: type, tracer: Any) -> None:
+    """The tracer calls a class's own `+` and `*`, but not its `@`. So one private method gets a wrapper.
+
+    `__torch_function__` is no way round: the tracer then turns `A @ x` into `x @ A` (PyTorch 2.11 to 2.13).
+    If a later PyTorch moves the method, `@` ends the graph, and is still right.
+    """
     if not (call_builtin := getattr(getattr(tracer, "BuiltinVariable", None), "call_function", None)):
         return
 

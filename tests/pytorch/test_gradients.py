@@ -193,7 +193,9 @@ def test_a_backward_pass_needs_no_one_to_hold_the_matrix_and_holds_no_tensor(tor
     del doubled
     gc.collect()
     loss.backward()
-    assert (listed(weights.grad), listed(x.grad), seen()) == ([6, 18, 6, 6, 18], [20, 6, 28], None)
+    assert (listed(weights.grad), listed(x.grad)) == ([6, 18, 6, 6, 18], [20, 6, 28])
+    place.matrix(SMALL)  # on a GPU, the next call frees what finished work has used
+    assert seen() is None
 
 
 def test_another_librarys_array_may_change_between_the_passes(torch, place):

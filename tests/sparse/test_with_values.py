@@ -99,8 +99,7 @@ def test_an_optimisers_tensor(place):
         for total in (1, 3, 9):
             assert listed(a @ x) == [2 * total, total, 2 * total]
             weights.mul_(3)
-    with refused(ValueError, "requires a gradient"):
-        a @ x
+    assert (a @ x).requires_grad
     weights.requires_grad_(False).data = torch.ones(4, device=place.device)
     with refused(ValueError, "has moved, or changed its shape"):
         a @ x

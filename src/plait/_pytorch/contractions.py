@@ -66,7 +66,7 @@ class Contract(Step):
     def _of_matrix(self, matrix: Remembered, term: Term, others: list[tuple[Any, Term]]) -> Tensor:
         mask, term = matrix.mask(), term[::-1] if matrix.is_transposed else term
         if term[0] == term[1]:
-            mask, term = mask.triangle("lower").triangle("upper"), (term[0], -1)
+            mask, term = mask._diagonal_part(), (term[0], -1)
         return matrix.gradient_of_entries(self._contract([(mask, term), *others], term, is_sparse=True))
 
     def _of_tensor(self, place: int, term: Term, others: list[tuple[Any, Term]]) -> Tensor:

@@ -315,6 +315,9 @@ class SparseMatrix:
         """The "lower" or "upper" triangle with the diagonal, which `unit_diagonal` replaces by ones."""
         return self._changed("part", "unit triangle" if unit_diagonal else "triangle", side)
 
+    def _diagonal_part(self) -> SparseMatrix:
+        return self._changed("part", "diagonal", "lower")
+
     def symmetric(self, side: str) -> SparseMatrix:
         """The symmetric matrix that the "lower" or "upper" triangle stands for."""
         return self._changed("part", "symmetric", side)

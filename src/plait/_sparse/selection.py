@@ -1,4 +1,4 @@
-"""The pattern of a transpose, a triangle or a mirrored triangle, and where each of its values comes from."""
+"""The pattern of a transpose or of a part of a matrix, and where each of its values comes from."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from plait._runtime.places import Place
 from plait._sparse.dtypes import index_dtype
 from plait._sparse.pattern import Pattern, expand
 
-Kind: TypeAlias = Literal["transpose", "triangle", "unit triangle", "symmetric", "hermitian"]
+Kind: TypeAlias = Literal["transpose", "diagonal", "triangle", "unit triangle", "symmetric", "hermitian"]
 
 
 class Rule(IntEnum):
@@ -53,6 +53,8 @@ def select(place: Place, source: Pattern, kind: Kind, lower: bool = False, *, ke
 def _work_out(place: Place, source: Pattern, kind: Kind, lower: bool) -> Selection:
     if kind == "transpose":
         return Selection(*source.transposed(place))
+    if kind == "diagonal":
+        return _chosen(place, source, expand(place, source.indptr, source.nnz) == source.indices)
     if kind == "triangle":
         if _is_triangular(place, source, lower):
             return Selection(replace(source))  # another object, or a pattern that keeps this would hold itself
@@ -84,10 +86,14 @@ def _is_triangular(place: Place, source: Pattern, lower: bool) -> bool:
 
 
 def _triangle(place: Place, source: Pattern, lower: bool, with_diagonal: bool) -> Selection:
-    xp, dtype = place.xp, source.indices.dtype
     rows = expand(place, source.indptr, source.nnz)
     small, large = (source.indices, rows) if lower else (rows, source.indices)
-    order = xp.flatnonzero(small <= large if with_diagonal else small < large)
+    return _chosen(place, source, small <= large if with_diagonal else small < large)
+
+
+def _chosen(place: Place, source: Pattern, is_chosen: Array) -> Selection:
+    xp, dtype = place.xp, source.indices.dtype
+    order = xp.flatnonzero(is_chosen)
     indptr = xp.searchsorted(order, source.indptr) if len(order) else xp.zeros_like(source.indptr)
     return Selection(Pattern.of(source.shape, indptr.astype(dtype), source.indices[order]), order.astype(dtype))
 

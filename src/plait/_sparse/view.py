@@ -19,7 +19,7 @@ from plait._sparse.storage import Storage
 
 
 class Part(NamedTuple):
-    """A triangle, or its mirroring, of what comes before it times `scale`."""
+    """A triangle, its mirroring, or the diagonal of what comes before it times `scale`."""
 
     kind: Kind
     lower: bool
@@ -139,7 +139,8 @@ class View:
         """As a user would write it for a matrix of that name, but for its final scaling."""
         for kind, lower, _, scale in self.parts:
             side, unit = "lower" if lower else "upper", ", unit_diagonal=True" * (kind == "unit triangle")
-            name = f"{name if scale == 1 else f'({scale} * {name})'}.{kind.removeprefix('unit ')}('{side}'{unit})"
+            arguments = "" if kind == "diagonal" else f"'{side}'{unit}"
+            name = f"{name if scale == 1 else f'({scale} * {name})'}.{kind.removeprefix('unit ')}({arguments})"
         return name + ("", ".conj()", ".T", ".H")[2 * self.transposed + self.conjugated]
 
 

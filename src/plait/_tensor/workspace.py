@@ -74,14 +74,13 @@ class HeldWorkspace:
             self._note_work(stream)  # the pool may have lent it to work that is still queued there
         return self._address
 
-    def run(self, nbytes: int, stream: int, capturing: bool, queue: Callable[[int], object]) -> None:
+    def run(self, nbytes: int, stream: int, capturing: bool, queue: Callable[[int], None]) -> None:
         with self._lock:
             if not self._is_open:
                 raise closed_plan()
             address = self.reserve(nbytes, stream)
             if not (nbytes or self._held["constants"]):
-                queue(0)
-                return
+                return queue(0)
             if capturing:
                 self._is_captured = True
                 _kept_for_graphs.add(self)

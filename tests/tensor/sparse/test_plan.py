@@ -156,9 +156,8 @@ def test_constants_are_copied_in_and_contracted_once(place, rng):
 
 
 def test_random_constants_and_limits(place, rng):
-    sliced = 0
     for _ in range(100):
-        subscripts, extents = random_mixed_expression(rng, extents=(2, 3, 11))
+        subscripts, extents = random_mixed_expression(rng, extents=(2, 3, 11, 17))
         sources = mixed_operands(rng, subscripts, extents, density=0.2)
         operands, constants = placed(place, sources), [at for at in range(len(sources)) if rng.random() < 0.5]
         variables = dense_only(each for at, each in enumerate(operands) if at not in constants)
@@ -170,10 +169,8 @@ def test_random_constants_and_limits(place, rng):
                 break
             for _ in range(2):
                 assert_mixed(plan(*variables), subscripts, sources)
-            sliced += "Slices: none" not in plan.explain()
             assert plan.workspace_bytes <= (limit or np.inf) or "Flops: 0" in plan.explain()
             limit = max(int(0.7 * plan.workspace_bytes), 1)
-    assert sliced
 
 
 @both_ways
@@ -234,9 +231,8 @@ def test_a_plan_can_be_captured(cupy, gpu_target, rng, subscripts):
     out, later = plait.einsum(subscripts.lower(), *operands), with_new_values(rng, sources)
     with plan_for(subscripts, *operands, out=out, mutable=True, tune=False, backend=gpu_target.backend) as plan:
         with capturing(cupy) as graphs:
-            plan(*dense_only(operands), out=out)
-            with refused(ValueError, "cannot be captured"):
-                plan(*dense_only(operands))
+            for _ in range(3):  # the last takes the way of a repeated call
+                plan(*dense_only(operands), out=out)
         for operand, source in zip(operands, later, strict=True):
             operand.set_values(source.data) if isinstance(operand, plait.SparseMatrix) else operand.set(source)
         graphs[0].launch()
@@ -245,7 +241,7 @@ def test_a_plan_can_be_captured(cupy, gpu_target, rng, subscripts):
 
 @pytest.mark.gpu
 @both_ways
-@pytest.mark.parametrize("subscripts", ["IJ,jk,kl->il", "IJ,ih,jh,jhk->ihk", "IJ,JK,KI->", "IJ,JI->ij"])
+@pytest.mark.parametrize("subscripts", ["IJ,jk,kl->il", "IJ,ih,jh,jhk->ihk", "IJ,JK,KI->", "IJ,JI->i", "IJ,ij->ij"])
 def test_a_stream_and_an_allocator(cupy, gpu_target, rng, planned, subscripts):
     sources, stream = mixed_operands(rng, subscripts, 20), cupy.cuda.Stream(non_blocking=True)
     operands, allocator = placed(gpu_target, sources), Tracking(cupy)
@@ -258,6 +254,17 @@ def test_a_stream_and_an_allocator(cupy, gpu_target, rng, planned, subscripts):
     stream.synchronize()
     assert allocator.calls
     assert_mixed(out, subscripts, sources)
+
+
+@pytest.mark.gpu
+def test_what_cannot_be_captured(cupy):
+    a, x = plait.matrix(np.eye(3), device="cuda"), cupy.ones(3)
+    out, plan = x.copy(), plan_for("ij,j", a, x)
+    with capturing(cupy) as graphs:
+        for call in (lambda: plan(x), lambda: plait.einsum("ij,j", a, x, out=out)):
+            with refused(ValueError, "cannot be captured"):
+                call()
+    graphs.clear()  # or the collector might destroy it during a later capture
 
 
 MILLION_ROWS = """

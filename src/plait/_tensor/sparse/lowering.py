@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
 
-from plait._runtime.arrays import DType, describe
+from plait._runtime.arrays import Array, DType, describe
 from plait._runtime.halves import common_dtype
 from plait._sparse.matrix import SparseMatrix
 from plait._sparse.sparse_result.call import Call, MaskedCall, ProductCall, SampledCall
@@ -85,15 +85,12 @@ class Lowering:
             return program.relabelled(value, tuple(label for label in labels if label in node.labels))
         if matrix._view.transposed:
             matrix, labels = matrix.T, labels[::-1]
-        pattern = program.pattern_of(matrix)
-        support = Support.of(self._memory, labels, pattern)
-        value = Value((program.entry_label(support),), matrix.dtype, support=support, matrix=matrix)
         if labels[0] == labels[1]:
-            diagonal, places = Support.of_diagonal(self._memory, labels[0], pattern)
-            value = program.gather(program.with_array(value), value.labels, places, diagonal)
-        elif self._is_sparse and set(labels) == set(self._result.labels):
+            matrix, labels = matrix._diagonal_part(), (labels[0], program.twin_of(labels[0]))
+        support = Support.of(self._memory, labels, program.pattern_of(matrix))
+        if self._is_sparse and set(labels) == set(self._result.labels):
             self._carriers.append(support)
-        return self._summed(node, value)
+        return self._summed(node, Value((program.entry_label(support),), matrix.dtype, support=support, matrix=matrix))
 
     def _dense(self, node: Node, *values: Value) -> Value:
         return self._contract(node, values)
@@ -132,10 +129,8 @@ class Lowering:
         slots = program.view(u, [(row,), inner]), program.view(w, [(column,), inner])
         first, second = (describe(program.arrays[slot], "U or V") for slot in slots)
         call = SampledCall(program.matrix_of(mask, row), first, second.transposed(), None, 1, 0, self._options)
-        computation, flops = (
-            program.computation(call, program.dtype_for(u, w)),
-            2.0 * support.count * program.size(inner),
-        )
+        computation = program.computation(call, program.dtype_for(u, w))
+        flops = 2.0 * support.count * program.size(inner)
         sampled = program.compute("a sampled product", computation, [u.labels, w.labels], support, flops, *slots)
         return self._entrywise(node, mask, sampled)
 
@@ -145,9 +140,8 @@ class Lowering:
         row, column = support.labels
         u, w = (u, w) if row in u.support.labels else (w, u)
         a, b = program.matrix_of(u, row), program.matrix_of(w, column)
-        computation = program.computation(
-            MaskedCall(support.pattern, a, b, None, 1, 0, self._options), program.dtype_for(u, w)
-        )
+        call = MaskedCall(support.pattern, a, b, None, 1, 0, self._options)
+        computation = program.computation(call, program.dtype_for(u, w))
         flops = 2.0 * support.count * min(each.nnz / max(each.shape[0], 1) for each in (a, b))
         masked = program.compute("a masked product", computation, [u.labels, w.labels], support, flops)
         return self._entrywise(node, mask, masked)
@@ -177,7 +171,7 @@ class Lowering:
         joined = program.new((program.entry_label(support), *dense), program.dtype_for(a, b), support)
         return self._summed(node, program.contract(values, joined))
 
-    def _at(self, value: Value, support: Support, places: object) -> Value:
+    def _at(self, value: Value, support: Support, places: Array | None) -> Value:
         """`places` has its own entry for each of the support's, unless they are the same."""
         program, entry = self._program, value.labels[:1] if value.support else ()
         picked = tuple(label for label in program.in_memory_order(value) if label in support.labels)
@@ -194,8 +188,9 @@ class Lowering:
         kept = tuple(label for label in support.labels if label in node.labels)
         if node.sparse is not None and kept == support.labels:
             return value
+        affordable = 4 * max(support.count, program.size(kept) if node.sparse is None else 0)
         is_matrix = len(support.labels) == 2 and len(value.labels) == 1
-        if is_matrix and len(kept) == 1 and max(support.extents.values()) <= 4 * support.count:
+        if is_matrix and len(kept) == 1 and max(support.extents.values()) <= affordable:
             ((column,), matrix) = set(support.labels) - node.labels, program.matrix_of(value, kept[0])
             sums = multiply(program, matrix, kept, column, program.ones(column), None if node.sparse else goal)
             return self._at(sums, support.projected(kept), None) if node.sparse else sums

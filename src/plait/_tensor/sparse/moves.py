@@ -19,6 +19,7 @@ Labels: TypeAlias = frozenset[int]
 
 # In elements moved: an entry of a matrix, a term of a sparse product, and an entry that is sorted or searched for.
 _ENTRY, _TERM, _SORTED = 1.5, 10, 40
+_STEPS = {"product": 4, "sample": 8, "mask": 8, "join": 8}  # the least time of each, in that of a dense step
 _SHORT = 2**24  # a label that may become dense however few of its places have entries
 
 
@@ -133,7 +134,7 @@ class Moves:
         self, kind: Kind, inputs: tuple[Node, ...], form: tuple[Labels | None, Labels, float], seconds: float
     ) -> Node:
         written = form[2] * self._size(form[1])
-        seconds += written / self.machine.elements + self.machine.step_seconds
+        seconds += written / self.machine.elements + _STEPS.get(kind, 1) * self.machine.step_seconds
         is_constant = all(each.is_constant for each in inputs)
         seconds = sum(each.seconds for each in inputs) + seconds * (1e-3 if is_constant else 1)
         skews = {label: max(each.skews.get(label, 1) for each in inputs) for label in form[0] or ()}
@@ -176,11 +177,11 @@ class Moves:
             return None
         form = self._form(mask.sparse, kept, mask.entries)
         if u.sparse is None and w.sparse is None:
-            moved = mask.entries * (3 + self._size(inner) / 2) + self.elements(u) + self.elements(w)
+            moved = mask.entries * (6 + self._size(inner) / 2) + self.elements(u) + self.elements(w)
             return self._node("sample", (mask, u, w), form, self._seconds(moved))
         if u.is_matrix and w.is_matrix and not self._stays_sparse:
             short, long = sorted((u.entries / max(self._size(row), 1), w.entries / max(self._size(column), 1)))
             return self._node(
-                "mask", (mask, u, w), form, self._seconds(mask.entries * (3 + short * math.log2(2 + long)))
+                "mask", (mask, u, w), form, self._seconds(mask.entries * (6 + short * math.log2(2 + long)))
             )
         return None

@@ -77,30 +77,31 @@ class SparseEinsumPlan(Plan):
             held = [slices, self._constants] if slices.memory.nbytes or constants else []
             self._workspace = HeldWorkspace(place, held) if place.gpu else None
         self._lock, self._repeats = threading.RLock(), None
-        is_plain = is_scalar(alpha) and is_scalar(beta) and not request.is_sparse and slices.slicing.count == 1
+        is_plain = is_scalar(alpha) and is_scalar(beta) and slices.slicing.count == 1
         if place.gpu and self._workspace and lender_of(model) and is_plain:
             (program,), kind = slices.programs.values(), Dense(model.framework, None, *self._out_kind)
-            self._repeats = Repeats(place.gpu, program, self._workspace, kind, alpha, beta)
+            self._repeats = Repeats(place.gpu, program, self._workspace, kind, request.is_sparse, (alpha, beta))
         self._prepared: tuple[SparseRequest, Slices] | None = request, slices
         self._title, self._backend, self._explanation = request.title, *_report(request, slices, self.workspace_bytes)
 
     @untraced
     def __call__(self, *operands: Any, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
         """Takes the dense operands that are not constants. The scalars and the stream default to the planned ones."""
-        handle = self._options.stream if stream is None else stream_handle(stream)
-        repeats = self._repeats if alpha is None and beta is None and len(operands) == len(self._kinds) else None
-        if repeats and (result := repeats.run(operands, out, handle)) is not None:
-            return result
-
         if not (prepared := self._prepared):
             raise closed_plan()
         (request, slices), kinds = prepared, self._kinds
         if len(operands) != len(kinds):
             names = ", ".join(kinds) or "none"
             raise InvalidTypeError(f"the plan takes {len(kinds)} dense operands ({names}), but got {len(operands)}")
+        target = self._checked(request, out) if request.is_sparse else None
+        handle = self._options.stream if stream is None else stream_handle(stream)
+        repeats = self._repeats if alpha is None and beta is None else None
+        if repeats and (result := repeats.run(operands, out, handle)) is not None:
+            return result
+
         variables = [as_planned(as_array(each), *kind) for each, kind in zip(operands, kinds.items(), strict=True)]
         scalars = self._alpha if alpha is None else alpha, self._beta if beta is None else beta
-        model, target = request.model(_among(self._constant_kinds, variables)), self._checked(request, out)
+        model, target = request.model(_among(self._constant_kinds, variables)), target or self._checked(request, out)
         with Call(request, _among(self._constants, variables), model, target, *scalars, handle) as call:
             may_copy = slices.merges_operands and self._strides != [array.strides for array in call.arrays[1:]]
             result = call.run(slices, self._progress, partial(self._in_turn, call.place), may_copy=may_copy)

@@ -49,6 +49,7 @@ class Program:
         self._network, self._given = network, len(arrays)
         self.extents = [*network.extents]
         self._entry_labels: dict[Support, int] = {}
+        self._spellings: dict[int, Term] = {}  # of the labels that are not the user's
         self._variable = {*range(self._given)}
         self.steps: list[Step] = []
         self.constant_steps: list[Step] = []
@@ -78,11 +79,10 @@ class Program:
         return arrays[0]
 
     def bound(self, given: list[Any], alpha: Any, beta: Any) -> list[Launch]:
-        """As `Step.bound`, for a dense result."""
+        """As `Step.bound`. It leaves out the last step of a sparse result, whose `out` may be any."""
         arrays = [*given, *self.arrays[self._given :]]
-        return [
-            each for step in self.steps for each in step.bound(arrays, *((alpha, beta) if step.is_last else (1, 0)))
-        ]
+        steps = self.steps[:-1] if given[0] is None else self.steps
+        return [each for step in steps for each in step.bound(arrays, *((alpha, beta) if step.is_last else (1, 0)))]
 
     def add(self, step: Step, inputs: Sequence[Term], output: Term, flops: float = 0, is_last: bool = False) -> None:
         step.is_last, step.flops = is_last, flops
@@ -91,13 +91,20 @@ class Program:
         (self.constant_steps if self.is_folding else self.steps).append(step)
 
     def _spelled(self, term: Term) -> Term:
-        supports = {label: support.labels for support, label in self._entry_labels.items()}
-        return tuple(each for label in term for each in supports.get(label, (label,)))
+        return tuple(each for label in term for each in self._spellings.get(label, (label,)))
+
+    def _new_label(self, extent: int, stands_for: Term) -> int:
+        self._spellings[len(self.extents)] = self._spelled(stands_for)
+        self.extents.append(extent)
+        return len(self.extents) - 1
+
+    def twin_of(self, label: int) -> int:
+        """For the columns of a diagonal."""
+        return self._new_label(self.extents[label], (label,))
 
     def entry_label(self, support: Support) -> int:
         if support not in self._entry_labels:
-            self._entry_labels[support] = len(self.extents)
-            self.extents.append(support.count)
+            self._entry_labels[support] = self._new_label(support.count, support.labels)
         return self._entry_labels[support]
 
     def size(self, labels: Term) -> int:

@@ -44,13 +44,6 @@ class Support:
         with memory.working(_DOING, 8 * extent) as xp:
             return cls(memory, {label: extent}, extent, [xp.arange(extent)])
 
-    @classmethod
-    def of_diagonal(cls, memory: Memory, label: int, pattern: Pattern) -> tuple[Support, Array]:
-        """With the places of its entries among the pattern's."""
-        with memory.working(_DOING, 9 * pattern.nnz) as xp:
-            places = xp.flatnonzero(expand(memory.place, pattern.indptr, pattern.nnz) == pattern.indices)
-            return cls(memory, {label: pattern.shape[0]}, len(places), [pattern.indices[places]]), memory.hold(places)
-
     @cached_property
     def coordinates(self) -> dict[int, Array]:
         with self._memory.working(_DOING, 8 * self.count):

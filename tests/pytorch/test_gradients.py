@@ -10,6 +10,8 @@ import pytest
 import scipy.sparse
 
 import plait
+from plait._sparse import operations
+from plait._sparse.pattern import Pattern
 from tests.helpers import EVERY_VIEW, SMALL, SMALL_X, TRIANGLES, listed, random_values, refused, run_python, solvable
 from tests.pytorch.helpers import CALLS, assert_same_gradients, check_gradients, example, leaf, values_of
 from tests.tensor.helpers import chain, grid, operands_for, random_expression
@@ -274,16 +276,29 @@ def test_a_gradient_is_never_dropped_silently(torch, place):
             transform(lambda x: (a @ x).sum())(plain.repeat(3, 1))
 
 
-def test_the_transpose_is_kept(torch, place, monkeypatch):
-    from plait._sparse.pattern import Pattern
-
+@pytest.mark.parametrize("shape", [(3,), (3, 4)])
+def test_the_transpose_is_kept(torch, place, monkeypatch, shape):
     made, transposed = [], Pattern.transposed
     monkeypatch.setattr(Pattern, "transposed", lambda *arguments: made.append(1) or transposed(*arguments))
-    a, x = place.matrix(SMALL), torch.ones(3, 4, device=place.device, requires_grad=True)
+    a, x = place.matrix(SMALL), torch.ones(shape, device=place.device, requires_grad=True)
     for step in range(3):
         weights = torch.full((5,), float(step), device=place.device, requires_grad=True)
         (a @ (a.with_values(weights) @ x)).sum().backward()
     assert len(made) == (place.device != "cpu")  # SciPy reads the rows as columns
+
+
+def test_pytorchs_switch_for_repeatable_results(torch, place, monkeypatch):
+    seen, multiply = [], operations.multiply
+    monkeypatch.setattr(
+        operations, "multiply", lambda *given, **options: seen.append(options) or multiply(*given, **options)
+    )
+    x = torch.ones(3, device=place.device, requires_grad=True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        (place.matrix(SMALL).T @ x).sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert seen == [{"deterministic": True}] * 2
 
 
 def test_the_backward_pass_of_a_large_identity(torch, place):  # pytorch/pytorch#41128

@@ -71,6 +71,8 @@ def _is_left_away(key: str, value: Any) -> bool:
 
 
 def _run(name: str, subscripts: Any, operands: Sequence[Any], options: Options) -> Any:
+    if torch.are_deterministic_algorithms_enabled():
+        options = {**options, "deterministic": True}
     if is_traced():
         return traced.call(name, subscripts, operands, options)
     wanted = [each.requires_grad for each in operands]

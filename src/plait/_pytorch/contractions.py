@@ -5,30 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from plait._pytorch.remembered import Remembered, tensor_on
+from plait._pytorch.remembered import Remembered
 from plait._pytorch.steps import Options, Step
 from plait._pytorch.tape import Tape, run_with_autograd
-from plait._runtime.arrays import describe
-from plait._runtime.halves import common_dtype
 from plait._sparse import operations
-from plait._sparse.dtypes import real_dtype
 from plait._sparse.matrix import SparseMatrix
 from plait._tensor import dense
 from plait._tensor.backends import TENSOR_BACKENDS
-from plait._tensor.dtypes import widened
-from plait._tensor.expression import Subscripts, whole_network_of, wiring_of
-from plait._tensor.network import Network, Term, distinct
-from plait._tensor.order.given import checked_optimize
-from plait._tensor.request import lender_of, limit_for
+from plait._tensor.network import Term
 from plait._tensor.sparse import call as sparse
-from plait._tensor.sparse.moves import Node
-from plait._tensor.sparse.order import order_for
-from plait._tensor.sparse.request import gives_sparse, question_for
-
-_ALWAYS_FITS = 1 << 24
 
 
 class Contract(Step):
@@ -60,7 +47,7 @@ class Contract(Step):
         operands, terms = zip(*others, strict=True)
         options = {name: value for name, value in self.options.items() if name not in ("optimize", "progress")}
         if not any(isinstance(each, SparseMatrix) for each in operands):
-            options = _for_dense(options)
+            options = for_dense_step(options)
         return run_with_autograd(Tape([(Contract(options, terms, output, is_sparse), range(len(terms)))]), operands)
 
     def _of_matrix(self, matrix: Remembered, term: Term, others: list[tuple[Any, Term]]) -> Tensor:
@@ -87,10 +74,11 @@ class Contract(Step):
 
 class SparseProduct(Contract):
     def __init__(self, options: Options) -> None:
-        super().__init__(options, [(0, 1), (1, 2)], (0, 2), is_sparse=True)
+        super().__init__({**options}, [(0, 1), (1, 2)], (0, 2), is_sparse=True)
 
     def _result(self, *operands: Any) -> Any:
-        return operations.multiply(*operands, **self.options)
+        limit = self.options.pop("memory_limit", None)  # which says nothing of the gradients' products
+        return operations.multiply(*operands, memory_limit=limit, **self.options)
 
 
 class Sum(Contract):
@@ -112,68 +100,6 @@ class Sum(Contract):
         ]
 
 
-def _for_dense(options: Options) -> Options:
+def for_dense_step(options: Options) -> Options:
     """A named sparse back end has no say in a step without a matrix."""
     return options if options.get("backend") in TENSOR_BACKENDS else {**options, "backend": "auto"}
-
-
-def tape_for(subscripts: Subscripts, operands: Sequence[Any], options: Options, wanted: Sequence[bool]) -> Tape:
-    """It keeps each dense intermediate for the backward pass, which then costs about twice the forward one."""
-    shapes, are_sparse = [tuple(each.shape) for each in operands], [isinstance(each, SparseMatrix) for each in operands]
-    wiring = wiring_of(subscripts, shapes)
-    network, is_sparse = whole_network_of(wiring, shapes), gives_sparse(wiring, are_sparse)
-    whole = Contract(options, network.axes, network.output_axes, is_sparse)
-    if len(operands) < 3 or not any(wanted) or not (cuts := _cuts(network, operands, is_sparse, options)):
-        return Tape([(whole, range(len(operands)))])
-
-    root, kept = cuts
-    terms, steps = [*network.axes], list[tuple[Step, Sequence[int]]]()
-    options = {name: value for name, value in options.items() if name != "optimize"}
-    places: dict[Node, list[int]] = {}
-    for node, parent in root.walk():
-        places[node] = own = [at for child in node.inputs for at in places.pop(child)] or [node.place]
-        if node in kept or not parent:
-            inputs = [terms[at] for at in own]
-            # The labels that a matrix will run along come first, where the kernels want them.
-            leading = {label for each in (parent.inputs if parent else ()) for label in each.sparse or ()}
-            labels = sorted(
-                (at for at in distinct(sum(inputs, ())) if at in node.labels), key=lambda at: at not in leading
-            )
-            output = tuple(labels) if parent else network.output_axes
-            has_matrix = any(at < len(operands) and are_sparse[at] for at in own)
-            step_options = options if has_matrix or not any(are_sparse) else _for_dense(options)
-            steps.append((Contract(step_options, inputs, output, is_sparse and not parent), own))
-            places[node] = [len(terms)]
-            terms.append(output)
-    return Tape(steps)
-
-
-def _cuts(
-    network: Network, operands: Sequence[Any], is_sparse: bool, options: Options
-) -> tuple[Node, set[Node]] | None:
-    """The order, and the nodes to keep. None if they would take too much memory."""
-    with torch.no_grad():
-        kinds = [
-            each._view.storage if isinstance(each, SparseMatrix) else describe(each, "an operand") for each in operands
-        ]
-    dtypes = [
-        each.dtype if isinstance(each, SparseMatrix) else kind.dtype for each, kind in zip(operands, kinds, strict=True)
-    ]
-    work, device = widened(common_dtype(dtypes)), max(kind.device for kind in kinds)
-    if work.kind not in "fc":
-        return None
-    matrices = [each if isinstance(each, SparseMatrix) else None for each in operands]
-    optimize, deterministic = checked_optimize(options.get("optimize", "auto")), bool(options.get("deterministic"))
-    root = order_for(question_for(network, matrices, is_sparse, device, optimize, deterministic)).root
-
-    dtype_of, kept = dict[Node, Any](), set[Node]()
-    for node, parent in root.walk():
-        dtype_of[node] = dtype = common_dtype([dtype_of[each] for each in node.inputs] or [dtypes[node.place]])
-        # One that came out in a narrower type than the sums' would lose digits.
-        if parent and node.inputs and node.sparse is None and dtype in (work, real_dtype(work)):
-            kept.add(node)
-    nbytes = sum(network.size(node.labels) for node in kept) * work.itemsize
-    limit = options.get("memory_limit")
-    if limit is None and nbytes > _ALWAYS_FITS:
-        limit = limit_for(device, deterministic, lender_of(tensor_on(device))).nbytes // 2
-    return (root, kept) if kept and nbytes <= (limit or _ALWAYS_FITS) else None

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from plait._errors import InvalidValueError
 from plait._pytorch.outlines import Outline, outline_of
@@ -153,21 +154,28 @@ def _(spelled: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Tensor, Te
 
 @torch.library.custom_op("plait::gradients", mutates_args=(), tags=_TAGS)  # type: ignore[untyped-decorator]
 def gradients(
-    spelled: str, gradient: Tensor, result: Tensor | None, saved: list[Tensor], outlines: list[Tensor], token: Tensor
-) -> list[Tensor]:
-    """`outlines` has an empty tensor for each wanted gradient, with its shape behind a first axis."""
+    spelled: str, gradient: Tensor, result: Tensor | None, saved: list[Tensor], outlines: list[Tensor],
+    by_columns: list[bool], token: Tensor,
+) -> list[Tensor]:  # fmt: skip
+    """For each wanted gradient, an empty tensor has its shape behind a first axis, and `by_columns` its layout."""
     parsed, rest = _parsed(spelled), iter(saved)
     tensors = [next(rest) if is_saved else None for is_saved in parsed.saved]
     with torch.no_grad():
         found: list[Any] = _tape_of(token).backward(tensors, result, gradient, parsed.wanted)
-        return [each.resolve_conj().resolve_neg().contiguous() for each in compress(found, parsed.wanted)]
+        found = [each.resolve_conj().resolve_neg() for each in compress(found, parsed.wanted)]
+        return [*map(_packed, found, by_columns)]
 
 
 @gradients.register_fake  # type: ignore[untyped-decorator]
 def _(
-    spelled: str, gradient: Tensor, result: Tensor | None, saved: list[Tensor], outlines: list[Tensor], token: Tensor
-) -> list[Tensor]:
-    return [each.new_empty(each.shape[1:]) for each in outlines]
+    spelled: str, gradient: Tensor, result: Tensor | None, saved: list[Tensor], outlines: list[Tensor],
+    by_columns: list[bool], token: Tensor,
+) -> list[Tensor]:  # fmt: skip
+    return [*map(_packed, (each.new_empty(each.shape[1:]) for each in outlines), by_columns)]
+
+
+def _packed(tensor: Tensor, by_columns: bool) -> Tensor:
+    return tensor.T.contiguous().T if by_columns else tensor.contiguous()
 
 
 def _save(ctx: Any, inputs: tuple[str, list[Tensor], list[int]], output: tuple[Tensor, ...]) -> None:
@@ -176,6 +184,8 @@ def _save(ctx: Any, inputs: tuple[str, list[Tensor], list[int]], output: tuple[T
     places = [place for _, place, _, _ in parsed.unpacked(range(len(tensors)), ())]
     ctx.count, ctx.wanted = len(tensors), [*compress(places, parsed.wanted)]
     ctx.kinds = [(tensors[place].shape, tensors[place].dtype, tensors[place].device) for place in ctx.wanted]
+    # The kernels give a transposed operand, such as the V of a sampled product, a transposed gradient.
+    ctx.by_columns = [tensors[at].ndim == 2 and statically_known_true(tensors[at].stride(0) == 1) for at in ctx.wanted]
     needs_result = STEPS[parsed.name].needs_result(parsed.wanted)
     ctx.save_for_backward(
         token, result if needs_result else None, *(tensors[at] for at in compress(places, parsed.saved))
@@ -185,7 +195,7 @@ def _save(ctx: Any, inputs: tuple[str, list[Tensor], list[int]], output: tuple[T
 def _backward(ctx: Any, gradient: Tensor, *others: Any) -> tuple[Any, ...]:
     token, result, *saved = ctx.saved_tensors
     outlines = [torch.empty((0, *shape), dtype=dtype, device=device) for shape, dtype, device in ctx.kinds]
-    found = gradients(ctx.spelled, gradient, result, saved, outlines, token) if outlines else []
+    found = gradients(ctx.spelled, gradient, result, saved, outlines, ctx.by_columns, token) if outlines else []
     by_place = dict(zip(ctx.wanted, found, strict=True))
     return None, [by_place.get(place) for place in range(ctx.count)], [] if not ctx.sizes else None
 

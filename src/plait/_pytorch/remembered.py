@@ -13,6 +13,7 @@ from plait._errors import InvalidValueError
 from plait._runtime.arrays import Array, Dense, describe
 from plait._runtime.devices import device_name
 from plait._runtime.places import Place
+from plait._sparse.derived import Step
 from plait._sparse.matrix import SparseMatrix, on_pattern, showing
 from plait._sparse.operations import add, sampled_multiply
 from plait._sparse.pattern import Pattern
@@ -67,9 +68,8 @@ class Remembered:
         self.is_transposed = view.transposed
         self._snapshot = None
         if storage.live and storage.tensor is None:  # another library's array, whose changes no one would see
-            with storage.reading(
-                place := Place.on(storage.device, tensor_on(storage.device)), "saving a matrix's values"
-            ):
+            place = Place.on(storage.device, tensor_on(storage.device))
+            with storage.reading(place, "saving a matrix's values"):
                 self._snapshot = _as_tensor(place, storage.values)
         if storage.gpu:
             storage.usage.share()
@@ -94,17 +94,13 @@ class Remembered:
         dtype = torch.float32  # it never widens a gradient's type beyond that of its sums
         return on_pattern(pattern, torch.ones((), dtype=dtype, device=device_name(self._device)).expand(pattern.nnz))
 
-    def _selections(self) -> tuple[Place, list[tuple[Pattern, Array, Array, complex]]]:
-        """For each part of the view: its pattern, order, rules and scale."""
+    def _parts(self) -> tuple[Place, list[Step]]:
         stored = self._ones(self._pattern)._view.storage
-        steps = replace(self._view, storage=stored).steps_of_parts(place := stored.place(), stored)
-        return place, [
-            (each.selection.pattern, each.selection.order, each.selection.rules, each.scale) for each in steps
-        ]
+        return (place := stored.place()), replace(self._view, storage=stored).steps_of_parts(place, stored)
 
     def mask(self) -> SparseMatrix:
         """Ones at the view's entries, before its transposition."""
-        return self._ones(self._selections()[1][-1][0] if self._view.parts else self._pattern)
+        return self._ones(self._parts()[1][-1].selection.pattern if self._view.parts else self._pattern)
 
     def gradient_of_product(self, u: Tensor, v: Tensor, options: dict[str, object]) -> Tensor:
         """Of the stored values, where that of the view would be u @ v."""
@@ -120,9 +116,10 @@ class Remembered:
         gradient = gradient.conj() if view.conjugated else gradient
         if not view.parts:
             return gradient
-        gradient, (place, selections) = gradient.to(device_name(self._device)), self._selections()
-        counts = [self._pattern.nnz, *(pattern.nnz for pattern, *_ in selections)]
-        for count, (_, order, rules, scale) in reversed([*zip(counts, selections, strict=False)]):
+        gradient, (place, parts) = gradient.to(device_name(self._device)), self._parts()
+        counts = [self._pattern.nnz, *(part.selection.pattern.nnz for part in parts)]
+        for count, (selection, _, scale, _) in reversed([*zip(counts, parts, strict=False)]):
+            order, rules = selection.order, selection.rules
             if rules is not None:
                 rules = _as_tensor(place, rules)
                 gradient = torch.where(rules == Rule.CONJUGATE, gradient.conj(), gradient)
@@ -141,7 +138,7 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 
 def _as_tensor(place: Place, array: Array) -> Tensor:
     """A copy, which PyTorch may keep for as long as it needs."""
-    with place.working("the gradient of a view"):
+    with place.working("a copy for a backward pass"):
         tensor, copy = place.empty_like_kind(tensor_on(place.device), array.shape, array.dtype)
         copy[...] = array
     return tensor

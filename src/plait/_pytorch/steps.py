@@ -12,6 +12,7 @@ from plait._pytorch.remembered import Remembered, holding, in_kind_of, values_of
 from plait._sparse import operations
 from plait._sparse.matrix import SparseMatrix
 from plait._sparse.pattern import Pattern
+from plait._sparse.selection import keeps_transpose, select
 
 Options = dict[str, Any]
 
@@ -92,12 +93,20 @@ class Multiply(Step):
         if self.matrices[0]:
             return [
                 wanted[0] and self._of_product(0, gradient, right),
-                wanted[1] and operations.multiply(left.H, gradient, **options),
+                wanted[1] and operations.multiply(_adjoint(left), gradient, **options),
             ]
         return [
-            wanted[0] and operations.multiply(gradient, right.H, **options),
+            wanted[0] and operations.multiply(gradient, _adjoint(right.T).T, **options),
             wanted[1] and self._of_product(1, left.t().conj(), gradient.t().conj()),
         ]
+
+
+def _adjoint(matrix: SparseMatrix) -> SparseMatrix:
+    """Left alone, a product with a vector would not make the transpose, but add atomically in every backward pass."""
+    view, storage = matrix._view, matrix._view.storage
+    if storage.gpu and not view.transposed and not view.parts and not keeps_transpose(storage.pattern):
+        select(storage.place(), storage.pattern, "transpose", keep=True)
+    return matrix.H
 
 
 class Solve(Step):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait._pytorch import contractions
+from plait._pytorch.cuts import tape_for_einsum
 from plait._pytorch.steps import Multiply, Options, Sample, Solve, Step
 from plait._pytorch.tape import Tape
 from plait._sparse.matrix import SparseMatrix
@@ -23,7 +24,7 @@ def tape_for(name: str, subscripts: Any, operands: Sequence[Any], options: Optio
     """`wanted` says which operands need a gradient."""
     places = range(len(operands))
     if name == "einsum":
-        return contractions.tape_for(subscripts, operands, options, wanted)
+        return tape_for_einsum(subscripts, operands, options, wanted)
     if name == "sampled_multiply":  # the matrix's values play no part
         return Tape([(Sample(options, operands[0]), places[1:])])
     is_sparse_product = name == "multiply" and all(isinstance(each, SparseMatrix) for each in operands)

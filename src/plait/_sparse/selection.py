@@ -50,6 +50,10 @@ def select(place: Place, source: Pattern, kind: Kind, lower: bool = False, *, ke
     return source.derive(place, (kind, lower), work_out, keep)
 
 
+def keeps_transpose(source: Pattern) -> bool:
+    return ("transpose", False) in source.kept
+
+
 def _work_out(place: Place, source: Pattern, kind: Kind, lower: bool) -> Selection:
     if kind == "transpose":
         return Selection(*source.transposed(place))

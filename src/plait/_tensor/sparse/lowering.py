@@ -30,7 +30,7 @@ class Lowering:
         self._slots = {place: slot for slot, place in enumerate((at for at, a in enumerate(matrices) if not a), 1)}
         self._carriers: list[Support] = []  # of the operands that have both indices of a sparse result
         self._root: Node | None = None
-        self._leading: frozenset[int] = frozenset()
+        self._parent: Node | None = None  # of the node that is being lowered
 
     def run(self, order: Order, folds: bool) -> None:
         """If it `folds`, what depends on constants alone is done once."""
@@ -49,8 +49,7 @@ class Lowering:
                 if not order.is_given and node.is_constant == parent.is_constant:
                     values[node] = inputs
                     continue
-            siblings = parent.inputs if parent else ()
-            self._leading = frozenset(label for each in siblings for label in each.sparse or ())
+            self._parent = parent
             values[node] = [getattr(self, f"_{node.kind}")(node, *inputs)]
             folded += values[node] * program.is_folding
             self._memory.keep_only({value.block for group in (folded, *values.values()) for value in group})
@@ -63,12 +62,12 @@ class Lowering:
         return self._result if node is self._root and not self._is_sparse else None
 
     def _contract(self, node: Node, values: Sequence[Value]) -> Value:
-        """Into a dense value with the node's labels, first those along which a sparse one will read it."""
+        """Into a dense value with the node's labels."""
         program, goal = self._program, self._goal(node)
         if goal and takes(goal, *values):
             return program.contract(values, goal)
         labels = dict.fromkeys(label for value in values for label in value.labels if label in node.labels)
-        in_order = tuple(sorted(labels, key=lambda label: label not in self._leading))
+        in_order = (self._parent or node).with_sparse_labels_first(labels)
         return program.contract(values, program.new(in_order, program.dtype_for(*values)))
 
     def _dense_operand(self, node: Node) -> Value:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import permutations
 from operator import or_
 from typing import Literal, NamedTuple, TypeAlias
 
-from plait._tensor.network import Network
+from plait._tensor.network import Network, Term
 from plait._tensor.order.tree import Machine, Path
 
 # "join" takes any two values. The others are quicker where they fit.
@@ -57,6 +57,11 @@ class Node:
     @property
     def is_matrix(self) -> bool:
         return len(self.sparse or ()) == 2 and not self.dense
+
+    def with_sparse_labels_first(self, labels: Iterable[int]) -> Term:
+        """The axes for a dense input of this node, which its kernels read fastest."""
+        leading = {label for each in self.inputs for label in each.sparse or ()}
+        return tuple(sorted(labels, key=lambda label: label not in leading))
 
     def walk(self) -> Iterator[tuple[Node, Node | None]]:
         """Each node under this one with its parent, after its inputs."""

@@ -21,6 +21,7 @@ from plait._sparse.backends.native.traits import Traits, measure
 from plait._sparse.dense_result.problem import Kernel, Problem
 from plait._sparse.dtypes import sum_dtype
 from plait._sparse.layouts import is_column_major
+from plait._sparse.selection import keeps_transpose
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
@@ -36,7 +37,8 @@ _NARROW_BYTES = NARROW_LANES * ALIGNMENT
 
 def for_a_vector(gpu: Gpu, problem: Problem) -> Iterator[Offer]:
     summed_in_y = sum_dtype(problem.form.y_dtype) == problem.form.y_dtype
-    if problem.transposed and not problem.planned and not problem.deterministic and summed_in_y:
+    needs_sort = problem.transposed and not keeps_transpose(problem.pattern)
+    if needs_sort and not problem.planned and not problem.deterministic and summed_in_y:
         yield Candidate("scatter", partial(CsrScatter, gpu, problem))
         return
     traits = _traits(gpu, problem, _matrix_bytes(problem))

@@ -1,0 +1,85 @@
+"""Cuts a contraction at its dense intermediates, so that its backward pass costs about two forward ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from plait._planning.options import checked_memory_limit
+from plait._pytorch.contractions import Contract, for_dense_step
+from plait._pytorch.remembered import tensor_on
+from plait._pytorch.steps import Options, Step
+from plait._pytorch.tape import Tape
+from plait._runtime.arrays import DType, describe
+from plait._runtime.halves import common_dtype
+from plait._sparse.dtypes import real_dtype
+from plait._sparse.matrix import SparseMatrix
+from plait._tensor.dtypes import widened
+from plait._tensor.expression import Subscripts, whole_network_of, wiring_of
+from plait._tensor.network import Network, distinct
+from plait._tensor.order.given import checked_optimize
+from plait._tensor.request import lender_of, limit_for
+from plait._tensor.sparse.moves import Node
+from plait._tensor.sparse.order import order_for
+from plait._tensor.sparse.request import gives_sparse, question_for
+
+_ALWAYS_FITS = 1 << 24
+
+
+def tape_for_einsum(subscripts: Subscripts, operands: Sequence[Any], options: Options, wanted: Sequence[bool]) -> Tape:
+    shapes, are_sparse = [tuple(each.shape) for each in operands], [isinstance(each, SparseMatrix) for each in operands]
+    wiring = wiring_of(subscripts, shapes)
+    network, is_sparse = whole_network_of(wiring, shapes), gives_sparse(wiring, are_sparse)
+    cuts = _cuts(network, operands, is_sparse, options) if len(operands) > 2 and any(wanted) else None
+    if not cuts:
+        return Tape([(Contract(options, network.axes, network.output_axes, is_sparse), range(len(operands)))])
+
+    (root, kept), terms, steps = cuts, [*network.axes], list[tuple[Step, Sequence[int]]]()
+    options = {name: value for name, value in options.items() if name != "optimize"}
+    places: dict[Node, list[int]] = {}
+    for node, parent in root.walk():
+        places[node] = own = [at for child in node.inputs for at in places.pop(child)] or [node.place]
+        if node in kept or not parent:
+            inputs = [terms[at] for at in own]
+            labels = [label for label in distinct(sum(inputs, ())) if label in node.labels]
+            output = parent.with_sparse_labels_first(labels) if parent else network.output_axes
+            has_matrix = any(at < len(operands) and are_sparse[at] for at in own)
+            step_options = options if has_matrix or not any(are_sparse) else for_dense_step(options)
+            steps.append((Contract(step_options, inputs, output, is_sparse and not parent), own))
+            places[node] = [len(terms)]
+            terms.append(output)
+    return Tape(steps)
+
+
+def _cuts(
+    network: Network, operands: Sequence[Any], is_sparse: bool, options: Options
+) -> tuple[Node, set[Node]] | None:
+    """The order, and the nodes to keep. None if there are none, or they would take too much memory."""
+    dtypes, devices = zip(*map(_dtype_and_device, operands), strict=True)
+    work, device = widened(common_dtype(dtypes)), max(devices)
+    if work.kind not in "fc":
+        return None
+    matrices = [each if isinstance(each, SparseMatrix) else None for each in operands]
+    optimize, deterministic = checked_optimize(options.get("optimize", "auto")), bool(options.get("deterministic"))
+    root = order_for(question_for(network, matrices, is_sparse, device, optimize, deterministic)).root
+
+    dtype_of, kept = dict[Node, DType](), set[Node]()
+    for node, parent in root.walk():
+        dtype_of[node] = dtype = common_dtype([dtype_of[each] for each in node.inputs] or [dtypes[node.place]])
+        # One that came out in a narrower type than the sums' would lose digits.
+        if parent and node.inputs and node.sparse is None and dtype in (work, real_dtype(work)):
+            kept.add(node)
+    nbytes, limit = sum(network.size(node.labels) for node in kept) * work.itemsize, options.get("memory_limit")
+    if limit is None and nbytes > _ALWAYS_FITS:
+        limit = limit_for(device, deterministic, lender_of(tensor_on(device))).nbytes // 2
+    return (root, kept) if kept and nbytes <= (checked_memory_limit(limit) or _ALWAYS_FITS) else None
+
+
+def _dtype_and_device(operand: Any) -> tuple[DType, int]:
+    if isinstance(operand, SparseMatrix):
+        return operand.dtype, operand._view.storage.device
+    with torch.no_grad():
+        dense = describe(operand, "an operand")
+    return dense.dtype, dense.device

@@ -8,21 +8,34 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
+from plait._runtime.tracer import when_imported
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
+# Both are set once the tracer is imported. Until then nothing can be compiled.
+_compiler: Any = None
+_frame_watcher: Callable[[], object] = bool
+
+
+def _meet_tracer(tracer: object) -> None:
+    global _compiler, _frame_watcher
+    torch = sys.modules["torch"]
+    _frame_watcher = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)  # older ones lack it
+    _compiler = torch.compiler
+
+
+when_imported(_meet_tracer)
+
+
 def is_traced() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+    return _compiler is not None and _compiler.is_dynamo_compiling()
 
 
 def is_watched() -> bool:
     """Whether the compiler traces this call, or has passed over it and would trace the functions that it calls."""
-    torch = sys.modules.get("torch")
-    return torch is not None and (
-        torch.compiler.is_dynamo_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
-    )
+    return _compiler is not None and (_compiler.is_dynamo_compiling() or bool(_frame_watcher()))
 
 
 def needs_gradient(*arguments: Any) -> bool:

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-_TRACER = "torch._dynamo.variables.builtin"
+_TRACER = "torch._dynamo"
 _waiting: list[Callable[[ModuleType], None]] = []
 
 
@@ -43,7 +43,9 @@ def trace_matmul_of(kind: type, tracer: Any) -> None:
     `__torch_function__` is no way round: the tracer then turns `A @ x` into `x @ A` (PyTorch 2.11 to 2.13).
     If a later PyTorch moves the method, `@` ends the graph, and is still right.
     """
-    if not (call_builtin := getattr(getattr(tracer, "BuiltinVariable", None), "call_function", None)):
+    try:
+        call_builtin = tracer.variables.BuiltinVariable.call_function
+    except AttributeError:
         return
 
     def call(builtin: Any, *arguments: Any, **options: Any) -> Any:
@@ -55,4 +57,4 @@ def trace_matmul_of(kind: type, tracer: Any) -> None:
                     return own.realize().call_method(frame, method, [other], {})
         return call_builtin(builtin, *arguments, **options)
 
-    tracer.BuiltinVariable.call_function = call
+    tracer.variables.BuiltinVariable.call_function = call

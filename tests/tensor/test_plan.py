@@ -1,5 +1,4 @@
 import gc
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +6,7 @@ import numpy as np
 import pytest
 
 import plait
+from plait._tensor import dense
 from plait._tensor.cache import BoundedCache
 from tests.helpers import Tracking, capturing, host, keep_busy, listed, pool_forbidden, random_values, refused
 from tests.tensor.helpers import assert_einsum, chain, grid, operands_for, scrambled
@@ -140,16 +140,15 @@ def test_deterministic_runs_agree_bit_for_bit(contractor, rng):
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    module = sys.modules[plait.einsum.__module__]
-    monkeypatch.setattr(module, "_routes", BoundedCache(4))
+    monkeypatch.setattr(dense, "_routes", BoundedCache(4))
     for length in range(1, 10):
         assert plait.einsum("i->", np.ones(length)) == length
-    assert len(module._routes) == 4
+    assert len(dense._routes) == 4
 
 
 def test_a_repeated_call_prepares_nothing(anywhere, operands, monkeypatch):
     plait.einsum(NETWORK, *anywhere.arrays(*operands))
-    monkeypatch.delattr(sys.modules[plait.einsum.__module__], "request_for")
+    monkeypatch.delattr(dense, "request_for")
     for _ in range(5):  # on a GPU, the later ones replay a graph
         operands = [each * 2 for each in operands]
         arrays = anywhere.arrays(*operands)

@@ -153,6 +153,15 @@ def test_new_values_are_followed(torch, place, compiled):
     assert listed(fast(x)) == [4, 2, 4]
 
 
+@pytest.mark.parametrize("alpha", [3, 0.1, 2j])
+def test_integers_are_promoted_as_without_the_compiler(torch, place, compiled, alpha):
+    def function(x):
+        return plait.einsum("i,i", x, x, alpha=alpha)
+
+    x = torch.tensor([12345, 67], device=place.device, dtype=torch.int32)
+    torch.testing.assert_close(compiled(function)(x), function(x))
+
+
 def test_a_tensor_beside_its_detached_self(torch, place, compiled):
     def function(x):
         return plait.einsum("ij,ik,jk", place_matrix, x, x.detach())

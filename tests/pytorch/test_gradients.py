@@ -139,7 +139,7 @@ def test_the_values_of_a_result_are_a_tensor_with_or_without_a_gradient(torch, p
     a, u = place.matrix(SMALL), torch.ones(3, 2, device=place.device, requires_grad=True)
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            sampled = plait.sampled_multiply(a, u, u.T)
+            sampled = plait.sampled_multiply(a, u, 2 * u.T, alpha=0.5)
             for result in (sampled, sampled @ a, a + sampled, plait.einsum("ij,ik,jk->ij", a, u, u)):
                 assert result.values.device == u.device
                 assert result.values.requires_grad == (mode is torch.enable_grad)
@@ -219,6 +219,8 @@ def test_alpha_means_the_same_with_a_gradient(torch, place, dtype):
             with torch.no_grad():
                 expected = values_of(plait.multiply(*operands, alpha=alpha))
             torch.testing.assert_close(values_of(plait.multiply(*operands, alpha=alpha)).detach(), expected)
+    flags = torch.ones(1000, device=place.device, dtype=torch.bool)
+    assert plait.einsum("i,i", 128 * x, flags, alpha=2**-10).item() == 125
     assert plait.add(trained, a, alpha=np.float64(2)).values.requires_grad
 
 

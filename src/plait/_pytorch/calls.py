@@ -11,7 +11,7 @@ from torch import Tensor
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._pytorch import traced
-from plait._pytorch.remembered import tensor_on
+from plait._pytorch.remembered import holding, tensor_on
 from plait._pytorch.steps import Options
 from plait._pytorch.tape import run_with_autograd
 from plait._pytorch.tapes import tape_for
@@ -56,8 +56,8 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
         operands, alpha = [operands[0] * alpha, operands[1] * beta], 1
     if isinstance(alpha, int) and alpha == 1:
         return _run(name, subscripts, operands, rest)
-    dtypes = [traced.dtype_of(each) for each in operands]
-    half = dtypes[0] if dtypes[0] in _HALVES and all(each == dtypes[0] for each in dtypes) else None
+    dtype = _common([traced.dtype_of(each) for each in operands])
+    half = dtype if dtype in _HALVES else None
     if half is not None:  # the sums are scaled before they are rounded
         last = operands[-1]
         operands = [*operands[:-1], last._changed("widen") if isinstance(last, SparseMatrix) else last.float()]
@@ -79,18 +79,32 @@ def _run(name: str, subscripts: Any, operands: Sequence[Any], options: Options) 
     return run_with_autograd(tape_for(name, subscripts, operands, options, wanted), operands)
 
 
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _common(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    """NumPy's promotion, which widens a float to hold an integer."""
+    common, has_inexact = torch.bool, any(_is_inexact(each) for each in dtypes)
+    for each in dtypes:
+        is_held = has_inexact and not _is_inexact(each)
+        common = torch.promote_types(common, _HOLDING_INTEGERS[each.itemsize] if is_held else each)
+    return common
+
+
 def _scaled(result: Any, alpha: Any, half: torch.dtype | None) -> Any:
     """In the type that a call without a gradient gives. `half` is that of the unscaled result, if it was widened."""
     if isinstance(result, SparseMatrix):
-        return result.with_values(_scaled(result.values, alpha, half))
+        values = _scaled(result.values, alpha, half)
+        return traced.rescaled(result, values) if is_traced() else holding(result._view.storage.pattern, values)
     dtype = result.dtype if half is None else half
     if isinstance(alpha, Tensor):
         if alpha.numel() != 1:
             raise InvalidValueError(f"alpha has shape {tuple(alpha.shape)}; pass a number, or an array of one element")
-        is_integer = not alpha.is_floating_point() and not alpha.is_complex()
-        dtype = torch.promote_types(dtype, _HOLDING_INTEGERS[alpha.element_size()] if is_integer else alpha.dtype)
-        result, alpha = result.to(torch.promote_types(dtype, result.dtype)), alpha.reshape(()).to(result.device)
-    scaled = result * alpha
+        dtype, alpha = _common([dtype, alpha.dtype]), alpha.reshape(()).to(result.device)
+    elif not _is_inexact(dtype) and not isinstance(alpha, int):
+        dtype = torch.float64
+    scaled = result.to(torch.promote_types(dtype, result.dtype)) * alpha
     return scaled if half is None or scaled.is_complex() else scaled.to(dtype)
 
 

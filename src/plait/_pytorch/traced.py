@@ -143,6 +143,12 @@ def with_values(matrix: SparseMatrix, values: Tensor) -> SparseMatrix:
     return _new(old._origin, changes, values, old._shape, old._entries, values.dtype, old._device, True)
 
 
+def rescaled(result: SparseMatrix, values: Tensor) -> SparseMatrix:
+    """Unlike `with_values`, it is still a result, which hands out copies."""
+    old = _traced(result)
+    return _new(old._origin, (), values, old._shape, old._entries, values.dtype, old._device, True)
+
+
 def can_trace(name: str, operands: Sequence[Any], alpha: Any, options: Options) -> bool:
     if not all(
         isinstance(each, SparseMatrix) or (isinstance(each, Tensor) and each.layout is torch.strided)

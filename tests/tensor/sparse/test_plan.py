@@ -124,6 +124,12 @@ def test_the_order_sees_a_full_column(place):
         assert set(host(plan().values)) == {size}
 
 
+@pytest.mark.parametrize("subscripts", ["IJ,j->", "IJ,i->", "IJ,jk->k"])
+def test_summing_a_matrix_takes_no_memory_for_each_entry(place, rng, subscripts):
+    sources = mixed_operands(rng, subscripts, {"i": 500, "j": 500, "k": 2}, density=0.9)
+    assert_mixed(einsum(False, subscripts, *placed(place, sources), memory_limit=100_000), subscripts, sources)
+
+
 def test_a_limit_bounds_the_copies_that_scipy_makes(rng):
     a, x = plait.matrix(scipy.sparse.eye_array(20_000)), np.ones((20_000, 64), "float32")
     out = np.zeros(x.shape)

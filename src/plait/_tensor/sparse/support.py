@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Support:
     ) -> None:
         self._memory, self._place = memory, memory.place
         self.extents, self.labels, self.count = extents, tuple(extents), count
+        self._is_of_a_matrix = coordinates is None
         if coordinates is not None:
             self.coordinates = dict(zip(self.labels, map(memory.hold, coordinates), strict=True))
 
@@ -104,17 +105,22 @@ class Support:
 
     def projected(self, labels: Term) -> Support:
         if len(labels) == 1 and (extent := self.extents[labels[0]]) <= 4 * self.count:  # which needs no sort
-            column = self.coordinates[labels[0]]
-            with self._memory.working(_DOING, 9 * extent) as xp:
-                is_used = xp.zeros(extent, bool)
-                is_used[column] = True
-                used = xp.flatnonzero(is_used)
+            with self._memory.working(_DOING, 16 * extent) as xp:
+                used = xp.flatnonzero(self._is_used(xp, labels[0]))
                 return Support(self._memory, {labels[0]: extent}, len(used), [used])
         (keys,) = _keys(self._memory, [self], labels)
         with self._memory.working(_DOING, _BYTES_TO_SORT * self.count) as xp:
             firsts = xp.unique(keys, return_index=True)[1] if self.count else keys
             coordinates = [self.coordinates[label][firsts] for label in labels]
             return Support(self._memory, {label: self.extents[label] for label in labels}, len(firsts), coordinates)
+
+    def _is_used(self, xp: Any, label: int) -> Array:
+        """A matrix tells that without a row for each entry."""
+        if self._is_of_a_matrix and label == self.labels[0]:
+            return xp.diff(self.pattern.indptr)
+        is_used = xp.zeros(self.extents[label], bool)
+        is_used[self.pattern.indices if self._is_of_a_matrix else self.coordinates[label]] = True
+        return is_used
 
     def summing_onto(self, target: Support, dtype: DType) -> SparseMatrix:
         """The matrix of ones that adds each entry to the one of `target` that agrees with it. There must be one."""

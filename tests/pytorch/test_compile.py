@@ -176,6 +176,7 @@ def test_what_cannot_be_in_a_graph_runs_between_two(torch, place, compiled):
         plait.plan(plait.multiply, a, x),
         plait.plan(plait.einsum, "i,i->i", x, x),
         plait.plan(plait.sampled_multiply, a, x[:, None], x[None]),
+        plait.plan(plait.einsum, "ij,j", a, x),
     )
 
     def function(x):
@@ -183,7 +184,9 @@ def test_what_cannot_be_in_a_graph_runs_between_two(torch, place, compiled):
         plait.multiply(a, x + 1, out=out)
         b = plait.matrix(a.T)
         b.set_values(plans[2](x[:, None], x[None]).values)
-        return plait.einsum("ij,j", b, plans[1](out, plans[0](x)), device=place.device) + a.triangle("lower").nnz
+        return (
+            plait.einsum("ij,j", b, plans[1](plans[3](out), plans[0](x)), device=place.device) + a.triangle("lower").nnz
+        )
 
     expected = function(x)
     for _ in range(2):

@@ -84,7 +84,8 @@ class HeldWorkspace:
             if capturing:
                 self._is_captured = True
                 _kept_for_graphs.add(self)
-            self._turn.hold_back(stream, capturing)
+            if stream or self._last_stream or self._is_captured:  # or the default stream itself keeps the order
+                self._turn.hold_back(stream, capturing)
             try:
                 queue(address)
             finally:
@@ -97,6 +98,7 @@ class HeldWorkspace:
         self._usage.enter(stream)
         self._turn.record(stream)
         self._usage.leave(stream)
+        self._last_stream = stream
 
     def close(self) -> None:
         with self._lock, self._gpu.made_current():

@@ -15,6 +15,8 @@ NAMED = [
     "i,IJ,j->",
     "IJ,IJ->",
     "IJ,ij->",
+    "IJ,j->i",
+    "i,IJ->j",
     "IJ->i",
     "IJ->j",
     "IJ->",

@@ -1,5 +1,6 @@
 """Plans, orders and memory of contractions with sparse operands."""
 
+import gc
 import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -260,6 +261,63 @@ def test_a_stream_and_an_allocator(cupy, gpu_target, rng, planned, subscripts):
     stream.synchronize()
     assert allocator.calls
     assert_mixed(out, subscripts, sources)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("subscripts", ["IJ,j->i", "IJ,i->j", "IJ->i", "IJ->j"])
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_lone_product_takes_scalars_views_and_its_operand_as_out(cupy, gpu_target, rng, subscripts, dtype):
+    source, *dense = mixed_operands(rng, subscripts, 30, dtype)
+    a, *operands = placed(gpu_target, [source, *dense])
+    sources, options = [3 * source.conj().T, *dense], {"backend": gpu_target.backend, "tune": False}
+    with plan_for(subscripts, 3 * a.H, *operands, alpha=2, **options) as plan:
+        out = plan(*operands)
+        assert_mixed(out, subscripts, sources, alpha=2)
+        assert_mixed(plan(*operands, alpha=-1), subscripts, sources, alpha=-1)
+        with plan_for(subscripts, 3 * a.H, *operands, out=out, beta=2, **options) as adding:
+            assert adding(*operands, out=out) is out
+            with refused(ValueError, "out"):
+                adding(*operands)
+        assert_mixed(out, subscripts, sources, alpha=5)
+        with refused(ValueError, "takes out of shape"):
+            plan(*operands, out=out[1:])
+        assert_mixed(plan(*operands, out=(*operands, out)[0]), subscripts, sources, alpha=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("subscripts", ["IJ->i", "IJ->j", "IJ->"])
+def test_queued_sums_outlive_their_plan(cupy, gpu_target, rng, subscripts):
+    sources, stream = mixed_operands(rng, subscripts, 100), cupy.cuda.Stream(non_blocking=True)
+    plan = plan_for(subscripts, *placed(gpu_target, sources), tune=False)
+    out = plan()
+    out.fill(0)
+    cupy.cuda.Device().synchronize()
+    keep_busy(cupy, stream)
+    plan(out=out, stream=stream)
+    del plan
+    gc.collect()
+    reused = [cupy.zeros(100) for _ in range(200)]  # they take what the pool has got back
+    stream.synchronize()
+    assert_mixed(out, subscripts, sources)
+    assert not any(each.any() for each in reused)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("default_first", [True, False])
+def test_the_default_stream_takes_turns_with_another(cupy, rng, default_first):
+    subscripts, streams = "i,IJ,j->", [cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)]
+    busy, idle = streams if default_first else streams[::-1]
+    x, source, y = sources = mixed_operands(rng, subscripts, 50)
+    a, x, y, outs = plait.matrix(source, device="cuda"), cupy.asarray(x), cupy.asarray(y), cupy.zeros(2)
+    with plan_for(subscripts, x, a, y) as plan:
+        cupy.cuda.Device().synchronize()
+        keep_busy(cupy, busy)
+        plan(x, y, out=outs[0], stream=busy)
+        plan(x, y, out=outs[1], stream=idle)
+        idle.synchronize()
+        assert busy.done
+    for out in outs:
+        assert_mixed(out, subscripts, sources)
 
 
 @pytest.mark.gpu

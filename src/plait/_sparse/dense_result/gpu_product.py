@@ -50,7 +50,8 @@ class GpuProduct(Product):
             self._turn = gpu.Event() if self.kernel.exclusive else None
             if self._turn:
                 self._turn.record(place.stream)
-        self._cancel_retirement = self._usage.retire_after(self, (self.kernel, self._parts), pooled=not place.allocator)
+        self.in_use: list[object] = [self.kernel, self._parts]  # kept until the queued work is done
+        self._cancel_retirement = self._usage.retire_after(self, self.in_use, pooled=not place.allocator)
 
     def _timer(self, problem: Problem) -> Callable[[GpuKernel], float] | None:
         place, form = problem.place, problem.form
@@ -206,6 +207,7 @@ class GpuProduct(Product):
                 self._usage.graphs -= 1
                 _kept_for_graphs.discard(self)
             self._cancel_retirement()
-            self._usage.retire((self.kernel, self._parts), wait=True)
+            self._usage.retire(self.in_use, wait=True)
+            self.in_use = []
             super().close()
             self._gpu.release_retired()

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from plait._errors import InvalidTypeError
 from plait._planning.plan import ChosenPlan, as_planned
-from plait._runtime.arrays import describe
+from plait._runtime.arrays import Array, Dense, Framework, describe
 from plait._runtime.pytorch_hook import is_watched, pytorch
-from plait._runtime.scalars import factor_of, kept_by_plan, planned_factor
+from plait._runtime.scalars import Factor, factor_of, kept_by_plan, planned_factor
 from plait._runtime.streams import stream_handle
 from plait._sparse.dense_result.call import Call, with_scale
 from plait._sparse.dense_result.gpu_product import GpuProduct
 from plait._sparse.dense_result.product import Product
 from plait._sparse.dense_result.shortcut import never, shortcut_for
+
+# (out, stream, *operands) -> the result, or None if the call must take the general way.
+LoneProduct: TypeAlias = Callable[..., Any]
 
 
 class DensePlan(ChosenPlan):
@@ -61,5 +64,20 @@ class DensePlan(ChosenPlan):
     def _bound(self, x: Any, out: Any, alpha: Any, beta: Any) -> Callable[[int], object]:
         """For einsum: a product's call on these GPU arrays, as a function of the stream."""
         assert isinstance(self._product, GpuProduct)
-        alpha, beta = with_scale(factor_of(alpha, "alpha"), self._scale, False), factor_of(beta, "beta")
-        return self._product.bound(describe(x, "x"), describe(out, "out"), alpha, beta)
+        return self._product.bound(describe(x, "x"), describe(out, "out"), *self._factors(alpha, beta))
+
+    def _lone(self, framework: Framework, own_x: Array | None, alpha: Any, beta: Any) -> LoneProduct | None:
+        """For a contraction that is this product alone: its shortcut. It keeps `own_x`, and then takes no operand."""
+        product, (alpha, beta) = self._product, self._factors(alpha, beta)
+        assert isinstance(product, GpuProduct)
+        if self._shortcut is never:
+            return None
+        shortcut = shortcut_for(product, Dense(framework, None, *self._x_kind), by_address=own_x is not None)
+        if own_x is None:
+            return lambda out, stream, x: shortcut(product, x, out, alpha, beta, stream)
+        product.in_use.append(own_x)
+        address = own_x.data.ptr
+        return lambda out, stream: shortcut(product, address, out, alpha, beta, stream)
+
+    def _factors(self, alpha: Any, beta: Any) -> tuple[Factor, Factor]:
+        return with_scale(factor_of(alpha, "alpha"), self._scale, False), factor_of(beta, "beta")

@@ -38,8 +38,11 @@ def _on_host(shape: tuple[int, ...], dtype: DType, y_dtype: DType) -> Shortcut:
     return call
 
 
-def shortcut_for(product: Product, like: Dense) -> Shortcut:
-    """For NumPy's vectors, or contiguous ones on a GPU, of the kind of `like`, which the product has accepted."""
+def shortcut_for(product: Product, like: Dense, *, by_address: bool = False) -> Shortcut:
+    """For NumPy's vectors, or contiguous ones on a GPU, of the kind of `like`, which the product has accepted.
+
+    With `by_address`, each x is the address of such a vector on the GPU.
+    """
     gpu = product.gpu
     if len(like.shape) != 1 or product.solves:
         return never
@@ -48,7 +51,9 @@ def shortcut_for(product: Product, like: Dense) -> Shortcut:
     framework, rows, y_dtype = like.framework, product.rows, product.form.y_dtype
     if like.device != gpu.index or not isinstance(framework, StreamFramework):
         return never
-    x_address = framework.address_reader(gpu, like.shape[0], like.dtype, writing=False)
+    x_address: Callable[[Any], int] = (
+        int if by_address else framework.address_reader(gpu, like.shape[0], like.dtype, writing=False)
+    )
     y_address = framework.address_reader(gpu, rows, y_dtype, writing=True)
     current_stream, empty = framework.stream_reader(gpu), framework.array_maker(gpu, (rows,), y_dtype)
     x_size, y_size = like.dtype.itemsize, y_dtype.itemsize

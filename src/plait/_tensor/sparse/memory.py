@@ -41,6 +41,10 @@ class Memory:
         return self._free() if self._given_limit is None else Limit(self._given_limit, is_given=True)
 
     @property
+    def has_intermediates(self) -> bool:
+        return bool(self._blocks)
+
+    @property
     def room(self) -> int | None:
         """What the user's limit leaves."""
         return self._given_limit and max(self._given_limit - self.nbytes, 1)

@@ -15,9 +15,10 @@ from plait._runtime.arrays import Dense, describe
 from plait._runtime.devices import device_name
 from plait._runtime.memory import format_bytes
 from plait._runtime.places import Place
-from plait._runtime.pytorch_hook import untraced
+from plait._runtime.pytorch_hook import is_watched, pytorch
 from plait._runtime.scalars import is_scalar
 from plait._runtime.streams import stream_handle
+from plait._sparse.dense_result.plan import LoneProduct
 from plait._sparse.matrix import SparseMatrix, matrix
 from plait._tensor.constants import checked_constants
 from plait._tensor.expression import Subscripts
@@ -77,28 +78,50 @@ class SparseEinsumPlan(Plan):
             held = [slices, self._constants] if slices.memory.nbytes or constants else []
             self._workspace = HeldWorkspace(place, held) if place.gpu else None
         self._lock, self._repeats = threading.RLock(), None
+        self._lone_product: LoneProduct | None = None
         is_plain = is_scalar(alpha) and is_scalar(beta) and slices.slicing.count == 1
         if place.gpu and self._workspace and lender_of(model) and is_plain:
             (program,), kind = slices.programs.values(), Dense(model.framework, None, *self._out_kind)
             self._repeats = Repeats(place.gpu, program, self._workspace, kind, request.is_sparse, (alpha, beta))
+            if len(variables) == len(given) and model.device == kind.device == request.device:
+                self._lone_product = program.lone_product(model.framework, alpha, beta)
         self._prepared: tuple[SparseRequest, Slices] | None = request, slices
         self._title, self._backend, self._explanation = request.title, *_report(request, slices, self.workspace_bytes)
 
-    @untraced
     def __call__(self, *operands: Any, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
         """Takes the dense operands that are not constants. The scalars and the stream default to the planned ones."""
+        if is_watched():  # as `untraced`, which would add a twentieth to the time of a small product
+            options = {"out": out, "alpha": alpha, "beta": beta, "stream": stream}
+            return pytorch().outside_the_graph(self, operands, options)
         if not (prepared := self._prepared):
             raise closed_plan()
-        (request, slices), kinds = prepared, self._kinds
-        if len(operands) != len(kinds):
-            names = ", ".join(kinds) or "none"
-            raise InvalidTypeError(f"the plan takes {len(kinds)} dense operands ({names}), but got {len(operands)}")
-        target = self._checked(request, out) if request.is_sparse else None
+        if len(operands) != len(self._kinds):
+            names = ", ".join(self._kinds) or "none"
+            raise InvalidTypeError(
+                f"the plan takes {len(self._kinds)} dense operands ({names}), but got {len(operands)}"
+            )
         handle = self._options.stream if stream is None else stream_handle(stream)
+        lone = self._lone_product if alpha is None and beta is None else None
+        if lone and (result := lone(out, handle, *operands)) is not None:
+            return result
+        return self._run(*prepared, operands, out, alpha, beta, handle)
+
+    def _run(
+        self,
+        request: SparseRequest,
+        slices: Slices,
+        operands: Sequence[Any],
+        out: Any,
+        alpha: Any,
+        beta: Any,
+        handle: int | None,
+    ) -> Any:
+        target = self._checked(request, out) if request.is_sparse else None
         repeats = self._repeats if alpha is None and beta is None else None
         if repeats and (result := repeats.run(operands, out, handle)) is not None:
             return result
 
+        kinds = self._kinds
         variables = [as_planned(as_array(each), *kind) for each, kind in zip(operands, kinds.items(), strict=True)]
         scalars = self._alpha if alpha is None else alpha, self._beta if beta is None else beta
         model, target = request.model(_among(self._constant_kinds, variables)), target or self._checked(request, out)
@@ -145,7 +168,8 @@ class SparseEinsumPlan(Plan):
 
     def close(self) -> None:
         with self._lock:
-            prepared, self._prepared, self._constants, self._repeats = self._prepared, None, [], None
+            prepared, self._prepared, self._constants = self._prepared, None, []
+            self._repeats = self._lone_product = None
             if self._workspace:
                 self._workspace.close()
             for program in prepared[1].programs.values() if prepared else []:

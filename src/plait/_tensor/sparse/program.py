@@ -9,8 +9,9 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from plait._runtime.arrays import Array, DType
+from plait._runtime.arrays import Array, DType, Framework
 from plait._runtime.halves import common_dtype
+from plait._sparse.dense_result.plan import LoneProduct
 from plait._sparse.dtypes import real_dtype
 from plait._sparse.matrix import SparseMatrix, on_pattern
 from plait._sparse.pattern import Pattern
@@ -83,6 +84,13 @@ class Program:
         arrays = [*given, *self.arrays[self._given :]]
         steps = self.steps[:-1] if given[0] is None else self.steps
         return [each for step in steps for each in step.bound(arrays, *((alpha, beta) if step.is_last else (1, 0)))]
+
+    def lone_product(self, framework: Framework, alpha: Any, beta: Any) -> LoneProduct | None:
+        """If it is one product with a vector, it needs no turn in a workspace, and costs what that product does."""
+        step, *others = self.steps
+        if others or self.memory.has_intermediates or not isinstance(step, Multiply):
+            return None
+        return step.lone(self.arrays, framework, alpha, beta)
 
     def add(self, step: Step, inputs: Sequence[Term], output: Term, flops: float = 0, is_last: bool = False) -> None:
         step.is_last, step.flops = is_last, flops

@@ -11,11 +11,11 @@ import numpy as np
 
 from plait._planning.options import Options
 from plait._planning.plan import Plan
-from plait._runtime.arrays import Array, describe
+from plait._runtime.arrays import Array, Framework, describe
 from plait._runtime.places import Place
 from plait._runtime.scalars import factor_of, planned_factor
 from plait._sparse import requests
-from plait._sparse.dense_result.plan import DensePlan
+from plait._sparse.dense_result.plan import DensePlan, LoneProduct
 from plait._sparse.matrix import SparseMatrix
 from plait._sparse.sparse_result.computation import Computation
 from plait._sparse.sparse_result.gpu_computation import GpuComputation
@@ -214,6 +214,12 @@ class Multiply(_Delegating):
         if not isinstance(plan := self._plan, DensePlan):
             return super().bound(arrays, alpha, beta)
         return [plan._bound(source, target, alpha, beta) for source, target in self._pairs(arrays)]
+
+    def lone(self, arrays: list[Any], framework: Framework, alpha: Any, beta: Any) -> LoneProduct | None:
+        """As `DensePlan._lone`. `arrays` has only the program's own."""
+        if self._loops or not isinstance(self._plan, DensePlan):
+            return None
+        return self._plan._lone(framework, arrays[self._source], alpha, beta)
 
     def _pairs(self, arrays: list[Any]) -> Iterator[tuple[Array, Array]]:
         x, y = arrays[self._source], arrays[self._target]

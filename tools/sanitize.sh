@@ -13,5 +13,5 @@ for tool in memcheck racecheck; do
         tests/sparse/test_spmm.py::test_a_plan_takes_other_layouts tests/sparse/test_multiply.py::test_views \
         tests/sparse/test_multiply.py::test_against_dense tests/sparse/test_multiply.py::test_no_entries \
         tests/sparse/test_matrix.py::test_raw_arrays_in_any_order_with_duplicates \
-        tests/tensor/test_kernels.py
+        tests/tensor/test_kernels.py tests/tensor/sparse/test_expressions.py::test_named_expressions
 done

@@ -303,6 +303,25 @@ def test_queued_sums_outlive_their_plan(cupy, gpu_target, rng, subscripts):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("subscripts", ["IJ,JK->ik", "IJ,IJ->ij", "IJ->ji"])
+@pytest.mark.parametrize("constants", [[], [0]])
+def test_a_queued_sparse_result_outlives_its_plan(cupy, gpu_target, rng, subscripts, constants):
+    sources, stream = mixed_operands(rng, subscripts, 100), cupy.cuda.Stream(non_blocking=True)
+    plan = plan_for(subscripts, *placed(gpu_target, sources), constants=constants, alpha=3, tune=False)
+    out = plan()
+    out.set_values(np.zeros(out.nnz))
+    cupy.cuda.Device().synchronize()
+    keep_busy(cupy, stream)
+    assert plan(out=out, stream=stream) is out
+    del plan
+    gc.collect()
+    reused = [cupy.zeros(size) for size in (100, out.nnz // 2, out.nnz) for _ in range(50)]
+    stream.synchronize()
+    assert_mixed(out, subscripts, sources, alpha=3)
+    assert not any(each.any() for each in reused)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("default_first", [True, False])
 def test_the_default_stream_takes_turns_with_another(cupy, rng, default_first):
     subscripts, streams = "i,IJ,j->", [cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)]

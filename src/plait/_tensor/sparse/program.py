@@ -85,12 +85,14 @@ class Program:
         steps = self.steps[:-1] if given[0] is None else self.steps
         return [each for step in steps for each in step.bound(arrays, *((alpha, beta) if step.is_last else (1, 0)))]
 
+    @property
+    def lone_step(self) -> Step | None:
+        """The only step, if there are no intermediates either. A sparse one then needs no turn in a workspace."""
+        return self.steps[0] if len(self.steps) == 1 and not self.memory.has_intermediates else None
+
     def lone_product(self, framework: Framework, alpha: Any, beta: Any) -> LoneProduct | None:
-        """If it is one product with a vector, it needs no turn in a workspace, and costs what that product does."""
-        step, *others = self.steps
-        if others or self.memory.has_intermediates or not isinstance(step, Multiply):
-            return None
-        return step.lone(self.arrays, framework, alpha, beta)
+        step = self.lone_step
+        return step.lone(self.arrays, framework, alpha, beta) if isinstance(step, Multiply) else None
 
     def add(self, step: Step, inputs: Sequence[Term], output: Term, flops: float = 0, is_last: bool = False) -> None:
         step.is_last, step.flops = is_last, flops

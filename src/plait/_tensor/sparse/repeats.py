@@ -9,7 +9,7 @@ from plait._runtime.arrays import Array, Dense, StreamFramework, framework_of, k
 from plait._tensor.cache import BoundedCache
 from plait._tensor.glance import glance
 from plait._tensor.sparse.program import Program
-from plait._tensor.sparse.steps import Launch
+from plait._tensor.sparse.steps import Compute, Launch
 from plait._tensor.workspace import HeldWorkspace
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class Repeats:
         )
         self._framework, self._current_stream = kind.framework, kind.framework.stream_reader(gpu)
         self._new_result = kind.framework.array_maker(gpu, kind.shape, kind.dtype)
+        self._lone_step = program.lone_step if is_sparse and isinstance(program.lone_step, Compute) else None
         self._known = BoundedCache[list[Launch]](_MOST_REPEATS)
         self._seen_once = BoundedCache[bool](_MOST_REPEATS)
 
@@ -50,6 +51,9 @@ class Repeats:
         if gpu.retired or gpu.current_context() != gpu.context_address:
             return None
         own_stream = self._current_stream() if stream is None else stream
+        if self._lone_step and out is not None and not operands:
+            self._lone_step.run([out], *self._scalars, own_stream)
+            return out
         capturing = gpu.is_capturing(own_stream)
         if out is None:
             if self._is_sparse or capturing or stream is not None or self._scalars[1]:

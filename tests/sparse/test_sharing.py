@@ -289,6 +289,8 @@ def test_ten_thousand_plans_leave_nothing_behind(target, rng):
             target.xp.get_default_memory_pool().used_bytes(),
         )
 
-    before, after = memory_after(700), memory_after(10_003)
-    host_growth, object_growth, gpu_growth = np.subtract(after, before)
-    assert host_growth < 2_000_000 and object_growth < 200 and gpu_growth < 4096, (before, after)
+    readings = [memory_after(count) for count in [700] + 4 * [2499]]
+    host_growth, object_growth, gpu_growth = np.diff(readings, axis=0).T
+    # A leak of ours shows in every round. SciPy's solve leaks into a table, whose doubling may swell any one.
+    assert host_growth.sum() - host_growth.max() < 1_500_000, readings
+    assert object_growth.sum() < 200 and gpu_growth.sum() < 4096, readings

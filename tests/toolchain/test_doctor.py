@@ -32,7 +32,10 @@ def test_nothing_installed_is_no_problem(world):
         *SPARSE_BACKENDS,
         *TENSOR_BACKENDS,
     }
-    assert world.plait("doctor").stdout.endswith("No problems found.\n")
+    printed = world.plait("doctor").stdout
+    assert printed.endswith("No problems found.\n")
+    assert "if you want it: pip install" in printed
+    assert "fix:" not in printed
 
 
 def test_a_healthy_machine(healthy):

@@ -38,8 +38,9 @@ def test_the_results_fields(world):
 def test_errors():
     assert issubclass(toolchain.DynamicLibNotAvailableError, toolchain.DynamicLibNotFoundError)
     assert issubclass(toolchain.DynamicLibUnknownError, toolchain.DynamicLibNotFoundError)
-    with refused(toolchain.DynamicLibUnknownError, "did you mean 'cutensor'"):
-        toolchain.load_nvidia_dynamic_lib("libcuTENSOR")
+    for name in ("libcuTENSOR", "libcutensor.so.2"):
+        with refused(toolchain.DynamicLibUnknownError, "did you mean 'cutensor'"):
+            toolchain.load_nvidia_dynamic_lib(name)
     with refused(RuntimeError, "no headers for 'blas'"):
         toolchain.find_nvidia_header_directory("blas")
     assert all(getattr(toolchain, name) for name in toolchain.__all__)

@@ -16,7 +16,7 @@ def doctor(trial: bool, as_json: bool) -> None:
     """Say what is installed, what is broken, and the command that mends it."""
     from plait._cli.trials import backend_findings
     from plait.toolchain._doctor.diagnosis import diagnose
-    from plait.toolchain._doctor.findings import ERROR
+    from plait.toolchain._doctor.findings import ERROR, INFO
 
     diagnosis = diagnose()
     findings = [*diagnosis.findings, *backend_findings(diagnosis, trial)]
@@ -27,7 +27,8 @@ def doctor(trial: bool, as_json: bool) -> None:
         width = max(len(finding.component) for finding in findings) + 2
         for severity, component, message, fix in findings:
             click.secho(f"{severity:<9}", fg=_COLOURS.get(severity), nl=False)
-            lines = [*message.splitlines(), *([f"fix: {fix}"] if fix else [])]
+            label = "if you want it" if severity == INFO else "fix"  # what is only absent needs no mending
+            lines = [*message.splitlines(), *([f"{label}: {fix}"] if fix else [])]
             show(f"{component:<{width}}" + ("\n" + " " * (9 + width)).join(lines))
         show(f"\n{problems or 'No'} problem{'' if problems == 1 else 's'} found.")
     sys.exit(1 if problems else 0)

@@ -11,9 +11,10 @@ from plait._cli.doctor import doctor
 from plait._cli.locate import locate
 
 
-@click.group(commands=[bench, compat, doctor, locate])
+@click.group(commands=[bench, compat, doctor, locate], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="plait", message="plait %(version)s")
 def app() -> None:
-    """Sparse linear algebra on NVIDIA GPUs and the CPU.
+    """Sparse linear algebra and tensor contraction on NVIDIA GPUs and the CPU.
 
     Exit status: 0 fine, 1 a problem was found, 2 wrong use or unreadable input.
     """

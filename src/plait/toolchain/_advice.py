@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from packaging.specifiers import SpecifierSet
 
 from plait.toolchain import _host as host
-from plait.toolchain._catalogue import CUDA_MAJORS, Library, libraries
+from plait.toolchain._catalogue import CUDA_MAJORS, OLDEST_CUDA_MAJOR, Library, libraries
 from plait.toolchain._compat.facts import COMPONENTS
 from plait.toolchain._compat.resolution import resolve
 from plait.toolchain._search import places
@@ -110,7 +110,7 @@ class Adviser:
         asked, inventory, newest = self._request.cuda, self._inventory, CUDA_MAJORS[-1]
         major = asked or inventory.environment_cuda or (like and like.cuda_major) or newest
         if not asked and not inventory.majors_in_process:
-            major = max(min(major, inventory.driver_cuda or major), CUDA_MAJORS[0])
+            major = max(min(major, inventory.driver_cuda or major), OLDEST_CUDA_MAJOR)
         is_dropped = major == newest and not resolve(["cuda"], cuda=major, sm=self._request.architecture).ok
         return newest - 1 if is_dropped else major
 
@@ -128,13 +128,13 @@ class Adviser:
                 found = resolve(requirements, cuda=cuda, sm=self._request.architecture)
                 if found.pip or (uses_conda and found.conda):
                     return found.conda if uses_conda and found.conda else _without_toolkit_pins(found.pip)
-            if cuda > CUDA_MAJORS[0] and not self._request.cuda and not self._inventory.environment_cuda:
+            if cuda > OLDEST_CUDA_MAJOR and not self._request.cuda and not self._inventory.environment_cuda:
                 return Adviser(self._inventory, self._request._replace(cuda=cuda - 1))._install(library, version, like)
             return f'plait compat "{library.wheel}{allowed}" --cuda {cuda}  # no release that plait knows fits'
         if uses_conda:
             return f'conda install -c conda-forge "{library.conda}{allowed}" "cuda-version={cuda}.*"'
         wheels = [f'"{library.wheel_for(cuda)}{allowed}"' if allowed else library.wheel_for(cuda)]
-        if upgrade and "nvJitLink" in library.uses and cuda >= CUDA_MAJORS[0]:  # it must keep up
+        if upgrade and "nvJitLink" in library.uses and cuda >= OLDEST_CUDA_MAJOR:  # it must keep up
             wheels.append(libraries()["nvJitLink"].wheel_for(cuda))
         return f"pip install {'--upgrade ' if upgrade else ''}{' '.join(wheels)}"
 

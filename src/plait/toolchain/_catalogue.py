@@ -12,6 +12,7 @@ from plait.toolchain._errors import DynamicLibNotAvailableError, DynamicLibUnkno
 
 DATA = os.path.join(os.path.dirname(__file__), "_data")
 CUDA_MAJORS = (12, 13)
+OLDEST_CUDA_MAJOR = CUDA_MAJORS[0]
 FIRST_WITHOUT_SUFFIX = 13  # the toolkit's wheels end in -cu12 and the like before it
 _TOOLKIT_FOLDER = "nvidia/cu13"
 _SHARED_OBJECT = re.compile(r"lib(.+?)\.so(?:\.([0-9]{1,6})(?:\.[0-9]{1,6})*)?")
@@ -146,6 +147,7 @@ def library_named(name: str) -> Library:
 
 
 def unknown_name(what: str, name: object, known: Iterable[str]) -> DynamicLibUnknownError:
-    meant = {each.lower(): each for each in known}.get(str(name).lower().removeprefix("lib"))
+    stem = str(name).lower().removeprefix("lib").partition(".")[0]  # of a file's name too
+    meant = {each.lower(): each for each in known}.get(stem)
     advice = f"did you mean {meant!r}?" if meant else f"it knows {', '.join(sorted(known))}"
     return DynamicLibUnknownError(f"plait knows no {what} {name!r}; {advice}")

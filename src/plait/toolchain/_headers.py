@@ -12,7 +12,6 @@ from plait.toolchain._search import places
 from plait.toolchain._search.choice import Chooser, Request, Verdict
 from plait.toolchain._search.inventory import Inventory
 from plait.toolchain._search.layouts import cuda_of_folder, header_folders, header_version
-from plait.toolchain._search.places import found_via
 from plait.toolchain._versions import admits
 
 SUPPORTED_HEADERS_CTK = {
@@ -109,5 +108,5 @@ def _search(
 
 
 def _header_label(source: str) -> str:
-    label = found_via(source)
+    label = places.found_via(source)
     return "supported_install_dir" if label in ("system-search", places.PROGRAM_FILES) else label

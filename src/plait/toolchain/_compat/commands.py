@@ -8,7 +8,7 @@ from plait.toolchain._catalogue import Library, libraries
 from plait.toolchain._compat.releases import releases, toolkits
 
 
-def library_of(component: str) -> Library | None:
+def _library_of(component: str) -> Library | None:
     found = (library for library in libraries().values() if library.name.lower() == component)
     return next((library for library in found if library.kind != "driver"), None)
 
@@ -16,7 +16,7 @@ def library_of(component: str) -> Library | None:
 def package_name(component: str, installer: str, cuda: int) -> str:
     if component == "cuda":
         return "cuda-toolkit" if installer == "pip" else "cuda-version"
-    library = library_of(component)
+    library = _library_of(component)
     if installer == "conda":
         return library.conda if library else component
     return library.wheel_for(cuda) if library else f"{component}-cu{cuda}"
@@ -43,7 +43,7 @@ def conda_line(chosen: Mapping[str, Version], asked: Collection[str]) -> str:
 
 
 def _used_by(component: str) -> Iterator[str]:
-    library = library_of(component)
+    library = _library_of(component)
     for name in map(str.lower, library.uses if library else ()):
         yield "cublas" if name == "cublaslt" else name
         yield from _used_by(name)

@@ -126,7 +126,7 @@ class Installs:
         if installer == "conda":
             is_tied = toolkit != "pip"
         elif toolkit == "pip":
-            is_pinned = row["pins_nvjitlink"] == "yes" if fact.on == "nvjitlink" else False
+            is_pinned = fact.on == "nvjitlink" and row["pins_nvjitlink"] == "yes"
             is_tied = bool(self._extras & {fact.on, "all"} or (is_pinned and self._extras & _WITH_CUSPARSE))
             if repeated := row["wheel_repeats"]:
                 fact = fact._replace(range=fact.range[:2] + toolkits()[Version(repeated)][fact.on])

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from plait.toolchain._advice import drop_from_loader_path, new_environment
-from plait.toolchain._catalogue import libraries
+from plait.toolchain._catalogue import OLDEST_CUDA_MAJOR, libraries
 from plait.toolchain._compat import policy
 from plait.toolchain._doctor.child import ChildError, run_in_child
 from plait.toolchain._doctor.findings import ERROR, INFO, OK, WARNING, Finding
@@ -96,10 +96,10 @@ def driver_findings(driver: Driver, cuda: int | None) -> Iterator[Finding]:
         return
     level = driver.cuda // 1000
     message = f"driver {driver.release or 'of unknown release'}, for CUDA up to {level}.{driver.cuda % 1000 // 10}"
-    needed = max(cuda or 12, 12)
+    needed = max(cuda or 0, OLDEST_CUDA_MAJOR)
     if refusal := policy.refusal_of_driver(needed, level):
         upgrade = f"install driver {policy.first_driver(needed) or 'of a later release'} or later"
-        advice = f"{new_environment(level)}  # or {upgrade}" if level >= 12 else upgrade
+        advice = f"{new_environment(level)}  # or {upgrade}" if level >= OLDEST_CUDA_MAJOR else upgrade
         yield Finding(ERROR if cuda else WARNING, "driver", f"{message}: {refusal}", advice)
     else:
         yield Finding(OK, "driver", message)

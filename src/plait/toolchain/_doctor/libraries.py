@@ -7,7 +7,7 @@ from typing import Any
 from plait._errors import PlaitError
 from plait.toolchain import _host as host
 from plait.toolchain._advice import Adviser, drop_from_loader_path
-from plait.toolchain._catalogue import CUDA_MAJORS, Library, libraries
+from plait.toolchain._catalogue import OLDEST_CUDA_MAJOR, Library, libraries
 from plait.toolchain._compat import policy
 from plait.toolchain._doctor.child import ChildError, run_in_child
 from plait.toolchain._doctor.findings import ERROR, INFO, OK, WARNING, Finding
@@ -77,7 +77,7 @@ def _request(library: Library, cuda: int | None, architectures: list[int]) -> Re
         return Request(architecture=architecture)
     if architecture and library.kind == "toolkit" and policy.refusal_of_gpu(cuda, architecture):
         architecture = None  # that is one finding, and not one for each part of the toolkit
-    is_limited = cuda >= CUDA_MAJORS[0] and library.name in _UNDER_POLICY
+    is_limited = cuda >= OLDEST_CUDA_MAJOR and library.name in _UNDER_POLICY
     return Request(policy.versions_for(library.name, cuda, None) if is_limited else None, cuda, architecture)
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from plait.toolchain._advice import new_environment, reinstall
-from plait.toolchain._catalogue import Library, libraries
+from plait.toolchain._catalogue import OLDEST_CUDA_MAJOR, Library, libraries
 from plait.toolchain._compat import policy
 from plait.toolchain._doctor.findings import ERROR, OK, Finding
 from plait.toolchain._search.inventory import Inventory
@@ -16,13 +16,14 @@ def cuda_findings(inventory: Inventory, cuda: int | None) -> Iterator[Finding]:
     frameworks = inventory.frameworks
     listed = ", ".join(f"{name} is for CUDA {major}" for name, major in frameworks.items())
     if len(set(frameworks.values())) > 1:
-        kept = max(frameworks.get("PyTorch") or max(frameworks.values()), 12)  # PyTorch is the costliest to change
+        # PyTorch is the costliest to change.
+        kept = max(frameworks.get("PyTorch") or max(frameworks.values()), OLDEST_CUDA_MAJOR)
         yield Finding(ERROR, "cuda", f"{listed}; one process can use one CUDA major", new_environment(kept))
     elif cuda:
         message = listed or f"the installed libraries are for CUDA {cuda}"
         refusal = policy.refusal_of_cuda(cuda)
         yield (
-            Finding(ERROR, "cuda", f"{message}. {refusal}", new_environment(12))
+            Finding(ERROR, "cuda", f"{message}. {refusal}", new_environment(OLDEST_CUDA_MAJOR))
             if refusal
             else Finding(OK, "cuda", message)
         )
@@ -38,7 +39,7 @@ def wheel_findings(inventory: Inventory, cuda: int | None) -> Iterator[Finding]:
                 by_family.setdefault(wheel.family, []).append(wheel)
         for family, wheels in by_family.items():
             library = main_libraries[family]
-            if finding := _overwritten(site, wheels, library, cuda) or _emptied(site, wheels, library):
+            if finding := _overwritten(site, wheels, library, cuda) or (library and _emptied(site, wheels, library)):
                 yield finding
 
 
@@ -63,12 +64,12 @@ def _overwritten(site: str, wheels: list[Package], library: Library | None, cuda
     )
 
 
-def _emptied(site: str, wheels: list[Package], library: Library | None) -> Finding | None:
+def _emptied(site: str, wheels: list[Package], library: Library) -> Finding | None:
     """Only a wheel's main library counts: people delete the others to slim an image."""
-    for wheel in wheels if library else ():
+    for wheel in wheels:
         for file in wheel.recorded_sizes():
             path = os.path.join(site, file)
-            if library and library.files_among([os.path.basename(file)]) and not os.path.lexists(path):
+            if library.files_among([os.path.basename(file)]) and not os.path.lexists(path):
                 cause = "as after uninstalling its twin for another CUDA major"
                 message = f"pip lists {wheel.name} {wheel.version}, but {path} is gone, {cause}"
                 return Finding(ERROR, wheel.family, message, reinstall(wheel))

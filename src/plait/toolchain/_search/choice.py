@@ -22,7 +22,7 @@ class Request(NamedTuple):
     architecture: int | None = None
 
     @staticmethod
-    def parse(version: object = None, cuda: object = None, sm: object = None) -> "Request":
+    def parse(version: object, cuda: object, sm: object) -> "Request":
         return Request(
             None if version is None else parse_range(version, "version"),
             None if cuda is None else parse_cuda_major(cuda),

@@ -110,9 +110,10 @@ class Copy:
 
     @cached_property
     def include_dir(self) -> str | None:
-        header = headers().get(self.library.header)
-        folders = dict.fromkeys([self.folder, os.path.dirname(self.path)]) if header else {}
-        found = (header_folder_beside(folder, header) for folder in folders if header)
+        if not (header := headers().get(self.library.header)):
+            return None
+        folders = dict.fromkeys([self.folder, os.path.dirname(self.path)])
+        found = (header_folder_beside(folder, header) for folder in folders)
         return next((os.path.realpath(folder) for folder in found if folder), None)
 
     @cached_property

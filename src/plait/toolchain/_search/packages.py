@@ -41,7 +41,7 @@ def read_text(path: str) -> str:
     return ""
 
 
-def cuda_suffix(wheel: str) -> int | None:
+def _cuda_suffix(wheel: str) -> int | None:
     match = _CUDA_SUFFIX.search(wheel)
     return int(match[1]) if match else None
 
@@ -53,7 +53,7 @@ def wheels_in(disk: Disk, site: str, prefix: str | tuple[str, ...] = "") -> Iter
         name = name.lower().replace("_", "-")
         if name.startswith(prefix) and (version := leading_version(rest)):
             yield Package(
-                "pip", name, version, cuda_suffix(name), os.path.join(site, entry, "RECORD"), f"{name}=={rest}"
+                "pip", name, version, _cuda_suffix(name), os.path.join(site, entry, "RECORD"), f"{name}=={rest}"
             )
 
 

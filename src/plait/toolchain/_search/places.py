@@ -71,7 +71,7 @@ class Disk:
     def ldconfig(self) -> list[str]:
         """The files in the loader's cache, in its order of preference."""
         try:
-            with open(system_path("etc/ld.so.cache"), "rb") as file:
+            with open(_system_path("etc/ld.so.cache"), "rb") as file:
                 data = file.read()
             cache = data[data.index(b"glibc-ld.so.cache1.1") :]
             (count,) = struct.unpack_from("=I", cache, 20)
@@ -85,7 +85,7 @@ def _numbers(name: str) -> tuple[list[int], str]:
     return [int(number) for number in re.findall("[0-9]+", name)], name
 
 
-def system_path(relative: str) -> str:
+def _system_path(relative: str) -> str:
     return os.path.join(host.ROOT, relative)
 
 
@@ -103,7 +103,7 @@ def default_folders() -> list[str]:
     if host.SYSTEM == "win32":
         return [os.path.join(root, "System32") for root in _variable("SYSTEMROOT")]
     names = (f"lib/{host.MACHINE}-linux-gnu", "lib64", "lib")
-    return [system_path(prefix + name) for prefix in ("usr/", "") for name in names]
+    return [_system_path(prefix + name) for prefix in ("usr/", "") for name in names]
 
 
 def site_folders() -> list[str]:
@@ -157,7 +157,7 @@ def _toolkit_root(library_folder: str) -> str:
 def _linux_places(disk: Disk) -> Iterator[Place]:
     for pattern in ("usr/local/cuda", "usr/local/cuda-*", "opt/cuda"):
         yield from (Place(TOOLKIT, root) for root in disk.matching(host.ROOT, pattern))
-    yield from (Place(SYSTEM, system_path(root)) for root in ("usr/local", "usr"))
+    yield from (Place(SYSTEM, _system_path(root)) for root in ("usr/local", "usr"))
     # The HPC SDK keeps the math libraries beside its toolkit, not in it.
     toolkits = (root for name in TOOLKIT_VARIABLES for root in _variable(name))
     named = [re.sub(r"/cuda(/[0-9.]+)?$", "", root) for root in toolkits if "hpc_sdk" in root]

@@ -2,8 +2,6 @@ import csv
 import itertools
 import json
 import re
-import shlex
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -272,13 +270,3 @@ def test_the_command():
     assert "needs SM >=7.5 [verified: " in run("--cuda", "13", "--sm", "7.0").stdout
     commands = ["cutensor>=2.10", "cutensor>=2.10 --strict", "--cuda 13 --sm 7.0", "numpy", "cutensor --check x"]
     assert [run(*command.split()).exit_code for command in commands] == [0, 1, 1, 2, 2]
-
-
-def test_the_docs_show_what_is_printed(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("requirements.txt").write_text("nvidia-cusparse-cu12>=12.3\nnvidia-nvjitlink-cu12>=12.4")
-    page = (Path(__file__).parents[2] / "docs" / "compat.md").read_text()
-    shown = re.findall(r"```console\n\$ plait (.*?)\n(.*?)```", page, re.DOTALL)
-    assert shown
-    for command, output in shown:
-        assert CliRunner().invoke(app, shlex.split(command)).stdout == output

@@ -44,6 +44,7 @@ class _Resident(Workload):
     def __init__(self, operation: str, name: str, source: SparseMatrix) -> None:
         super().__init__(operation, name, source)
         self._xp, self._indptr, self._indices = self.place.xp, source.indptr, source.indices
+        self._longest_row = source._view.storage.pattern.longest_row
 
     @abstractmethod
     def _as_vector(self, result: Any) -> Array:
@@ -93,7 +94,7 @@ class ResidentProduct(_Resident):
         values = source.values.astype(np.float64, copy=False)
         self._expected = self._reference(values) @ self._as_vector(x)
         self._magnitude = self._reference(abs(values)) @ self._as_vector(x, absolute=True)
-        self._tolerance = tolerance_for(source.dtype, int((self._indptr[1:] - self._indptr[:-1]).max()))
+        self._tolerance = tolerance_for(source.dtype, self._longest_row)
 
     def _as_vector(self, result: Any, absolute: bool = False) -> Array:
         vector = self._xp.empty(len(result), np.float64)
@@ -129,8 +130,7 @@ class ResidentSampledProduct(_Resident):
             self._expected += left * (marks @ right)
             self._magnitude += abs(left) * (marks @ abs(right))
         # The sums along rows are the check's own, in float64.
-        longest_row = int((self._indptr[1:] - self._indptr[:-1]).max())
-        self._tolerance = tolerance_for(source.dtype, columns) + tolerance_for(np.dtype(np.float64), longest_row)
+        self._tolerance = tolerance_for(source.dtype, columns) + tolerance_for(np.dtype(np.float64), self._longest_row)
 
     def _as_vector(self, result: Any) -> Array:
         return self._reference(result.values) @ self._probe

@@ -56,11 +56,10 @@ def _check_two_dimensions(shape: tuple[int, ...]) -> None:
 
 
 def _from_scipy_like(source: Any) -> RawMatrix:
-    if source.format in ("csr", "csc"):
-        return RawMatrix(source.format, source.indptr, source.indices, source.data, source.shape)
     if source.format == "dia" and _is_cupy_sparse(source):
         source = source.tocsc()
-        return RawMatrix("csc", source.indptr, source.indices, source.data, source.shape)
+    if source.format in ("csr", "csc"):
+        return RawMatrix(source.format, source.indptr, source.indices, source.data, source.shape)
     if source.format == "lil" and [*map(len, source.rows)] != [*map(len, source.data)]:
         raise InvalidValueError("the LIL matrix is not valid: its rows and its data differ in length")
     try:

@@ -15,13 +15,12 @@ from plait._runtime.arrays.overlap import overlap
 from plait._runtime.devices import CPU
 from plait._runtime.places import Place, operands_stream
 from plait._runtime.scalars import Factor, missing_out, on_device
+from plait._sparse.captures import Captures
 from plait._sparse.dense_result.problem import Form, GpuKernel, Problem
 from plait._sparse.dense_result.product import Product
 from plait._sparse.layouts import Strides, can_be_read, example_operand, is_column_major, packed, shape_of, strides_of
 from plait._sparse.storage import Storage
 from plait._sparse.view import View
-
-_kept_for_graphs: set[Product] = set()
 
 
 class GpuProduct(Product):
@@ -40,7 +39,7 @@ class GpuProduct(Product):
     ) -> None:
         assert place.gpu
         self._gpu = gpu = place.gpu
-        self._usage = storage.usage
+        self._usage, self._captures = storage.usage, Captures()
         self._has_work = bool(view.shape[0] and form.width)
         # In a capture, only a kernel that needs no preparation can be built, and that reads nothing.
         capturing = gpu.is_capturing(place.stream)
@@ -174,7 +173,8 @@ class GpuProduct(Product):
                 return kernel.run(x, x_strides, y, y_strides, alpha, beta, 0)  # the stream itself keeps the order
             capturing = self._gpu.is_capturing(stream)
             if capturing:
-                self._note_capture()
+                self._captures.note([storage], self if self.outlives_its_owner else None)
+                self.captured = True
             else:
                 usage.enter(stream)
             if turn:
@@ -191,21 +191,11 @@ class GpuProduct(Product):
         finally:
             self._lock.release()
 
-    def _note_capture(self) -> None:
-        if not self.captured:
-            self._usage.enter_graph()
-            self.captured = True
-            if self.outlives_its_owner:
-                _kept_for_graphs.add(self)
-
     def close(self) -> None:
         with self._lock:
             if not self.kernel:
                 return
-            if self.captured:
-                self._gpu.wait_for_all_streams()
-                self._usage.graphs -= 1
-                _kept_for_graphs.discard(self)
+            self._captures.release(self._gpu, self)
             self._cancel_retirement()
             self._usage.retire(self.in_use, wait=True)
             self.in_use = []

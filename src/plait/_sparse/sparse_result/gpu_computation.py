@@ -12,14 +12,13 @@ from plait._planning.timing import quick_seconds
 from plait._runtime.arrays import Array, Dense
 from plait._runtime.places import Place, operands_stream
 from plait._runtime.scalars import Factor, on_device
+from plait._sparse.captures import Captures
 from plait._sparse.layouts import Strides, can_be_read, example_operand, packed, shape_of, strides_of
 from plait._sparse.matrix import SparseMatrix
 from plait._sparse.sparse_result.call import Call
 from plait._sparse.sparse_result.computation import Computation, locked
 from plait._sparse.sparse_result.problem import GpuKernel, Problem, SampledProblem
 from plait._sparse.storage import Storage
-
-_kept_for_graphs: set[Computation] = set()
 
 
 class GpuComputation(Computation):
@@ -29,7 +28,7 @@ class GpuComputation(Computation):
         place = call.place
         assert place.gpu
         self._gpu = gpu = place.gpu
-        self._in_graphs: set[Storage] = set()
+        self._captures = Captures()
         self._written_by_graphs: list[object] = []  # the memory of other plans, which may be closed first
         with gpu.made_current():
             super().__init__(call, options, planned=planned, tune=tune)
@@ -160,7 +159,7 @@ class GpuComputation(Computation):
         capturing = gpu.is_capturing(stream)
         with ExitStack() as afterwards:
             if capturing:
-                self._note_capture(target)
+                self._captures.note([*self._storages, *([target] if target else [])], self)
             else:
                 for usage in {self._usage, *(storage.usage for storage in self._storages)}:
                     usage.enter(stream)
@@ -175,21 +174,11 @@ class GpuComputation(Computation):
                 afterwards.enter_context(target.overwriting(stream, capturing, self._written_by_graphs))
             kernel.run(*operands[0], *operands[-1], values, alpha, beta, stream)
 
-    def _note_capture(self, target: Storage | None) -> None:
-        for storage in {*self._storages, *([target] if target else [])} - self._in_graphs:
-            storage.usage.enter_graph()
-            self._in_graphs.add(storage)
-        _kept_for_graphs.add(self)
-
     def close(self) -> None:
-        with locked([*self._origins, *self._in_graphs]):
+        with locked([*self._origins, *self._captures.storages]):
             if not self.kernel:
                 return
-            if self._in_graphs:
-                self._gpu.wait_for_all_streams()
-            while self._in_graphs:
-                self._in_graphs.pop().usage.graphs -= 1
-            _kept_for_graphs.discard(self)
+            self._captures.release(self._gpu, self)
             self._written_by_graphs.clear()
             self._cancel_retirement()
             self._usage.retire((self.kernel, self._csrs), wait=True)

@@ -17,7 +17,7 @@ from plait._sparse.backends.native.csr import CsrScatter, CsrTiles
 from plait._sparse.backends.native.panels import MOST_SLOT_BYTES, Panels, most_slots, slot_bytes
 from plait._sparse.backends.native.row_major import OnRowMajorCopy, repays_a_copy
 from plait._sparse.backends.native.sliced import Sliced
-from plait._sparse.backends.native.traits import Traits, measure
+from plait._sparse.backends.native.traits import Traits, measure, outgrows_the_cache
 from plait._sparse.dense_result.problem import Kernel, Problem
 from plait._sparse.dtypes import sum_dtype
 from plait._sparse.layouts import is_column_major
@@ -85,7 +85,7 @@ def _has_long_rows(problem: Problem) -> bool:
 
 def _traits(gpu: Gpu, problem: Problem, nbytes: int) -> Traits | None:
     """None without a plan, and while the work stays in the cache: the layouts save only traffic to memory."""
-    if not problem.planned or nbytes <= gpu.cache_bytes // 2:
+    if not problem.planned or not outgrows_the_cache(gpu, nbytes):
         return None
     try:
         return measure(problem.place, problem.orientation.pattern)

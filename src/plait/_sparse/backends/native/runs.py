@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
 
 from plait._runtime.arrays import ALIGNMENT, DType
 from plait._runtime.scalars import Factor
 from plait._sparse.dense_result.problem import Form, GpuKernel
 from plait._sparse.launches import Run
 from plait._sparse.layouts import LONGEST_STRIDE, Strides
+
+Bound = TypeVar("Bound")
 
 
 def longest_run(width: int, *dtypes: DType, most_bytes: int = ALIGNMENT) -> int:
@@ -23,21 +26,33 @@ def run_for(longest: int, dtype: DType, address: int, strides: Strides | None) -
     return longest if fits else 1
 
 
-class InRuns(GpuKernel):
-    """A product that has an instance for a row-major, aligned X, and one for any other."""
+class ByRun(ABC, Generic[Bound]):
+    """A kernel that has an instance for row-major, aligned operands, and one for any other."""
+
+    _instances: dict[int, Bound]
+
+    @abstractmethod
+    def _bind(self, run: int) -> Bound:
+        """It must not allocate."""
+
+    def _start_with(self, run: int) -> None:
+        self._instances = {run: self._bind(run)}
+
+    def _instance(self, run: int) -> Bound:
+        if run not in self._instances:
+            self._instances[run] = self._bind(run)
+        return self._instances[run]
+
+
+class InRuns(ByRun[Run], GpuKernel):
+    """Such a product with a dense X."""
 
     def _expect(self, form: Form, longest: int) -> None:
         self._x_dtype, self._longest_run = form.x_dtype, longest
-        expected = run_for(longest, form.x_dtype, 0, form.x_layout)
-        self._instances = {expected: self._bind(expected)}
-
-    @abstractmethod
-    def _bind(self, run: int) -> Run:
-        """It must not allocate."""
+        self._start_with(run_for(longest, form.x_dtype, 0, form.x_layout))
 
     def run(
         self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        if (run := run_for(self._longest_run, self._x_dtype, x, x_strides)) not in self._instances:
-            self._instances[run] = self._bind(run)
-        self._instances[run](x, x_strides, y, y_strides, alpha, beta, stream)
+        run = run_for(self._longest_run, self._x_dtype, x, x_strides)
+        self._instance(run)(x, x_strides, y, y_strides, alpha, beta, stream)

@@ -8,7 +8,7 @@ from plait._runtime.arrays import Array
 from plait._runtime.launch import blocks_for, lanes_for
 from plait._runtime.scalars import Factor
 from plait._sparse.backends.native.row_major import repays_a_copy
-from plait._sparse.backends.native.runs import longest_run, run_for
+from plait._sparse.backends.native.runs import ByRun, longest_run, run_for
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import RunPair, bind_pair
 from plait._sparse.layouts import Strides
@@ -25,7 +25,7 @@ _LINE_BYTES = 128
 _SHORT_ROW = 20
 
 
-class Sampled(GpuKernel):
+class Sampled(ByRun[RunPair], GpuKernel):
     description = "a group of threads an entry"
 
     def __init__(self, gpu: Gpu, problem: SampledProblem) -> None:
@@ -40,8 +40,7 @@ class Sampled(GpuKernel):
         )
         self._longest_run = longest_run(problem.depth, problem.u.dtype, problem.w.dtype)
         u, w = (copy.strides if copy else form.layout for copy, form in ((self._u, problem.u), (self._w, problem.w)))
-        expected = self._run_for(0, u, 0, w)
-        self._instances = {expected: self._bind(expected)}
+        self._start_with(self._run_for(0, u, 0, w))
 
     @property
     def workspace_bytes(self) -> int:
@@ -65,9 +64,8 @@ class Sampled(GpuKernel):
             u, u_strides = self._u.bring(u, u_strides, stream), self._u.strides
         if self._w:
             w, w_strides = self._w.bring(w, w_strides, stream), self._w.strides
-        if (run := self._run_for(u, u_strides, w, w_strides)) not in self._instances:
-            self._instances[run] = self._bind(run)
-        self._instances[run](u, u_strides, w, w_strides, out, alpha, beta, stream)
+        run = self._run_for(u, u_strides, w, w_strides)
+        self._instance(run)(u, u_strides, w, w_strides, out, alpha, beta, stream)
 
 
 def _entries_a_block(gpu: Gpu, problem: SampledProblem) -> int:

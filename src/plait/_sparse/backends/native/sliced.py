@@ -11,6 +11,7 @@ from plait._runtime.places import Place
 from plait._sparse.backends.native.scratch import Scratch
 from plait._sparse.backends.native.sliced_layout import USES_ANY_COLUMNS, USES_ENCODED_VALUES, SlicedLayout
 from plait._sparse.backends.native.sliced_values import SlicedValues
+from plait._sparse.backends.native.traits import outgrows_the_cache
 from plait._sparse.dense_result.problem import GpuKernel, Problem
 from plait._sparse.kernels import kernel
 from plait._sparse.launches import Run, bind
@@ -75,7 +76,7 @@ class Sliced(GpuKernel):
     def _bind(self, values: SlicedValues) -> Run:
         gpu, layout, form, scratch = self._gpu, self._layout, self._form, self._scratch
         # Small matrices share one instance, since compiling another would cost more than it ever saves.
-        is_large = layout.pattern.nbytes + self._source.nbytes > gpu.cache_bytes // 2
+        is_large = outgrows_the_cache(gpu, layout.pattern.nbytes + self._source.nbytes)
         uses = (layout.uses if is_large else USES_ANY_COLUMNS) | USES_ENCODED_VALUES * values.is_encoded
         # Short slices wait for memory more than they compute, so resident warps are worth more than registers.
         blocks_to_fit = 8 if is_large and layout.pattern.mean_row < _SHORT_ROW else 6

@@ -1,6 +1,8 @@
 """Quick measures of a pattern, by which a plan picks its kernel without timing any."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -8,6 +10,9 @@ from plait._runtime.launch import WARP
 from plait._runtime.places import Place
 from plait._sparse.backends.native.sliced_layout import longest_in_a_slice
 from plait._sparse.pattern import Pattern
+
+if TYPE_CHECKING:
+    from plait._runtime.gpu import Gpu
 
 _SAMPLES = 32
 _SAMPLE_ENTRIES, _SAMPLE_SLICES = 2048, 64
@@ -19,6 +24,10 @@ class Traits(NamedTuple):
     scatter: float  # the share of a block's entries that bring in a sector of x of their own
     fill: float  # the share of lanes that have work, at a lane for each of 32 neighbouring rows
     reach: float  # the median distance from a row's first column to its last
+
+
+def outgrows_the_cache(gpu: Gpu, nbytes: int) -> bool:
+    return nbytes > gpu.cache_bytes // 2
 
 
 def measure(place: Place, pattern: Pattern) -> Traits:

@@ -1,6 +1,7 @@
 import os
 import platform
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,8 @@ def pytest_runtest_call():
     except ValueError as error:
         if f"cusparse: declined: {Fault.SOLVES.value[0]}" in str(error):
             pytest.skip("this cuSPARSE is too old for solves")
+        if "backend='threads' cannot" in str(error) and "declined: it has only products" in str(error):
+            pytest.skip("threads lacks this operation")
         raise
 
 
@@ -49,7 +52,10 @@ def on_gpu(value):
     return pytest.param(value, marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=["scipy", on_gpu("native"), on_gpu("cusparse")])
+needs_numba = pytest.mark.skipif(not find_spec("numba"), reason="no Numba")
+
+
+@pytest.fixture(params=["scipy", pytest.param("threads", marks=needs_numba), on_gpu("native"), on_gpu("cusparse")])
 def target(request):
     """Every back end."""
     return Target(request.param)

@@ -124,7 +124,7 @@ class Target:
 
     @property
     def device(self):
-        return "cpu" if self.backend == "scipy" else "cuda:0"
+        return "cpu" if self.backend in ("scipy", "threads") else "cuda:0"
 
     @property
     def xp(self):

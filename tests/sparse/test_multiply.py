@@ -215,7 +215,7 @@ def test_gpu_operands_of_cpu_work_name_both_places(cupy):
         (SMALL_X, {"out": [0, 0]}, TypeError, "out is a list"),
         (SMALL_X, {"beta": 1}, ValueError, "no out"),
         (SMALL_X, {"alpha": "2"}, TypeError, "alpha is a str"),
-        (SMALL_X, {"backend": "mkl"}, ValueError, "choose from auto, native, cusparse, scipy"),
+        (SMALL_X, {"backend": "mkl"}, ValueError, "choose from auto, native, cusparse, threads, scipy"),
         (SMALL_X, {"device": "gpu"}, ValueError, "not a device"),
         (SMALL_X, {"stream": "default"}, TypeError, "not a stream"),
         (SMALL_X, {"allocator": 5}, TypeError, "allocator is a int"),

@@ -85,7 +85,7 @@ def test_explain_accounts_for_every_back_end(place):
     lines = plait.plan(plait.multiply, place.matrix(SMALL).T, place.array(SMALL_X)).explain().splitlines()
     assert lines[0].startswith(f"A.T @ x on {place.device}")
     declined = {line.split(":")[0].strip() for line in lines if ": declined: it runs on" in line}
-    assert declined == ({"native", "cusparse"} if place.device == "cpu" else {"scipy"})
+    assert declined == ({"native", "cusparse"} if place.device == "cpu" else {"scipy", "threads"})
 
 
 @pytest.mark.gpu

@@ -15,8 +15,8 @@ from plait._bench import bare_cusparse, peers
 from plait._bench.case import Add, Case, Sddmm, Spgemm, Spmm, Spmv, Spsv
 from plait._bench.peers import Prepared
 from plait._bench.workload import Workload
-from plait._planning.plan import plan
-from plait._sparse.backends import SPARSE_BACKENDS
+from plait._planning.plan import ChosenPlan, plan
+from plait._sparse.backends import HOST_BACKENDS, SPARSE_BACKENDS
 from plait._sparse.matrix import SparseMatrix
 
 
@@ -33,7 +33,8 @@ class Contender:
 def _planned(case: Workload, cleanup: ExitStack, operands: list[Any] | None = None, **options: Any) -> Prepared:
     operands = operands or case.operands
     prepared = cleanup.enter_context(plan(type(case).function, *operands, **options))
-    chosen = prepared.explain().splitlines()[1].removeprefix("Chosen: ").partition(":")[0]
+    assert isinstance(prepared, ChosenPlan)
+    chosen = f"{prepared.backend} {prepared._prepared.choice.name}"
     dense = [each for each in operands if not isinstance(each, SparseMatrix)]
     if case.has_sparse_result:
         out = prepared(*dense)
@@ -79,7 +80,6 @@ GPU_BASELINES = {
     "spmm": [_bare(name, partial(bare_cusparse.spmm, algorithm=name)) for name in ("CSR_ALG1", "CSR_ALG2", "CSR_ALG3")],
     "sddmm": [_bare("SDDMM", bare_cusparse.sddmm)],
 }
-_HOST_BACKENDS = ("scipy",)
 
 
 def baseline_name(kind: type[Case], on_gpu: bool) -> str:
@@ -88,20 +88,22 @@ def baseline_name(kind: type[Case], on_gpu: bool) -> str:
 
 def one_call_by(backend: str) -> Contender:
     def prepare(case: Case, cleanup: ExitStack) -> Prepared:
-        operands = case.for_plait("cpu") if backend in _HOST_BACKENDS else case.operands
+        operands = case.for_plait("cpu") if backend in HOST_BACKENDS else case.operands
         return partial(type(case).function, *operands, backend=backend), "one call"
 
     return Contender(f"plait {backend}", prepare, is_plait=True)
 
 
 def _planned_by(backend: str, on_gpu: bool) -> Contender:
-    if on_gpu and backend in _HOST_BACKENDS:
+    if on_gpu and backend in HOST_BACKENDS:
         return Contender(f"plait {backend}", partial(_planned_on_host, backend=backend), is_plait=True)
     return planned_with(f"plait {backend}", backend=backend)
 
 
 def everyone(kind: type[Case], on_gpu: bool) -> list[Contender]:
-    names = SPARSE_BACKENDS if on_gpu else _HOST_BACKENDS
+    names = [*(SPARSE_BACKENDS if on_gpu else HOST_BACKENDS)]
+    if not issubclass(kind, Spmv | Sddmm):
+        names.remove("threads")
     if kind in (Add, Spgemm):  # the back ends differ in finding the pattern, which a plan has done
         ours = [*map(one_call_by, names), replace(PLAN, name="plait, values only")]
     else:

@@ -15,15 +15,21 @@ _ON_GPU = ["cupy", "cuda.bindings"]
 # Each back end's Python packages and NVIDIA's libraries. Asking the back ends would import what may be broken.
 BACKENDS = {
     "scipy": (["numpy", "scipy"], []),
+    "threads": (["numba"], []),
     "native": (_ON_GPU, ["nvrtc"]),
     "cusparse": ([*_ON_GPU, "nvmath"], ["nvrtc", "cusparse"]),
     "numpy": (["numpy", "opt_einsum", "cotengra", "cotengrust"], []),
     "cublas": ([*_ON_GPU, "nvmath"], ["nvrtc", "cublas"]),
     "cutensor": ([*_ON_GPU, "nvmath"], ["nvrtc", "cutensor"]),
+    "cutensormg": (_ON_GPU, ["nvrtc", "cutensor", "cutensorMg"]),
     "cutensornet": (_ON_GPU, ["nvrtc", "cutensornet"]),
 }
-_SPARSE = ("scipy", "native", "cusparse")
-_OPTIONAL = ("cutensor", "cutensornet")
+_SPARSE = ("scipy", "threads", "native", "cusparse")
+_OPTIONAL = {
+    "threads": "products on the CPU use one core without it",
+    **dict.fromkeys(["cutensor", "cutensormg", "cutensornet"], "einsum runs without it"),
+}
+_NEWER_NUMBA = "pip install --upgrade numba"
 _MATRIX, _VECTOR, _PRODUCT = [[1.0, 0, 2], [0, 3, 0], [4, 0, 5]], [1.0, 2, 3], [7.0, 6, 19]
 
 
@@ -44,7 +50,7 @@ def backend_findings(diagnosis: Diagnosis, trial: bool) -> Iterator[Finding]:
         if libraries and not gpus:
             return Finding(INFO, name, "not usable: there is no GPU that it can run on")
         if missing and backend in _OPTIONAL:
-            return Finding(INFO, name, f"not usable: it needs {', '.join(missing)}; einsum runs without it")
+            return Finding(INFO, name, f"not usable: it needs {', '.join(missing)}; {_OPTIONAL[backend]}")
         if missing:
             fix = install if libraries else f"pip install {' '.join(missing)}"
             return Finding(WARNING if libraries else ERROR, name, f"not usable: it needs {', '.join(missing)}", fix)
@@ -54,7 +60,9 @@ def backend_findings(diagnosis: Diagnosis, trial: bool) -> Iterator[Finding]:
         if fault := next(filter(None, (_fault(backend, device) for device in devices)), None):
             if too_old := re.search(r"cuTensorNet \S+ lacks .*", fault):  # the support matrix allows such a one
                 return Finding(INFO, name, f"not usable: {too_old[0]}")
-            return Finding(ERROR, name, fault, new_environment(cuda))
+            if backend == "threads" and "NUMBA_DISABLE_JIT" in fault:
+                return Finding(INFO, name, "not usable: NUMBA_DISABLE_JIT is set")
+            return Finding(ERROR, name, fault, _NEWER_NUMBA if backend == "threads" else new_environment(cuda))
         return Finding(OK, name, f"a product on {' and '.join(devices)} gave the right value")
 
     with ThreadPoolExecutor() as pool:

@@ -20,6 +20,7 @@ class Candidate(Generic[Kernel]):
     name: str
     build: Callable[[], Kernel]
     last_resort: bool = False  # right, but likely slow here: by rule, every other back end goes first
+    unless_asked: str = ""  # why `auto` passes it over
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Declined:
     reason: str
     name: str = ""  # of the one candidate that is declined; empty for the whole back end
 
+
+NEEDS_A_GPU = Declined("it runs on a GPU, and the work is on the CPU; move the matrix, or pass device='cuda'")
+NEEDS_THE_HOST = Declined("it runs on the CPU, and the work is on a GPU")
 
 # A back end lists its candidates, first the one that it would take by rule.
 Backend: TypeAlias = Callable[[Problem], Iterable[Candidate[Kernel] | Declined]]
@@ -67,6 +71,9 @@ def choose(
         label = f"{backend} {offer.name if offer else ''}".rstrip()
         if isinstance(offer, Declined):
             notes.append(f"{label}: declined: {offer.reason}")
+            continue
+        if offer and offer.unless_asked and asked == "auto":
+            notes.append(f"{label}: passed over: {offer.unless_asked}")
             continue
         if not offer or is_settled():
             notes.append(f"{label}: not tried")

@@ -241,6 +241,15 @@ class SparseMatrix:
             storage.stage(values, place)()
             place.finish_reading(dense)
 
+    def _take_values(self, values: Array) -> None:
+        """As `set_values`, for a new array on the host that no one else holds: it needs no copy."""
+        storage = self._view.storage
+        if storage.gpu:
+            return self.set_values(values)
+        with storage.lock:
+            self._products.before_new_values()
+            storage.stage(values.astype(storage.dtype, copy=False), Place())()
+
     def _make_writable(self, place: Place) -> None:
         storage = self._view.storage
         with storage.lock:

@@ -3,11 +3,13 @@
 from typing import Any
 
 from plait._planning.choice import Backend
-from plait._sparse.backends import cusparse, native, scipy
+from plait._sparse.backends import cusparse, native, scipy, threads
 
 # Each takes any problem of dense_result or sparse_result.
 SPARSE_BACKENDS: dict[str, Backend[Any, Any]] = {
     "native": native.candidates,
     "cusparse": cusparse.candidates,
+    "threads": threads.candidates,
     "scipy": scipy.candidates,
 }
+HOST_BACKENDS = ("threads", "scipy")

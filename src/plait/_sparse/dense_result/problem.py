@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place
+from plait._runtime.scalars import Scalar, scale_in_place
 from plait._sparse.derived import DerivedCsr, Step
 from plait._sparse.launches import Run, bind_scale
 from plait._sparse.layouts import Layout, Shape, packed
@@ -114,12 +115,20 @@ class Kernel(ABC):
 
 class HostKernel(Kernel):
     @abstractmethod
-    def apply(self, x: Array) -> Array:
-        """A new array with the result for alpha = 1, in at least the precision of its sums. x has 1 or 2 axes."""
+    def apply(self, x: Array, alpha: Scalar) -> Array:
+        """A new array with the result, in the type of its sums. x has 1 or 2 axes."""
+
+    def update(self, x: Array, y: Array, alpha: Scalar, beta: Scalar) -> None:
+        """y is of the type of the sums, and may overlap anything."""
+        result = self.apply(x, alpha)
+        if beta:
+            result += y if beta == 1 else scale_in_place(y.copy(), beta)
+        y[...] = result
 
 
 class GpuKernel(Kernel):
     exclusive = False  # whether it writes to its own memory, so that its runs must not overlap
+    is_refined = False  # whether it has more than the same candidate has without a plan
     can_refresh = True  # whether `refresh` takes any values, and neither allocates nor waits
 
     # Queues the work. x and y are aligned addresses that do not overlap, and a vector x's stride is below

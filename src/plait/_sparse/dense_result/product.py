@@ -13,7 +13,7 @@ from plait._planning.plan import closed_plan
 from plait._runtime.arrays import Array, Dense
 from plait._runtime.devices import device_name
 from plait._runtime.places import Place
-from plait._runtime.scalars import missing_out, scale_in_place
+from plait._runtime.scalars import missing_out
 from plait._sparse.backends import SPARSE_BACKENDS
 from plait._sparse.dense_result.diagonal import Diagonal, singular
 from plait._sparse.dense_result.problem import Form, HostKernel, Problem, SolveProblem
@@ -149,6 +149,12 @@ def _title(view: View, place: Place, form: Form, solves: bool) -> str:
 class HostProduct(Product):
     kernel: HostKernel | None
 
+    @property
+    def parts(self) -> DerivedCsr:
+        """The view's entries, before any transposition."""
+        assert self._parts
+        return self._parts
+
     def run(self, x: Dense, y: Dense | None, alpha: Any, beta: Any, stream: int | None) -> Any:
         kernel, storage, parts = self.kernel, self._storage, self._parts
         if not kernel or not storage or not parts:
@@ -164,10 +170,14 @@ class HostProduct(Product):
                     self.stage(storage.values, Place())()
         self._refuse_singular()
         try:
-            summed_in = sum_dtype(self.form.y_dtype)
-            result = scale_in_place(kernel.apply(x.framework.read(x)).astype(summed_in, copy=False), alpha)
+            source, summed_in = x.framework.read(x), sum_dtype(self.form.y_dtype)
+            if y and y.dtype == summed_in and not y.framework.reads_a_copy(y):
+                kernel.update(source, y.framework.read(y), alpha, beta)
+                return y.source
             if y and beta:
-                result += scale_in_place(y.framework.read(y).astype(summed_in, copy=beta != 1), beta)
+                kernel.update(source, result := y.framework.read(y).astype(summed_in), alpha, beta)
+            else:
+                result = kernel.apply(source, alpha)
             result = result.astype(self.form.y_dtype, copy=False)
         except MemoryError as error:
             raise OutOfMemoryError(f"{self.title}, ran out of memory: {error}") from None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from plait._runtime.arrays import Dense, DType, StreamFramework
-from plait._runtime.scalars import DeviceScalar, Factor, scale_in_place
+from plait._runtime.scalars import DeviceScalar, Factor
 from plait._sparse.dtypes import sum_dtype
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def _on_host(shape: tuple[int, ...], dtype: DType, y_dtype: DType) -> Shortcut:
         if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or out is not None or beta or not kernel:
             return None
         try:
-            result = scale_in_place(kernel.apply(x).astype(summed_in, copy=False), alpha)
+            result = kernel.apply(x, alpha)
             return result if summed_in is y_dtype else result.astype(y_dtype)
         except MemoryError:
             return None  # the general way says why

@@ -136,7 +136,8 @@ class SampledCall(Call):
         operands = self.dense["U"], self.dense["V"].transposed()
         u, w = (DenseForm((each.shape[0], each.shape[1]), each.dtype, layout_of(each)) for each in operands)
         title = self._title(f"U @ V at the entries of {self.views[0].spelled('A')}")
-        return SampledProblem(place, title, self.dtype, planned, patterns[0].for_a_result(place), u, w)
+        pattern = patterns[0].for_a_result(place)
+        return SampledProblem(place, title, self.dtype, planned, pattern, u, w, self.deterministic)
 
 
 class MaskedCall(Call):

@@ -148,7 +148,7 @@ class HostComputation(Computation):
             with target.lock:
                 if beta and self._beta_scales_out:
                     result += scale_in_place(self._old_values(target, place).astype(result.dtype, copy=False), beta)
-                out.set_values(result)
+                out._take_values(result)
             return out
 
     def write_values(self, dense: list[Dense], values: Array, stream: int) -> None:

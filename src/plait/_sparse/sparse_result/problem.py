@@ -81,6 +81,7 @@ class SampledProblem(Problem):
     pattern: Pattern
     u: DenseForm
     w: DenseForm
+    deterministic: bool = False
 
     @property
     def depth(self) -> int:

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from plait._errors import PlaitError
-from plait._planning.choice import Candidate, Declined
+from plait._planning.choice import NEEDS_A_GPU, Candidate, Declined
 from plait._sparse.backends.cusparse import rules
 from plait._sparse.backends.cusparse.library import Library, open_library
 from plait._sparse.backends.cusparse.multiply import Spmm, Spmv
@@ -40,7 +40,7 @@ def _library_for(architecture: int) -> Library | Declined:
 def candidates(problem: Any) -> Iterator[Candidate[Any] | Declined]:
     gpu = problem.place.gpu
     if not gpu:
-        yield Declined("it runs on a GPU, and the work is on the CPU; move the matrix, or pass device='cuda'")
+        yield NEEDS_A_GPU
     elif isinstance(problem, MaskedProblem | EntrywiseProblem):
         yield Declined("it has no such product")
     elif isinstance(library := _library_for(gpu.architecture), Declined):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from plait._planning.choice import Candidate, Declined
+from plait._planning.choice import NEEDS_A_GPU, Candidate, Declined
 from plait._sparse.backends.native.on_pattern import Entrywise, Masked
 from plait._sparse.backends.native.patterns import merged_sum, spans_many_windows, sparse_product
 from plait._sparse.backends.native.products import for_a_vector, for_several_columns
@@ -25,7 +25,7 @@ from plait._sparse.sparse_result.problem import (
 def candidates(problem: Any) -> Iterator[Candidate[Any] | Declined]:
     gpu = problem.place.gpu
     if not gpu:
-        yield Declined("it runs on a GPU, and the work is on the CPU; move the matrix, or pass device='cuda'")
+        yield NEEDS_A_GPU
     elif isinstance(problem, SumProblem):
         yield Candidate("merge", lambda: merged_sum(gpu, problem))
     elif isinstance(problem, ProductProblem):

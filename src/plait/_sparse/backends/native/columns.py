@@ -48,7 +48,7 @@ class CsrColumns(InRuns, CsrKernel):
         self._pieces = pieces = pattern.derive(problem.place, ("pieces", piece_entries), cut, keep=problem.volatile)
         self._bundles = Bundles(problem.place, pattern, self._longest_row if problem.planned else 0)
 
-        self.exclusive = pieces.slots > 0
+        self.exclusive, self.is_refined = pieces.slots > 0, self._bundles.size > 1
         stripes = max(self._stripes(run) for run in (1, longest))
         columns = max(self._stripes(run) * self._lanes(run) * run for run in (1, longest))
         self._scratch = Scratch(problem, pieces.slots * columns, pieces.slots * stripes)

@@ -46,9 +46,10 @@ class CsrTiles(CsrKernel):
         if problem.planned and tiles > 1 and pattern.indices.dtype == np.int32:
             with suppress(OutOfMemoryError):  # it gives the same bits without them
                 self._tables = _describe_tiles(gpu, problem.place, pattern, tiles, span, items)
-        self.description = "CSR in tiles of equal work" + ", with 16-bit columns where they fit" * bool(self._tables)
+        self.is_refined = bool(self._tables)
+        self.description = "CSR in tiles of equal work" + ", with 16-bit columns where they fit" * self.is_refined
         types = pattern.indices.dtype, csr.values.dtype, form.x_dtype, form.y_dtype
-        name = kernel("csr_tiles", *types, items, int(bool(self._tables)))
+        name = kernel("csr_tiles", *types, items, int(self.is_refined))
         matrix = pattern.csr, csr.values, rows, problem.conjugated, span, self._tables or [None] * 4
         self.run = bind(gpu, name, tiles, *matrix, _LONGEST_WHOLE_ROW, scratch.sums, scratch.counters)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from plait._planning.choice import Candidate, Declined
+from plait._planning.choice import NEEDS_THE_HOST, Candidate, Declined
 from plait._sparse.backends.scipy.dense_results import Multiply, Solve
 from plait._sparse.backends.scipy.on_pattern import Entrywise, Masked
 from plait._sparse.backends.scipy.product import Product
@@ -21,7 +21,7 @@ from plait._sparse.sparse_result.problem import (
 
 def candidates(problem: Any) -> Iterator[Candidate[Any] | Declined]:
     if problem.place.gpu:
-        yield Declined("it runs on the CPU, and the work is on a GPU")
+        yield NEEDS_THE_HOST
     elif isinstance(problem, SumProblem):
         yield Candidate("merge", lambda: Sum(problem))
     elif isinstance(problem, ProductProblem):

@@ -8,6 +8,7 @@ from scipy.sparse.linalg import spsolve_triangular
 
 from plait._runtime.arrays import Array
 from plait._runtime.places import Place
+from plait._runtime.scalars import Scalar, scale_in_place
 from plait._sparse.dense_result.problem import HostKernel, Problem, SolveProblem
 from plait._sparse.derived import DerivedCsr, Step
 from plait._sparse.dtypes import real_dtype, sum_dtype
@@ -21,7 +22,8 @@ class _Kernel(HostKernel):
     def __init__(self, problem: Problem, csr: DerivedCsr) -> None:
         self._csr, self._conjugated = csr, problem.conjugated
         self._is_real = csr.values.dtype.kind != "c"
-        self._real_dtype = real_dtype(sum_dtype(problem.form.y_dtype))
+        self._dtype = sum_dtype(problem.form.y_dtype)
+        self._real_dtype = real_dtype(self._dtype)
         self._complex_dtype = np.result_type(self._real_dtype, np.complex64)
         self._state = self._state_for(csr.values)
 
@@ -35,7 +37,10 @@ class _Kernel(HostKernel):
     @abstractmethod
     def _apply(self, state: Any, x: Array) -> Array: ...
 
-    def apply(self, x: Array) -> Array:
+    def apply(self, x: Array, alpha: Scalar) -> Array:
+        return scale_in_place(self._unscaled(x).astype(self._dtype, copy=False), alpha)
+
+    def _unscaled(self, x: Array) -> Array:
         state = self._state
         if not self._is_real:
             x = x.astype(self._complex_dtype, copy=False)

@@ -1,0 +1,115 @@
+"""The kernels' machine code. Numba makes it once; from then on llvmlite alone loads it from plait's cache on disk.
+
+Numba's own cache would cost its import, ten times this one's time, and wants to write beside the sources.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+import threading
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from plait._errors import DeviceError
+from plait._sparse.backends.threads.disk_cache import cache_folder, read_cached, write_cached
+from plait._sparse.backends.threads.jobs import Instance
+
+_addresses: dict[Instance, int] = {}
+_engines: list[object] = []  # they own the code
+_failures: list[str] = []  # so that `auto` tries only once
+_lock = threading.RLock()
+
+if sys.platform != "win32":  # a child must not inherit a compiler that is half way through
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def why_no_numba() -> str | None:
+    return _failures[0] if _failures else _why_absent()
+
+
+@cache
+def _why_absent() -> str | None:
+    if not find_spec("numba") or not find_spec("llvmlite"):
+        return "it needs Numba; run `pip install numba`, or install plait's `threads` extra"
+    if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+        return "NUMBA_DISABLE_JIT is set"
+    return None
+
+
+def is_loaded(instance: Instance) -> bool:
+    return instance in _addresses
+
+
+@cache
+def was_compiled(instance: Instance) -> bool:
+    """By an earlier process. The first answer takes the time of importing llvmlite."""
+    try:
+        with _lock:
+            return _path(instance).exists()
+    except (ImportError, OSError):
+        return False
+
+
+def address_of(instance: Instance) -> int:
+    if instance not in _addresses:
+        with _lock:
+            try:
+                _addresses[instance] = _addresses.get(instance) or _load(instance)
+            except (ImportError, OSError, RuntimeError) as error:  # such as a NumPy that is too new for this Numba
+                _failures.append(f"Numba does not work here: {error}. Try `pip install --upgrade numba`")
+                raise DeviceError(_failures[-1]) from None
+    return _addresses[instance]
+
+
+def _load(instance: Instance) -> int:
+    llvm, path = _llvm(), _path(instance)
+    code = read_cached(path)
+    if code is None:
+        from plait._sparse.backends.threads.kernels import compile_instance
+
+        write_cached(path, code := compile_instance(instance, _machine()))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    return engine.get_function_address(instance.function)
+
+
+@cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm  # type: ignore[import-untyped]
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm
+
+
+@cache
+def _processor() -> tuple[str, str, str]:
+    llvm = _llvm()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot tell them on every system
+        features = ""
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def _machine() -> Any:
+    triple, name, features = _processor()
+    return _llvm().Target.from_triple(triple).create_target_machine(name, features, opt=3, jit=True)
+
+
+@cache
+def _sources() -> bytes:
+    here = Path(__file__).parent
+    files = [here / "jobs.py", here / "board.py", *sorted(here.glob("kernels/*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
+
+
+def _path(instance: Instance) -> Path:
+    key = repr((_sources(), instance, _processor(), _llvm().llvm_version_info))
+    return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"

@@ -1,0 +1,106 @@
+"""How many threads a product may use. None of the libraries whose limits it obeys is imported for this."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_THREAD_VARIABLES = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
+# Of Open MPI, MPICH and Intel MPI, MVAPICH, Cray's two launchers, torchrun and Slurm, which may start any of them.
+_RANK_VARIABLES = (
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+    "PMI_LOCAL_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+_set_by_threadpoolctl = math.inf
+
+
+def thread_count() -> int:
+    _meet_threadpoolctl()
+    return int(min(_allowed(), _set_by_threadpoolctl))
+
+
+def _allowed() -> int:
+    asked = _first_count(_THREAD_VARIABLES) or _share_of_a_rank()
+    return max(int(min(asked, _cores(), _quota(), _set_by_numba())), 1)
+
+
+def _cores(process: int = 0) -> int:
+    return len(os.sched_getaffinity(process)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _first_count(variables: tuple[str, ...]) -> int:
+    """A list, such as OpenMP's "4,2" or Slurm's "4(x2),3", counts as its first number. 0 if none is set."""
+    for variable in variables:
+        if (text := os.environ.get(variable)) and (found := re.match(r"\s*0*([1-9]\d{0,8})", text)):
+            return int(found[1])
+    return 0
+
+
+@cache
+def _share_of_a_rank() -> float:
+    if (ranks := _first_count(_RANK_VARIABLES)) < 2:
+        return math.inf
+    cores = _cores()
+    with suppress(OSError):  # a launcher that has bound its ranks still has all their cores
+        cores = max(cores, _cores(os.getppid()))
+    return min(cores, _quota()) // ranks
+
+
+@cache
+def _quota() -> float:
+    """The cores' worth of time that this process's control group, and those above it, may use."""
+    quotas = [math.inf]
+    with suppress(OSError):
+        for controllers, group in re.findall(r"^\d+:(|(?:\S*,)?cpu(?:,\S*)?):/(.*)$", _OWN_CGROUPS.read_text(), re.M):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            for folder in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):  # "max" and -1 stand for no limit
+                    words = " ".join((_CGROUPS / controllers / folder / name).read_text() for name in files).split()
+                    quotas += [math.ceil(int(words[0]) / int(words[1]))] * (int(words[0]) > 0)
+    return min(quotas)
+
+
+def _set_by_numba() -> float:
+    """Asking would start Numba's own threads, which `set_num_threads` has done if it was called."""
+    parallel: Any = sys.modules.get("numba.np.ufunc.parallel")
+    return parallel.get_num_threads() if getattr(parallel, "_is_initialized", False) else math.inf
+
+
+def _meet_threadpoolctl() -> None:
+    if hasattr(threadpoolctl := sys.modules.get("threadpoolctl"), "register"):
+        _register(threadpoolctl)
+
+
+@cache
+def _register(threadpoolctl: Any) -> None:
+    class Controller(threadpoolctl.LibController):  # type: ignore[misc]
+        user_api = internal_api = "plait"
+        filename_prefixes = ("_sparsetools",)  # it finds pools by a shared library, and this one of SciPy's is loaded
+
+        def get_num_threads(self) -> int:
+            return thread_count()
+
+        def set_num_threads(self, count: int) -> None:
+            global _set_by_threadpoolctl
+            _set_by_threadpoolctl = max(count, 1) if count < _allowed() else math.inf
+
+        def get_version(self) -> None:
+            return None
+
+    threadpoolctl.register(Controller)
+
+
+_meet_threadpoolctl()

@@ -1,0 +1,134 @@
+"""When a loop of single calls has repaid a better kernel, and which that is."""
+
+from __future__ import annotations
+
+import math
+
+import psutil
+
+from plait._planning.options import Options
+from plait._runtime.places import Place
+from plait._sparse.backends.threads.code import why_no_numba
+from plait._sparse.backends.threads.payoff import Work, start_is_repaid
+from plait._sparse.backends.threads.products import instance_for
+from plait._sparse.dense_result.call import Call
+from plait._sparse.dense_result.product import HostProduct, Product
+from plait._sparse.layouts import shape_of
+from plait._sparse.selection import keeps_transpose
+from plait._sparse.view import View
+
+# A rough model of an H100; being off by a factor only moves the call at which the plan is built.
+_BYTES_A_SECOND = 2e12
+_SHORTEST_SECONDS = 3e-6
+_BUILD_SECONDS = 1e-3
+# For a plain and a transposed product: the plan's cost and its saving a call, in products, and the peak
+# memory of building it, in matrices.
+_BUILD_PRODUCTS = (20, 70)
+_SAVED_PRODUCTS = (0.3, 1.0)
+_PEAK_MATRICES = (2, 5)
+# Following new values costs about this many calls' savings.
+_CALLS_TO_REPAY_NEW_VALUES = 10
+
+# On the host: the time to prepare a second product, and for each entry to copy a view's parts and to transpose.
+_PREPARING_SECONDS, _PARTS_SECONDS, _TRANSPOSING_SECONDS = 1e-3, 1e-8, 5e-8
+_CALLS_BETWEEN_REVIEWS = 16  # with a vector, which otherwise take the shortcut
+
+
+class Loop:
+    """The calls of one kind on one matrix. This one keeps its first product."""
+
+    def __init__(self, first: Product) -> None:
+        self.first = self.current = first
+        self.calls = 0
+        self.review_at = math.inf  # from that call on, none takes the shortcut
+
+    def wants_review(self, call: Call) -> bool:
+        return self.calls >= self.review_at
+
+    def review(self, call: Call, place: Place, options: Options) -> None:
+        """May replace `current`. Call with the storage's lock held."""
+
+    def before_new_values(self, in_place: bool) -> None:
+        """Drops a product that ran too seldom on the old values to be worth updating, or cannot follow `in_place`."""
+
+
+class _GpuLoop(Loop):
+    """It moves on to a plan."""
+
+    def __init__(self, first: Product, view: View) -> None:
+        super().__init__(first)
+        seconds = max(view.storage.nbytes / _BYTES_A_SECOND, _SHORTEST_SECONDS)
+        cost = _BUILD_SECONDS + _BUILD_PRODUCTS[view.transposed] * seconds
+        self._calls_to_repay = self.review_at = cost / (_SAVED_PRODUCTS[view.transposed] * seconds)
+
+    def review(self, call: Call, place: Place, options: Options) -> None:
+        assert place.gpu
+        self.review_at = 2 * self.calls  # when to try again
+        if place.gpu.free_bytes() > _PEAK_MATRICES[call.view.transposed] * call.view.storage.nbytes:
+            first, planned = self.first.choice, call.prepare(place, self.first.form, options, planned=True)
+            is_another = (planned.choice.backend, planned.choice.name) != (first.backend, first.name)
+            if is_another or planned.kernel.is_refined:  # or it would only double the memory
+                self.current = planned
+            self.review_at = math.inf
+
+    def before_new_values(self, in_place: bool) -> None:
+        cannot_follow = in_place and not self.current.can_refresh
+        if self.current is self.first or self.calls < _CALLS_TO_REPAY_NEW_VALUES or cannot_follow:
+            self.current, self.review_at = self.first, self._calls_to_repay
+        self.calls = 0
+
+
+class _Missed:
+    seconds = 0.0  # that the threads would have saved
+
+
+class _HostLoop(Loop):
+    """It moves on to the threads. Its calls may have any width."""
+
+    def __init__(self, first: HostProduct, call: Call) -> None:
+        super().__init__(first)
+        view, pattern, volatile = call.view, first.parts.pattern, call.view.storage.volatile
+        self._pattern, self._vector = pattern, Work.of_product(pattern, 1)
+        dtypes = pattern.indices.dtype, first.parts.values.dtype, call.y_dtype
+        self._instance = instance_for(*dtypes, view.transposed and volatile)
+        self._copies_values = view.transposed or bool(first.workspace_bytes)
+        self._transposes = view.transposed and not keeps_transpose(pattern)
+        self._cost = pattern.nnz * (_PARTS_SECONDS * bool(view.parts) + _TRANSPOSING_SECONDS * self._transposes)
+        self._cost += _PREPARING_SECONDS
+        # In training, each step may make a new matrix on the same pattern.
+        self._missed = pattern.derive(Place(), ("missed", view.transposed), _Missed, True) if volatile else _Missed()
+        self._reviewed = 0
+        self.review_at = 1 if self._vector.is_worth_sharing else math.inf
+
+    def wants_review(self, call: Call) -> bool:
+        return self.current is self.first and (self.calls >= self.review_at or len(call.x.shape) == 2)
+
+    def review(self, call: Call, place: Place, options: Options) -> None:
+        missed = Work.of_product(self._pattern, shape_of(call.x)[1]).saved_seconds()
+        if self._vector.is_worth_sharing:
+            missed += max(self.calls - self._reviewed - 1, 0) * self._vector.saved_seconds()
+            self._reviewed, self.review_at = self.calls, self.calls + _CALLS_BETWEEN_REVIEWS
+        self._missed.seconds += missed
+        if not missed or not start_is_repaid(self._instance, missed) or self._missed.seconds < self._cost:
+            return
+        if self._transposes and psutil.virtual_memory().available < _PEAK_MATRICES[True] * call.view.storage.nbytes:
+            return
+        self._cost *= 2  # should this fail, or new values undo it
+        self.current = call.prepare(place, self.first.form, options._replace(backend="threads"))
+        self.review_at = math.inf
+
+    def before_new_values(self, in_place: bool) -> None:
+        if not self._copies_values:
+            return
+        if self.current is self.first or self.calls < _CALLS_TO_REPAY_NEW_VALUES:
+            self.current, self._missed.seconds = self.first, 0.0
+            self.review_at = 1 if self._vector.is_worth_sharing else math.inf
+        self.calls = self._reviewed = 0
+
+
+def loop_from(first: Product, call: Call, options: Options) -> Loop:
+    if call.solves or options.deterministic:
+        return Loop(first)
+    if not isinstance(first, HostProduct):
+        return Loop(first) if call.live else _GpuLoop(first, call.view)
+    return _HostLoop(first, call) if options.backend == "auto" and not why_no_numba() else Loop(first)

@@ -1,0 +1,132 @@
+"""When `auto` takes the threads."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+import plait
+from plait._bench.matrices import stencil27
+from plait._sparse.backends.threads import code, payoff
+from tests.helpers import SMALL, SMALL_X, assert_product, random_values, refused, run_python
+
+pytest.importorskip("numba")
+
+
+@pytest.fixture(autouse=True)
+def a_new_process(monkeypatch):
+    """With four cores, an empty cache, and a compilation that is repaid by 20 ms."""
+    monkeypatch.setattr(payoff, "thread_count", lambda: 4)
+    monkeypatch.setattr(payoff, "is_loaded", lambda instance: False)
+    monkeypatch.setattr(payoff, "was_compiled", lambda instance: False)
+    monkeypatch.setattr(payoff, "_missed_seconds", defaultdict(float))
+    monkeypatch.setattr(payoff, "_COMPILING_SECONDS", 0.02)
+
+
+@pytest.fixture
+def a():
+    return stencil27(np, 0.004)  # 200,000 entries
+
+
+def in_use(a):
+    return [loop.current.choice.backend for loop in a._products._loops.values()]
+
+
+def loop(a, x, calls=200, **options):
+    for _ in range(calls):
+        y = plait.multiply(a, x, **options) if options else a @ x
+    assert_product(y, a.to_scipy(), x)
+    return in_use(a)
+
+
+def test_a_short_program_loads_nothing():
+    program = """
+import sys, numpy, plait
+a = plait.matrix(numpy.ones((1000, 1000)))
+for _ in range(20):
+    a @ numpy.ones(1000)
+plait.sampled_multiply(a, numpy.ones((1000, 2)), numpy.ones((2, 1000)))
+plait.plan(plait.multiply, plait.matrix(numpy.eye(50)), numpy.ones(50))
+print({"numba", "llvmlite"} & {*sys.modules})
+"""
+    assert run_python(program).strip() == "set()"
+
+
+@pytest.mark.parametrize("show", [lambda a: a, lambda a: -a.T, lambda a: a.symmetric("lower")])
+@pytest.mark.parametrize("width", [(), (3,)])
+def test_a_long_loop_moves_to_them(a, rng, show, width):
+    x = random_values(rng, (a.shape[1], *width))
+    assert loop(show(a), x, 10) == ["scipy"]
+    assert loop(show(a), x) == ["threads"]
+
+
+@pytest.mark.parametrize("options", [{"deterministic": True}, {"backend": "scipy"}])
+def test_other_loops_stay(a, options):
+    assert loop(a, np.ones(a.shape[1]), **options) == ["scipy"]
+
+
+def test_one_core_gains_only_with_several_columns(a, monkeypatch):
+    monkeypatch.setattr(payoff, "thread_count", lambda: 1)
+    assert loop(a, np.ones(a.shape[1])) == ["scipy"]
+    assert loop(a, np.ones((a.shape[1], 16)), 60) == ["threads"]
+
+
+def test_only_a_copy_gives_way_to_frequent_new_values(a, rng):
+    x = random_values(rng, a.shape[1])
+    loop(a, x), loop(a.T, x)
+    for expected in (["threads", "threads"], ["threads", "scipy"]):
+        a.set_values(random_values(rng, a.nnz))
+        loop(a, x, 1)
+        assert loop(a.T, x, 1) == expected
+
+
+def test_training_steps_that_each_make_a_matrix(a, rng):
+    values, x = random_values(rng, a.nnz), random_values(rng, (a.shape[1], 16))
+    used = [loop(a.with_values(values).T, x, 1) for _ in range(25)]
+    assert (used[0], used[-1]) == (["scipy"], ["threads"])
+
+
+def test_repeated_sampling_moves_to_them(a, monkeypatch):
+    from plait._sparse.backends.threads.sampled import Sampled
+
+    runs, compute, u = [], Sampled.compute, np.ones((a.shape[0], 4))
+    monkeypatch.setattr(Sampled, "compute", lambda *given: runs.append(call) or compute(*given))
+    for call in range(15):  # noqa: B007
+        assert (plait.sampled_multiply(a, u, u.T).values == 4).all()
+    assert 0 not in runs and 14 in runs
+
+
+def test_a_plan_compiles_only_for_large_work(a, monkeypatch):
+    def chosen(width, **options):
+        return plait.plan(plait.multiply, a, np.ones((a.shape[1], width)), **options)
+
+    assert "threads csr: passed over: so little work would not repay its start" in chosen(1).explain()
+    assert (chosen(1).backend, chosen(16).backend) == ("scipy", "threads")
+    monkeypatch.setattr(payoff, "was_compiled", lambda instance: True)
+    assert chosen(1).backend == "threads"
+    assert plait.plan(plait.multiply, plait.matrix(SMALL), SMALL_X).backend == "scipy"
+    for count in (1, 4):
+        monkeypatch.setattr(payoff, "thread_count", lambda count=count: count)
+        assert [chosen(width, deterministic=True).backend for width in (1, 16)] == ["scipy", "threads"]
+
+
+def test_without_numba(a, monkeypatch):
+    monkeypatch.setattr(code, "find_spec", lambda name: None)
+    monkeypatch.setattr(code, "_why_absent", code._why_absent.__wrapped__)
+    x = np.ones((a.shape[1], 16))
+    with refused(ValueError, "pip install numba"):
+        plait.multiply(a, x, backend="threads")
+    assert [plait.plan(plait.multiply, a, x).backend, *loop(a, x, 30)] == ["scipy", "scipy"]
+
+
+def test_a_broken_numba_is_tried_once(a, monkeypatch):
+    def fail(instance):
+        tries.append(instance)
+        raise ImportError("Numba needs NumPy 2.2 or less")
+
+    tries, x = [], np.ones((a.shape[1], 16))
+    for name, value in {"_load": fail, "_addresses": {}, "_failures": []}.items():
+        monkeypatch.setattr(code, name, value)
+    assert loop(a, x, 40) == ["scipy"]
+    assert "needs NumPy 2.2 or less" in plait.plan(plait.multiply, a, x).explain()
+    assert len(tries) == 1

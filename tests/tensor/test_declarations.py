@@ -7,10 +7,12 @@ import subprocess
 import pytest
 
 from plait import toolchain
+from plait._tensor.backends.cutensormg import library as multi_gpu
 from plait._tensor.backends.cutensornet import library
 from plait._tensor.dtypes import LIBRARY_CODES
 from plait._tensor.order.search import Search
 from plait._tensor.order.tree import GPU
+from tests.helpers import refused
 from tests.tensor.helpers import grid
 from tests.tensor.test_order import network_for
 
@@ -20,14 +22,26 @@ PRELUDE = """
 #include <type_traits>
 #include <cutensornet.h>
 #include <cutensor.h>
+#include <cutensorMg.h>
 template <class T, class = void> struct Plain { using Type = T; };
 template <class T> using P = typename Plain<std::remove_cv_t<T>>::Type;
 template <class T> struct Plain<T, std::enable_if_t<std::is_enum_v<T> && sizeof(T) == 4>> { using Type = int; };
 template <class T> struct Plain<T*> { using Type = P<T>*; };
 template <> struct Plain<cudaStream_t> { using Type = void*; };
+template <> struct Plain<cutensorMgHandle_t> { using Type = void*; };
+template <> struct Plain<cutensorMgTensorDescriptor_t> { using Type = void*; };
+template <> struct Plain<cutensorMgContractionDescriptor_t> { using Type = void*; };
+template <> struct Plain<cutensorMgContractionFind_t> { using Type = void*; };
+template <> struct Plain<cutensorMgContractionPlan_t> { using Type = void*; };
 template <class R, class... A> auto plain(R (*)(A...)) -> P<R> (*)(P<A>...);
 """
-SCALARS = {ctypes.c_void_p: "void*", ctypes.c_int32: "int32_t", ctypes.c_int64: "int64_t", ctypes.c_uint64: "uint64_t"}
+SCALARS = {
+    ctypes.c_void_p: "void*",
+    ctypes.c_int32: "int32_t",
+    ctypes.c_uint32: "uint32_t",
+    ctypes.c_int64: "int64_t",
+    ctypes.c_uint64: "uint64_t",
+}
 
 
 def c_type(kind):
@@ -51,12 +65,12 @@ def compiles():
 
 
 def signature(name, parameters):
-    return f"std::is_same_v<decltype(plain(cutensornet{name})), int (*)({', '.join(map(c_type, parameters))})>"
+    return f"std::is_same_v<decltype(plain({name})), int (*)({', '.join(map(c_type, parameters))})>"
 
 
 def test_cutensornets_functions(compiles):
-    assert not compiles(signature(*declared) for declared in library.FUNCTIONS.items())
-    assert compiles([signature("Destroy", [ctypes.c_int64])]), "a wrong declaration must not pass"
+    assert not compiles(signature(f"cutensornet{name}", types) for name, types in library.FUNCTIONS.items())
+    assert compiles([signature("cutensornetDestroy", [ctypes.c_int64])]), "a wrong declaration must not pass"
 
 
 def test_cutensornets_structures_and_constants(compiles):
@@ -67,6 +81,16 @@ def test_cutensornets_structures_and_constants(compiles):
             conditions.append(f"offsetof({name}, {field}) == {getattr(structure, field).offset}")
             conditions.append(f"std::is_same_v<decltype({name}::{field}), {c_type(kind)}>")
     assert not compiles(conditions)
+
+
+def test_cutensormgs_functions_and_constants(compiles):
+    assert not compiles(signature(f"cutensorMg{name}", types) for name, types in multi_gpu.FUNCTIONS.items())
+    assert not compiles(f"{name} == {value}" for name, value in multi_gpu.CONSTANTS.items())
+
+
+def test_cutensormg_loads_and_names_its_failure(compiles):
+    with refused(RuntimeError, r"cuTENSORMg 2\S+ reports CUTENSOR_STATUS_\w+ in Create"):
+        multi_gpu.Library(90).call("Create", ctypes.byref(ctypes.c_void_p()), 0, None)
 
 
 def test_the_codes_of_types(compiles):

@@ -148,7 +148,7 @@ def test_the_cache_is_bounded(monkeypatch):
 
 def test_a_repeated_call_prepares_nothing(anywhere, operands, monkeypatch):
     plait.einsum(NETWORK, *anywhere.arrays(*operands))
-    monkeypatch.delattr(dense, "request_for")
+    monkeypatch.delattr(dense, "describe_all")
     for _ in range(5):  # on a GPU, the later ones replay a graph
         operands = [each * 2 for each in operands]
         arrays = anywhere.arrays(*operands)

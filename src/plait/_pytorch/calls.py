@@ -14,7 +14,7 @@ from plait._pytorch import traced
 from plait._pytorch.remembered import holding, tensor_on
 from plait._pytorch.steps import Options
 from plait._pytorch.tape import run_with_autograd
-from plait._pytorch.tapes import tape_for
+from plait._pytorch.tapes import run_tape
 from plait._runtime.arrays import describe
 from plait._runtime.arrays.torch_arrays import transformed
 from plait._runtime.pytorch_hook import is_traced, is_watched, needs_gradient
@@ -26,7 +26,7 @@ from plait._tensor.glance import as_array
 
 # The other options mean the same to the forward pass and to the backward pass.
 _NEVER_RECORDED = ("out", "stream")
-_NEVER_COMPILED = ("device", "allocator", "progress")
+_NEVER_COMPILED = ("device", "devices", "allocator", "progress")
 _HALVES = (torch.float16, torch.bfloat16)
 _HOLDING_INTEGERS = {1: torch.bool, 2: torch.float32, 4: torch.float64, 8: torch.float64}  # by their bytes, as in NumPy
 
@@ -67,7 +67,7 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
 def _is_left_away(key: str, value: Any) -> bool:
     if key == "progress":
         return not value
-    return value is None and key in ("out", "stream", "device", "allocator", "memory_limit")
+    return value is None and key in ("out", "stream", "device", "devices", "allocator", "memory_limit")
 
 
 def _run(name: str, subscripts: Any, operands: Sequence[Any], options: Options) -> Any:
@@ -76,7 +76,7 @@ def _run(name: str, subscripts: Any, operands: Sequence[Any], options: Options) 
     if is_traced():
         return traced.call(name, subscripts, operands, options)
     wanted = [each.requires_grad for each in operands]
-    return run_with_autograd(tape_for(name, subscripts, operands, options, wanted), operands)
+    return run_tape(run_with_autograd, name, subscripts, operands, options, wanted)[1]
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:

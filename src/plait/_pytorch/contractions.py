@@ -14,6 +14,7 @@ from plait._sparse import operations
 from plait._sparse.matrix import SparseMatrix
 from plait._tensor import dense
 from plait._tensor.backends import TENSOR_BACKENDS
+from plait._tensor.keywords import Keywords
 from plait._tensor.network import Term
 from plait._tensor.sparse import call as sparse
 
@@ -25,10 +26,10 @@ class Contract(Step):
         self._terms, self._output, self._is_sparse = tuple(terms), output, is_sparse
 
     def _result(self, *operands: Any) -> Any:
-        subscripts, options = (self._terms, self._output), self.options
+        subscripts, keywords = (self._terms, self._output), Keywords(**self.options)
         if any(self.matrices):
-            return sparse.contract(subscripts, operands, gives_matrix=self._is_sparse, **options)
-        return dense.contract(subscripts, operands, **options)
+            return sparse.contract(subscripts, operands, keywords, self._is_sparse)
+        return dense.contract(subscripts, operands, keywords)
 
     def _gradients(self, operands: list[Any], result: Any, gradient: Any, wanted: Sequence[bool]) -> Sequence[Any]:
         found: list[Any] = [None] * len(operands)

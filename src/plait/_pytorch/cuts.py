@@ -20,12 +20,10 @@ from plait._tensor.dtypes import widened
 from plait._tensor.expression import Subscripts, whole_network_of, wiring_of
 from plait._tensor.network import Network, distinct
 from plait._tensor.order.given import checked_optimize
-from plait._tensor.request import lender_of, limit_for
+from plait._tensor.request import ALWAYS_FITS, lender_of, limit_for
 from plait._tensor.sparse.moves import Node
 from plait._tensor.sparse.order import order_for
 from plait._tensor.sparse.request import gives_sparse, question_for
-
-_ALWAYS_FITS = 1 << 24
 
 
 def tape_for_einsum(subscripts: Subscripts, operands: Sequence[Any], options: Options, wanted: Sequence[bool]) -> Tape:
@@ -72,9 +70,9 @@ def _cuts(
         if parent and node.inputs and node.sparse is None and dtype in (work, real_dtype(work)):
             kept.add(node)
     nbytes, limit = sum(network.size(node.labels) for node in kept) * work.itemsize, options.get("memory_limit")
-    if limit is None and nbytes > _ALWAYS_FITS:
+    if limit is None and nbytes > ALWAYS_FITS:
         limit = limit_for(device, deterministic, lender_of(tensor_on(device))).nbytes // 2
-    return (root, kept) if kept and nbytes <= (checked_memory_limit(limit) or _ALWAYS_FITS) else None
+    return (root, kept) if kept and nbytes <= (checked_memory_limit(limit) or ALWAYS_FITS) else None
 
 
 def _dtype_and_device(operand: Any) -> tuple[DType, int]:

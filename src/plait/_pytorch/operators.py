@@ -21,7 +21,7 @@ from plait._errors import InvalidValueError
 from plait._pytorch.outlines import Outline, outline_of
 from plait._pytorch.remembered import holding, reading_instead
 from plait._pytorch.tape import Tape
-from plait._pytorch.tapes import STEPS, tape_for
+from plait._pytorch.tapes import STEPS, run_tape
 from plait._sparse.handles import held_by
 from plait._sparse.matrix import SparseMatrix, showing
 
@@ -129,8 +129,8 @@ def call(spelled: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Tensor,
             rebuilt(origin, facts.changes, tensor) if facts else tensor
             for facts, tensor, origin, _ in parsed.unpacked(tensors, sizes)
         ]
-        tape = tape_for(parsed.name, parsed.subscripts, operands, parsed.options, parsed.wanted)
-        result, pattern = tape.forward(operands).contiguous(), tape.last.pattern
+        tape, result = run_tape(Tape.forward, parsed.name, parsed.subscripts, operands, parsed.options, parsed.wanted)
+        result, pattern = result.contiguous(), tape.last.pattern
     return result, _token_for(tape), _outline_tensor(pattern.shape if pattern else None)
 
 

@@ -23,8 +23,7 @@ from plait._sparse.selection import Rule
 @cache
 def tensor_on(device: int) -> Dense:
     """A stand-in, which leads to PyTorch's `Framework` and its stream."""
-    found = describe(torch.empty(0, device="cpu"), "a tensor")
-    return Dense(found.framework, None, (), found.dtype, device)
+    return describe(torch.empty(0, device="cpu"), "a tensor").stand_in(device)
 
 
 def in_kind_of(gradient: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -62,7 +61,7 @@ class Remembered:
     def __init__(self, matrix: SparseMatrix) -> None:
         view, storage = matrix._view, matrix._view.storage
         self._pattern, self._device, self._version = storage.pattern, storage.device, storage.version
-        self._owner = None if storage.live else matrix
+        self._owner = None if storage.live else matrix  # keeps its values alive
         self._storage, self._products = ref(storage), ref(matrix._products)
         self._view = replace(view, storage=None)  # type: ignore[arg-type]
         self.is_transposed = view.transposed

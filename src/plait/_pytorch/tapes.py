@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+from plait._errors import OutOfMemoryError
 from plait._pytorch import contractions
 from plait._pytorch.cuts import tape_for_einsum
 from plait._pytorch.steps import Multiply, Options, Sample, Solve, Step
@@ -20,7 +22,24 @@ STEPS: dict[str, type[Step]] = {
 }
 
 
-def tape_for(name: str, subscripts: Any, operands: Sequence[Any], options: Options, wanted: Sequence[bool]) -> Tape:
+def run_tape(
+    run: Callable[[Tape, Sequence[Any]], Any],
+    name: str,
+    subscripts: Any,
+    operands: Sequence[Any],
+    options: Options,
+    wanted: Sequence[bool],
+) -> tuple[Tape, Any]:
+    """The call's tape, and what `run` gives. Intermediates that the free memory cannot hold after all are not saved."""
+    tape = _tape_for(name, subscripts, operands, options, wanted)
+    if len(tape.steps) > 1 and options.get("memory_limit") is None and not options.get("deterministic"):
+        with suppress(OutOfMemoryError):
+            return tape, run(tape, operands)
+        tape = _tape_for(name, subscripts, operands, options, [False] * len(wanted))
+    return tape, run(tape, operands)
+
+
+def _tape_for(name: str, subscripts: Any, operands: Sequence[Any], options: Options, wanted: Sequence[bool]) -> Tape:
     """`wanted` says which operands need a gradient."""
     places = range(len(operands))
     if name == "einsum":

@@ -1,7 +1,9 @@
-"""nvmath's bindings of a library, over the copy that the toolchain chose."""
+"""Calls into the copy of a library that the toolchain chose: by nvmath's bindings, or where it has none by ctypes."""
 
+import ctypes
 import importlib
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from plait import toolchain
@@ -19,3 +21,27 @@ def nvmath_bindings(
     except (ImportError, RuntimeError) as error:
         raise DeviceError(f"nvmath-python's bindings do not work ({error}); try `pip install nvmath-python`") from None
     return api, loaded
+
+
+def binary_of(loaded: toolchain.LoadedDL) -> ctypes.CDLL:
+    return ctypes.CDLL(loaded.abs_path, handle=loaded._handle_uint)
+
+
+def c_array(kind: Any, values: Sequence[int]) -> Any:
+    return (kind * len(values))(*values)
+
+
+class CtypesLibrary(ABC):
+    """Functions that each give a status. One that the library lacks is an `AttributeError` here."""
+
+    def __init__(self, binary: ctypes.CDLL, prefix: str, parameters: Mapping[str, Sequence[Any]]) -> None:
+        self._functions = {name: binary[prefix + name] for name in parameters}
+        for name, function in self._functions.items():
+            function.argtypes = parameters[name]
+
+    @abstractmethod
+    def _failure(self, name: str, status: int) -> BaseException: ...
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := self._functions[name](*arguments):
+            raise self._failure(name, status)

@@ -6,12 +6,15 @@ import importlib.metadata
 import importlib.util
 import re
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from plait import toolchain
-from plait._errors import DeviceError, InvalidValueError, OutOfMemoryError
+from plait._errors import DeviceError, InvalidTypeError, InvalidValueError, OutOfMemoryError
 from plait.toolchain._compat import policy
 
 if TYPE_CHECKING:
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 
 CPU = -1
 
+_NUMBERED = r"cuda:(\d{1,4})"
+_MOST_LISTED = 16
 _INSTALL_ADVICE = (
     "Install plait with the extra that fits the driver: `pip install '.[cu13]'` for driver 580 or later, "
     "`pip install '.[cu12]'` before it. Or pass device='cpu' or device='auto'."
@@ -42,9 +47,40 @@ def resolve_device(asked: object, data_device: int) -> int:
         if data_device != CPU:
             return data_device
         return CPU if name == "auto" and why_no_gpu() else open_gpu().index
-    if match := re.fullmatch(r"cuda:(\d{1,4})", name):
+    if match := re.fullmatch(_NUMBERED, name):
         return open_gpu(int(match[1])).index
     raise InvalidValueError(f"device={asked!r} is not a device; use 'cpu', 'cuda', 'cuda:0' or 'auto'")
+
+
+def require_at_hand(device: int, asked: object, by_default: str, places: Mapping[str, int]) -> None:
+    """Work on `device` reads only the host's arrays and its own. `by_default` says why it is there, if unasked."""
+    for name, found in places.items():
+        if found not in (CPU, device):
+            why = by_default if asked is None else f"as device={asked!r} asks"
+            raise InvalidValueError(
+                f"the work is on {device_name(device)}, {why}, but {name} is on {device_name(found)}. "
+                f"Pass device='{device_name(found)}', or move {name} to {device_name(device)}."
+            )
+
+
+def checked_gpus(devices: object) -> tuple[int, ...]:
+    """The option `devices=`."""
+    example = "such as [0, 1] or ['cuda:0', 'cuda:1']"
+    listed = devices.tolist() if isinstance(devices, np.ndarray) else devices
+    if not isinstance(listed, list | tuple | range):
+        raise InvalidTypeError(f"devices={devices!r} is not a list of GPUs, {example}")
+    if not listed or listed[_MOST_LISTED:]:
+        raise InvalidValueError(f"devices={devices!r} must list from 1 to {_MOST_LISTED} GPUs, {example}")
+    indices = []
+    for each in listed:
+        if not (match := re.fullmatch(_NUMBERED, f"cuda:{each}" if isinstance(each, int | np.integer) else str(each))):
+            raise InvalidValueError(f"{each!r} in devices={devices!r} is not a GPU; pass a list {example}")
+        indices.append(int(match[1]))
+    return tuple(open_gpu(index).index for index in indices)
+
+
+def all_gpus() -> tuple[int, ...]:
+    return tuple(range(open_gpu().xp.cuda.runtime.getDeviceCount()))
 
 
 @cache

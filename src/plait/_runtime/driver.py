@@ -65,6 +65,16 @@ class beside_captures:
         cuda.cuThreadExchangeStreamCaptureMode(self._previous)
 
 
+@contextmanager
+def restoring_context() -> Iterator[None]:
+    """For a library that makes other GPUs current."""
+    current = check(cuda.cuCtxGetCurrent())
+    try:
+        yield
+    finally:
+        cuda.cuCtxSetCurrent(current)
+
+
 class Context:
     """A GPU's primary context, which CuPy and PyTorch use too."""
 

@@ -16,7 +16,15 @@ from cuda.bindings import driver as cuda
 
 from plait._errors import DeviceError, InvalidValueError, OutOfMemoryError, PlaitError
 from plait._runtime import compiler, ordering
-from plait._runtime.driver import Context, architecture_of, attribute, beside_captures, check, is_capturing
+from plait._runtime.driver import (
+    Context,
+    architecture_of,
+    attribute,
+    beside_captures,
+    check,
+    is_capturing,
+    restoring_context,
+)
 from plait._runtime.launch import BLOCK, Arguments, KernelName
 from plait._runtime.memory import Allocator, allocate_aligned, format_bytes
 
@@ -46,6 +54,7 @@ class Gpu:
     current_context = staticmethod(cupy.cuda.driver.ctxGetCurrent)
     retired = ordering.retired
     beside_captures = beside_captures
+    restoring_context = staticmethod(restoring_context)
     release_retired = staticmethod(ordering.release_retired)
 
     def __init__(self, index: int) -> None:
@@ -165,6 +174,25 @@ class Gpu:
         """What no framework's pool holds."""
         with self.made_current(), beside_captures():
             return int(cupy.cuda.runtime.memGetInfo()[0])
+
+    def borrow(self, nbytes: int, stream: int) -> Any:
+        """Memory with a `ptr`, from CuPy's pool whatever the allocator. Work on `stream` may outlast it."""
+        with self.working(stream, "a contraction on several GPUs"):
+            return cupy.get_default_memory_pool().malloc(nbytes)
+
+    def pinned(self, nbytes: int) -> Any:
+        """Memory of the host with a `ptr`, which every GPU can reach."""
+        return cupy.cuda.PinnedMemory(nbytes, cupy.cuda.runtime.hostAllocPortable)
+
+    def new_stream(self) -> int:
+        """One that lasts as long as the process."""
+        with self.made_current():
+            return int(check(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        """Either address may be on another GPU."""
+        with self.made_current():
+            check(cuda.cuMemcpyAsync(target, source, nbytes, stream))
 
     def wait(self, stream: int) -> None:
         check(cuda.cuStreamSynchronize(stream))

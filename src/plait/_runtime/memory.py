@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 import psutil
 
 from plait._errors import InvalidTypeError, OutOfMemoryError
+from plait._runtime.arrays import ALIGNMENT
 
 Allocator: TypeAlias = Callable[[int], Any]
 
-_ALIGNMENT = 16  # the widest load of any kernel, and what cuSPARSE needs of a workspace
 _ALWAYS_FITS = 1 << 26
 
 
@@ -39,9 +39,9 @@ def require_within_limit(needed: int, limit: int | None, what: str) -> None:
 def allocate_aligned(allocator: Allocator, size: int) -> tuple[int, object]:
     """An aligned address with `size` bytes behind it, and the object that keeps them."""
     address, block = _allocate(allocator, size)
-    if address % _ALIGNMENT:
-        address, block = _allocate(allocator, size + _ALIGNMENT)
-    return address + -address % _ALIGNMENT, block
+    if address % ALIGNMENT:
+        address, block = _allocate(allocator, size + ALIGNMENT)
+    return address + -address % ALIGNMENT, block
 
 
 def _allocate(allocator: Allocator, size: int) -> tuple[int, object]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait._errors import OutOfMemoryError, PlaitError
-from plait._runtime.arrays import Array, Dense, DType, StreamFramework
+from plait._runtime.arrays import NUMPY, Array, Dense, DType, StreamFramework
 from plait._runtime.devices import CPU, open_gpu
 from plait._runtime.memory import Allocator, require_host_memory
 
@@ -94,6 +94,14 @@ class Place:
         with Place.on(dense.device, dense).working("copying an array from the GPU"):
             on_host = dense.framework.read(dense).get()
         return self.bring(on_host)
+
+    def deliver(self, values: Array, model: Dense, out: Dense | None) -> Any:
+        """A result that is here: into `out`, or else as an array of the kind of `model`. Call while `working`."""
+        values = values.get() if self.gpu and (out or model).device == CPU else values
+        if out:
+            out.framework.write(out, values)
+            return out.source
+        return values[()] if model.framework is NUMPY and not values.ndim else model.framework.adopt(values, model)
 
     def finish_reading(self, dense: Dense) -> None:
         """Call after queueing the last work on what `fetch` gave."""

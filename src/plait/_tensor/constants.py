@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from plait._errors import InvalidTypeError, InvalidValueError
+from plait._errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
 from plait._runtime.arrays import Array, Dense, describe
 from plait._runtime.places import Place
 from plait._tensor.dtypes import Types, widened
@@ -39,6 +40,13 @@ def checked_constants(constants: Any, count: int) -> frozenset[int]:
     return frozenset(place % count for place in places)
 
 
+def copied_in(constant: Dense, place: Place) -> Array:
+    with place.working("copying a plan's constants"):
+        copy = place.fetch(constant).copy()
+        place.finish_reading(constant)
+    return copy
+
+
 def fold(
     request: Request,
     order: Order,
@@ -48,7 +56,22 @@ def fold(
     place: Place,
     progress: Progress,
 ) -> Folded:
-    """What is contracted now takes at most half of `limit`."""
+    """What is contracted now takes at most half of `limit`. Nothing is, if the free memory cannot hold it after all."""
+    if not limit.is_given:
+        with suppress(OutOfMemoryError):
+            return _fold(request, order, operands, constants, limit.nbytes // 2, place, progress)
+    return _fold(request, order, operands, constants, limit.nbytes // 2 if limit.is_given else 0, place, progress)
+
+
+def _fold(
+    request: Request,
+    order: Order,
+    operands: Sequence[Dense],
+    constants: Collection[int],
+    room: int,
+    place: Place,
+    progress: Progress,
+) -> Folded:
     network, tree = request.network, Tree(request.network, order.path)
     dtype = widened(request.types.operands)
     is_constant, roots, held = tree.constant_nodes(constants), [], 0
@@ -58,7 +81,7 @@ def fold(
         nbytes = network.size(tree.nodes[node]) * dtype.itemsize
         if is_constant[node] and not tree.children(node):
             roots.append(node)
-        elif is_constant[node] and not network.is_empty and held + nbytes <= limit.nbytes // 2:
+        elif is_constant[node] and not network.is_empty and held + nbytes <= room:
             roots.append(node)
             held += nbytes
         else:
@@ -79,9 +102,7 @@ def fold(
             arrays.append(_contracted(part, part_order, [operands[leaf] for leaf in leaves], place, progress))
         else:
             axes.append(network.axes[root])
-            with place.working("copying a plan's constants"):
-                arrays.append(place.fetch(operands[root]).copy())
-                place.finish_reading(operands[root])
+            arrays.append(copied_in(operands[root], place))
     dtypes = [*(request.dtypes[operand] for operand in variables), *(array.dtype for array in arrays)]
     rest = replace(_part(request, axes, dtypes, network.output_axes), memory_limit=memory_limit)
     return Folded(rest, order._replace(path=_renumbered(tree, len(tree.nodes) - 1, [*variables, *roots])), arrays, held)

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait._errors import OutOfMemoryError
-from plait._planning.options import checked_options
 from plait._runtime.arrays import Dense, describe
-from plait._runtime.devices import CPU, resolve_device
-from plait._runtime.memory import Allocator
+from plait._runtime.devices import CPU, checked_gpus, resolve_device
 from plait._runtime.scalars import are_plain
 from plait._runtime.streams import stream_handle
 from plait._tensor.backends import TENSOR_BACKENDS
@@ -19,35 +17,21 @@ from plait._tensor.expression import Subscripts
 from plait._tensor.glance import describe_all, glance, scalar_kind, scalars_for
 from plait._tensor.gpu_contraction import GpuContraction
 from plait._tensor.host_contraction import HostContraction
+from plait._tensor.keywords import Keywords
 from plait._tensor.order.choice import ONE_CALL, choose_order
 from plait._tensor.order.given import checked_optimize
-from plait._tensor.progress import Progress, check_progress
-from plait._tensor.request import Request, lender_of, model_of, request_for
+from plait._tensor.progress import Progress
+from plait._tensor.request import Request, lender_of, model_of
 
 _routes = BoundedCache[Route](1024)
 _contractions = BoundedCache[Contraction](256)  # so that other strides do not search for the order again
 
 
-def contract(
-    subscripts: Subscripts,
-    operands: Sequence[Any],
-    out: Any = None,
-    alpha: Any = 1,
-    beta: Any = 0,
-    optimize: Any = "auto",
-    memory_limit: int | None = None,
-    progress: Progress = False,
-    backend: str = "auto",
-    device: Any = None,
-    stream: Any = None,
-    allocator: Allocator | None = None,
-    deterministic: bool = False,
-) -> Any:
+def contract(subscripts: Subscripts, operands: Sequence[Any], keywords: Keywords) -> Any:
+    out, alpha, beta, optimize, limit, progress, backend, device, devices, stream, allocator, deterministic = keywords
     operands, kinds, addresses = glance(operands, out)
-    if progress is not False:
-        check_progress(progress)
-    if allocator is not None:
-        checked_options(TENSOR_BACKENDS, backend, device, stream, allocator, deterministic)
+    if progress is not False or allocator is not None or devices is not None:
+        keywords.options(TENSOR_BACKENDS)  # the key has neither of the first two, and making it would open the GPUs
     handle = None if stream is None else stream_handle(stream)
     is_unscaled = type(alpha) is int and type(beta) is int and alpha == 1 and beta == 0
     key = (
@@ -56,7 +40,8 @@ def contract(
         is_unscaled or (scalar_kind(alpha), scalar_kind(beta)),
         optimize := optimize if type(optimize) is str else checked_optimize(optimize),
         None if device is None else (str(device), resolve_device(device, CPU)),  # "cuda" is the current GPU
-        memory_limit,
+        None if devices is None else checked_gpus(devices),
+        limit,
         backend,
         deterministic,
         *kinds,
@@ -70,15 +55,14 @@ def contract(
         try:
             return route(operands, addresses, out, scalars[0], scalars[1], handle, allocator, progress)
         except OutOfMemoryError:
-            if memory_limit is not None or deterministic:
+            if limit is not None or deterministic or route.request.device != CPU:  # a GPU's route mends itself
                 raise
             _routes.clear()  # less is free than when it was prepared
             _contractions.clear()
-            addresses = glance(operands, out)[2]
 
-    options = checked_options(TENSOR_BACKENDS, backend, device, stream, allocator, deterministic)
+    options = keywords.options(TENSOR_BACKENDS)
     dense, target = describe_all(operands), None if out is None else describe(out, "out")
-    request = request_for(subscripts, dense, target, alpha, beta, optimize, memory_limit, options)
+    request = keywords._replace(optimize=optimize).request(subscripts, dense, target, options)
     scalars = scalars_for(request, alpha, beta, bool(target))
     route = _contraction_for(request, dense, target, progress).route(dense, target, are_plain(*scalars), handle)
     if not route.is_provisional:

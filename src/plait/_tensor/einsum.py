@@ -11,6 +11,7 @@ from plait._runtime.memory import Allocator
 from plait._runtime.pytorch_hook import differentiable
 from plait._tensor.dense import contract
 from plait._tensor.expression import split_arguments
+from plait._tensor.keywords import Keywords
 from plait._tensor.plan import EinsumPlan
 from plait._tensor.progress import Progress
 
@@ -26,13 +27,13 @@ def _has_sparse(operands: Sequence[Any]) -> bool:
     return False
 
 
-def _plan(*, arguments: Sequence[Any], **options: Any) -> Plan:
+def _plan(*, arguments: Sequence[Any], tune: bool, mutable: bool, constants: Any = None, **keywords: Any) -> Plan:
     subscripts, operands = split_arguments(arguments)
     if not _has_sparse(operands):
-        return EinsumPlan(subscripts, operands, **options)
+        return EinsumPlan(subscripts, operands, Keywords(**keywords), tune, constants)
     from plait._tensor.sparse.plan import SparseEinsumPlan
 
-    return SparseEinsumPlan(subscripts, operands, **options)
+    return SparseEinsumPlan(subscripts, operands, Keywords(**keywords), tune, mutable, constants)
 
 
 @planned_by(_plan, options=["constants"])
@@ -47,6 +48,7 @@ def einsum(
     progress: Progress = False,
     backend: str = "auto",
     device: Any = None,
+    devices: Any = None,
     stream: Any = None,
     allocator: Allocator | None = None,
     deterministic: bool = False,
@@ -57,13 +59,13 @@ def einsum(
     operand has both or all operands are sparse. Given `out`, it goes there; `out` is not read when beta is 0, and
     may overlap an operand. `optimize` is "auto", a name or an optimizer of opt_einsum's, or a path. `memory_limit`
     bounds the intermediates, in bytes, by slicing; it defaults to what is free. `progress` is True for a bar, or a
-    function of (task, done, total).
+    function of (task, done, total). `devices` lists the GPUs over which backend="cutensormg" spreads the work.
     """
     subscripts, operands = split_arguments(arguments)
     run = contract
     if _has_sparse(operands):
         from plait._tensor.sparse.call import contract as run
-    return run(
-        subscripts, operands, out, alpha, beta, optimize, memory_limit, progress,
-        backend, device, stream, allocator, deterministic,
-    )  # fmt: skip
+    keywords = Keywords(
+        out, alpha, beta, optimize, memory_limit, progress, backend, device, devices, stream, allocator, deterministic
+    )
+    return run(subscripts, operands, keywords)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,17 +16,20 @@ from plait._tensor.contraction import Contraction, Route
 from plait._tensor.gpu_program import GpuProgram
 from plait._tensor.gpu_routes import CopyingRoute, DirectRoute
 from plait._tensor.layouts import Layout, gpu_layout, packed_layout
-from plait._tensor.lowering import Lowering
+from plait._tensor.lowering import Lowering, Timer
 from plait._tensor.order.tree import Order
-from plait._tensor.recipe import Limit, for_gpu
+from plait._tensor.recipe import NO_LIMIT, Limit, for_gpu
 from plait._tensor.request import Request, lender_of
 from plait._tensor.step import Tensor
 from plait._tensor.tuning import Tuner
-from plait._tensor.workspace import HeldWorkspace
+from plait._tensor.workspace import HeldWorkspace, Shortage
 
 _MOST_PROGRAMS = 16
 # While a named library lacks room: whether slices allow for its copies, and into how many shares the limit goes.
 _ATTEMPTS = ((False, 1), (True, 1), (True, 4))
+# cuTENSORMg always takes copies, and its workspace can be twenty times their size.
+_ATTEMPTS_TO_SPREAD = ((True, 1), (True, 4), (True, 16), (True, 64))
+_LEAST_WORTH_HALVING = 1 << 20
 
 
 class GpuContraction(Contraction):
@@ -81,14 +85,29 @@ class GpuContraction(Contraction):
         addresses = [
             dense.framework.memory_of(dense)[0] for dense in operands if isinstance(dense.framework, StreamFramework)
         ]
-        is_tuned = tune and not self.request.network.is_empty
+        is_tuned = tune and not self.request.network.is_empty and not self.request.devices
         program = self._prepare(
             layouts, plain_scalars, self.request.limit(bool(out)), place, addresses if is_tuned else None
         )
+        while True:
+            try:
+                workspace = self.workspace.reserve(program.workspace_bytes, place.stream)
+                break
+            except Shortage as shortage:
+                program = self.thinner(program, plain_scalars, place, shortage)
         self._planned[(*layouts, plain_scalars)] = program
-        workspace = self.workspace.reserve(program.workspace_bytes, place.stream)
-        program.make_graph([*addresses, 0, workspace], place.stream)
+        if not self.request.devices:
+            program.make_graph([*addresses, 0, workspace], place.stream)
         return program
+
+    def thinner(self, program: GpuProgram, plain_scalars: bool, place: Place, shortage: Shortage) -> GpuProgram:
+        """One with half the workspace, or else it raises `shortage`. What a pool has free may lie in small pieces."""
+        may_slice = not (self.request.limit(has_out=True).is_given or self.request.network.is_empty)
+        if may_slice and program.workspace_bytes > _LEAST_WORTH_HALVING:
+            with suppress(OutOfMemoryError):
+                half = Limit(program.workspace_bytes // 2, is_given=False)
+                return self._prepare(program.layouts, plain_scalars, half, place, tune_on=None)
+        raise shortage
 
     def _prepare(
         self, layouts: Sequence[Layout], plain_scalars: bool, limit: Limit, place: Place, tune_on: Sequence[int] | None
@@ -97,10 +116,10 @@ class GpuContraction(Contraction):
         values = [layout.value for layout in layouts[:-1]]
         if network.is_empty:
             network, order = replace(network, axes=(values[0].term,)), order._replace(path=())
-            limit = Limit(2**1000, is_given=True)
+            limit = NO_LIMIT
         failure = None
         with replace(place, allocator=None).working("preparing a contraction"):
-            for room_for_copies, share in _ATTEMPTS:
+            for room_for_copies, share in _ATTEMPTS_TO_SPREAD if request.devices else _ATTEMPTS:
                 target = limit._replace(nbytes=limit.nbytes // share)
                 try:
                     recipe = for_gpu(
@@ -111,10 +130,18 @@ class GpuContraction(Contraction):
                     if not failure:
                         raise
                     break
-                lowering = Lowering(self.gpu, recipe, layouts, request.backend, limit.nbytes)
+                lowering = Lowering(self.gpu, recipe, layouts, request, limit.nbytes)
                 try:
-                    timer = Tuner(place, tune_on, lowering.arena.nbytes).timer if tune_on else None
+                    timer = _timer(place, tune_on, lowering.arena.nbytes) if tune_on else None
                     return GpuProgram(self.gpu, recipe, layouts, *lowering.run(timer))
                 except OutOfMemoryError as error:
                     failure, timer = str(error), None
         raise OutOfMemoryError(f"{request.title} does not fit {limit}: {failure}")
+
+
+def _timer(place: Place, operands: Sequence[int], workspace_bytes: int) -> Timer | None:
+    """None if there is no such workspace, so that the steps are chosen by rule."""
+    try:
+        return Tuner(place, operands, workspace_bytes).timer
+    except Shortage:
+        return None

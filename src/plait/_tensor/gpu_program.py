@@ -68,8 +68,8 @@ class GpuProgram:
         passes: dict[tuple[int, ...], list[Launch]],
         workspace_bytes: int,
     ) -> None:
-        self.recipe, self.workspace_bytes = recipe, workspace_bytes
-        self._gpu, self._layouts, self._passes = gpu, layouts, passes
+        self.recipe, self.layouts, self.workspace_bytes = recipe, layouts, workspace_bytes
+        self._gpu, self._passes = gpu, passes
         self._launches = passes[recipe.slicing.extents]
         # Only these take the scalars and write the result, so the others' graph serves every call.
         self._tail = 2 if recipe.schedule.finishes else 1
@@ -141,7 +141,7 @@ class GpuProgram:
         slicing = self.recipe.slicing
         jumps = [
             (place, label, stride * layout.tensor.dtype.itemsize)
-            for place, layout in enumerate(self._layouts)
+            for place, layout in enumerate(self.layouts)
             for label, stride in layout.strides
             if label in slicing.counts
         ]

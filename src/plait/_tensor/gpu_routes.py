@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from plait._runtime.arrays import NUMPY, Array, Dense, StreamFramework, describe
+from plait._errors import InvalidValueError
+from plait._runtime.arrays import Dense, StreamFramework, describe
 from plait._runtime.arrays.overlap import overlap
 from plait._runtime.devices import CPU
 from plait._runtime.memory import Allocator
@@ -16,7 +17,7 @@ from plait._tensor.gpu_program import GpuProgram
 from plait._tensor.layouts import Layout, gpu_layout, reach_of
 from plait._tensor.progress import Progress
 from plait._tensor.request import lender_of
-from plait._tensor.workspace import with_borrowed
+from plait._tensor.workspace import Shortage, with_borrowed
 
 if TYPE_CHECKING:
     from plait._tensor.gpu_contraction import GpuContraction
@@ -37,7 +38,7 @@ class DirectRoute(Route):
         super().__init__(contraction.request)
         network = contraction.request.network
         self._gpu, self._workspace, self._shape = contraction.gpu, contraction.workspace, network.shape
-        self._program, self._lender, self._copying = program, lender, copying
+        self._contraction, self._program, self._lender, self._copying = contraction, program, lender, copying
         self._needs_no_memory = bool(program and program.is_one_launch) and not contraction.constants
         self._current_stream = leader.stream_reader(self._gpu)
         self._make_result = (
@@ -65,6 +66,11 @@ class DirectRoute(Route):
             gpu.release_retired()
         own_stream = self._current_stream() if stream is None else stream
         capturing = bool(own_stream) and gpu.is_capturing(own_stream)
+        if capturing and self.request.devices:
+            raise InvalidValueError(
+                "backend='cutensormg' cannot be captured in a CUDA graph, because it allocates and works on streams "
+                "of its own; call it outside the capture, or make a plan with another back end"
+            )
         if out is None:
             if capturing:
                 gpu.refuse_capture(own_stream, "a contraction without out=")
@@ -94,12 +100,19 @@ class DirectRoute(Route):
             addresses.append(workspace)
             program.run(addresses, alpha, beta, place.stream, capturing, progress)
 
-        if self._workspace:
-            self._workspace.run(program.workspace_bytes, place.stream, capturing, queue)
-        elif program.workspace_bytes:
-            with_borrowed(place, self._lender, program.workspace_bytes, queue)
-        else:
-            queue(0)
+        try:
+            if self._workspace:
+                self._workspace.run(program.workspace_bytes, place.stream, capturing, queue)
+            elif program.workspace_bytes:
+                with_borrowed(place, self._lender, program.workspace_bytes, queue)
+            else:
+                queue(0)
+            return
+        except Shortage as shortage:
+            program = self._contraction.thinner(program, are_plain(alpha, beta), place, shortage)
+        if self._workspace:  # a single call may find more memory next time, but a plan keeps what it has
+            self._program = program
+        self._run(program, addresses, alpha, beta, place, capturing, progress)
 
     def _new_result(self, asked_stream: int | None, stream: int) -> tuple[Any, int]:
         try:
@@ -175,7 +188,7 @@ class CopyingRoute(Route):
             )
             for dense in given:
                 place.finish_reading(dense)
-            return _deliver(result, model, target)
+            return result if not target and lender_of(model) else place.deliver(result, model, target)
 
 
 def on_gpu(operands: Sequence[Dense], contraction: GpuContraction, place: Place) -> list[Dense]:
@@ -184,13 +197,3 @@ def on_gpu(operands: Sequence[Dense], contraction: GpuContraction, place: Place)
         dense if gpu_layout(dense, axes, place.device) else describe(place.fetch(dense), "an operand")
         for dense, axes in zip(operands, contraction.request.network.axes, strict=True)
     ]
-
-
-def _deliver(result: Array, model: Dense, target: Dense | None) -> Any:
-    if not target and lender_of(model):
-        return result
-    values = result.get() if (target or model).device == CPU else result
-    if target:
-        target.framework.write(target, values)
-        return target.source
-    return values[()] if model.framework is NUMPY and not values.ndim else model.framework.adopt(values, model)

@@ -15,7 +15,7 @@ from plait._tensor.contraction import Contraction, Route
 from plait._tensor.host_program import HostProgram
 from plait._tensor.layouts import strides_by_label
 from plait._tensor.progress import Progress
-from plait._tensor.recipe import Limit, for_host
+from plait._tensor.recipe import NO_LIMIT, for_host
 from plait._tensor.schedule import Value
 
 
@@ -28,7 +28,7 @@ class HostContraction(Contraction):
             values.append(
                 Value(tuple(label for label, _ in strides_by_label(axes, array.strides)), array.dtype, is_conjugate)
             )
-        limit = Limit(2**1000, is_given=True) if network.is_empty else request.limit(has_out=bool(out))
+        limit = NO_LIMIT if network.is_empty else request.limit(has_out=bool(out))
         recipe = for_host(network, self.order, values, request.types, bool(out), limit)
         route = HostRoute(self, HostProgram(recipe, request.dtype), operands)
         route.is_provisional = recipe.slicing.count > 1 and not limit.is_given

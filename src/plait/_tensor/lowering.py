@@ -16,6 +16,7 @@ from plait._tensor.backends import NETWORK_BACKENDS, STEP_BACKENDS
 from plait._tensor.layouts import Layout, packed_layout
 from plait._tensor.recipe import Recipe, intermediates_arena
 from plait._tensor.report import StageReport
+from plait._tensor.request import Request
 from plait._tensor.schedule import Stage
 from plait._tensor.step import Kernel, Mode, Step, rounded_up
 
@@ -68,8 +69,8 @@ Timer = Callable[[Step, Sequence[Slot]], SecondsOf | None]
 class Lowering:
     """`layouts` are those of the operands and the result."""
 
-    def __init__(self, gpu: Gpu, recipe: Recipe, layouts: Sequence[Layout], backend: str, limit: int) -> None:
-        self._gpu, self._recipe, self._backend = gpu, recipe, backend
+    def __init__(self, gpu: Gpu, recipe: Recipe, layouts: Sequence[Layout], request: Request, limit: int) -> None:
+        self._gpu, self._recipe, self._backend, self._devices = gpu, recipe, request.backend, request.devices
         self._limit = (limit // _POOL_BLOCK - 2) * _POOL_BLOCK
         self._schedule = schedule = recipe.schedule
         self._intermediates = schedule.intermediates()
@@ -102,7 +103,7 @@ class Lowering:
         order = self._recipe.order
         path = order.path if self._backend in NETWORK_BACKENDS and order.is_given else None
         room = max(self._limit - rounded_up(self.arena.nbytes, _POOL_BLOCK), 0)
-        step = Step(self._gpu, modes, tuple(layout.tensor for layout in layouts), room, path)
+        step = Step(self._gpu, modes, tuple(layout.tensor for layout in layouts), room, path, self._devices)
         slots, backend = self._slots(stage, self.arena.offsets), self._backend_for(stage, step)
         if (step, backend) not in self._chosen:
             self._chosen[step, backend] = self._choose(step, backend, partial(timer, step, slots) if timer else None)

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from typing import Any
 
 from plait._errors import InvalidTypeError
-from plait._planning.options import checked_options
 from plait._planning.plan import Plan, as_planned, closed_plan
 from plait._runtime.arrays import Dense, describe
 from plait._runtime.devices import device_name
@@ -26,10 +25,10 @@ from plait._tensor.gpu_contraction import GpuContraction
 from plait._tensor.gpu_program import GpuProgram
 from plait._tensor.gpu_routes import on_gpu
 from plait._tensor.host_contraction import HostContraction
+from plait._tensor.keywords import Keywords
 from plait._tensor.order.choice import ONE_CALL, PLANNED_CALLS, choose_order
-from plait._tensor.progress import Progress, check_progress
 from plait._tensor.report import describe_stages, main_backend
-from plait._tensor.request import model_of, request_for
+from plait._tensor.request import model_of
 from plait._tensor.workspace import HeldWorkspace
 
 _MOST_ROUTES = 64
@@ -37,30 +36,16 @@ _MOST_ROUTES = 64
 
 class EinsumPlan(Plan):
     def __init__(
-        self,
-        subscripts: Subscripts,
-        given: Sequence[Any],
-        *,
-        out: Any,
-        alpha: Any,
-        beta: Any,
-        optimize: Any,
-        memory_limit: Any,
-        progress: Progress,
-        tune: bool,
-        mutable: bool,
-        constants: Any = None,
-        **common: Any,
+        self, subscripts: Subscripts, given: Sequence[Any], keywords: Keywords, tune: bool, constants: Any = None
     ) -> None:
-        options = checked_options(TENSOR_BACKENDS, **common)
-        check_progress(progress)
-        operands, target = describe_all(given), None if out is None else describe(out, "out")
-        request = request_for(subscripts, operands, target, alpha, beta, optimize, memory_limit, options)
+        options, progress = keywords.options(TENSOR_BACKENDS), keywords.progress
+        operands, target = describe_all(given), None if keywords.out is None else describe(keywords.out, "out")
+        request = keywords.request(subscripts, operands, target, options)
         constants, model = checked_constants(constants, len(operands)), model_of(operands)
         if not target:
             request.require_room_for_result(model)
         self._request, self._options, self._progress = request, options, progress
-        self._alpha, self._beta = alpha, beta
+        self._alpha, self._beta = keywords.alpha, keywords.beta
         plain = are_plain(*scalars_for(request, self._alpha, self._beta, has_out=True))
         variables = {place: operand for place, operand in enumerate(operands) if place not in constants}
         self._kinds = {f"operand {place}": (each.shape, each.dtype, each.device) for place, each in variables.items()}
@@ -74,7 +59,7 @@ class EinsumPlan(Plan):
             folded = fold(request, order, operands, constants, limit, place, progress)
             examples = [*variables.values(), *describe_all(folded.arrays)]
             is_variable = any(each is model for each in variables.values())
-            stand_in = None if is_variable else Dense(model.framework, None, (), model.dtype, model.device)
+            stand_in = None if is_variable else model.stand_in(model.device)
             self._prepare(folded, examples, target, stand_in, plain, place, tune and not options.deterministic)
             place.wait()
         self._constants, self._contracted_bytes = folded.arrays, folded.contracted_bytes

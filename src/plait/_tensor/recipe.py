@@ -30,6 +30,9 @@ class Limit(NamedTuple):
         return f"memory_limit={self.nbytes}" if self.is_given else f"the {format_bytes(self.nbytes)} that are free"
 
 
+NO_LIMIT = Limit(2**1000, is_given=True)
+
+
 @dataclass(frozen=True)
 class Recipe:
     order: Order
@@ -37,7 +40,6 @@ class Recipe:
     slicing: Slicing
     peak_bytes: int  # on the CPU; on a GPU the kernels decide
     seconds: float = 0.0  # an estimate, if it is sliced
-
     network_flops: int = 0  # of a stage that is a whole network, as if it took our order
 
     def stage_flops(self) -> list[int]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from plait._runtime.memory import format_bytes
 from plait._tensor.recipe import Recipe
+from plait._tensor.slicing import Slicing
 
 
 class StageReport(NamedTuple):
@@ -16,16 +17,20 @@ class StageReport(NamedTuple):
     notes: Sequence[str] = ()  # what became of each candidate
 
 
-def describe_stages(recipe: Recipe, reports: Sequence[StageReport], peak_bytes: int) -> list[str]:
-    schedule, slicing = recipe.schedule, recipe.slicing
-    flops = recipe.stage_flops()
-    lines = [
-        f"Order: {recipe.order.source}",
-        f"Flops: {float(slicing.count * sum(flops)):.3g}",
+def summary(order: str, flops_a_slice: float, peak_bytes: int, slicing: Slicing) -> list[str]:
+    """The lines before the steps."""
+    return [
+        f"Order: {order}",
+        f"Flops: {float(slicing.count * flops_a_slice):.3g}",
         f"Peak memory: {format_bytes(peak_bytes)} at most, beside the operands and the result",
         f"Slices: {slicing}",
         "Steps:",
     ]
+
+
+def describe_stages(recipe: Recipe, reports: Sequence[StageReport], peak_bytes: int) -> list[str]:
+    schedule, flops = recipe.schedule, recipe.stage_flops()
+    lines = summary(recipe.order.source, sum(flops), peak_bytes, recipe.slicing)
     reasons: set[str] = set()
     for number, (stage, report) in enumerate(zip(schedule.stages, reports, strict=True), 1):
         kernel = f"{report.backend} {report.description}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
@@ -11,7 +11,7 @@ import psutil
 from plait._errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
 from plait._planning.options import Options, checked_memory_limit
 from plait._runtime.arrays import NUMPY, Dense, DType, StreamFramework
-from plait._runtime.devices import CPU, device_name, open_gpu, resolve_device
+from plait._runtime.devices import CPU, device_name, open_gpu, require_at_hand, resolve_device
 from plait._runtime.launch import has_c_type
 from plait._runtime.memory import format_bytes, require_host_memory
 from plait._runtime.scalars import factor_of, on_device
@@ -21,7 +21,7 @@ from plait._tensor.network import Network
 from plait._tensor.order.given import checked_optimize
 from plait._tensor.recipe import Limit
 
-_ALWAYS_FITS = 1 << 24
+ALWAYS_FITS = 1 << 24  # so few bytes are not worth asking what is free
 _SHARE_OF_FREE = 0.9
 _MOST_AXES = 64  # of NumPy's and CuPy's arrays
 
@@ -37,6 +37,7 @@ class Request:
     deterministic: bool
     memory_limit: int | None
     optimize: Hashable
+    devices: tuple[int, ...] = field(default=(), kw_only=True)  # over which cuTENSORMg spreads the products
 
     @property
     def dtype(self) -> DType:
@@ -56,7 +57,7 @@ class Request:
         what = f"the result of {self.title}, of shape {self.network.shape},"
         if like.device == CPU:
             require_host_memory(self.result_bytes, what)
-        if self.device != CPU and self.result_bytes > _ALWAYS_FITS:
+        if self.device != CPU and self.result_bytes > ALWAYS_FITS:
             free = _free_bytes(self.device, lender_of(like))
             if self.result_bytes > free:
                 raise OutOfMemoryError(
@@ -71,7 +72,7 @@ def limit_for(device: int, deterministic: bool, lender: StreamFramework | None, 
     if deterministic:
         total = psutil.virtual_memory().total if device == CPU else open_gpu(device).total_bytes
         return Limit(total // 2, is_given=True)
-    return Limit(max(int((_free_bytes(device, lender) - beside) * _SHARE_OF_FREE), _ALWAYS_FITS), is_given=False)
+    return Limit(max(int((_free_bytes(device, lender) - beside) * _SHARE_OF_FREE), ALWAYS_FITS), is_given=False)
 
 
 def _free_bytes(device: int, lender: StreamFramework | None) -> int:
@@ -127,17 +128,15 @@ def request_for(
 def _work_device(options: Options, arrays: dict[str, Dense], scalars: dict[str, Dense]) -> int:
     found = next((dense.device for dense in arrays.values() if dense.device != CPU), CPU)
     device = resolve_device(options.device, found)
-    for name, dense in {**arrays, **scalars}.items():
-        if dense.device not in (CPU, device):
-            why = "where the operands are" if options.device is None else f"as device={options.device!r} asks"
-            raise InvalidValueError(
-                f"the work is on {device_name(device)}, {why}, but {name} is on {device_name(dense.device)}. "
-                f"Pass device='{device_name(dense.device)}', or move {name} to {device_name(device)}."
-            )
-    if options.backend != "auto" and (options.backend == "numpy") != (device == CPU):
-        place = "the CPU" if options.backend == "numpy" else "a GPU"
-        raise InvalidValueError(
-            f"backend={options.backend!r} runs on {place}, but the work is on {device_name(device)}; "
-            "pass device=, or backend='auto'"
-        )
+    places = {name: dense.device for name, dense in {**arrays, **scalars}.items()}
+    require_at_hand(device, options.device, "where the operands are", places)
+    require_backend_on(device, options.backend, runs_on_host=options.backend == "numpy")
     return device
+
+
+def require_backend_on(device: int, backend: str, runs_on_host: bool) -> None:
+    if backend != "auto" and runs_on_host != (device == CPU):
+        raise InvalidValueError(
+            f"backend={backend!r} runs on {'the CPU' if runs_on_host else 'a GPU'}, but the work is on "
+            f"{device_name(device)}; pass device=, or backend='auto'"
+        )

@@ -44,6 +44,7 @@ class Step:
     tensors: tuple[Tensor, ...]
     room: int  # the most scratch memory that a kernel may take
     path: tuple[tuple[int, int], ...] | None = None  # the user's order, if the step is a whole network
+    devices: tuple[int, ...] = ()  # the GPUs over which to spread it
 
     @property
     def inputs(self) -> int:

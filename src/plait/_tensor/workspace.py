@@ -8,21 +8,29 @@ from typing import Any
 
 import numpy as np
 
+from plait._errors import OutOfMemoryError
 from plait._planning.plan import closed_plan
 from plait._runtime.arrays import StreamFramework
 from plait._runtime.places import Place
 from plait._tensor.step import SCRATCH_ALIGNMENT, rounded_up
 
-_BYTE = np.dtype(np.uint8)
+BYTE = np.dtype(np.uint8)
 _kept_for_graphs: set[HeldWorkspace] = set()
+
+
+class Shortage(OutOfMemoryError):
+    """A workspace cannot be had, and nothing has been written yet. Thinner slices may mend it."""
 
 
 def allocate(place: Place, nbytes: int) -> tuple[int, Any]:
     """An address that suits any library, and what keeps its memory. Work on the place's stream may outlast that."""
     if not nbytes:
         return 0, None
-    with place.working("allocating a contraction's workspace") as xp:
-        memory = xp.empty(nbytes + SCRATCH_ALIGNMENT * bool(place.allocator), _BYTE)  # pools align to it anyway
+    try:
+        with place.working("allocating a contraction's workspace") as xp:
+            memory = xp.empty(nbytes + SCRATCH_ALIGNMENT * bool(place.allocator), BYTE)  # pools align to it anyway
+    except OutOfMemoryError as error:
+        raise Shortage(str(error)) from None
     return rounded_up(memory.data.ptr), memory
 
 
@@ -35,9 +43,9 @@ def with_borrowed(place: Place, framework: StreamFramework, nbytes: int, queue: 
     else:
         gpu.refuse_capture(place.stream, doing)
         try:
-            memory, address = framework.empty(gpu, (nbytes,), _BYTE, place.stream)
+            memory, address = framework.empty(gpu, (nbytes,), BYTE, place.stream)
         except MemoryError as error:
-            raise gpu.out_of_memory(doing, error) from None
+            raise Shortage(str(gpu.out_of_memory(doing, error))) from None
     try:
         queue(address)
     finally:

@@ -227,7 +227,7 @@ def test_refusals(place):
         plait.einsum("ij,jk", a, x, out=x.astype("float32"))
     with refused(ValueError, "there is no out"):
         plait.einsum("ij,jk", a, x, beta=1)
-    with refused(ValueError, "does not run on"):
+    with refused(ValueError, "runs on (a GPU|the CPU), but the work is on"):
         plait.einsum("ij,jk", a, x, backend="cublas" if place.device == "cpu" else "scipy")
     with refused(TypeError, "with a sparse operand it must be"):
         plait.einsum("ij,j", a, np.ones(3, np.longdouble))

@@ -104,7 +104,7 @@ def test_the_steps_are_the_sparse_operations(place, rng, subscripts, kinds):
     extents = {**dict.fromkeys("ijk", 200), "a": 2, "b": 16}
     with plan_for(subscripts, *placed(place, mixed_operands(rng, subscripts, extents, density=0.1))) as plan:
         assert [kind for _, kind in steps_of(plan)] == kinds
-        assert plan.backend in (["scipy"] if place.device == "cpu" else ["native", "cusparse"])
+        assert plan.backend in (["scipy", "threads"] if place.device == "cpu" else ["native", "cusparse"])
         assert all(
             word in plan.explain() for word in ("Order: by stored entries", "Flops", "Peak memory", "Slices: none")
         )

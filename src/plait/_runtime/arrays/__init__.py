@@ -57,8 +57,8 @@ def framework_of(array: Any) -> Framework | None:
 
 
 def tensor_kind(device: int, *arrays: Dense | None) -> Dense | None:
-    """If one of them is PyTorch's, a stand-in for a tensor on `device`. It holds no memory."""
+    """If one of them is PyTorch's, a stand-in for a tensor on `device`."""
     for dense in arrays:
         if dense and isinstance(dense.framework, PyTorch):
-            return Dense(dense.framework, None, (), dense.dtype, device)
+            return dense.stand_in(device)
     return None

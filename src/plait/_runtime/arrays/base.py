@@ -43,6 +43,10 @@ class Dense:
         self.address = address
         self.strides = strides  # on a GPU, in bytes
 
+    def stand_in(self, device: int) -> Dense:
+        """Only its kind, as if it were on `device`. It holds no memory."""
+        return Dense(self.framework, None, (), self.dtype, device)
+
     def transposed(self) -> Dense:
         return self.framework.describe(self.source.T)
 

@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from plait._planning.options import checked_options
-from plait._runtime.arrays import NUMPY, Array, Dense, tensor_kind
+from plait._runtime.arrays import Array, Dense, tensor_kind
 from plait._runtime.arrays.overlap import overlap
-from plait._runtime.devices import CPU
-from plait._runtime.memory import Allocator
 from plait._runtime.places import Place
 from plait._runtime.scalars import on_device
 from plait._sparse.backends import SPARSE_BACKENDS
@@ -21,8 +18,9 @@ from plait._sparse.matrix import SparseMatrix
 from plait._tensor.backends import TENSOR_BACKENDS
 from plait._tensor.expression import Subscripts
 from plait._tensor.glance import scalars_for
-from plait._tensor.progress import Progress, check_progress
-from plait._tensor.sparse.request import BACKENDS, SparseRequest, request_for
+from plait._tensor.keywords import Keywords
+from plait._tensor.progress import Progress
+from plait._tensor.sparse.request import SparseRequest, request_for
 from plait._tensor.sparse.slices import Slices
 from plait._tensor.sparse.steps import Settings
 
@@ -149,39 +147,18 @@ class Call(ExitStack):
         return any(np.may_share_memory(each, self.arrays[0]) for each in others)
 
     def _in_kind(self) -> Any:
-        target, model, values = self._target, self._model, self.arrays[0]
         if self._writes_in_place:
-            return target.source if target else self._result
-        values = values.get() if self.place.gpu and (target or model).device == CPU else values
-        if target:
-            target.framework.write(target, values)
-            return target.source
-        return values[()] if model.framework is NUMPY and not values.ndim else model.framework.adopt(values, model)
+            return self._target.source if self._target else self._result
+        return self.place.deliver(self.arrays[0], self._model, self._target)
 
 
 def contract(
-    subscripts: Subscripts,
-    operands: Sequence[Any],
-    out: Any = None,
-    alpha: Any = 1,
-    beta: Any = 0,
-    optimize: Any = "auto",
-    memory_limit: int | None = None,
-    progress: Progress = False,
-    backend: str = "auto",
-    device: Any = None,
-    stream: Any = None,
-    allocator: Allocator | None = None,
-    deterministic: bool = False,
-    gives_matrix: bool | None = None,
+    subscripts: Subscripts, operands: Sequence[Any], keywords: Keywords, gives_matrix: bool | None = None
 ) -> Any:
     """`gives_matrix` overrides the rule for the kind of the result."""
-    check_progress(progress)
-    options = checked_options(BACKENDS, backend, device, stream, allocator, deterministic)
-    request, dense, target = request_for(
-        subscripts, operands, out, alpha, beta, optimize, memory_limit, options, gives_matrix=gives_matrix
-    )
-    with Call(request, dense, request.model(dense), target, alpha, beta, options.stream) as call:
+    request, dense, target = request_for(subscripts, operands, keywords, gives_matrix=gives_matrix)
+    alpha, beta, progress = keywords.alpha, keywords.beta, keywords.progress
+    with Call(request, dense, request.model(dense), target, alpha, beta, request.options.stream) as call:
         slices, place = call.slices(progress), call.place
         try:
             return call.run(slices, progress, lambda run: run())

@@ -9,22 +9,16 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from plait._errors import OutOfMemoryError
 from plait._runtime.arrays import Array, Dense, DType
 from plait._runtime.memory import format_bytes
 from plait._runtime.places import Place
 from plait._tensor.network import Term
 from plait._tensor.recipe import Limit
+from plait._tensor.request import ALWAYS_FITS
+from plait._tensor.workspace import BYTE, Shortage
 
-_BYTE = np.dtype(np.uint8)
 _SHARE = 7 / 8  # of the limit; the rest is for the steps' own workspaces
-_ALWAYS_FITS = 1 << 24
-
-
-class Shortage(OutOfMemoryError):
-    """Thinner slices may mend it."""
 
 
 class Memory:
@@ -51,7 +45,7 @@ class Memory:
 
     def require(self, nbytes: int) -> None:
         total = self.nbytes + self._passing_bytes + nbytes
-        if (total > _ALWAYS_FITS or self._given_limit) and total > _SHARE * self.limit.nbytes:
+        if (total > ALWAYS_FITS or self._given_limit) and total > _SHARE * self.limit.nbytes:
             raise Shortage(f"it needs {format_bytes(total / _SHARE)} of workspace or more")
 
     @contextmanager
@@ -87,12 +81,19 @@ class Memory:
         number = min(fitting, key=lambda at: len(blocks[at]), default=len(blocks))
         if not fitting:
             self.require(nbytes)
-            with self.place.working("allocating a contraction's workspace") as xp:
-                lender = None if self.place.allocator else self._lender
-                block = self.place.empty_like_kind(lender, (nbytes,), _BYTE)[1] if lender else xp.empty(nbytes, _BYTE)
-            blocks.append(self.hold(block))
+            blocks.append(self.hold(self._new_block(nbytes)))
         self._taken.add(number)
         return number, blocks[number][:nbytes].view(dtype).reshape(shape)
+
+    def _new_block(self, nbytes: int) -> Array:
+        lender = None if self.place.allocator else self._lender
+        try:
+            with self.place.working("allocating a contraction's workspace") as xp:
+                return self.place.empty_like_kind(lender, (nbytes,), BYTE)[1] if lender else xp.empty(nbytes, BYTE)
+        except OutOfMemoryError:
+            if self.limit.is_given:
+                raise
+            raise Shortage(f"it needs {format_bytes(nbytes)} in one piece") from None
 
     def keep_only(self, numbers: Collection[int | None]) -> None:
         self._taken.intersection_update(numbers)

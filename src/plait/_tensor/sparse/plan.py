@@ -9,25 +9,24 @@ from functools import partial
 from typing import Any
 
 from plait._errors import InvalidTypeError
-from plait._planning.options import checked_options
 from plait._planning.plan import Plan, as_planned, closed_plan
 from plait._runtime.arrays import Dense, describe
 from plait._runtime.devices import device_name
-from plait._runtime.memory import format_bytes
 from plait._runtime.places import Place
 from plait._runtime.pytorch_hook import is_watched, pytorch
 from plait._runtime.scalars import is_scalar
 from plait._runtime.streams import stream_handle
 from plait._sparse.dense_result.plan import LoneProduct
 from plait._sparse.matrix import SparseMatrix, matrix
-from plait._tensor.constants import checked_constants
+from plait._tensor.constants import checked_constants, copied_in
 from plait._tensor.expression import Subscripts
 from plait._tensor.glance import as_array
-from plait._tensor.progress import Progress, check_progress
+from plait._tensor.keywords import Keywords
+from plait._tensor.report import summary
 from plait._tensor.request import lender_of
 from plait._tensor.sparse.call import Call
 from plait._tensor.sparse.repeats import Repeats
-from plait._tensor.sparse.request import BACKENDS, SparseRequest, checked_result, request_for
+from plait._tensor.sparse.request import SparseRequest, checked_result, request_for
 from plait._tensor.sparse.slices import Slices
 from plait._tensor.workspace import HeldWorkspace
 
@@ -37,23 +36,13 @@ class SparseEinsumPlan(Plan):
         self,
         subscripts: Subscripts,
         operands: Sequence[Any],
-        *,
-        out: Any,
-        alpha: Any,
-        beta: Any,
-        optimize: Any,
-        memory_limit: Any,
-        progress: Progress,
+        keywords: Keywords,
         tune: bool,
         mutable: bool,
-        constants: Any = None,
-        **common: Any,
+        constants: Any,
     ) -> None:
-        options = checked_options(BACKENDS, **common)
-        check_progress(progress)
-        request, dense, target = request_for(
-            subscripts, operands, out, alpha, beta, optimize, memory_limit, options, copy=True
-        )
+        request, dense, target = request_for(subscripts, operands, keywords, copy=True)
+        alpha, beta, progress, options = keywords.alpha, keywords.beta, keywords.progress, request.options
         constants, model = checked_constants(constants, len(operands)), request.model(dense)
         self._alpha, self._beta, self._progress, self._options = alpha, beta, progress, options
         self._out_kind = request.network.shape, request.dtype, (target if isinstance(target, Dense) else model).device
@@ -61,14 +50,13 @@ class SparseEinsumPlan(Plan):
         variables = {at: each for at, each in given.items() if at not in constants}
         self._kinds = {f"operand {at}": (each.shape, each.dtype, each.device) for at, each in variables.items()}
         # These stand in for the constants, to give the result its kind.
-        self._constant_kinds = [
-            Dense(each.framework, None, (), each.dtype, each.device) if at in constants else None
-            for at, each in given.items()
-        ]
+        self._constant_kinds = [each.stand_in(each.device) if at in constants else None for at, each in given.items()]
 
         place = options.place(request.device, model, *dense)
         request = replace(request, matrices=_own_matrices(place, request.matrices, constants))
-        self._constants = [_copy(place, each) if at in constants else None for at, each in given.items()]
+        self._constants = [
+            describe(copied_in(each, place), "a constant") if at in constants else None for at, each in given.items()
+        ]
         examples = _among(self._constants, [*variables.values()])
         with Call(request, examples, model, target, alpha, beta if target else 0, place.stream) as call:
             self._strides = [array.strides for array in call.arrays[1:]]
@@ -197,23 +185,12 @@ def _own_matrices(
     return own
 
 
-def _copy(place: Place, dense: Dense) -> Dense:
-    with place.working("copying a plan's constants"):
-        copy = place.fetch(dense).copy()
-        place.finish_reading(dense)
-    return describe(copy, "a constant")
-
-
 def _report(request: SparseRequest, slices: Slices, nbytes: int) -> tuple[str, list[str]]:
     """The back end with the most flops, and what `explain` says."""
     steps = [step for step in slices.programs[slices.slicing.extents].steps if step.formula]
     lines = [
         f"{request.title}: {'sparse ' * request.is_sparse}{request.dtype} on {device_name(request.device)}",
-        f"Order: {slices.order.source}",
-        f"Flops: {slices.slicing.count * sum(step.flops for step in steps):.3g}",
-        f"Peak memory: {format_bytes(nbytes)} at most, beside the operands and the result",
-        f"Slices: {slices.slicing}",
-        "Steps:",
+        *summary(slices.order.source, sum(step.flops for step in steps), nbytes, slices.slicing),
     ]
     for number, step in enumerate(steps, 1):
         title, *details = step.explain()

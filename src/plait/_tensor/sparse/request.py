@@ -13,7 +13,7 @@ from plait._runtime.arrays import NUMPY, Dense, describe, framework_of, tensor_k
 from plait._runtime.devices import CPU, device_name
 from plait._runtime.places import Place
 from plait._runtime.scalars import VALUE_NAMES, factor_of, is_value_type, on_device
-from plait._sparse.backends import SPARSE_BACKENDS
+from plait._sparse.backends import HOST_BACKENDS, SPARSE_BACKENDS
 from plait._sparse.matrix import SparseMatrix
 from plait._sparse.options import work_device
 from plait._sparse.requests import as_matrices, is_sparse
@@ -22,15 +22,15 @@ from plait._tensor.backends import TENSOR_BACKENDS
 from plait._tensor.dtypes import require_numbers, types_for
 from plait._tensor.expression import Subscripts, Wiring, title_of, whole_network_of, wiring_of
 from plait._tensor.glance import describe_all
+from plait._tensor.keywords import Keywords
 from plait._tensor.network import Network
 from plait._tensor.order.given import checked_optimize
 from plait._tensor.order.tree import GPU, HOST
-from plait._tensor.request import Request, model_of
+from plait._tensor.request import Request, model_of, require_backend_on
 from plait._tensor.sparse.moves import Entries
 from plait._tensor.sparse.order import Question
 
-BACKENDS = [*dict.fromkeys([*SPARSE_BACKENDS, *TENSOR_BACKENDS])]
-_ON_HOST = ("scipy", "numpy")
+_BACKENDS = [*dict.fromkeys([*SPARSE_BACKENDS, *TENSOR_BACKENDS])]
 
 
 def gives_sparse(wiring: Wiring, are_sparse: Sequence[bool]) -> bool:
@@ -96,18 +96,19 @@ class SparseRequest(Request):
 def request_for(
     subscripts: Subscripts,
     operands: Sequence[Any],
-    out: Any,
-    alpha: Any,
-    beta: Any,
-    optimize: Any,
-    memory_limit: Any,
-    options: Options,
+    keywords: Keywords,
     *,
     copy: bool = False,
     gives_matrix: bool | None = None,
 ) -> tuple[SparseRequest, list[Dense], Dense | SparseMatrix | None]:
     """With the dense operands, and `out`. With `copy`, the request outlasts the call."""
+    options, out, alpha, beta = keywords.options(_BACKENDS), keywords.out, keywords.alpha, keywords.beta
     title, are_sparse = title_of(subscripts), [*map(is_sparse, operands)]
+    if options.backend == "cutensormg":
+        raise InvalidTypeError(
+            f"backend='cutensormg' takes only dense operands, but operand {are_sparse.index(True)} of {title} is "
+            "sparse; backend='auto' takes it, on one GPU"
+        )
     described = describe_all([0 if sparse else each for each, sparse in zip(operands, are_sparse, strict=True)])
     named = {f"operand {place}": each for place, each in enumerate(described) if not are_sparse[place]}
     for name, each in named.items():
@@ -133,16 +134,12 @@ def request_for(
     home, scalars = max(each.device for each in storages), {"alpha": alpha, "beta": beta}
     scalars_there = on_device(**{name: factor_of(value, name) for name, value in scalars.items()})
     device = work_device(options.device, home, {**arrays, **scalars_there})
-    if options.backend != "auto" and (options.backend in _ON_HOST) != (device == CPU):
-        raise InvalidValueError(
-            f"backend={options.backend!r} does not run on {device_name(device)}, where the work is; "
-            "pass device=, or backend='auto'"
-        )
+    require_backend_on(device, options.backend, runs_on_host=options.backend in ("numpy", *HOST_BACKENDS))
     foreign = (Dense(framework, None, (), types.result, home) for framework in map(framework_of, given) if framework)
     in_tensors = tensor_kind(home, *(each.tensor_kind for each in storages), *foreign)
     request = SparseRequest(
         title, network, dtypes, types, device, options.backend, options.deterministic,
-        checked_memory_limit(memory_limit), checked_optimize(optimize), matrices, is_matrix, options,
+        checked_memory_limit(keywords.memory_limit), checked_optimize(keywords.optimize), matrices, is_matrix, options,
         in_tensors or _plain_kind(home), bool(in_tensors),
     )  # fmt: skip
     return request, [*named.values()], result
@@ -161,6 +158,4 @@ def checked_result(title: str, network: Network, is_matrix: bool, out: Any) -> D
 
 @cache
 def _plain_kind(device: int) -> Dense:
-    xp = Place.on(device).xp
-    found = describe(xp.empty(0), "the result")
-    return Dense(found.framework, None, (), found.dtype, device)
+    return describe(Place.on(device).xp.empty(0), "the result").stand_in(device)

@@ -19,11 +19,12 @@ from plait._tensor.progress import Progress, reporting
 from plait._tensor.request import lender_of
 from plait._tensor.slicing import Slicing
 from plait._tensor.sparse.lowering import Lowering
-from plait._tensor.sparse.memory import Memory, Shortage
+from plait._tensor.sparse.memory import Memory
 from plait._tensor.sparse.order import order_for
 from plait._tensor.sparse.program import Program
 from plait._tensor.sparse.request import SparseRequest
 from plait._tensor.sparse.steps import Settings
+from plait._tensor.workspace import Shortage
 
 _MOST_SLICES = 2**20
 

@@ -20,6 +20,7 @@ from plait._sparse.matrix import SparseMatrix
 from plait._sparse.sparse_result.computation import Computation
 from plait._sparse.sparse_result.gpu_computation import GpuComputation
 from plait._tensor.dense import contract
+from plait._tensor.keywords import Keywords
 from plait._tensor.network import Term
 from plait._tensor.plan import EinsumPlan
 
@@ -160,16 +161,16 @@ class Contract(_Delegating):
         self._sources, self._subscripts, self._target = sources, (tuple(terms), output), target
 
     def prepare(self, arrays: list[Any], settings: Settings, room: int | None, alpha: Any, beta: Any) -> None:
-        backend, _, stream, allocator, deterministic, _ = settings.dense
-        options: dict[str, Any] = {"backend": backend, "allocator": allocator, "deterministic": deterministic}
+        options = settings.dense
+        keywords = Keywords(
+            memory_limit=room, backend=options.backend, allocator=options.allocator, deterministic=options.deterministic
+        )
         if settings.planned:
-            self._call = self._plan = EinsumPlan(
-                self._subscripts, [arrays[source] for source in self._sources], out=arrays[self._target],
-                alpha=alpha, beta=beta, optimize="auto", memory_limit=room, progress=False, tune=settings.tune,
-                mutable=settings.mutable, device=None, stream=stream, **options,
-            )  # fmt: skip
+            keywords = keywords._replace(out=arrays[self._target], alpha=alpha, beta=beta, stream=options.stream)
+            operands = [arrays[source] for source in self._sources]
+            self._call = self._plan = EinsumPlan(self._subscripts, operands, keywords, settings.tune)
         else:
-            self._call = partial(_contract_once, self._subscripts, memory_limit=room, **options)
+            self._call = partial(_contract_once, self._subscripts, keywords)
 
     def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
         operands = [arrays[source] for source in self._sources]
@@ -180,8 +181,8 @@ class Contract(_Delegating):
         return [self._plan._bound([arrays[source] for source in self._sources], arrays[self._target], alpha, beta)]
 
 
-def _contract_once(subscripts: Any, *operands: Array, **options: Any) -> None:
-    contract(subscripts, operands, **options)
+def _contract_once(subscripts: Any, keywords: Keywords, *operands: Array, **of_this_call: Any) -> None:
+    contract(subscripts, operands, keywords._replace(**of_this_call))
 
 
 class Multiply(_Delegating):

@@ -29,8 +29,11 @@ def offers(step: Step) -> Offers:
         return [Declined("its reductions round their partial sums to half precision")]
     if isinstance(library := open_library(step.gpu), str):
         return [Declined(library)]
-    name = "contraction" if step.inputs == 2 else "reduction" if step.summed else "permutation"
-    return [Candidate(name, partial(with_copies, step, irregular_tensors(step), partial(prepare, library)))]
+    return [Candidate(_name_of(step), partial(with_copies, step, irregular_tensors(step), partial(prepare, library)))]
+
+
+def _name_of(step: Step) -> str:
+    return "contraction" if step.inputs == 2 else "reduction" if step.summed else "permutation"
 
 
 def prepare(library: Library, step: Step) -> Kernel:
@@ -44,18 +47,15 @@ class _Operation:
         self._library, self._scalars, self.scratch_bytes = library, HostScalars(sum_dtype(step.dtype)), 0
         modes = [*merged(by_stride(step.kept, OUTPUT)), *merged(by_stride(step.summed, 0))]
         self._step = step = replace(step, modes=tuple(modes))
-        precision = library.precision(self._scalars.is_double)
+        self.name, precision = _name_of(step), library.precision(self._scalars.is_double)
         with library.calling() as api, ExitStack() as descriptors:
             *inputs, output = (self._describe(tensor, descriptors) for tensor in range(len(step.tensors)))
             read = [part for tensor in (*inputs, output) for part in tensor]
             if step.inputs == 2:
-                self.name = "contraction"
                 self._plan = self._make_plan(api.create_contraction, *read, *output[:2], precision)
             elif step.summed:
-                self.name = "reduction"
                 self._plan = self._make_plan(api.create_reduction, *read, *output[:2], _ADD, precision)
             else:
-                self.name = "permutation"
                 self._plan = self._make_plan(api.create_permutation, *inputs[0], *output[:2], precision)
                 self._adding = self._make_plan(api.create_elementwise_binary, *read, *output[:2], _ADD, precision)
 

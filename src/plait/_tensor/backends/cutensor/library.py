@@ -11,7 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from plait._errors import DeviceError, PlaitError
-from plait._runtime.bindings import nvmath_bindings
+from plait._runtime.bindings import binary_of, nvmath_bindings
 
 if TYPE_CHECKING:
     from plait._runtime.gpu import Gpu
@@ -48,6 +48,6 @@ def open_library(gpu: Gpu) -> Library | str:
         return str(error)
     title = f"cuTENSOR {loaded.version}"
     try:
-        return Library(api, title, ctypes.CDLL(loaded.abs_path, handle=loaded._handle_uint), api.create())
+        return Library(api, title, binary_of(loaded), api.create())
     except api.cuTENSORError as error:
         return f"{title} does not start on this GPU: {error}"

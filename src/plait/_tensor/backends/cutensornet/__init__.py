@@ -10,8 +10,9 @@ from typing import Any
 from opt_einsum.paths import ssa_to_linear
 
 from plait._planning.choice import Candidate, Declined
+from plait._runtime.bindings import c_array
 from plait._tensor.backends.cutensornet.library import Library, open_library
-from plait._tensor.backends.cutensornet.network import Network, integers
+from plait._tensor.backends.cutensornet.network import Network
 from plait._tensor.dtypes import LIBRARY_CODES
 from plait._tensor.staging import irregular_tensors, with_copies
 from plait._tensor.step import Kernel, Offers, Step, rounded_up
@@ -32,7 +33,7 @@ def prepare(library: Library, step: Step) -> Kernel:
             own = [(1, len(extents))]
             extents.append(1)
         terms.append([label for _, label in own])
-        strides.append(integers(c_int64, [stride for stride, _ in own]))
+        strides.append(c_array(c_int64, [stride for stride, _ in own]))
     conjugated = [tensor.conjugated for tensor in step.tensors[:-1]]
     network = Network(
         library, terms[:-1], terms[-1], extents, LIBRARY_CODES[step.dtype.name], step.gpu.finalize, conjugated

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from ctypes import POINTER, Structure, byref, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
 from plait._errors import DeviceError, OutOfMemoryError, PlaitError
+from plait._runtime.bindings import CtypesLibrary, binary_of
 from plait._runtime.devices import load_library
 
 
@@ -71,22 +71,17 @@ FUNCTIONS: dict[str, list[Any]] = {
 }
 
 
-class Library:
+class Library(CtypesLibrary):
     def __init__(self, binary: ctypes.CDLL, title: str) -> None:
-        self._title, self._binary = title, binary
-        binary.cutensornetGetErrorString.restype = c_char_p
-        self._functions: dict[str, Callable[..., int]] = {}
-        for name, parameters in FUNCTIONS.items():
-            function = binary[f"cutensornet{name}"]
-            function.argtypes, self._functions[name] = parameters, function
+        super().__init__(binary, "cutensornet", FUNCTIONS)
+        self._title, self._describe = title, binary.cutensornetGetErrorString
+        self._describe.restype = c_char_p
 
-    def call(self, name: str, *arguments: Any) -> None:
-        status = self._functions[name](*arguments)
+    def _failure(self, name: str, status: int) -> BaseException:
         if status == CONSTANTS["STATUS_INTERRUPTED"]:  # its search catches Ctrl-C by itself
-            raise KeyboardInterrupt
-        if status:
-            kind = OutOfMemoryError if status == CONSTANTS["STATUS_ALL_HYPER_SAMPLES_FAILED"] else DeviceError
-            raise kind(f"{self._title} reports {self._binary.cutensornetGetErrorString(status).decode()} in {name}")
+            return KeyboardInterrupt()
+        kind = OutOfMemoryError if status == CONSTANTS["STATUS_ALL_HYPER_SAMPLES_FAILED"] else DeviceError
+        return kind(f"{self._title} reports {self._describe(status).decode()} in {name}")
 
     def create(self, what: str, *arguments: Any) -> c_void_p:
         made = c_void_p()
@@ -103,6 +98,6 @@ def open_library(architecture: int | None) -> Library | str:
         return str(error)
     title = f"cuTensorNet {loaded.version}"
     try:
-        return Library(ctypes.CDLL(loaded.abs_path, handle=loaded._handle_uint), title)
+        return Library(binary_of(loaded), title)
     except AttributeError:
         return f"{title} lacks the network functions of 2.9 and later; upgrade it"

@@ -7,14 +7,11 @@ from contextlib import ExitStack
 from ctypes import byref, c_int32, c_int64, c_void_p, sizeof
 from typing import Any
 
+from plait._runtime.bindings import c_array
 from plait._tensor.backends.cutensornet.library import CONSTANTS, Library, Pair, Path, Qualifiers
 
 _PATH = CONSTANTS["CONTRACTION_OPTIMIZER_INFO_PATH"]
 _SCRATCH = CONSTANTS["MEMSPACE_DEVICE"], CONSTANTS["WORKSPACE_SCRATCH"]
-
-
-def integers(kind: Any, values: Sequence[int]) -> Any:
-    return (kind * len(values))(*values)
 
 
 class Network:
@@ -36,9 +33,9 @@ class Network:
         self._network = self._create("Network", self._handle)
         self._ids = [c_int64() for _ in terms]
         for term, tensor_id, is_conjugated in zip(terms, self._ids, conjugated or [False] * len(terms), strict=True):
-            shape, labels = integers(c_int64, [extents[label] for label in term]), integers(c_int32, term)
+            shape, labels = c_array(c_int64, [extents[label] for label in term]), c_array(c_int32, term)
             self._call("NetworkAppendTensor", len(term), shape, labels, Qualifiers(is_conjugated), code, tensor_id)
-        self._call("NetworkSetOutputTensor", len(output), integers(c_int32, output), code)
+        self._call("NetworkSetOutputTensor", len(output), c_array(c_int32, output), code)
         self._info = self._create("ContractionOptimizerInfo", self._handle, self._network)
         self._workspace = self._create("WorkspaceDescriptor", self._handle)
 

@@ -10,6 +10,7 @@ __all__ = [
     "SparseMatrix",
     "add",
     "as_linear_operator",
+    "distributed",
     "einsum",
     "matrix",
     "multiply",
@@ -37,7 +38,7 @@ _HOMES = {
 
 TYPE_CHECKING = False  # importing `typing` would cost more than all the rest
 if TYPE_CHECKING:
-    from plait import toolchain
+    from plait import distributed, toolchain
     from plait._planning.plan import Plan, plan
     from plait._sparse.files import read_matrix
     from plait._sparse.linear_operator import as_linear_operator
@@ -48,8 +49,8 @@ del TYPE_CHECKING
 
 
 def __getattr__(name: str) -> object:
-    if name == "toolchain":
-        return _import_module("plait.toolchain")
+    if name in ("distributed", "toolchain"):
+        return _import_module(f"plait.{name}")
     if name == "__version__":
         return _import_module("importlib.metadata").version("plait")
     if name not in _HOMES:

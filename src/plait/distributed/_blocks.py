@@ -1,0 +1,108 @@
+"""Splits a rank's rows in two: the entries in the columns whose part of x it holds, and the few in others'."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from plait._runtime.arrays import Array, Dense
+from plait._runtime.places import Place
+from plait._sparse.dtypes import real_dtype, sum_dtype
+from plait._sparse.matrix import SparseMatrix
+from plait._sparse.storage import Storage
+from plait.distributed._exchange import Exchange, Span, spans_of
+from plait.distributed._team import Team
+
+_DOING = "distributed.matrix"
+
+
+class Stages(NamedTuple):
+    """A rank's part of a product: y = own @ x, while before @ x[take] is sent; then y[put] += after @ what came."""
+
+    own: SparseMatrix
+    take: Array
+    before: SparseMatrix | None
+    sends: Sequence[Span]
+    receives: Sequence[Span]
+    after: SparseMatrix
+    put: Array
+
+    def conjugated(self) -> Stages:
+        return self._replace(own=self.own.conj(), before=self.before and self.before.conj(), after=self.after.conj())
+
+    def scaled(self, scale: Callable[[SparseMatrix], SparseMatrix]) -> Stages:
+        """On arrival, so that a rank's scalars act on its own part of the result alone."""
+        return self._replace(own=scale(self.own), after=scale(self.after))
+
+
+class Blocks:
+    """`outer` has only the rows and columns that hold an entry, so nothing here is as long as the whole of x."""
+
+    def __init__(self, team: Team, rows: Storage, column_starts: Sequence[int]) -> None:
+        """Collective. `column_starts` has each rank's first column, and then the end."""
+        first, end = column_starts[team.rank : team.rank + 2]
+        with team.agreeing(_DOING), (place := rows.place()).working("splitting a matrix's rows"):
+            needed, outer_rows = self._split(place, rows, first, end)
+        self.assembly, self.nnz = rows.assembly, rows.nnz
+        wanted = np.diff(np.searchsorted(needed, column_starts)).tolist()
+        receives, sends = spans_of(wanted), spans_of(team.comm.alltoall(wanted))
+        with team.agreeing(_DOING):
+            requests = Exchange(team, Place(), needed, receives, sends)
+        with requests.running():
+            pass
+        with team.agreeing(_DOING), place.working("splitting a matrix's rows"):
+            asked = requests.received() - first
+            targets, collect = self._collector(asked)
+            self.forward = Stages(self._own, place.bring(asked), None, sends, receives, self._outer, outer_rows)
+            self.backward = Stages(
+                self._own.T, outer_rows, self._outer.T, receives, sends, collect, place.bring(targets)
+            )
+            place.wait()
+
+    def _split(self, place: Place, rows: Storage, first: int, end: int) -> tuple[Array, Array]:
+        """Gives the other ranks' columns that the rows have, on the host, and the rows that have any."""
+        xp, indptr, indices = place.xp, rows.pattern.indptr, rows.pattern.indices
+        is_own = (indices >= first) & (indices < end)
+        self._outer_entries = outer = xp.flatnonzero(~is_own)
+        outer_before = xp.searchsorted(outer, indptr.astype(outer.dtype))
+        own_indices = indices[is_own]
+        own_indices -= first
+        self._own = SparseMatrix.from_csr(
+            indptr - outer_before, own_indices, rows.values[is_own], (len(indptr) - 1, end - first), copy=False
+        )
+        outer_rows = xp.flatnonzero(outer_before[1:] > outer_before[:-1])
+        needed = xp.unique(outer_indices := indices[outer])
+        self._outer = SparseMatrix.from_csr(
+            xp.concatenate([outer_before[outer_rows], outer_before[-1:]]),
+            xp.searchsorted(needed, outer_indices),
+            rows.values[outer],
+            (len(outer_rows), len(needed)),
+        )
+        return (place.gpu.to_host(needed) if place.gpu else needed).astype(np.int64), outer_rows
+
+    def _collector(self, asked: Array) -> tuple[Array, SparseMatrix]:
+        """For a transposed product: the entries of y that others add to, and the matrix of ones that sums for each."""
+        targets, target_of = np.unique(asked, return_inverse=True)
+        ones = np.ones(len(asked), real_dtype(sum_dtype(self._own.dtype)))
+        shape = len(targets), len(asked)
+        return targets, SparseMatrix.from_coo(target_of, np.arange(len(asked)), ones, shape, device=self._own.device)
+
+    def staged(self, place: Place, data: Dense, assembling: bool) -> Callable[[], None]:
+        """Splits new values, and gives the function that sets them. Call both while `working`."""
+        values = place.fetch(data)
+        if assembling:
+            values = self.assembly.apply(place, values, self._own.dtype)
+        is_own = place.xp.ones(self.nnz, bool)
+        is_own[self._outer_entries] = False
+        own, outer = values[is_own], values[self._outer_entries]
+        place.finish_reading(data)
+        if place.gpu:  # the matrix may be dropped before this stream gets here
+            place.gpu.hold_until_done(self, place.stream)
+
+        def commit() -> None:
+            self._own.set_values(own)
+            self._outer.set_values(outer)
+
+        return commit

@@ -1,0 +1,161 @@
+"""A contraction of which each rank does some slices, by the ordinary einsum. The ranks then sum what they have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+from opt_einsum import get_symbol
+
+from plait._errors import InvalidTypeError
+from plait._runtime.arrays import NUMPY, Array, Dense, describe
+from plait._runtime.places import Place
+from plait._sparse.backends.threads.limits import thread_count
+from plait._sparse.requests import is_sparse
+from plait._tensor.backends import TENSOR_BACKENDS
+from plait._tensor.dtypes import widened
+from plait._tensor.einsum import einsum
+from plait._tensor.expression import split_arguments
+from plait._tensor.glance import describe_all, scalars_for
+from plait._tensor.host_program import _part
+from plait._tensor.keywords import Keywords
+from plait._tensor.network import UNIT, Network
+from plait._tensor.recipe import Limit
+from plait._tensor.request import lender_of, model_of
+from plait._tensor.slicing import Slice, Slicing
+from plait.distributed._cut import cut_for
+from plait.distributed._destination import Destination
+from plait.distributed._replicas import checksum, summed
+from plait.distributed._team import Facts, Team
+
+DOING = "distributed.einsum"
+
+
+class SharedContraction:
+    """The order, and this rank's slices. It holds no array."""
+
+    def __init__(self, team: Team, arguments: Sequence[Any], keywords: Keywords, calls: int) -> None:
+        """Collective. The search for an order may take as long as `calls` contractions."""
+        self.team = team
+        with team.agreeing(DOING) as facts:
+            self._subscripts, operands, out = described(arguments, keywords.out)
+            device = team.device_for(keywords.device, max(each.device for each in (*operands, out) if each))
+            self.options = keywords._replace(device=device).options(TENSOR_BACKENDS)
+            self.request = request = keywords.request(self._subscripts, operands, out, self.options)
+            if not out:
+                request.require_room_for_result(model_of(operands))
+            self.limit = self._own_limit(request.limit(bool(out), lender_of(model_of(operands))))
+            facts["the subscripts, with their letters renamed"] = _spelled(request.network)
+            facts["the operands' shapes"] = [each.shape for each in operands]
+            facts["the operands' dtypes"] = [each.type.__name__ for each in request.dtypes]
+            facts["the dtype of the sums"] = request.types.operands.type.__name__
+        with team.agreeing(DOING):
+            cut = None if team.rank else cut_for(request, self.limit, calls, team.size)
+        self._path, extents = team.comm.bcast(cut)
+        self.slicing = Slicing(request.network, extents)
+        self.slices = [] if request.network.is_empty else [*self.slicing][team.rank :: team.size]
+
+    def _own_limit(self, limit: Limit) -> Limit:
+        """Where the user gave none: this rank's part of what is free, beside its terms and those that it sums."""
+        if self.request.memory_limit is not None:
+            return limit
+        part = limit.nbytes // self.team.ranks_sharing(self.request.device)
+        nbytes = max(part - 2 * self.request.result_bytes, part // 8)
+        return limit._replace(nbytes=1 << nbytes.bit_length() - 1)  # rounded, so that a repeated call finds its caches
+
+    def place(self, *operands: Dense | None, stream: int | None) -> Place:
+        return Place.on(self.request.device, *operands, stream=stream)
+
+    def new_terms(self, place: Place) -> Array:
+        return place.xp.zeros(self.request.network.shape, widened(self.request.types.operands))
+
+    def own_slices(self, arrays: Sequence[Array], terms: Array) -> Iterator[tuple[Slice, list[Array], Array]]:
+        """Each with its parts of the operands, and of the array that it adds to."""
+        network = self.request.network
+        for piece in self.slices:
+            parts = [_part(array, axes, piece) for array, axes in zip(arrays, network.axes, strict=True)]
+            yield piece, parts, _part(terms, network.output_axes, piece)
+
+    def on_slice(self, function: Callable[..., Any], parts: Sequence[Array], out: Array, limit: int) -> Any:
+        """Calls `einsum`, or its planner."""
+        subscripts, options = self._subscripts, self.options
+        if isinstance(subscripts, str):
+            arguments = [subscripts, *parts]
+        else:
+            arguments = [each for pair in zip(parts, subscripts[0], strict=True) for each in pair]
+            arguments += [] if subscripts[1] is None else [subscripts[1]]
+        return function(
+            *arguments, out=out, beta=1, optimize=self._path, memory_limit=limit,
+            backend=options.backend, allocator=options.allocator, deterministic=options.deterministic,
+        )  # fmt: skip
+
+
+class Run:
+    """One call. Until `finish` it talks to no other rank, and changes nothing."""
+
+    def __init__(
+        self, shared: SharedContraction, place: Place, model: Dense, out: Dense | None, alpha: Any, beta: Any
+    ) -> None:
+        self._shared, self._place, self._scalars = shared, place, {"alpha": alpha, "beta": beta}
+        self._gives_number = not out and model.framework is NUMPY and not shared.request.network.shape
+        request = shared.request
+        with place.working(DOING):
+            factor = scalars_for(request, alpha, beta, bool(out))[1]
+            self._result = Destination(place, request.network.shape, request.dtype, model, out, factor)
+
+    def finish(self, arrays: Sequence[Array], add_slice: Callable[[Slice, list[Array], Array], object]) -> Any:
+        """Collective."""
+        shared, place, team = self._shared, self._place, self._shared.team
+        with team.agreeing(DOING), place.working(DOING), _own_cores(team, place):
+            terms = shared.new_terms(place)
+            for piece, parts, out in shared.own_slices(arrays, terms):
+                add_slice(piece, parts, out)
+        total = summed(team, place, terms, DOING)
+        with team.agreeing(DOING), place.working(DOING):
+            einsum("...->...", place.bring(total), out=self._result.array, **self._scalars)
+            result = self._result.result()
+            if place.gpu:  # neither JAX nor a plan's constants know this stream
+                place.gpu.hold_until_done(arrays, place.stream)
+            return result[()] if self._gives_number else result
+
+
+def described(arguments: Sequence[Any], out: Any) -> tuple[Any, list[Dense], Dense | None]:
+    subscripts, operands = split_arguments(arguments)
+    if sparse := [place for place, operand in enumerate(operands) if is_sparse(operand)]:
+        raise InvalidTypeError(
+            f"operand {sparse[0]} is sparse, but distributed.einsum takes dense arrays; use distributed.multiply"
+        )
+    return subscripts, describe_all(operands), None if out is None else describe(out, "out")
+
+
+def fetched(team: Team, place: Place, operands: dict[int, Dense], facts: Facts) -> dict[int, Array]:
+    """The operands at `place`. Ranks that hold different values would get a wrong sum, so `facts` notes them."""
+    with place.working(DOING):
+        arrays = {number: place.fetch(operand) for number, operand in operands.items()}
+        for number, array in arrays.items() if team.size > 1 else ():
+            facts[f"the values of operand {number} (broadcast it from one rank)"] = f"checksum {checksum(place, array)}"
+    return arrays
+
+
+def _spelled(network: Network) -> str:
+    *inputs, output = (
+        "".join("1" if label == UNIT else get_symbol(label) for label in axes)
+        for axes in (*network.axes, network.output_axes)
+    )
+    return f"{','.join(inputs)}->{output}"
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController  # of the extra, without which this module must still import
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _own_cores(team: Team, place: Place) -> AbstractContextManager[object]:
+    """Or each rank's BLAS would start a thread on every core of the host."""
+    if place.gpu or team.ranks_on_host == 1:
+        return nullcontext()
+    return _blas().limit(limits=min([thread_count(), *(each.num_threads for each in _blas().lib_controllers)]))

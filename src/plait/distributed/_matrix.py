@@ -1,0 +1,240 @@
+"""`DistributedMatrix`, how it is made, and `distributed.multiply`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from typing import Any, NoReturn
+
+from plait._errors import InvalidTypeError, InvalidValueError
+from plait._planning.options import DEFAULTS, checked_options
+from plait._planning.plan import Plan, planned_by
+from plait._runtime.arrays import Array, DType, describe
+from plait._runtime.memory import Allocator
+from plait._runtime.places import Place
+from plait._runtime.pytorch_hook import untraced
+from plait._runtime.streams import stream_handle
+from plait._sparse.backends import SPARSE_BACKENDS
+from plait._sparse.checks import check_length
+from plait._sparse.dtypes import check_convertible
+from plait.distributed._blocks import Blocks, Stages
+from plait.distributed._partition import Partition, take_in
+from plait.distributed._product import Operator, multiply_once
+from plait.distributed._product_plan import ProductPlan
+from plait.distributed._team import Team, checked_comm, even_share, refused_by_all, team_of
+
+
+def share(count: int, *, comm: Any = None) -> slice:
+    """This rank's part when `count` items are split evenly, in the order of the ranks. It is not collective."""
+    comm = checked_comm(comm)
+    if not hasattr(count, "__index__") or count < 0:
+        raise InvalidValueError(f"share takes a number of items, such as a matrix's rows, but got {count!r}")
+    return even_share(operator.index(count), comm.rank, comm.size)
+
+
+@untraced
+def matrix(
+    rows: Any, *, own_columns: slice | None = None, comm: Any = None, device: Any = None, dtype: Any = None
+) -> DistributedMatrix:
+    """The matrix that the ranks' `rows` make, stacked in the order of the ranks.
+
+    `rows` is anything that `plait.matrix` takes, with all the columns and any number of rows; it is copied.
+    `own_columns` is the part of x that this rank holds. By default a square matrix splits x as its rows, and any other
+    by `share`. For rows on the CPU, `device="cuda"` and `"auto"` deal a host's GPUs out to its ranks.
+    """
+    team = team_of(comm)
+    storage, partition = take_in(team, rows, own_columns, device, dtype)
+    blocks = Blocks(team, storage, partition.column_starts)
+    made = object.__new__(DistributedMatrix)
+    made._team, made._partition, made._blocks, made._number = team, partition, blocks, team.next_number()
+    made._forward, made._backward = blocks.forward, blocks.backward
+    made._is_transposed = made._is_conjugated = made._is_view = False
+    return made
+
+
+class DistributedMatrix:
+    """A sparse matrix whose rows are split among the ranks, or a view of one. Make it with `distributed.matrix`.
+
+    Dense operands and results are ordinary arrays that hold a rank's own part.
+    """
+
+    __array_ufunc__ = None  # so that `x @ A` and `numpy.float64(2) * A` come here
+
+    _team: Team
+    _partition: Partition
+    _blocks: Blocks
+    _number: int
+    _forward: Stages
+    _backward: Stages  # of its transpose
+    _is_transposed: bool
+    _is_conjugated: bool
+    _is_view: bool
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        raise InvalidTypeError("make a DistributedMatrix with plait.distributed.matrix")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the whole matrix."""
+        return self._partition.row_starts[-1], self._partition.column_starts[-1]
+
+    @property
+    def nnz(self) -> int:
+        """The entries that all ranks store."""
+        return self._partition.nnz
+
+    @property
+    def dtype(self) -> DType:
+        return self._forward.own.dtype
+
+    @property
+    def device(self) -> str:
+        """This rank's."""
+        return self._forward.own.device
+
+    @property
+    def comm(self) -> Any:
+        return self._team.given
+
+    @property
+    def own_rows(self) -> slice:
+        """The part of `A @ x` that this rank gets."""
+        return slice(*self._partition.row_starts[self._team.rank : self._team.rank + 2])
+
+    @property
+    def own_columns(self) -> slice:
+        """The part of x that this rank gives."""
+        return slice(*self._partition.column_starts[self._team.rank : self._team.rank + 2])
+
+    def diagonal(self) -> Array:
+        """This rank's part, as a NumPy or CuPy array, where x is split as the rows are. It is not collective."""
+        if self._partition.row_starts != self._partition.column_starts:
+            raise InvalidValueError(
+                "only a square matrix whose x is split as its rows has each diagonal entry on one rank; "
+                "make it without own_columns="
+            )
+        return self._forward.own.diagonal()
+
+    def set_values(self, data: Any, *, stream: Any = None) -> None:
+        """New values for this rank's rows, in their canonical order. Views and plans follow."""
+        self._change_values(data, "set_values", stream)
+
+    def assemble(self, data: Any, *, stream: Any = None) -> None:
+        """As `set_values`, but in the order that this rank's rows were built from, duplicates and all."""
+        self._change_values(data, "assemble", stream)
+
+    @untraced
+    def _change_values(self, data: Any, method: str, stream: Any) -> None:
+        blocks, assembling = self._blocks, method == "assemble"
+        with self._team.agreeing(method) as facts:
+            if self._is_view:
+                raise InvalidValueError(f"a view has no `{method}`; use the matrix that it was taken from")
+            dense, count = describe(data, "data"), blocks.assembly.count if assembling else blocks.nnz
+            check_length(
+                dense, "data", count, f"one value for each entry that this rank {'gave' if assembling else 'stores'}"
+            )
+            check_convertible(dense.dtype, self.dtype)
+            device = self._forward.own._view.storage.device
+            place = Place.on(device, dense, stream=None if stream is None else stream_handle(stream))
+            with place.working("changing a matrix's values"):
+                commit = blocks.staged(place, dense, assembling)
+            facts["the matrix"] = self._number
+        with self._team.agreeing(method), place.working("changing a matrix's values"):
+            commit()
+
+    def _viewed(self, change: Callable[[Stages], Stages]) -> DistributedMatrix:
+        view = copy(self)
+        view._forward, view._backward, view._is_view = change(self._forward), change(self._backward), True
+        return view
+
+    @property
+    def T(self) -> DistributedMatrix:
+        view = copy(self)
+        view._forward, view._backward, view._is_view = self._backward, self._forward, True
+        view._partition, view._is_transposed = self._partition.transposed(), not self._is_transposed
+        return view
+
+    @property
+    def H(self) -> DistributedMatrix:
+        return self.T.conj()
+
+    def conj(self) -> DistributedMatrix:
+        view = self._viewed(Stages.conjugated)
+        view._is_conjugated = not self._is_conjugated
+        return view
+
+    def __mul__(self, factor: Any) -> DistributedMatrix:
+        return self._viewed(lambda stages: stages.scaled(lambda block: block * factor))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> DistributedMatrix:
+        return self._viewed(lambda stages: stages.scaled(lambda block: block / divisor))
+
+    def __neg__(self) -> DistributedMatrix:
+        return self * -1
+
+    def _operator(self, flipped: bool) -> Operator:
+        name = f"matrix {self._number}" + ".T" * (self._is_transposed != flipped) + ".conj()" * self._is_conjugated
+        return Operator(self._team, name, self._backward if flipped else self._forward, flipped)
+
+    @untraced
+    def __matmul__(self, x: Any) -> Any:
+        return multiply_once(self._operator(flipped=False), x, None, 1, 0, lambda: DEFAULTS)
+
+    @untraced
+    def __rmatmul__(self, x: Any) -> Any:
+        return multiply_once(self._operator(flipped=True), x, None, 1, 0, lambda: DEFAULTS)
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise InvalidTypeError("a DistributedMatrix is not a dense array; write A @ x")
+
+    def __repr__(self) -> str:
+        (rows, columns), own = self.shape, self.own_rows
+        return (
+            f"<plait.DistributedMatrix{' view' * self._is_view}: {rows} x {columns}, {self.nnz} entries, {self.dtype}; "
+            f"rank {self._team.rank} of {self._team.size} has rows {own.start}:{own.stop} on {self.device}>"
+        )
+
+
+def _operator_and_operand(a: Any, x: Any) -> tuple[Operator, Any]:
+    if isinstance(a, DistributedMatrix):
+        return a._operator(flipped=False), x
+    if isinstance(x, DistributedMatrix):
+        return x._operator(flipped=True), a
+    raise refused_by_all(
+        InvalidTypeError(
+            f"distributed.multiply takes a DistributedMatrix and a dense array, but got a {type(a).__name__} and a "
+            f"{type(x).__name__}; make the matrix with distributed.matrix"
+        )
+    )
+
+
+def _plan(*, a: Any, x: Any, out: Any, alpha: Any, beta: Any, tune: bool, mutable: bool, **options: Any) -> Plan:
+    options_of = partial(checked_options, SPARSE_BACKENDS, device=None, **options)
+    return ProductPlan(*_operator_and_operand(a, x), out, alpha, beta, options_of, tune)
+
+
+@planned_by(_plan)
+@untraced
+def multiply(
+    a: Any,
+    x: Any,
+    /,
+    *,
+    out: Any = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+    backend: str = "auto",
+    stream: Any = None,
+    allocator: Allocator | None = None,
+    deterministic: bool = False,
+) -> Any:
+    """This rank's part of alpha * a @ x + beta * out, where one operand is a `DistributedMatrix`.
+
+    The other, of one or two dimensions, and `out` hold this rank's part. The work runs where the rank's rows are.
+    """
+    options_of = partial(checked_options, SPARSE_BACKENDS, backend, None, stream, allocator, deterministic)
+    return multiply_once(*_operator_and_operand(a, x), out, alpha, beta, options_of)

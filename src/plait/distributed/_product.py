@@ -1,0 +1,120 @@
+"""A product with a matrix that is split by rows: the local part runs while the entries of x travel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait._errors import InvalidValueError
+from plait._planning.options import Options
+from plait._runtime.arrays import Array, Dense, DType, describe
+from plait._runtime.places import Place
+from plait._runtime.scalars import DeviceScalar, factor_of
+from plait._sparse.dense_result.call import Call
+from plait._sparse.operations import multiply
+from plait.distributed._blocks import Stages
+from plait.distributed._destination import Destination
+from plait.distributed._exchange import Exchange
+from plait.distributed._team import Facts, Team
+
+DOING = "a distributed product"
+
+
+class Operator(NamedTuple):
+    """A distributed matrix, or a view of one, as it multiplies from the left."""
+
+    team: Team
+    name: str  # the same on every rank
+    stages: Stages
+    flipped: bool  # whether the user's x stands on the left, so that this is the transpose of the user's matrix
+
+    def checked(self, x: Any, out: Any, alpha: Any, beta: Any, options: Options) -> Call:
+        source, view = describe(x, "x"), self.stages.own._view
+        if len(source.shape) in (1, 2) and source.shape[-self.flipped] != view.shape[1]:
+            part = "x[..., A.own_rows]" if self.flipped else "x[A.own_columns]"
+            raise InvalidValueError(
+                f"x has shape {source.shape}, but this rank holds {view.shape[1]} entries of each vector; "
+                f"pass only its own part, {part}"
+            )
+        target = None if out is None else describe(out, "out")
+        view = view.transpose() if self.flipped else view
+        return Call(view, source, target, alpha, beta, options, from_left=self.flipped)
+
+
+class Multipliers(NamedTuple):
+    """The products of `Stages`, each a function of (x, out=, alpha=, beta=). They run on the current stream."""
+
+    own: Callable[..., Any]
+    before: Callable[..., Any] | None
+    after: Callable[..., Any]
+
+
+class Run:
+    """One call. Until `finish` it talks to no other rank, and changes nothing."""
+
+    def __init__(self, operator: Operator, place: Place, x: Dense, out: Dense | None, dtype: DType, beta: Any) -> None:
+        """`x` and `out` have a vector in each column."""
+        place = replace(place, allocator=None)  # it would take back at once what a later stage still uses
+        self._operator, self._place, self._source, self._beta = operator, place, x, beta
+        with place.working(DOING):
+            self.x = place.fetch(x)
+            shape = (operator.stages.own.shape[0], *x.shape[1:])
+            self.y = Destination(place, shape, dtype, x, out, factor_of(beta, "beta"))
+        self.facts: Facts = {
+            "the matrix": operator.name,
+            "x": f"{x.shape[1]} vectors" if len(x.shape) == 2 else "one vector",
+            "the dtype of x": x.dtype.type.__name__,
+            "the dtype of the result": dtype.type.__name__,
+        }
+
+    def new_rows(self, count: int) -> Array:
+        return self._place.xp.empty((count, *self.x.shape[1:]), self.y.array.dtype)
+
+    def pack(self, multipliers: Multipliers, alpha: Any) -> None:
+        place, stages = self._place, self._operator.stages
+        self._multipliers, self._alpha = multipliers, factor_of(alpha, "alpha")
+        with place.working(DOING):
+            if isinstance(self._alpha, DeviceScalar):  # it is read again after `out` is written, and may lie in it
+                self._alpha = place.fetch(describe(alpha, "alpha")).copy()
+            outgoing = place.xp.ascontiguousarray(self.x[stages.take])
+            if stages.before and multipliers.before:
+                outgoing = multipliers.before(outgoing, out=self.new_rows(stages.before.shape[0]))
+            self._exchange = Exchange(self._operator.team, place, outgoing, stages.sends, stages.receives)
+
+    def finish(self, out: Any) -> Any:
+        """Collective, once it is agreed that every rank has packed. `out` is the user's."""
+        place, stages, multipliers, y = self._place, self._operator.stages, self._multipliers, self.y.array
+        with self._operator.team.agreeing(DOING), np.errstate(all="ignore"):
+            with self._exchange.running(), place.working(DOING):
+                multipliers.own(self.x, out=y, alpha=self._alpha, beta=self._beta)
+            with place.working(DOING):
+                if stages.receives:
+                    terms = self.new_rows(len(stages.put))
+                    y[stages.put] += multipliers.after(self._exchange.received(), out=terms, alpha=self._alpha)
+                result = self.y.result()
+                place.finish_reading(self._source)
+                if place.gpu and stages.receives:  # neither was allocated for this stream
+                    place.gpu.hold_until_done((stages.put, self._exchange), place.stream)
+            return out if out is not None else result.T if self._operator.flipped and y.ndim == 2 else result
+
+
+def passed_on(options: Options) -> dict[str, Any]:
+    return {"backend": options.backend, "allocator": options.allocator, "deterministic": options.deterministic}
+
+
+def multiply_once(
+    operator: Operator, x: Any, out: Any, alpha: Any, beta: Any, options_of: Callable[[], Options]
+) -> Any:
+    """In a loop each block builds a plan by itself, as any matrix does."""
+    with operator.team.agreeing(DOING) as facts:
+        call = operator.checked(x, out, alpha, beta, options := options_of())
+        run = Run(operator, call.place(options), call.x, call.y, call.y_dtype, beta)
+        stages, by = operator.stages, partial(partial, multiply, **passed_on(options))
+        before = by(stages.before) if stages.before else None
+        run.pack(Multipliers(by(stages.own), before, by(stages.after)), alpha)
+        facts |= run.facts
+    return run.finish(out)

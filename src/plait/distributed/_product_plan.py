@@ -1,0 +1,92 @@
+"""The plan of a distributed product: an ordinary plan for each of a rank's blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from plait._planning.options import Options
+from plait._planning.plan import Plan, as_planned, closed_plan, plan
+from plait._runtime.arrays import describe
+from plait._runtime.pytorch_hook import untraced
+from plait._runtime.scalars import kept_by_plan, on_device, planned_factor
+from plait._runtime.streams import stream_handle
+from plait._sparse.operations import multiply
+from plait.distributed._exchange import needs_host
+from plait.distributed._product import DOING, Multipliers, Operator, Run, passed_on
+
+
+class ProductPlan(Plan):
+    def __init__(
+        self, operator: Operator, x: Any, out: Any, alpha: Any, beta: Any, options_of: Callable[[], Options], tune: bool
+    ) -> None:
+        self._team, stages = operator.team, operator.stages
+        self._operator: Operator | None = operator
+        with self._team.agreeing(f"planning {DOING}") as facts:
+            self._options = options = options_of()
+            call, source = operator.checked(x, out, alpha, beta, options), describe(x, "x")
+            run = Run(operator, place := call.place(options._replace(allocator=None)), call.x, call.y, call.y_dtype, 0)
+            with place.working("making a plan") as xp:
+                planned = partial(plan, multiply, tune=tune, **passed_on(options))
+                taken, shape = xp.zeros((len(stages.take), *run.x.shape[1:]), run.x.dtype), run.y.array.shape
+                arrived = xp.zeros((stages.after.shape[1], *shape[1:]), (run.y.array if stages.before else run.x).dtype)
+                self._plans = (
+                    planned(stages.own, run.x, out=run.y.array),
+                    planned(before, taken, out=run.new_rows(before.shape[0])) if (before := stages.before) else None,
+                    planned(stages.after, arrived, out=run.new_rows(len(stages.put))),
+                )
+            self._x_kind = source.shape, source.dtype, source.device
+            self._y_kind = shape[::-1] if call.flipped else shape, call.y_dtype, (call.y or source).device
+            self._device, self._transposes = call.device, call.flipped
+            self._alpha, self._beta = kept_by_plan(alpha), kept_by_plan(beta)
+            self._title = f"{DOING} with {operator.name}, on rank {self._team.rank} of {self._team.size}"
+            self._traffic = (
+                f"Sends {sum(each.stop - each.start for each in stages.sends):,} entries of each vector to "
+                f"{len(stages.sends)} ranks, and receives {len(arrived):,} from {len(stages.receives)}"
+                + ", through the host"
+                * needs_host(place)
+            )
+            facts |= run.facts
+
+    @untraced
+    def __call__(self, x: Any, /, *, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
+        """The scalars and the stream default to the planned ones."""
+        with self._team.agreeing(DOING) as facts:
+            if not (operator := self._operator):
+                raise closed_plan()
+            source = as_planned(x, "x", self._x_kind)
+            target = None if out is None else as_planned(out, "out", self._y_kind)
+            if self._transposes:
+                source, target = source.transposed(), target and target.transposed()
+            alpha, beta = self._alpha if alpha is None else alpha, self._beta if beta is None else beta
+            dtype, device = self._y_kind[1], self._device
+            scalars = on_device(
+                alpha=planned_factor(alpha, "alpha", dtype, device), beta=planned_factor(beta, "beta", dtype, device)
+            )
+            options = self._options if stream is None else self._options._replace(stream=stream_handle(stream))
+            run = Run(operator, options.place(device, source, target, *scalars.values()), source, target, dtype, beta)
+            run.pack(Multipliers(*self._plans), alpha)
+            facts |= run.facts
+        return run.finish(out)
+
+    @property
+    def backend(self) -> str:
+        return self._plans[0].backend
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(each.workspace_bytes for each in self._plans if each)
+
+    def explain(self) -> str:
+        own, before, after = self._plans
+        blocks = "Its own columns:", own.explain(), "The other ranks' columns:", (before or after).explain()
+        return "\n".join([self._title, self._traffic, *blocks])
+
+    def close(self) -> None:
+        self._operator = None
+        for each in filter(None, self._plans):
+            each.close()
+
+    def __repr__(self) -> str:
+        return f"<plait.Plan by {self.backend}: {self._title}>"

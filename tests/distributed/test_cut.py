@@ -1,0 +1,36 @@
+"""How a contraction is cut for any number of ranks, which needs no MPI."""
+
+import numpy as np
+import pytest
+
+from plait._planning.options import DEFAULTS
+from plait._tensor.glance import describe_all
+from plait._tensor.recipe import Limit
+from plait._tensor.request import request_for
+from plait._tensor.slicing import Slicing
+from plait.distributed._cut import cut_for
+
+
+def slicing_for(subscripts, extents, ranks, limit=1 << 40):
+    terms = subscripts.partition("->")[0].split(",")
+    operands = describe_all([np.broadcast_to(0.0, [extents[label] for label in term]) for term in terms])
+    request = request_for(subscripts, operands, None, 1, 0, "auto", None, DEFAULTS)
+    return Slicing(request.network, cut_for(request, Limit(limit, True), 1, ranks).extents)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 7, 8, 12, 1000])
+def test_a_batch_is_cut_since_that_repeats_nothing(ranks):
+    slicing = slicing_for("bij,bjk,bkl->bil", dict.fromkeys("ijkl", 200) | {"b": 21000}, ranks)
+    assert str(slicing) == f"{ranks:,} (b by {21000 // ranks:,})"
+
+
+@pytest.mark.parametrize("ranks", [3, 5, 6])
+def test_indices_of_two_load_any_number_of_ranks_evenly(ranks):
+    batch = "abcdefghij"
+    slicing = slicing_for(f"{batch}xy,{batch}yz->{batch}xz", dict.fromkeys(batch, 2) | dict.fromkeys("xyz", 64), ranks)
+    assert -(-slicing.count // ranks) * ranks / slicing.count < 1.1
+
+
+def test_there_may_be_fewer_slices_than_ranks():
+    assert slicing_for("i,i->", {"i": 3}, 8).count == 3
+    assert slicing_for("i,i->", {"i": 1}, 8).count == 1

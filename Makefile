@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The GPU extra that fits the driver: cu13, cu12, or none.
 EXTRA := $(shell $(PYTHON) tools/gpu_extra.py)
 comma := ,
-EXTRAS := plot$(if $(EXTRA),$(comma)$(EXTRA))
+EXTRAS := plot,threads$(if $(EXTRA),$(comma)$(EXTRA))
 RUNS := $(VENV)/installed-run-$(EXTRA)
 DEVELOPS := $(VENV)/installed-dev-$(EXTRA)
 
@@ -36,10 +36,11 @@ kernels:
 libraries:
 	$(PYTHON) -m venv .venv-libraries
 	.venv-libraries/bin/pip install --quiet --upgrade --editable '.[cu13-tensor]' 'cuda-toolkit[crt]' pytest hypothesis
-	PLAIT_REQUIRE_WHEELS=1 .venv-libraries/bin/pytest -q tests/toolchain/test_real_wheels.py tests/tensor/test_declarations.py
+	PLAIT_REQUIRE_WHEELS=1 .venv-libraries/bin/pytest -q tests/toolchain/test_real_wheels.py tests/tensor/test_declarations.py \
+		'tests/test_docs.py::test_the_python_snippets_run[docs/toolchain.md]'
 
 installs: $(DEVELOPS)
-	tools/check_installs.sh $(BIN)/python
+	tools/check_installs.sh $(abspath $(BIN))/python
 
 benchmarks: $(DEVELOPS)
 	$(BIN)/python benchmarks/import_time.py

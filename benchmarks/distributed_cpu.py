@@ -149,6 +149,7 @@ def main() -> None:
             command = ["mpiexec", "-n", str(ranks), sys.executable, "-m", "mpi4py", __file__, "--on-a-rank", name]
             subprocess.run(command, env=os.environ | ONE_THREAD, check=True)
             found[ranks] = json.loads((folder / "found.json").read_text())
+            print(ranks, "ranks:", found[ranks], file=sys.stderr, flush=True)
     sys.exit(not report(found, scipy_seconds))
 
 

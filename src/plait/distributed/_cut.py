@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
+from operator import truediv
 from typing import NamedTuple
 
 from opt_einsum.paths import ssa_to_linear
@@ -18,6 +19,8 @@ from plait._tensor.schedule import Value
 from plait._tensor.slicing import Slicer, Slicing
 
 _MOST_SLICES_A_RANK = 16  # to even out the load, where the extents have no factor in common with the ranks
+_TURNS_WEIGHT = 1.005  # each doubling of a rank's slices must gain this much
+_LABELS_TRIED, _BEAM = 16, 4
 
 
 class Cut(NamedTuple):
@@ -44,33 +47,36 @@ def _quickest(recipe: Recipe, slicer: Slicer, ranks: int) -> tuple[int, ...]:
     """Shortens one index at a time. Those that the memory limit slices anyway cost nothing, and so go first."""
     network = recipe.schedule.network
 
-    def slice_seconds(slicing: Slicing) -> float:
-        within_limit = Slicing(network, tuple(map(min, slicing.extents, recipe.slicing.extents)))
-        return slicer.seconds(within_limit) * math.prod(
-            own / whole for own, whole in zip(slicing.extents, network.extents, strict=True)
-        )
+    @cache
+    def slice_seconds(extents: tuple[int, ...]) -> float:
+        within_limit = Slicing(network, tuple(map(min, extents, recipe.slicing.extents)))
+        return slicer.seconds(within_limit) * math.prod(map(truediv, extents, network.extents))
 
-    def cost_of(finer: Slicing, coarser: Slicing) -> float:
-        """The repeated work, for each doubling of the slices."""
-        more = finer.count / coarser.count
-        return math.log(more * slice_seconds(finer) / slice_seconds(coarser)) / math.log(more)
+    def slowdown(slicing: Slicing, turns: int) -> float:
+        return turns * slice_seconds(slicing.extents) / slice_seconds(network.extents)
 
-    tried = [slicing := Slicing(network, network.extents)]
-    while slicing.count % ranks and slicing.count < _MOST_SLICES_A_RANK * ranks:
-        if not (finer := _finer(slicing, _least_factor(ranks // math.gcd(ranks, slicing.count)))):
-            break
-        tried.append(slicing := min(finer, key=lambda each: cost_of(each, tried[-1])))
-    return min(tried, key=lambda each: blocks_for(each.count, ranks) * slice_seconds(each)).extents
+    def repeated_work(slicing: Slicing) -> float:
+        """For each doubling of the slices."""
+        return math.log(slowdown(slicing, slicing.count)) / math.log(slicing.count)
+
+    def elapsed(slicing: Slicing) -> float:
+        turns = blocks_for(slicing.count, ranks)
+        return slowdown(slicing, turns) * _TURNS_WEIGHT ** math.log2(turns)
+
+    best = Slicing(network, network.extents)
+    beam, labels = [best], [label for label, extent in enumerate(network.extents) if extent > 1]
+    labels = sorted(labels, key=lambda label: min(map(repeated_work, _finer(best, label, ranks))))[:_LABELS_TRIED]
+    while finer := {each.extents: each for coarse in beam for label in labels for each in _finer(coarse, label, ranks)}:
+        best = min([best, *finer.values()], key=elapsed)
+        beam = sorted((each for each in finer.values() if each.count < _MOST_SLICES_A_RANK * ranks), key=repeated_work)
+        beam = beam[:_BEAM]
+    return best.extents
 
 
-def _finer(slicing: Slicing, factor: int) -> list[Slicing]:
+def _finer(slicing: Slicing, label: int, ranks: int) -> list[Slicing]:
     extents = slicing.extents
+    lengths = {blocks_for(extents[label], factor) for factor in (2, 3, ranks // math.gcd(ranks, slicing.count))}
     return [
-        Slicing(slicing.network, (*extents[:label], blocks_for(extent, factor), *extents[label + 1 :]))
-        for label, extent in enumerate(extents)
-        if extent > 1
+        Slicing(slicing.network, (*extents[:label], length, *extents[label + 1 :]))
+        for length in sorted(lengths - {extents[label]})
     ]
-
-
-def _least_factor(number: int) -> int:
-    return next(factor for factor in range(2, number + 1) if number % factor == 0)

@@ -55,7 +55,8 @@ def cut(step: Step) -> Blocking:
         counts = [len(devices) if label == split else 1 for label in labels]
         tensors.append(Spread(places, labels, block_extents, counts, blocks))
     shares = f"{step.groups._fields[split]} by {length:,} on GPUs {', '.join(map(str, devices))}"
-    return Blocking(tensors, bytes_on, f"{extents[_ROWS]} x {extents[_TERMS]} x {extents[_COLUMNS]}, {shares}")
+    rows, columns, terms, batches = extents
+    return Blocking(tensors, bytes_on, f"{rows} x {terms} x {columns}{f', {batches} times' * (batches > 1)}, {shares}")
 
 
 def _packed_labels(step: Step, tensor: int, labels: list[int], split: int) -> list[int]:

@@ -42,17 +42,14 @@ libraries:
 installs: $(DEVELOPS)
 	tools/check_installs.sh $(abspath $(BIN))/python
 
+# A script fails if it misses a target, which must not keep the later ones from running.
+BENCHMARKS := import_time.py 'sparse_large.py build/sparse_large.json' \
+	'sparse_large_report.py build/sparse_large.json --chart build/sparse_large.svg' \
+	spmv_real.py operations_real.py operations_cpu.py threads_cpu.py distributed_cpu.py \
+	einsum_gpu.py einsum_cpu.py einsum_sparse.py gradients.py
+
 benchmarks: $(DEVELOPS)
-	$(BIN)/python benchmarks/import_time.py
-	$(BIN)/python benchmarks/sparse_large.py build/sparse_large.json
-	$(BIN)/python benchmarks/sparse_large_report.py build/sparse_large.json --chart build/sparse_large.svg
-	$(BIN)/python benchmarks/spmv_real.py
-	$(BIN)/python benchmarks/operations_real.py
-	$(BIN)/python benchmarks/operations_cpu.py
-	$(BIN)/python benchmarks/einsum_gpu.py
-	$(BIN)/python benchmarks/einsum_cpu.py
-	$(BIN)/python benchmarks/einsum_sparse.py
-	$(BIN)/python benchmarks/gradients.py
+	status=0; for script in $(BENCHMARKS); do $(BIN)/python benchmarks/$$script || status=1; done; exit $$status
 
 sanitize: $(DEVELOPS)
 	tools/sanitize.sh $(BIN)/python

@@ -111,10 +111,19 @@ def time_networks(folder: Path, comm: Any) -> dict[str, float]:
     return found
 
 
+def time_controls(comm: Any) -> dict[str, float]:
+    """What the machine allows: work of which each rank does its share with no message. Cores may be shared."""
+    square, long = np.ones((400, 400)), np.ones((2, 1 << 24))
+    return {
+        "control: dense products": median_seconds(lambda: square @ square, 20, comm.Barrier) / comm.size,
+        "control: reading memory": median_seconds(lambda: long[0] @ long[1], 4, comm.Barrier) / comm.size,
+    }
+
+
 def on_a_rank(folder: Path) -> None:
     from mpi4py.MPI import COMM_WORLD
 
-    found = time_matrix(folder, COMM_WORLD) | time_networks(folder, COMM_WORLD)
+    found = time_matrix(folder, COMM_WORLD) | time_controls(COMM_WORLD) | time_networks(folder, COMM_WORLD)
     if COMM_WORLD.rank == 0:
         (folder / "found.json").write_text(json.dumps(found))
 
@@ -123,7 +132,7 @@ def report(found: dict[int, dict[str, Any]], scipy_seconds: float) -> bool:
     one, networks = found[1], [name for name in found[1] if name.startswith(NETWORKS)]
     rows = [
         [name, *(f"{each[name] * 1e3:.1f} ms ({one[name] / each[name]:.1f})" for each in found.values())]
-        for name in ("A @ x", "A.T @ x", "A @ X", *networks)
+        for name in ("A @ x", "A.T @ x", "A @ X", *networks, *(name for name in one if name.startswith("control")))
     ]
     rows += [[f"MiB a rank, {name}", *(f"{each[name] >> 20}" for each in found.values())] for name in ("held", "peak")]
     print_table(["Ranks", *map(str, found)], [*rows, ["back end", *(each["back end"] for each in found.values())]])
@@ -136,7 +145,7 @@ def report(found: dict[int, dict[str, Any]], scipy_seconds: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=float, default=1.0, help="a factor on stencil27's rows")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8], help="beside one")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[4, 8], help="beside one")
     parser.add_argument("--on-a-rank", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.on_a_rank:

@@ -3,6 +3,7 @@
 Target: none more than 10% slower. SciPy's product is unsorted and plait's is sorted, so both of SciPy's are shown.
 """
 
+import os
 import sys
 from functools import partial
 
@@ -37,6 +38,7 @@ def planned(case: Case, cleanup) -> Prepared:
 
 
 def main() -> int:
+    os.environ["NUMBA_NUM_THREADS"] = "1"  # as SciPy has
     rows, worst = [], {}
     sources = matrices()
     for operation, kind in CASES.items():

@@ -224,6 +224,9 @@ def test_a_damaged_scipy_matrix(place, format):
 
 
 def test_what_is_no_matrix():
+    for scipys in ([5.0, 6, 7], [0, 1, 1], [0, 2, 3]), (np.ones(2), (np.arange(2), np.arange(2))), (3, 3):
+        with refused(TypeError, "from_csr.*from_coo"):
+            plait.matrix(scipys)
     with refused(TypeError, "read_matrix"):
         plait.matrix("a.mtx")
     with refused(ValueError, "two dimensions"):

@@ -37,7 +37,9 @@ class Suite:
     ) -> None:
         self._kind, self._columns = CASES[operation], columns
         self._place = place = Place.on(resolve_device(device, CPU))
-        self._note = f"No GPU is used: {why_no_gpu()}" if device == "auto" and not place.gpu else ""
+        self._note = ""
+        if device == "auto" and not place.gpu:
+            self._note = "No GPU is used, since " + str(why_no_gpu()).removeprefix("a GPU was asked for, but ")
         self._dtype = dtype and matrix_dtype(np.dtype(float), dtype)
         self.hardware = place.gpu.name if place.gpu else "the CPU"
         self.baseline = baseline_name(self._kind, on_gpu=bool(place.gpu))

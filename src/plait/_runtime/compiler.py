@@ -1,9 +1,6 @@
 """Compiles one instance of a kernel template to a cubin with NVRTC, and caches it on disk. Needs no GPU."""
 
-import contextlib
 import hashlib
-import os
-import tempfile
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,10 +9,9 @@ from cuda.bindings import nvrtc
 
 from plait._errors import DeviceError
 from plait._runtime.devices import cuda_major, load_library
+from plait._runtime.disk_cache import cache_folder, read_cached, write_cached
 from plait._runtime.launch import SHARED_HEADERS, KernelName
 from plait.toolchain._compat.policy import OLDEST_ARCHITECTURE
-
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 @cache
@@ -34,11 +30,11 @@ def cubin_for(kernel: KernelName, architecture: int) -> tuple[bytes, bytes]:
             "use plait's cu12 extra for Volta."
         )
     key = repr((_sources(kernel.source), kernel.instance, architecture, nvrtc.nvrtcVersion()[1:]))
-    path = _cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
-    record = _read_cached(path)
+    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
+    record = read_cached(path)
     if record is None:
         record = b"\0".join(compile_kernel(kernel, architecture))
-        _write_cached(path, record)
+        write_cached(path, record)
     name, _, cubin = record.partition(b"\0")
     return name, cubin
 
@@ -73,25 +69,3 @@ def _check(result: tuple[Any, ...]) -> Any:
     if result[0]:
         raise DeviceError(f"NVRTC reports {result[0].name}")
     return result[-1]
-
-
-def _cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("PLAIT_CACHE_DIR") or os.path.join(caches, "plait"))
-
-
-def _read_cached(path: Path) -> bytes | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    digest, record = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return record if hashlib.sha256(record).digest() == digest else None
-
-
-def _write_cached(path: Path, record: bytes) -> None:
-    with contextlib.suppress(OSError):  # an unwritable cache only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(record).digest() + record)
-        os.replace(file.name, path)

@@ -80,7 +80,11 @@ def checked_gpus(devices: object) -> tuple[int, ...]:
 
 
 def all_gpus() -> tuple[int, ...]:
-    return tuple(range(open_gpu().xp.cuda.runtime.getDeviceCount()))
+    """It opens none of them: a context takes hundreds of megabytes on a GPU that another process may need."""
+    _prepare_packages()
+    import cupy
+
+    return tuple(range(cupy.cuda.runtime.getDeviceCount()))
 
 
 @cache

@@ -29,7 +29,12 @@ def is_foreign_sparse(source: object) -> bool:
 
 
 def raw_arrays(source: Any) -> RawMatrix:
-    if not is_foreign_sparse(source) and not framework_of(source) and not isinstance(source, list | tuple):
+    if isinstance(source, tuple):  # SciPy's raw arrays, if of one length, would pass for a dense matrix's rows
+        raise InvalidTypeError(
+            "a tuple is not a matrix. For (data, indices, indptr) use SparseMatrix.from_csr, for (data, (rows, "
+            "columns)) SparseMatrix.from_coo, and for a dense matrix pass an array or a list of rows."
+        )
+    if not is_foreign_sparse(source) and not framework_of(source) and not isinstance(source, list):
         raise InvalidTypeError(
             f"a {type(source).__name__} is not a matrix; pass a sparse matrix of SciPy, CuPy or PyTorch, or a "
             "dense one. For raw arrays use SparseMatrix.from_csr, and for a file plait.read_matrix."

@@ -16,7 +16,6 @@ from plait._tensor.network import UNIT, Term, distinct
 from plait._tensor.progress import Progress, reporting
 from plait._tensor.recipe import Recipe
 from plait._tensor.report import StageReport
-from plait._tensor.slicing import Slice
 
 
 class _Pass:
@@ -108,13 +107,13 @@ class HostProgram:
         network, slicing, total = self._network, self.recipe.slicing, None
         with reporting(progress, "contracting slices") as report:
             for done, piece in enumerate(slicing, 1):
-                parts = [_part(operand, axes, piece) for operand, axes in zip(operands, network.axes, strict=True)]
+                parts = [piece.part_of(operand, axes) for operand, axes in zip(operands, network.axes, strict=True)]
                 if total is None:
                     total = self._passes[piece.extents].run(parts)
                 else:
                     total += self._passes[piece.extents].run(parts)
                 if piece.is_last:
-                    self._deliver(total, _part(out, network.output_axes, piece), alpha, beta)
+                    self._deliver(total, piece.part_of(out, network.output_axes), alpha, beta)
                     total = None
                 report(done, slicing.count)
 
@@ -143,10 +142,3 @@ def _overlap(first: Array, second: Array) -> bool:
         return np.shares_memory(first, second, max_work=1000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
-
-
-def _part(array: Array, axes: Term, piece: Slice) -> Array:
-    starts, extents = piece.starts, piece.extents
-    return array[
-        *(slice(starts[each], starts[each] + extents[each]) if each in starts else slice(None) for each in axes), ...
-    ]

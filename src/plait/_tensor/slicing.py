@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse
 
 from plait._errors import OutOfMemoryError
+from plait._runtime.arrays import Array
 from plait._runtime.launch import blocks_for
 from plait._runtime.memory import format_bytes
 from plait._tensor.network import Network, Term
@@ -28,6 +29,11 @@ class Slice(NamedTuple):
     extents: tuple[int, ...]
     is_first: bool  # of those that add up to the same part of the output
     is_last: bool
+
+    def part_of(self, array: Array, axes: Term) -> Array:
+        starts, extents = self.starts, self.extents
+        ranges = (slice(starts[each], starts[each] + extents[each]) if each in starts else slice(None) for each in axes)
+        return array[*ranges, ...]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 from opt_einsum import get_symbol
 
 from plait._errors import InvalidTypeError
-from plait._runtime.arrays import NUMPY, Array, Dense, describe
+from plait._runtime.arrays import Array, Dense, describe
 from plait._runtime.places import Place
 from plait._sparse.backends.threads.limits import thread_count
 from plait._sparse.requests import is_sparse
@@ -19,7 +19,6 @@ from plait._tensor.dtypes import widened
 from plait._tensor.einsum import einsum
 from plait._tensor.expression import split_arguments
 from plait._tensor.glance import describe_all, scalars_for
-from plait._tensor.host_program import _part
 from plait._tensor.keywords import Keywords
 from plait._tensor.network import UNIT, Network
 from plait._tensor.recipe import Limit
@@ -75,8 +74,8 @@ class SharedContraction:
         """Each with its parts of the operands, and of the array that it adds to."""
         network = self.request.network
         for piece in self.slices:
-            parts = [_part(array, axes, piece) for array, axes in zip(arrays, network.axes, strict=True)]
-            yield piece, parts, _part(terms, network.output_axes, piece)
+            parts = [piece.part_of(array, axes) for array, axes in zip(arrays, network.axes, strict=True)]
+            yield piece, parts, piece.part_of(terms, network.output_axes)
 
     def on_slice(self, function: Callable[..., Any], parts: Sequence[Array], out: Array, limit: int) -> Any:
         """Calls `einsum`, or its planner."""
@@ -99,10 +98,10 @@ class Run:
         self, shared: SharedContraction, place: Place, model: Dense, out: Dense | None, alpha: Any, beta: Any
     ) -> None:
         self._shared, self._place, self._scalars = shared, place, {"alpha": alpha, "beta": beta}
-        self._gives_number = not out and model.framework is NUMPY and not shared.request.network.shape
         request = shared.request
         with place.working(DOING):
-            factor = scalars_for(request, alpha, beta, bool(out))[1]
+            scale, factor = scalars_for(request, alpha, beta, bool(out))
+            self._is_unscaled = not out and scale == 1
             self._result = Destination(place, request.network.shape, request.dtype, model, out, factor)
 
     def finish(self, arrays: Sequence[Array], add_slice: Callable[[Slice, list[Array], Array], object]) -> Any:
@@ -114,11 +113,14 @@ class Run:
                 add_slice(piece, parts, out)
         total = summed(team, place, terms, DOING)
         with team.agreeing(DOING), place.working(DOING):
-            einsum("...->...", place.bring(total), out=self._result.array, **self._scalars)
+            if self._is_unscaled and not place.gpu and total.dtype == self._result.array.dtype:
+                self._result.array = total
+            else:
+                einsum("...->...", place.bring(total), out=self._result.array, **self._scalars)
             result = self._result.result()
             if place.gpu:  # neither JAX nor a plan's constants know this stream
                 place.gpu.hold_until_done(arrays, place.stream)
-            return result[()] if self._gives_number else result
+            return result
 
 
 def described(arguments: Sequence[Any], out: Any) -> tuple[Any, list[Dense], Dense | None]:

@@ -42,13 +42,8 @@ class Destination:
             return self._result
         place, like, out = self._place, self._like, self._out
         values = self.array.astype(self._dtype, copy=False)
-        if place.gpu and (out or like).device == CPU:
-            values = place.gpu.to_host(values)
-        if out:
-            out.framework.write(out, values)
-            return out.source
-        if not like.is_stream_ordered:
-            return like.framework.adopt(values, like)
+        if out or not like.is_stream_ordered:
+            return place.deliver(values, like, out)
         result, array = place.empty_like_kind(like, values.shape, values.dtype)
         array[...] = values
         return result

@@ -8,7 +8,6 @@ from typing import Any
 
 from plait._errors import InvalidTypeError
 from plait._planning.plan import Plan, as_planned, closed_plan, plan, planned_by
-from plait._runtime.arrays import Dense
 from plait._runtime.memory import Allocator
 from plait._runtime.pytorch_hook import untraced
 from plait._runtime.streams import stream_handle
@@ -42,9 +41,7 @@ class _EinsumPlan(Plan):
                 if number not in fixed
             }
             self._out_kind = shared.request.network.shape, shared.request.dtype, (out or model).device
-            self._stand_ins = [
-                Dense(model.framework, None, (), model.dtype, model.device) for each in fixed if operands[each] is model
-            ]
+            self._stand_ins = [model.stand_in(model.device) for each in fixed if operands[each] is model]
             place = shared.place(model, *operands, out, stream=shared.options.stream)
             self._constants = fetched(team, place, {number: operands[number] for number in sorted(fixed)}, facts)
             with place.working("making a plan"):

@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import Any, TypeAlias
 
 from plait._errors import DeviceError, InvalidTypeError, InvalidValueError, OutOfMemoryError, PlaitError
-from plait._runtime.devices import CPU, _prepare_packages
+from plait._runtime.devices import CPU, all_gpus
 
 Facts: TypeAlias = dict[str, object]  # what must be the same on every rank, by name
 
@@ -37,13 +37,6 @@ def mpi() -> Any:
     return MPI
 
 
-def count_gpus() -> int:
-    _prepare_packages()
-    import cupy
-
-    return int(cupy.cuda.runtime.getDeviceCount())
-
-
 _teams: list[Team] = []
 
 
@@ -65,13 +58,13 @@ class Team:
         if data_device != CPU or str(asked) not in ("cuda", "auto"):
             return asked
         try:
-            return f"cuda:{self._rank_on_host % count_gpus()}"
+            return f"cuda:{self._rank_on_host % len(all_gpus())}"
         except PlaitError:
             return asked  # which then falls to the CPU, or says why there is no GPU
 
     def ranks_sharing(self, device: int) -> int:
         """At most, if the GPUs are dealt out."""
-        return self.ranks_on_host if device == CPU else -(-self.ranks_on_host // count_gpus())
+        return self.ranks_on_host if device == CPU else -(-self.ranks_on_host // len(all_gpus()))
 
     @contextmanager
     def agreeing(self, doing: str) -> Iterator[Facts]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from plait._errors import DeviceError
-from plait._sparse.backends.threads.disk_cache import cache_folder, read_cached, write_cached
+from plait._runtime.disk_cache import cache_folder, read_cached, write_cached
 from plait._sparse.backends.threads.jobs import Instance
 
 _addresses: dict[Instance, int] = {}

@@ -64,6 +64,7 @@ class Gpu:
         device = check(cuda.cuDeviceGet(index))
         self.index = index
         self.name: str = check(cuda.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+        self.bus_id = attribute(device, "PCI_DOMAIN_ID"), attribute(device, "PCI_BUS_ID")  # whatever its index here
         self.architecture = architecture_of(device)
         self.multiprocessors = attribute(device, "MULTIPROCESSOR_COUNT")
         self.resident_threads = self.multiprocessors * attribute(device, "MAX_THREADS_PER_MULTIPROCESSOR")

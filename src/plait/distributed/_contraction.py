@@ -45,23 +45,25 @@ class SharedContraction:
             self.request = request = keywords.request(self._subscripts, operands, out, self.options)
             if not out:
                 request.require_room_for_result(model_of(operands))
-            self.limit = self._own_limit(request.limit(bool(out), lender_of(model_of(operands))))
+            limit = request.limit(bool(out), lender_of(model_of(operands)))
             facts["the subscripts, with their letters renamed"] = _spelled(request.network)
             facts["the operands' shapes"] = [each.shape for each in operands]
             facts["the operands' dtypes"] = [each.type.__name__ for each in request.dtypes]
             facts["the dtype of the sums"] = request.types.operands.type.__name__
+        self.limit = self._own_limit(limit, team.ranks_sharing(request.device))
         with team.agreeing(DOING):
             cut = None if team.rank else cut_for(request, self.limit, calls, team.size)
         self._path, extents = team.comm.bcast(cut)
         self.slicing = Slicing(request.network, extents)
         self.slices = [] if request.network.is_empty else [*self.slicing][team.rank :: team.size]
 
-    def _own_limit(self, limit: Limit) -> Limit:
+    def _own_limit(self, limit: Limit, ranks: int) -> Limit:
         """Where the user gave none: this rank's part of what is free, beside its terms and those that it sums."""
-        if self.request.memory_limit is not None:
+        request, part = self.request, limit.nbytes // ranks
+        if request.memory_limit is not None:
             return limit
-        part = limit.nbytes // self.team.ranks_sharing(self.request.device)
-        nbytes = max(part - 2 * self.request.result_bytes, part // 8)
+        terms_bytes = request.network.size(request.network.output) * widened(request.dtype).itemsize
+        nbytes = max(part - 2 * terms_bytes, part // 8)
         return limit._replace(nbytes=1 << nbytes.bit_length() - 1)  # rounded, so that a repeated call finds its caches
 
     def place(self, *operands: Dense | None, stream: int | None) -> Place:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from copy import copy
 from functools import partial
 from typing import Any, NoReturn
 
-from plait._errors import InvalidTypeError, InvalidValueError
+from plait._errors import InvalidTypeError, InvalidValueError, PlaitError
 from plait._planning.options import DEFAULTS, checked_options
 from plait._planning.plan import Plan, planned_by
 from plait._runtime.arrays import Array, DType, describe
@@ -71,6 +70,7 @@ class DistributedMatrix:
     _is_transposed: bool
     _is_conjugated: bool
     _is_view: bool
+    _fault: PlaitError | None = None  # of a view's scalar
 
     def __init__(self, *arguments: object, **options: object) -> None:
         raise InvalidTypeError("make a DistributedMatrix with plait.distributed.matrix")
@@ -110,6 +110,8 @@ class DistributedMatrix:
 
     def diagonal(self) -> Array:
         """This rank's part, as a NumPy or CuPy array, where x is split as the rows are. It is not collective."""
+        if self._fault:
+            raise self._fault
         if self._partition.row_starts != self._partition.column_starts:
             raise InvalidValueError(
                 "only a square matrix whose x is split as its rows has each diagonal entry on one rank; "
@@ -145,14 +147,18 @@ class DistributedMatrix:
             commit()
 
     def _viewed(self, change: Callable[[Stages], Stages]) -> DistributedMatrix:
-        view = copy(self)
-        view._forward, view._backward, view._is_view = change(self._forward), change(self._backward), True
+        view = object.__new__(DistributedMatrix)
+        vars(view).update(vars(self), _is_view=True)
+        try:
+            view._forward, view._backward = change(self._forward), change(self._backward)
+        except PlaitError as error:  # raised here, it would leave the other ranks waiting in the product
+            view._fault = error
         return view
 
     @property
     def T(self) -> DistributedMatrix:
-        view = copy(self)
-        view._forward, view._backward, view._is_view = self._backward, self._forward, True
+        view = self._viewed(lambda stages: stages)
+        view._forward, view._backward = self._backward, self._forward
         view._partition, view._is_transposed = self._partition.transposed(), not self._is_transposed
         return view
 
@@ -178,7 +184,7 @@ class DistributedMatrix:
 
     def _operator(self, flipped: bool) -> Operator:
         name = f"matrix {self._number}" + ".T" * (self._is_transposed != flipped) + ".conj()" * self._is_conjugated
-        return Operator(self._team, name, self._backward if flipped else self._forward, flipped)
+        return Operator(self._team, name, self._backward if flipped else self._forward, flipped, self._fault)
 
     @untraced
     def __matmul__(self, x: Any) -> Any:
@@ -190,6 +196,9 @@ class DistributedMatrix:
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise InvalidTypeError("a DistributedMatrix is not a dense array; write A @ x")
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError("a DistributedMatrix cannot be copied or pickled; make another from the ranks' rows")
 
     def __repr__(self) -> str:
         (rows, columns), own = self.shape, self.own_rows

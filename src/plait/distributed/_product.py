@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait._errors import InvalidValueError
+from plait._errors import InvalidValueError, PlaitError
 from plait._planning.options import Options
 from plait._runtime.arrays import Array, Dense, DType, describe
+from plait._runtime.devices import CPU, device_name
 from plait._runtime.places import Place
 from plait._runtime.scalars import DeviceScalar, factor_of
+from plait._sparse.backends import HOST_BACKENDS
 from plait._sparse.dense_result.call import Call
 from plait._sparse.operations import multiply
 from plait.distributed._blocks import Stages
@@ -31,14 +33,23 @@ class Operator(NamedTuple):
     name: str  # the same on every rank
     stages: Stages
     flipped: bool  # whether the user's x stands on the left, so that this is the transpose of the user's matrix
+    fault: PlaitError | None
 
     def checked(self, x: Any, out: Any, alpha: Any, beta: Any, options: Options) -> Call:
+        if self.fault:
+            raise self.fault
         source, view = describe(x, "x"), self.stages.own._view
         if len(source.shape) in (1, 2) and source.shape[-self.flipped] != view.shape[1]:
             part = "x[..., A.own_rows]" if self.flipped else "x[A.own_columns]"
             raise InvalidValueError(
                 f"x has shape {source.shape}, but this rank holds {view.shape[1]} entries of each vector; "
                 f"pass only its own part, {part}"
+            )
+        device = view.storage.device
+        if options.backend != "auto" and (options.backend in HOST_BACKENDS) != (device == CPU):
+            raise InvalidValueError(
+                f"backend={options.backend!r} does not run on {device_name(device)}, where this rank's rows are; "
+                "pass backend='auto'"
             )
         target = None if out is None else describe(out, "out")
         view = view.transpose() if self.flipped else view

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from functools import cache
 
 import numpy as np
 
@@ -11,28 +12,33 @@ from plait._runtime.places import Place
 from plait.distributed._exchange import Exchange, Span, needs_host, spans_of
 from plait.distributed._team import Team, even_share
 
-_READ_WHOLE = 1 << 16  # elements
-_SAMPLES = 256
+_BLOCK_WORDS = 1 << 15
+_BLOCKS_AT_ONCE_ON_GPU = 128  # on the host one, which stays in the cache
+
+
+@cache
+def _weights() -> Array:
+    return np.random.default_rng(0).integers(2**64, size=_BLOCK_WORDS, dtype=np.uint64)
 
 
 def checksum(place: Place, array: Array) -> int:
-    """The same on every device and for every layout. Call while `working`.
+    """Of all the bits and their order, the same on every device and for every layout. Call while `working`.
 
-    Of a large array it takes the sum of the bits, which sees any one change, and a sample, which sees another order.
+    Each block is first summed where it lies, with random weights that are twice as wide as its words: two blocks that
+    differ then give the same sum once in 2^32.
     """
-    if array.dtype.kind == "c" and array.itemsize > 16:  # long doubles have padding
+    if array.dtype.char in "gG":  # long doubles have padding
         array = array.astype(np.complex128)
-    elif array.dtype.kind == "f" and array.itemsize > 8:
-        array = array.astype(np.float64)
-    sums = []
-    if array.size > _READ_WHOLE:
-        array = array.squeeze()
-        for part in (array.real, array.imag) if array.dtype.kind == "c" else (array,):
-            sums.append(part.view(f"u{part.itemsize}").sum(dtype=f"u{max(part.itemsize, 4)}"))
-        places = np.random.default_rng(0).integers(array.size, size=_SAMPLES)
-        array = array[*map(place.bring, np.unravel_index(places, array.shape))]
-    on_host = [place.gpu.to_host(each) if place.gpu else each for each in (array, *sums)]
-    return zlib.crc32(b"".join(each.tobytes() for each in on_host))
+    stored = place.xp.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    pieces, in_blocks = [], len(stored) - len(stored) % (4 * _BLOCK_WORDS)
+    if in_blocks:
+        stored = stored.copy() if place.gpu and stored.data.ptr % 4 else stored
+        blocks, weights = stored[:in_blocks].view(np.uint32).reshape(-1, _BLOCK_WORDS), place.bring(_weights())
+        step = _BLOCKS_AT_ONCE_ON_GPU if place.gpu else 1
+        sums = [(blocks[first : first + step] * weights).sum(axis=1) for first in range(0, len(blocks), step)]
+        pieces.append(place.xp.concatenate(sums))
+    pieces.append(stored[in_blocks:])
+    return zlib.crc32(b"".join(piece.tobytes() for piece in pieces))
 
 
 def summed(team: Team, place: Place, terms: Array, doing: str) -> Array:

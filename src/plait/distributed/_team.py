@@ -11,7 +11,8 @@ from functools import cache, partial
 from typing import Any, TypeAlias
 
 from plait._errors import DeviceError, InvalidTypeError, InvalidValueError, OutOfMemoryError, PlaitError
-from plait._runtime.devices import CPU, all_gpus
+from plait._runtime.devices import CPU, all_gpus, open_gpu
+from plait._runtime.launcher import ranks_on_host
 
 Facts: TypeAlias = dict[str, object]  # what must be the same on every rank, by name
 
@@ -48,8 +49,10 @@ class Team:
         self.rank: int = given.rank
         self.size: int = given.size
         on_host = given.Split_type(mpi().COMM_TYPE_SHARED)
-        self._rank_on_host: int = on_host.rank
-        self.ranks_on_host: int = on_host.size
+        # The launcher also counts the ranks outside this communicator, if it is one that plait knows.
+        self.ranks_on_host, self._rank_on_host = max(
+            (on_host.size, on_host.rank), ranks_on_host(), key=lambda count_and_rank: count_and_rank[0]
+        )
         on_host.Free()
         self.next_number = partial(next, itertools.count(1))  # names a matrix or a plan alike on every rank
 
@@ -63,8 +66,10 @@ class Team:
             return asked  # which then falls to the CPU, or says why there is no GPU
 
     def ranks_sharing(self, device: int) -> int:
-        """At most, if the GPUs are dealt out."""
-        return self.ranks_on_host if device == CPU else -(-self.ranks_on_host // len(all_gpus()))
+        """Collective. How many draw on the memory of this rank's device."""
+        own = None if device == CPU else (mpi().Get_processor_name(), open_gpu(device).bus_id)
+        everyones = self.comm.allgather(own)
+        return everyones.count(own) if own else self.ranks_on_host
 
     @contextmanager
     def agreeing(self, doing: str) -> Iterator[Facts]:
@@ -109,7 +114,7 @@ def _disagreement(everyones: list[dict[str, str]]) -> InvalidValueError:
     name = next(name for name in (*first, *other) if first.get(name) != other.get(name))
     return InvalidValueError(
         f"the ranks disagree about {name}: rank 0 has {first.get(name)}, but rank {rank} has {other.get(name)}. "
-        "Every rank must make the same calls in the same order."
+        "Every rank, even one with no rows, must make the same calls in the same order, with the same types."
     )
 
 
@@ -137,9 +142,9 @@ def team_of(comm: Any) -> Team:
 
 
 def refused_by_all(error: PlaitError) -> PlaitError:
-    """For a call whose arguments name no team. If this rank has just one, that is where the others wait."""
-    if len(_teams) == 1:
-        with _teams[0].agreeing("a call"):
+    """For a call whose arguments name no team. If this rank has just one with others, that is where they wait."""
+    if len(shared := [team for team in _teams if team.size > 1]) == 1:
+        with shared[0].agreeing("a call"):
             raise error
     return error
 

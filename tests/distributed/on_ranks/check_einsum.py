@@ -113,12 +113,14 @@ def test_a_plan_copies_its_constants_and_keeps_its_scalars(anywhere, rng):
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128", "int8"])
 def test_equal_operands_may_lie_differently_on_each_rank(world, anywhere, rng, dtype):
-    given = random_values(rng, (300, 1, 400), dtype)
-    a = given if world.rank == 1 else anywhere.array(given.T.copy()).T  # on a GPU, rank 1 stays on the CPU
+    given = random_values(rng, (301, 1, 499), dtype)
+    offset = anywhere.array(np.append(given[0, 0, :1], given))[1:].reshape(given.shape)
+    a = [offset, given, anywhere.array(given.T.copy()).T][world.rank]  # on a GPU, rank 1 stays on the CPU
     np.testing.assert_allclose(host(distributed.einsum("iaj->j", a)), np.einsum("iaj->j", given), atol=1e-3)
 
 
-def test_ranks_on_one_host_share_its_cores(world, rng, monkeypatch):
+@pytest.mark.parametrize("apart", [False, True], ids=["together", "each with its own communicator"])
+def test_ranks_on_one_host_share_its_cores(world, rng, monkeypatch, apart):
     import threadpoolctl
 
     from plait._sparse.backends.threads.limits import thread_count
@@ -129,7 +131,7 @@ def test_ranks_on_one_host_share_its_cores(world, rng, monkeypatch):
 
     before, during = threads(), []
     monkeypatch.setattr(_einsum, "local_einsum", lambda *arguments, **options: during.append(threads()))
-    distributed.einsum("ij,jk", *operands_for(rng, "ij,jk", 6))
+    distributed.einsum("ij,jk", *operands_for(rng, "ij,jk", 6), comm=world.Split(world.rank) if apart else world)
     assert threads() == before and during == [before if world.size == 1 else min(before, thread_count())]
 
 

@@ -1,5 +1,8 @@
 """The last rank alone goes wrong. All must raise, and the next call must work."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -78,7 +81,7 @@ def test_columns_that_do_not_fit_together(a, last, disagreement):
         ({"out": None, "beta": 1}, ValueError, "there is no out"),
         ({"alpha": "2"}, TypeError, "alpha is a str"),
         ({"backend": "fastest"}, ValueError, "unknown"),
-        ({"a": ONES}, TypeError, "takes a DistributedMatrix"),
+        ({"backend": "cusparse"}, ValueError, "does not run on cpu"),
     ],
 )
 def test_bad_operands_leave_out_as_it_was(world, a, x, last, options, kind, message):
@@ -86,6 +89,19 @@ def test_bad_operands_leave_out_as_it_was(world, a, x, last, options, kind, mess
     with refused(kind, f"on rank {world.size - 1}: .*{message}"):
         distributed.multiply(given.pop("a"), given.pop("x"), **given)
     assert (out == 5).all()
+
+
+def test_no_distributed_matrix(world, a, x, last):
+    distributed.einsum("i->", x, comm=world.Split(world.rank))  # a rank alone is no team to wait with
+    with refused(TypeError, "takes a DistributedMatrix"):
+        distributed.multiply(last(ONES, a), x)
+
+
+def test_a_bad_scalar_of_a_view(a, x, last):
+    with refused(ValueError, "divided by 0"):
+        (a / last(0, 2)).T @ x
+    with refused(TypeError, "scales a matrix by a number"):
+        plait.plan(distributed.multiply, -(a * last("2", 2)), x)
 
 
 def test_products_that_differ(a, x, last, disagreement):
@@ -172,7 +188,10 @@ def test_operands_whose_values_differ(a, anywhere, rng, last, disagreement, side
     usual = random_values(rng, (side, side), "complex64")
     nudged = usual.copy()
     nudged[3, 4] += 1e-3j
-    for odd in nudged, usual.T, -usual:
+    flipped, swapped = usual.copy(), usual.copy()
+    flipped[:2, 1] *= -1  # their sign bits would cancel in a plain sum
+    swapped[1, :2] = usual[1, 1::-1]
+    for odd in nudged, flipped, swapped, usual.T, -usual, usual[::-1]:
         with disagreement("the values of operand 1"):
             distributed.einsum("ij,ij", *anywhere.arrays(usual, last(odd, usual)))
 
@@ -184,5 +203,8 @@ def test_what_is_not_collective_raises_where_it_is(a):
         distributed.share(2.5)
     with refused(ValueError, "only a square matrix"):
         distributed.matrix(np.ones((1, 7))).diagonal()
+    for copier in copy.copy, copy.deepcopy, pickle.dumps:
+        with refused(TypeError, "cannot be copied"):
+            copier(a)
     with refused(TypeError, "plait.distributed.matrix"):
         distributed.DistributedMatrix()

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from plait._runtime import launcher
 from plait._sparse.backends.threads import limits
 
 
 @pytest.fixture(autouse=True)
 def sixteen_cores(monkeypatch, tmp_path):
-    for variable in (*limits._THREAD_VARIABLES, *limits._RANK_VARIABLES):
+    for variable in (*limits._THREAD_VARIABLES, *launcher.VARIABLES):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(limits, "_cores", lambda process=0: 16)
     monkeypatch.setattr(limits, "_OWN_CGROUPS", tmp_path / "own")

@@ -174,7 +174,7 @@ def dropped_gradient() -> InvalidValueError:
     return InvalidValueError(
         "the tensor requires a gradient, which this call would drop. multiply, @, sampled_multiply, triangular_solve, "
         "add and einsum record one for backward(), in dense tensors and in the values of A.with_values(tensor); but "
-        "not in forward mode, in a plan, or with out= or stream=. "
+        "not in forward mode, in a plan, in plait.distributed, or with out= or stream=. "
         "Where none is wanted, pass tensor.detach(), or call under torch.no_grad()"
     )
 

@@ -11,17 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from plait._runtime.launcher import number_in, ranks_on_host
+
 _THREAD_VARIABLES = ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS")
-# Of Open MPI, MPICH and Intel MPI, MVAPICH, Cray's two launchers, torchrun and Slurm, which may start any of them.
-_RANK_VARIABLES = (
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "PALS_LOCAL_SIZE",
-    "PMI_LOCAL_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "SLURM_STEP_TASKS_PER_NODE",
-)
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 _set_by_threadpoolctl = math.inf
@@ -33,7 +25,7 @@ def thread_count() -> int:
 
 
 def _allowed() -> int:
-    asked = _first_count(_THREAD_VARIABLES) or _share_of_a_rank()
+    asked = next(filter(None, map(number_in, _THREAD_VARIABLES)), 0) or _share_of_a_rank()
     return max(int(min(asked, _cores(), _quota(), _set_by_numba())), 1)
 
 
@@ -41,17 +33,9 @@ def _cores(process: int = 0) -> int:
     return len(os.sched_getaffinity(process)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _first_count(variables: tuple[str, ...]) -> int:
-    """A list, such as OpenMP's "4,2" or Slurm's "4(x2),3", counts as its first number. 0 if none is set."""
-    for variable in variables:
-        if (text := os.environ.get(variable)) and (found := re.match(r"\s*0*([1-9]\d{0,8})", text)):
-            return int(found[1])
-    return 0
-
-
 @cache
 def _share_of_a_rank() -> float:
-    if (ranks := _first_count(_RANK_VARIABLES)) < 2:
+    if (ranks := ranks_on_host()[0]) < 2:
         return math.inf
     cores = _cores()
     with suppress(OSError):  # a launcher that has bound its ranks still has all their cores

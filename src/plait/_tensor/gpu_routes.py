@@ -103,6 +103,7 @@ class DirectRoute(Route):
         try:
             if self._workspace:
                 self._workspace.run(program.workspace_bytes, place.stream, capturing, queue)
+                self._program = program  # a plan keeps what has fitted; a single call may find more memory next time
             elif program.workspace_bytes:
                 with_borrowed(place, self._lender, program.workspace_bytes, queue)
             else:
@@ -110,8 +111,6 @@ class DirectRoute(Route):
             return
         except Shortage as shortage:
             program = self._contraction.thinner(program, are_plain(alpha, beta), place, shortage)
-        if self._workspace:  # a single call may find more memory next time, but a plan keeps what it has
-            self._program = program
         self._run(program, addresses, alpha, beta, place, capturing, progress)
 
     def _new_result(self, asked_stream: int | None, stream: int) -> tuple[Any, int]:

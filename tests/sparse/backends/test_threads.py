@@ -169,6 +169,17 @@ def test_both_sides_of_a_fork_have_workers(cores, rng):
     assert os.waitpid(child, 0)[1] == 0
 
 
+def test_threads_that_are_only_greenlets_leave_the_work_to_the_caller(cores, rng, monkeypatch):
+    pool._dismiss()
+    monkeypatch.setattr(threading, "get_native_id", lambda: 1)  # as under gevent
+    source, x = with_row_lengths(rng, SKEWED, 3000), random_values(rng, 3000)
+    assert_product(THREADS.multiply(source, x), source, x)
+    for worker in workers():
+        worker.join(10)
+    assert not workers()
+    pool._dismiss()
+
+
 def test_a_later_process_needs_no_numba_and_ends_cleanly():
     THREADS.multiply(plait.matrix(SMALL), SMALL_X)
     program = """

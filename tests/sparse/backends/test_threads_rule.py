@@ -81,9 +81,17 @@ def test_only_a_copy_gives_way_to_frequent_new_values(a, rng):
 
 
 def test_training_steps_that_each_make_a_matrix(a, rng):
-    values, x = random_values(rng, a.nnz), random_values(rng, (a.shape[1], 16))
+    values, x = random_values(rng, a.nnz), random_values(rng, (a.shape[1], 32))
     used = [loop(a.with_values(values).T, x, 1) for _ in range(25)]
     assert (used[0], used[-1]) == (["scipy"], ["threads"])
+
+
+def test_what_the_threads_would_slow_down_stays(a, rng, monkeypatch):
+    monkeypatch.setattr(payoff, "is_loaded", lambda instance: True)
+    values, x = random_values(rng, a.nnz), random_values(rng, a.shape[1])
+    assert [loop(a.with_values(values), x, 1) for _ in range(20)] == [["scipy"]] * 20
+    assert loop(a.with_values(values).T, x) == ["scipy"]
+    assert "too few cores" in plait.plan(plait.multiply, a.with_values(values).T, x).explain()
 
 
 def test_repeated_sampling_moves_to_them(a, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import psutil
 
@@ -88,7 +89,8 @@ class _HostLoop(Loop):
     def __init__(self, first: HostProduct, call: Call) -> None:
         super().__init__(first)
         view, pattern, volatile = call.view, first.parts.pattern, call.view.storage.volatile
-        self._pattern, self._vector = pattern, Work.of_product(pattern, 1)
+        self._work_of = partial(Work.of_product, pattern, through_order=view.transposed and volatile)
+        self._vector = self._work_of(1)
         dtypes = pattern.indices.dtype, first.parts.values.dtype, call.y_dtype
         self._instance = instance_for(*dtypes, view.transposed and volatile)
         self._copies_values = view.transposed or bool(first.workspace_bytes)
@@ -97,19 +99,22 @@ class _HostLoop(Loop):
         self._cost += _PREPARING_SECONDS
         # In training, each step may make a new matrix on the same pattern.
         self._missed = pattern.derive(Place(), ("missed", view.transposed), _Missed, True) if volatile else _Missed()
-        self._reviewed = 0
+        self._reviewed, self._missed_by_this_matrix = 0, 0.0
         self.review_at = 1 if self._vector.is_worth_sharing else math.inf
 
     def wants_review(self, call: Call) -> bool:
         return self.current is self.first and (self.calls >= self.review_at or len(call.x.shape) == 2)
 
     def review(self, call: Call, place: Place, options: Options) -> None:
-        missed = Work.of_product(self._pattern, shape_of(call.x)[1]).saved_seconds()
+        missed = self._work_of(shape_of(call.x)[1]).saved_seconds()
         if self._vector.is_worth_sharing:
             missed += max(self.calls - self._reviewed - 1, 0) * self._vector.saved_seconds()
             self._reviewed, self.review_at = self.calls, self.calls + _CALLS_BETWEEN_REVIEWS
         self._missed.seconds += missed
+        self._missed_by_this_matrix += missed
         if not missed or not start_is_repaid(self._instance, missed) or self._missed.seconds < self._cost:
+            return
+        if self._missed_by_this_matrix < _PREPARING_SECONDS:  # which the pattern's other matrices do not share
             return
         if self._transposes and psutil.virtual_memory().available < _PEAK_MATRICES[True] * call.view.storage.nbytes:
             return

@@ -8,7 +8,7 @@ from typing import Any
 from plait._planning.choice import NEEDS_THE_HOST, Candidate, Declined
 from plait._sparse.backends.threads.code import why_no_numba
 from plait._sparse.backends.threads.payoff import Work, why_not
-from plait._sparse.backends.threads.products import Multiply, product_instance
+from plait._sparse.backends.threads.products import Multiply, product_instance, reads_through_order
 from plait._sparse.backends.threads.sampled import Sampled, sampled_instance
 from plait._sparse.dense_result.problem import Problem
 from plait._sparse.sparse_result.problem import SampledProblem
@@ -28,6 +28,6 @@ def candidates(problem: Any) -> Iterator[Candidate[Any] | Declined]:
     else:
         reason = "single calls move to it once they have repaid its start"  # `automatic.py` sees to that
         if problem.planned:
-            work = Work.of_product(problem.pattern, problem.form.width)
+            work = Work.of_product(problem.pattern, problem.form.width, reads_through_order(problem))
             reason = why_not(work, product_instance(problem), True, problem.deterministic)
         yield Candidate("csr", lambda: Multiply(problem), unless_asked=reason)

@@ -18,18 +18,20 @@ _LOADING_SECONDS, _COMPILING_SECONDS = 0.15, 6.0
 _SHORTEST_SECONDS = 1e-4  # of SciPy's, below which the threads gain nothing
 _LARGE_SECONDS = 1e-3  # from which a plan is worth a compilation
 _MOST_GAIN = 0.8  # of SciPy's time
+_GATHERING_SECONDS = 8e-9  # an entry, to read a transpose's values where they lie, which misses the cache
 
 _missed_seconds: defaultdict[Instance, float] = defaultdict(float)  # by this process, for want of that kernel
 
 
 class Work(NamedTuple):
     seconds: float  # on `scipy`
-    gain_on_one_core: float  # the part of that which the better kernel saves alone
+    gain_on_one_core: float  # the part of that which the better kernel saves alone; negative if it is the worse one
 
     @classmethod
-    def of_product(cls, pattern: Pattern, width: int) -> Work:
+    def of_product(cls, pattern: Pattern, width: int, through_order: bool) -> Work:
         seconds_an_entry = 1e-9 if width == 1 else 1e-9 + 0.4e-9 * width
-        return cls(pattern.nnz * seconds_an_entry, 0.0 if width == 1 else 0.3)
+        gain = (0.0 if width == 1 else 0.3) - through_order * _GATHERING_SECONDS / seconds_an_entry
+        return cls(pattern.nnz * seconds_an_entry, gain)
 
     @classmethod
     def of_sampling(cls, pattern: Pattern, depth: int) -> Work:
@@ -46,7 +48,7 @@ class Work(NamedTuple):
     def saved_seconds(self) -> float:
         if not self.is_worth_sharing:
             return 0.0
-        return self.seconds * min(1 - (1 - self.gain_on_one_core) / thread_count(), _MOST_GAIN)
+        return self.seconds * min(max(1 - (1 - self.gain_on_one_core) / thread_count(), 0), _MOST_GAIN)
 
 
 def start_is_repaid(instance: Instance, missed_seconds: float) -> bool:
@@ -60,9 +62,10 @@ def start_is_repaid(instance: Instance, missed_seconds: float) -> bool:
 def why_not(work: Work, instance: Instance, planned: bool, deterministic: bool) -> str:
     """Empty if `auto` should take them. Under `deterministic`, neither the cores nor the past may play a part."""
     if deterministic:
-        return "" if planned and work.is_large else "under deterministic=True it is taken only for a large plan"
+        always_pays = planned and work.is_large and work.gain_on_one_core >= 0
+        return "" if always_pays else "under deterministic=True it is taken only for a large plan that cannot lose"
     if not (saved := work.saved_seconds()):
-        return "it may use only one core" if work.is_worth_sharing else "it would gain nothing on so little work"
+        return "it has too few cores to gain" if work.is_worth_sharing else "it would gain nothing on so little work"
     if planned and (work.is_large or is_loaded(instance) or was_compiled(instance)):
         return ""
     return "" if start_is_repaid(instance, saved) else "so little work would not repay its start"

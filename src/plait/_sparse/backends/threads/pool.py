@@ -11,7 +11,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -57,21 +56,26 @@ class _Team:
 
     def grow(self, threads: int) -> None:
         # The system may grant fewer threads. The others then take over the tasks of those that are missing.
-        with suppress(RuntimeError):
-            for number in range(len(self._workers) + 1, threads):
-                worker = threading.Thread(target=self._serve, args=[number], name=f"plait-{number}", daemon=True)
+        for number in range(len(self._workers) + 1, threads):
+            arguments = number, threading.get_native_id()
+            worker = threading.Thread(target=self._serve, args=arguments, name=f"plait-{number}", daemon=True)
+            self._workers.append(worker)  # first, or Ctrl-C could give two workers one number
+            try:
                 worker.start()
-                self._workers.append(worker)
+            except RuntimeError:
+                self._workers.pop()
+                return
 
-    def _serve(self, number: int) -> None:
-        _Serve(address_of(SERVE))(self._address, number)
+    def _serve(self, number: int, starter: int) -> None:
+        if threading.get_native_id() != starter:  # under gevent a thread is a greenlet, and would block its starter
+            _Serve(address_of(SERVE))(self._address, number)
 
     def run(self, function: int, job: bytes, tasks: int, threads: int) -> None:
         _lead()(self._address, function, job, tasks, threads)
 
     def dismiss(self) -> None:
         self.run(0, b"", 0, self.size)
-        for worker in self._workers:
+        for worker in filter(threading.Thread.is_alive, self._workers):
             worker.join()
 
 

@@ -17,14 +17,14 @@ from plait._sparse.dtypes import real_dtype, sum_dtype
 from plait._sparse.storage import Commit
 
 
-def _reads_through_order(problem: Problem) -> bool:
+def reads_through_order(problem: Problem) -> bool:
     """Values that change unannounced would have to be transposed at each run."""
     return problem.transposed and problem.volatile
 
 
 def product_instance(problem: Problem) -> Instance:
     dtypes = problem.pattern.indices.dtype, problem.values.dtype, problem.form.y_dtype
-    return instance_for(*dtypes, _reads_through_order(problem))
+    return instance_for(*dtypes, reads_through_order(problem))
 
 
 @cache
@@ -39,7 +39,7 @@ class Multiply(HostKernel):
     def __init__(self, problem: Problem) -> None:
         self._function = operands.load(product_instance(problem))
         self._dtype, self._sign = sum_dtype(problem.form.y_dtype), -1.0 if problem.conjugated else 1.0
-        selection, through_order = problem.orientation, _reads_through_order(problem)
+        selection, through_order = problem.orientation, reads_through_order(problem)
         self._csr = problem.csr(transpose=not through_order, dtype=sum_dtype(problem.values.dtype))
         self._pattern, self._tasks = selection.pattern, tasks_of(selection.pattern)
         order = selection.order if through_order else ()

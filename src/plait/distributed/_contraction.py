@@ -79,7 +79,7 @@ class SharedContraction:
             parts = [piece.part_of(array, axes) for array, axes in zip(arrays, network.axes, strict=True)]
             yield piece, parts, piece.part_of(terms, network.output_axes)
 
-    def on_slice(self, function: Callable[..., Any], parts: Sequence[Array], out: Array, limit: int) -> Any:
+    def on_slice(self, function: Callable[..., Any], parts: Sequence[Array], out: Array, beta: int, limit: int) -> Any:
         """Calls `einsum`, or its planner."""
         subscripts, options = self._subscripts, self.options
         if isinstance(subscripts, str):
@@ -88,7 +88,7 @@ class SharedContraction:
             arguments = [each for pair in zip(parts, subscripts[0], strict=True) for each in pair]
             arguments += [] if subscripts[1] is None else [subscripts[1]]
         return function(
-            *arguments, out=out, beta=1, optimize=self._path, memory_limit=limit,
+            *arguments, out=out, beta=beta, optimize=self._path, memory_limit=limit,
             backend=options.backend, allocator=options.allocator, deterministic=options.deterministic,
         )  # fmt: skip
 
@@ -106,13 +106,15 @@ class Run:
             self._is_unscaled = not out and scale == 1
             self._result = Destination(place, request.network.shape, request.dtype, model, out, factor)
 
-    def finish(self, arrays: Sequence[Array], add_slice: Callable[[Slice, list[Array], Array], object]) -> Any:
-        """Collective."""
+    def finish(self, arrays: Sequence[Array], add_slice: Callable[[Slice, list[Array], Array, int], object]) -> Any:
+        """Collective. `add_slice` also takes beta, which is 0 where it can write without reading."""
         shared, place, team = self._shared, self._place, self._shared.team
         with team.agreeing(DOING), place.working(DOING), _own_cores(team, place):
-            terms = shared.new_terms(place)
+            terms, written = shared.new_terms(place), set()
             for piece, parts, out in shared.own_slices(arrays, terms):
-                add_slice(piece, parts, out)
+                corner = tuple(piece.starts.get(label) for label in shared.request.network.output)
+                add_slice(piece, parts, out, int(corner in written))
+                written.add(corner)
         total = summed(team, place, terms, DOING)
         with team.agreeing(DOING), place.working(DOING):
             if self._is_unscaled and not place.gpu and total.dtype == self._result.array.dtype:

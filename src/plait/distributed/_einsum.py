@@ -54,7 +54,7 @@ class _EinsumPlan(Plan):
                 for piece, parts, terms in shared.own_slices(arrays, shared.new_terms(place)):
                     if piece.extents not in self._plans:
                         planner = partial(plan, local_einsum, tune=tune)
-                        self._plans[piece.extents] = shared.on_slice(planner, parts, terms, max(limit, 1))
+                        self._plans[piece.extents] = shared.on_slice(planner, parts, terms, 1, max(limit, 1))
                 place.wait()
         self._number = team.next_number()
 
@@ -81,7 +81,7 @@ class _EinsumPlan(Plan):
             arrays = fetched(shared.team, place, variables, facts) | self._constants
         return run.finish(
             [arrays[number] for number in sorted(arrays)],
-            lambda piece, parts, terms: self._plans[piece.extents](*parts, out=terms),
+            lambda piece, parts, terms, beta: self._plans[piece.extents](*parts, out=terms, beta=beta),
         )
 
     @property
@@ -145,5 +145,6 @@ def einsum(
         run = Run(shared, place, model, target, alpha, beta)
         arrays = fetched(team, place, dict(enumerate(operands)), facts)
     return run.finish(
-        [*arrays.values()], lambda piece, parts, terms: shared.on_slice(local_einsum, parts, terms, shared.limit.nbytes)
+        [*arrays.values()],
+        lambda piece, parts, terms, beta: shared.on_slice(local_einsum, parts, terms, beta, shared.limit.nbytes),
     )

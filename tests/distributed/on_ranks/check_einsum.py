@@ -57,6 +57,15 @@ def test_each_rank_slices_further_to_keep_the_limit(anywhere, rng, planned):
         assert 0 < plan.workspace_bytes <= 60_000 and "Slices: none" not in plan.explain()
 
 
+@both_ways
+def test_a_rank_with_many_slices_adds_up_those_of_one_part_of_the_result(anywhere, rng, monkeypatch, planned):
+    from plait.distributed import _contraction, _cut
+
+    monkeypatch.setattr(_contraction, "cut_for", lambda *arguments: _cut.Cut([(0, 1)], (3, 2, 4)))
+    operands = anywhere.arrays(*operands_for(rng, "ij,jk->ik", {"i": 7, "j": 9, "k": 4}))
+    assert_einsum(contract(planned, "ij,jk->ik", *operands), "ij,jk->ik", *operands)
+
+
 def test_the_other_forms_of_the_arguments(anywhere, rng):
     a, b, c = anywhere.arrays(random_values(rng, (5, 1, 4)), random_values(rng, (6, 4)), random_values(rng, 4))
     expected = np.einsum("...j,...j,j", *map(host, (a, b, c)))

@@ -11,7 +11,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ import plait
 from plait import distributed
 from plait._bench.matrices import stencil27
 from plait._planning.options import DEFAULTS
+from plait._planning.timing import batch_seconds
 from plait._runtime.devices import open_gpu, why_no_gpu
 from plait._runtime.places import Place
 from plait._tensor.glance import describe_all
@@ -44,11 +44,7 @@ def median_seconds(call: Callable[[], object], calls: int, wait: Callable[[], ob
     batches = []
     for _ in range(5 if calls > 1 else 3):
         wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        wait()
-        batches.append((time.perf_counter() - start) / calls)
+        batches.append(batch_seconds(call, wait, calls))
     return statistics.median(batches)
 
 

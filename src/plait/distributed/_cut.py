@@ -11,11 +11,10 @@ from opt_einsum.paths import ssa_to_linear
 
 from plait._runtime.devices import CPU
 from plait._runtime.launch import blocks_for
-from plait._tensor.order.choice import choose_order
+from plait._tensor.order.choice import choose_order, trial_recipe
 from plait._tensor.order.tree import GPU, HOST
-from plait._tensor.recipe import Limit, Recipe, for_gpu, for_host
+from plait._tensor.recipe import Limit, Recipe
 from plait._tensor.request import Request
-from plait._tensor.schedule import Value
 from plait._tensor.slicing import Slicer, Slicing
 
 _MOST_SLICES_A_RANK = 16  # to even out the load, where the extents have no factor in common with the ranks
@@ -35,11 +34,7 @@ def cut_for(request: Request, limit: Limit, calls: int, ranks: int) -> Cut:
     path = [*map(tuple, ssa_to_linear(order.path))] if order.path else []
     if network.is_empty or ranks == 1:
         return Cut(path, network.extents)
-    operands = [Value(term, dtype) for term, dtype in zip(network.terms, request.dtypes, strict=True)]
-    if request.device == CPU:
-        recipe = for_host(network, order, operands, request.types, False, limit)
-    else:
-        recipe = for_gpu(network, order, operands, request.types, "native", limit)
+    recipe = trial_recipe(request, order, limit)
     return Cut(path, _quickest(recipe, Slicer(recipe.schedule, [], HOST if request.device == CPU else GPU), ranks))
 
 

@@ -10,7 +10,7 @@ from plait._tensor.order.given import given_order
 from plait._tensor.order.search import Search
 from plait._tensor.order.tree import GPU, HOST, Order
 from plait._tensor.progress import Progress
-from plait._tensor.recipe import Limit, for_gpu, for_host
+from plait._tensor.recipe import Limit, Recipe, for_gpu, for_host
 from plait._tensor.request import Request
 from plait._tensor.schedule import Value
 
@@ -31,17 +31,13 @@ def choose_order(
         found = search.run(calls, progress, request.deterministic)
     if network.is_empty:
         return found[0][0]
-    operands = [Value(term, dtype) for term, dtype in zip(network.terms, request.dtypes, strict=True)]
     best: tuple[float, Order] | None = None
     failures = []
     for order, seconds in found[:_MOST_SLICED]:
         if best and best[0] <= seconds:
             break
         try:
-            if request.device == CPU:
-                recipe = for_host(network, order, operands, request.types, False, limit)
-            else:
-                recipe = for_gpu(network, order, operands, request.types, "native", limit)
+            recipe = trial_recipe(request, order, limit)
         except OutOfMemoryError as error:
             failures.append(error)
             continue
@@ -50,3 +46,12 @@ def choose_order(
     if not best:
         raise OutOfMemoryError(f"{request.title}: {failures[0]}")
     return best[1]
+
+
+def trial_recipe(request: Request, order: Order, limit: Limit) -> Recipe:
+    """For judging an order before the operands' layouts are known."""
+    network = request.network
+    operands = [Value(term, dtype) for term, dtype in zip(network.terms, request.dtypes, strict=True)]
+    if request.device == CPU:
+        return for_host(network, order, operands, request.types, False, limit)
+    return for_gpu(network, order, operands, request.types, "native", limit)

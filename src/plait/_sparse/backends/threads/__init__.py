@@ -26,7 +26,7 @@ def candidates(problem: Any) -> Iterator[Candidate[Any] | Declined]:
         reason = why_not(work, sampled_instance(problem), problem.planned, problem.deterministic)
         yield Candidate("csr", lambda: Sampled(problem), unless_asked=reason)
     else:
-        reason = "single calls move to it once they have repaid its start"  # `automatic.py` sees to that
+        reason = "single calls move to it once they have repaid its start"  # `pacing.py` sees to that
         if problem.planned:
             work = Work.of_product(problem.pattern, problem.form.width, reads_through_order(problem))
             reason = why_not(work, product_instance(problem), True, problem.deterministic)

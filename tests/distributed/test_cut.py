@@ -31,6 +31,11 @@ def test_indices_of_two_load_any_number_of_ranks_evenly(ranks):
     assert -(-slicing.count // ranks) * ranks / slicing.count < 1.1
 
 
+def test_of_two_equal_indices_the_results_is_cut_finer_since_that_sends_less():
+    extents = dict.fromkeys("adfh", 1024) | dict.fromkeys("bcjk", 2) | dict.fromkeys("egi", 5)
+    assert str(slicing_for("abcd,eaf,gdh,eibj,igck->fjkh", extents, 8, 64 << 20)) == "8 (d by 512, f by 256)"
+
+
 def test_there_may_be_fewer_slices_than_ranks():
     assert slicing_for("i,i->", {"i": 3}, 8).count == 3
     assert slicing_for("i,i->", {"i": 1}, 8).count == 1

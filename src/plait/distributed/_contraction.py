@@ -55,7 +55,9 @@ class SharedContraction:
             cut = None if team.rank else cut_for(request, self.limit, calls, team.size)
         self._path, extents = team.comm.bcast(cut)
         self.slicing = Slicing(request.network, extents)
-        self.slices = [] if request.network.is_empty else [*self.slicing][team.rank :: team.size]
+        slices = [] if request.network.is_empty else [*self.slicing]
+        self.slices = slices[team.rank :: team.size]
+        self.reaches = [_reach(request.network, slices[rank :: team.size]) for rank in range(team.size)]
 
     def _own_limit(self, limit: Limit, ranks: int) -> Limit:
         """Where the user gave none: this rank's part of what is free, beside its terms and those that it sums."""
@@ -115,7 +117,7 @@ class Run:
                 corner = tuple(piece.starts.get(label) for label in shared.request.network.output)
                 add_slice(piece, parts, out, int(corner in written))
                 written.add(corner)
-        total = summed(team, place, terms, DOING)
+        total = summed(team, place, terms, shared.reaches, DOING)
         with team.agreeing(DOING), place.working(DOING):
             if self._is_unscaled and not place.gpu and total.dtype == self._result.array.dtype:
                 self._result.array = total
@@ -143,6 +145,20 @@ def fetched(team: Team, place: Place, operands: dict[int, Dense], facts: Facts) 
         for number, array in arrays.items() if team.size > 1 else ():
             facts[f"the values of operand {number} (broadcast it from one rank)"] = f"checksum {checksum(place, array)}"
     return arrays
+
+
+def _reach(network: Network, slices: Sequence[Slice]) -> slice:
+    """The range of the flattened result outside which `slices` add nothing."""
+    firsts, ends = [], []
+    for piece in slices:
+        first = last = 0
+        for label in network.output:
+            start = piece.starts.get(label, 0)
+            first = first * network.extents[label] + start
+            last = last * network.extents[label] + start + piece.extents[label] - 1
+        firsts.append(first)
+        ends.append(last + 1)
+    return slice(min(firsts, default=0), max(ends, default=0))
 
 
 def _spelled(network: Network) -> str:

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import heapq
 import math
-from functools import cache, lru_cache
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from operator import truediv
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from opt_einsum.paths import ssa_to_linear
 
 from plait._runtime.devices import CPU
 from plait._runtime.launch import blocks_for
+from plait._tensor.network import Network, size_of
 from plait._tensor.order.choice import choose_order, trial_recipe
 from plait._tensor.order.tree import GPU, HOST
-from plait._tensor.recipe import Limit, Recipe
+from plait._tensor.recipe import Limit
 from plait._tensor.request import Request
 from plait._tensor.slicing import Slicer, Slicing
 
 _MOST_SLICES_A_RANK = 16  # to even out the load, where the extents have no factor in common with the ranks
 _TURNS_WEIGHT = 1.005  # each doubling of a rank's slices must gain this much
-_LABELS_TRIED, _BEAM = 16, 4
+_LABELS_TRIED, _BEAM, _FINALISTS = 16, 4, 6
+
+Extents: TypeAlias = tuple[int, ...]
 
 
 class Cut(NamedTuple):
     path: list[tuple[int, ...]]  # as `optimize=` takes it
-    extents: tuple[int, ...]  # of a slice, which its rank may slice further to keep its memory limit
+    extents: Extents  # of a slice, which its rank may slice further to keep its memory limit
 
 
 @lru_cache(64)
@@ -34,38 +40,48 @@ def cut_for(request: Request, limit: Limit, calls: int, ranks: int) -> Cut:
     path = [*map(tuple, ssa_to_linear(order.path))] if order.path else []
     if network.is_empty or ranks == 1:
         return Cut(path, network.extents)
-    recipe = trial_recipe(request, order, limit)
-    return Cut(path, _quickest(recipe, Slicer(recipe.schedule, [], HOST if request.device == CPU else GPU), ranks))
-
-
-def _quickest(recipe: Recipe, slicer: Slicer, ranks: int) -> tuple[int, ...]:
-    """Shortens one index at a time. Those that the memory limit slices anyway cost nothing, and so go first."""
-    network = recipe.schedule.network
+    recipe, machine = trial_recipe(request, order, limit), HOST if request.device == CPU else GPU
+    slicer = Slicer(recipe.schedule, [], machine)
 
     @cache
-    def slice_seconds(extents: tuple[int, ...]) -> float:
-        within_limit = Slicing(network, tuple(map(min, extents, recipe.slicing.extents)))
-        return slicer.seconds(within_limit) * math.prod(map(truediv, extents, network.extents))
+    def slice_seconds(extents: Extents, inner: Extents) -> float:
+        """Of one that runs in parts of at most the extents `inner`."""
+        in_parts = Slicing(network, tuple(map(min, extents, inner)))
+        return slicer.seconds(in_parts) * math.prod(map(truediv, extents, network.extents))
 
-    def slowdown(slicing: Slicing, turns: int) -> float:
-        return turns * slice_seconds(slicing.extents) / slice_seconds(network.extents)
+    def elapsed(slicing: Slicing, inner: Extents) -> float:
+        turns, sending = blocks_for(slicing.count, ranks), size_of(network.output, slicing.extents) / machine.elements
+        return turns * (slice_seconds(slicing.extents, inner) + sending) * _TURNS_WEIGHT ** math.log2(turns)
+
+    def within_limit(slicing: Slicing) -> Extents:
+        smaller = replace(request, network=replace(network, extents=slicing.extents))
+        return trial_recipe(smaller, order, limit).slicing.extents if recipe.slicing.count > 1 else network.extents
+
+    # What the limit makes of a slice is slow to find. It lies between nothing and what it makes of the whole.
+    finalists = []
+    for inner in dict.fromkeys((recipe.slicing.extents, network.extents)):
+        tried = _candidates(network, ranks, partial(slice_seconds, inner=inner))
+        finalists += heapq.nsmallest(_FINALISTS, tried, key=partial(elapsed, inner=inner))
+    return Cut(path, min(finalists, key=lambda each: elapsed(each, within_limit(each))).extents)
+
+
+def _candidates(network: Network, ranks: int, slice_seconds: Callable[[Extents], float]) -> list[Slicing]:
+    """Shortens one index at a time, those first that repeat the least work."""
 
     def repeated_work(slicing: Slicing) -> float:
         """For each doubling of the slices."""
-        return math.log(slowdown(slicing, slicing.count)) / math.log(slicing.count)
+        slowdown = slicing.count * slice_seconds(slicing.extents) / slice_seconds(network.extents)
+        return math.log(slowdown) / math.log(slicing.count)
 
-    def elapsed(slicing: Slicing) -> float:
-        turns = blocks_for(slicing.count, ranks)
-        return slowdown(slicing, turns) * _TURNS_WEIGHT ** math.log2(turns)
-
-    best = Slicing(network, network.extents)
-    beam, labels = [best], [label for label, extent in enumerate(network.extents) if extent > 1]
-    labels = sorted(labels, key=lambda label: min(map(repeated_work, _finer(best, label, ranks))))[:_LABELS_TRIED]
+    whole = Slicing(network, network.extents)
+    tried, beam = {whole.extents: whole}, [whole]
+    labels = [label for label, extent in enumerate(network.extents) if extent > 1]
+    labels = sorted(labels, key=lambda label: min(map(repeated_work, _finer(whole, label, ranks))))[:_LABELS_TRIED]
     while finer := {each.extents: each for coarse in beam for label in labels for each in _finer(coarse, label, ranks)}:
-        best = min([best, *finer.values()], key=elapsed)
+        tried |= finer
         beam = sorted((each for each in finer.values() if each.count < _MOST_SLICES_A_RANK * ranks), key=repeated_work)
-        beam = beam[:_BEAM]
-    return best.extents
+        beam = beam[:_BEAM] + [each for each in beam[_BEAM:] if ranks % each.count == 0][:_BEAM]  # these load evenly
+    return [*tried.values()]
 
 
 def _finer(slicing: Slicing, label: int, ranks: int) -> list[Slicing]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -41,28 +42,38 @@ def checksum(place: Place, array: Array) -> int:
     return zlib.crc32(b"".join(piece.tobytes() for piece in pieces))
 
 
-def summed(team: Team, place: Place, terms: Array, doing: str) -> Array:
-    """Collective. Each rank sums one part, in the order of the ranks, and sends it to all. It may overwrite `terms`.
+def summed(team: Team, place: Place, terms: Array, reaches: Sequence[slice], doing: str) -> Array:
+    """Collective. Each rank sums one part and sends it to all. It may overwrite `terms`.
 
+    A rank's flattened terms are zero outside its entry of `reaches`, and only what lies within it is sent.
     MPI's own sum promises neither the same bits on every rank and in every run, nor NumPy's overflow of small integers.
     """
     if team.size == 1:
         return terms
     parts = [even_share(terms.size, rank, team.size) for rank in range(team.size)]
-    counts = [part.stop - part.start for part in parts]
-    own = counts[team.rank]
+    own = parts[team.rank]
+    to_others, from_others = _within(team, parts, reaches[team.rank]), _within(team, reaches, own)
+    lengths = {each.rank: each.stop - each.start for each in from_others}
+    arrivals = spans_of([lengths.get(rank, 0) for rank in range(team.size)])
     with team.agreeing(doing), place.working(doing):
         work = Place() if needs_host(place) else place
         flat = (terms.get() if work is not place else terms).reshape(-1)
-        scatter = Exchange(team, work, flat, spans_of(counts), spans_of([own] * team.size))
+        scatter = Exchange(team, work, flat, to_others, arrivals)
     with scatter.running():
         pass
     with team.agreeing(doing), work.working(doing), np.errstate(all="ignore"):
-        total, *others = scatter.received().reshape(team.size, own)
-        for other in others:
-            total += other
-        to_all = [Span(rank, 0, own) for rank in range(team.size) if own]
-        gather = Exchange(team, work, total, to_all, spans_of(counts), into=flat)
+        arrived = scatter.received()
+        for target, source in zip(from_others, arrivals, strict=True):
+            flat[target.start : target.stop] += arrived[source.start : source.stop]
+        everything = slice(0, terms.size)
+        to_all, from_all = _within(team, [everything] * team.size, own), _within(team, parts, everything)
+        gather = Exchange(team, work, flat, to_all, from_all, into=flat)
     with gather.running():
         pass
     return flat.reshape(terms.shape)
+
+
+def _within(team: Team, ranges: Sequence[slice], bounds: slice) -> list[Span]:
+    """What each other rank's range has in common with `bounds`."""
+    spans = (Span(rank, max(each.start, bounds.start), min(each.stop, bounds.stop)) for rank, each in enumerate(ranges))
+    return [each for each in spans if each.start < each.stop and each.rank != team.rank]

@@ -66,6 +66,37 @@ def test_a_rank_with_many_slices_adds_up_those_of_one_part_of_the_result(anywher
     assert_einsum(contract(planned, "ij,jk->ik", *operands), "ij,jk->ik", *operands)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_any_cut_gives_the_whole_result(anywhere, monkeypatch, seed):
+    from plait.distributed import _contraction, _cut
+
+    rng, extents = np.random.default_rng(seed), {"i": 7, "j": 3, "k": 5, "l": 2, "u": 1}
+    subscripts = "iuj,jkl->" + "".join(rng.permutation([*"iklu"]))
+
+    def random_cut(request, *arguments):
+        return _cut.Cut([(0, 1)], tuple(int(min(cuts.integers(1, 2 * each), each)) for each in request.network.extents))
+
+    cuts = np.random.default_rng(seed)  # only rank 0 draws from it
+    monkeypatch.setattr(_contraction, "cut_for", random_cut)
+    operands = anywhere.arrays(*operands_for(rng, subscripts, extents))
+    assert_einsum(distributed.einsum(subscripts, *operands), subscripts, *operands)
+
+
+def test_ranks_that_hold_their_own_rows_of_the_result_send_only_those(world, anywhere, rng, monkeypatch):
+    from plait.distributed import _replicas
+
+    sent, exchange = [], _replicas.Exchange
+
+    def counting(team, place, outgoing, sends, *others, **options):
+        sent.append(sum(each.stop - each.start for each in sends))
+        return exchange(team, place, outgoing, sends, *others, **options)
+
+    monkeypatch.setattr(_replicas, "Exchange", counting)
+    operands = anywhere.arrays(*operands_for(rng, "bij,bjk->bik", {"b": 60, "i": 5, "j": 5, "k": 5}))
+    assert_einsum(distributed.einsum("bij,bjk->bik", *operands), "bij,bjk->bik", *operands)
+    assert sum(sent) == 60 * 5 * 5 // world.size * (world.size - 1)
+
+
 def test_the_other_forms_of_the_arguments(anywhere, rng):
     a, b, c = anywhere.arrays(random_values(rng, (5, 1, 4)), random_values(rng, (6, 4)), random_values(rng, 4))
     expected = np.einsum("...j,...j,j", *map(host, (a, b, c)))

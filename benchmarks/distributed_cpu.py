@@ -36,6 +36,7 @@ from plait.distributed._cut import cut_for
 NETWORKS = ("str_nw_mera_closed_120", "hotrg-step", "dmrg-two-site-chi1024")
 MEMORY_LIMIT = 64 << 20  # of a rank's intermediates, well below what each of these networks needs whole
 WIDTH = 8
+PRODUCTS = ("A @ x", "A.T @ x", "A @ X")
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
 
 
@@ -128,12 +129,12 @@ def report(found: dict[int, dict[str, Any]], scipy_seconds: float) -> bool:
     one, networks = found[1], [name for name in found[1] if name.startswith(NETWORKS)]
     rows = [
         [name, *(f"{each[name] * 1e3:.1f} ms ({one[name] / each[name]:.1f})" for each in found.values())]
-        for name in ("A @ x", "A.T @ x", "A @ X", *networks, *(name for name in one if name.startswith("control")))
+        for name in (*PRODUCTS, *networks, *(name for name in one if name.startswith("control")))
     ]
     rows += [[f"MiB a rank, {name}", *(f"{each[name] >> 20}" for each in found.values())] for name in ("held", "peak")]
     print_table(["Ranks", *map(str, found)], [*rows, ["back end", *(each["back end"] for each in found.values())]])
     print(f"SciPy's A @ x in one process: {scipy_seconds * 1e3:.1f} ms")
-    targets = {"A @ x": 4} | dict.fromkeys(networks, 6) if 8 in found else {}
+    targets = dict.fromkeys(PRODUCTS, 4) | dict.fromkeys(networks, 6) if 8 in found else {}
     met = [verdict(f"{name}, 8 ranks over one", one[name] / found[8][name], least) for name, least in targets.items()]
     return all(met)
 

@@ -4,11 +4,14 @@ import ctypes
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from plait._errors import OutOfMemoryError
 from plait._tensor.backends import cutensormg
+from plait._tensor.backends.cutensormg import team
 from plait._tensor.backends.cutensormg.library import FUNCTIONS
 from tests.tensor.test_kernels import check
 
@@ -108,3 +111,10 @@ def test_each_gpu_gets_its_blocks_in_its_own_memory(emulated_gpu, rng, monkeypat
         return candidate.build()
 
     check(emulated_gpu, rng, build, subscripts, extents, scramble=True)
+
+
+def test_a_handle_that_failed_is_tried_again(monkeypatch):
+    outcomes = [OutOfMemoryError("the GPU is full"), "a handle"]
+    monkeypatch.setattr(team, "open_gpu", int)
+    monkeypatch.setattr(team, "Team", Mock(side_effect=outcomes))
+    assert [team.open_team((98, 99)) for _ in range(3)] == ["the GPU is full", "a handle", "a handle"]

@@ -102,9 +102,10 @@ def for_multiply(
         left, right = as_matrices([a, x], {}, options, copy)
         return Request(ProductCall(left, right, limit, out, alpha, beta, options), options, left, out)
     if not left_is_sparse and not right_is_sparse:
+        kinds = type(a).__name__, type(x).__name__
         raise InvalidTypeError(
-            f"multiply takes a sparse matrix on one side or both, but got a {type(a).__name__} and a "
-            f"{type(x).__name__}; make the matrix with plait.matrix"
+            f"multiply takes a sparse matrix on one side or both, but got a {kinds[0]} and a {kinds[1]}; "
+            + ("use distributed.multiply" if "DistributedMatrix" in kinds else "make the matrix with plait.matrix")
         )
     if limit is not None:
         raise InvalidValueError("memory_limit is for a product of two sparse matrices; leave it away here")

@@ -206,5 +206,7 @@ def test_what_is_not_collective_raises_where_it_is(a):
     for copier in copy.copy, copy.deepcopy, pickle.dumps:
         with refused(TypeError, "cannot be copied"):
             copier(a)
+    with refused(TypeError, "use distributed.multiply"):
+        plait.multiply(a, np.ones(6))
     with refused(TypeError, "plait.distributed.matrix"):
         distributed.DistributedMatrix()

@@ -49,9 +49,13 @@ class Team:
 
 
 @cache
+def _team_of(devices: tuple[int, ...]) -> Team:
+    return Team([*map(open_gpu, devices)])
+
+
 def open_team(devices: tuple[int, ...]) -> Team | str:
-    """Or why there is none. A handle takes each GPU only once."""
+    """Or why there is none, which may pass, as a full GPU does. A handle takes each GPU only once."""
     try:
-        return Team([*map(open_gpu, devices)])
+        return _team_of(devices)
     except PlaitError as error:
         return str(error)

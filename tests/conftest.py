@@ -88,8 +88,7 @@ def target_for(name, monkeypatch):
             pytest.skip("this cuSPARSE is too old for solves")
         return choose(problem, backends, asked, **options)
 
-    for module in ("dense_results.product", "sparse_results.computation"):
-        monkeypatch.setattr(f"plait._execution.{module}.choose", choose_or_skip)
+    monkeypatch.setattr("plait._execution.choice.choose", choose_or_skip)
     return Target(name)
 
 

@@ -237,7 +237,7 @@ def every_tuned_plan(operation, *operands, **options):
     for winner in itertools.count():
         times = itertools.chain([1.0] * winner, [0.1], itertools.repeat(1.0))
         clock = mock.Mock(side_effect=times)
-        with mock.patch("plait._execution.dense_results.gpu_product.quick_seconds", clock):
+        with mock.patch("plait._execution.choice.quick_seconds", clock):
             plan = plait.plan(operation, *operands, **options)
         with plan:
             if winner and clock.call_count <= winner:

@@ -37,8 +37,8 @@ def run(gpu, build, subscripts, operands, out, alpha=1, beta=0, conjugated=()):
         Tensor(array.dtype, math.gcd(gpu.address(array), 16), place in conjugated) for place, array in enumerate(arrays)
     )
     kernel = build(Step(gpu, modes, tensors, room=1 << 24))
-    scratch = gpu.xp.empty(kernel.scratch_bytes + 1, "uint8")
-    kernel.run([*map(gpu.address, arrays)], gpu.address(scratch), alpha, beta, 0)
+    scratch = gpu.xp.empty(kernel.scratch_bytes, "uint8")
+    kernel.run([*map(gpu.address, [*arrays, scratch] if scratch.size else arrays)], (), alpha, beta, 0)
     return kernel
 
 

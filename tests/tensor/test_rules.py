@@ -150,7 +150,7 @@ def workspaces_given(api, step):
     (offer,) = cublas.offers(step)
     kernel = offer.build()
     api.reset_mock()
-    kernel.run([256, 512, 768], 1024, 1, 0, 0)
+    kernel.run([256, 512, 768, 1024], (), 1, 0, 0)
     assert kernel.scratch_bytes <= step.room
     return [call.args[2] for call in api.set_workspace.call_args_list]
 

@@ -25,7 +25,10 @@ class BoundedCache(Generic[Entry]):
         with self._lock:
             self._entries[key] = entry
             if len(self._entries) > self._capacity:
-                del self._entries[next(iter(self._entries))]
+                self.discard(next(iter(self._entries)))
+
+    def discard(self, key: Hashable) -> None:
+        self._entries.pop(key, None)  # with no lock, so that a finaliser may call it
 
     def clear(self) -> None:
         with self._lock:

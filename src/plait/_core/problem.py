@@ -1,4 +1,4 @@
-"""The contract between the operations and the back ends: a problem, and the kernel that computes it."""
+"""What an operation asks of a back end."""
 
 from typing import ClassVar
 
@@ -11,14 +11,3 @@ class Problem:
     @property
     def on_gpu(self) -> bool:
         raise NotImplementedError
-
-
-class Kernel:
-    """A kernel is a back end's prepared work. Its constructor opens `place.allocating` to allocate, and then waits."""
-
-    description = ""
-    exclusive = False  # whether it writes to GPU memory of its own, so that its runs must not overlap
-
-    @property
-    def workspace_bytes(self) -> int:
-        return 0

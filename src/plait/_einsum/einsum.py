@@ -19,9 +19,9 @@ from plait._runtime.pytorch.hook import differentiable
 
 @cache
 def _sparse() -> Any:
-    from plait._einsum.sparse import call  # which dense work need not import
+    from plait._einsum.sparse import single  # which dense work need not import
 
-    return call
+    return single
 
 
 def _has_sparse(operands: Sequence[Any]) -> bool:
@@ -41,7 +41,7 @@ def _plan(*, arguments: Sequence[Any], tune: bool, mutable: bool, constants: Any
         return LocalPlan(dense, given.alpha, given.beta, given.stream)
     from plait._einsum.sparse.prepared import PreparedSparseContraction
 
-    sparse = PreparedSparseContraction(subscripts, operands, given, tune, mutable, constants)
+    sparse = PreparedSparseContraction(subscripts, operands, given, tune=tune, mutable=mutable, constants=constants)
     return LocalPlan(sparse, sparse.alpha, sparse.beta, given.stream)
 
 

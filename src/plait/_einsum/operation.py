@@ -10,7 +10,7 @@ from plait._core.operation import Backward, Operation, Spec
 from plait._einsum.dense import call as dense
 from plait._einsum.parse.expression import wiring_of
 from plait._einsum.parse.keywords import Keywords
-from plait._einsum.sparse import call as sparse
+from plait._einsum.sparse import single as sparse
 from plait._einsum.sparse.request import gives_sparse
 from plait._matrix.matrix import SparseMatrix
 from plait._runtime.numbers.halves import common_dtype

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
+from plait._core.kernel import Commit
 from plait._errors import InvalidValueError
 from plait._matrix.building.canonical import Assembly
 from plait._matrix.derived.conversion import converted
@@ -21,8 +22,6 @@ from plait._runtime.places import Place
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.ordering import Usage
-
-Commit: TypeAlias = Callable[[], None]
 
 
 class Follower(Protocol):

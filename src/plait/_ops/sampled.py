@@ -16,11 +16,8 @@ from plait._execution.sparse_results.call import SparseResultCall, SparseResultO
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
 from plait._ops.multiply import adjoint_of, multiply
-from plait._problems.layouts import layout_of
-from plait._problems.sparse_results import (
-    DenseLayout,
-    SampledProblem,
-)
+from plait._problems.layouts import DenseLayout, layout_of
+from plait._problems.sparse_results import SampledProblem
 from plait._runtime.arrays import describe
 from plait._runtime.memory import Allocator
 from plait._runtime.numbers.sparse_types import sampled_dtype

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from plait._core.problem import Problem
+from plait._problems.layouts import DenseLayout
 from plait._runtime.places import Place
 
 if TYPE_CHECKING:
@@ -25,6 +26,11 @@ class MatrixProblem(Problem):
     def gpu(self) -> Gpu:
         assert self.place.gpu
         return self.place.gpu
+
+    @property
+    def timed_operands(self) -> list[DenseLayout]:
+        """Describes the inputs and the output on which a plan times the candidates. With none, the rule chooses."""
+        return []
 
     def __str__(self) -> str:
         return self.title

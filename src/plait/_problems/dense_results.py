@@ -1,26 +1,18 @@
-"""The contract between products and solves, and their back ends."""
+"""The problems of products with a dense operand, and of solves."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from plait._core.problem import Kernel
+from plait._core.kernel import GpuKernel
 from plait._matrix.derived.csr import DerivedCsr, Step
 from plait._matrix.derived.selection import Selection, select
 from plait._matrix.pattern import Pattern
-from plait._matrix.storage import Commit
 from plait._problems.base import MatrixProblem
-from plait._problems.layouts import Layout, Shape, Strides, packed
+from plait._problems.layouts import DenseLayout, Layout, Shape, packed
 from plait._runtime.arrays import Array, DType
-from plait._runtime.numbers.scalars import Factor, Scalar, scale_in_place
-from plait._runtime.places import Place
-
-# (x, its strides, y, its strides, alpha, beta, stream)
-Run: TypeAlias = Callable[[int, Strides, int, Strides, Factor, Factor, int], None]
 
 
 class OperandLayouts(NamedTuple):
@@ -39,7 +31,11 @@ class OperandLayouts(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DenseResultProblem(MatrixProblem):
-    """A matrix and a dense x give a dense y."""
+    """A matrix and a dense x give a dense y. The kernel may keep a copy of the values, and so follows their changes.
+
+    On a GPU, x and y are aligned, and a vector x's stride is below LONGEST_STRIDE. On the host, x has 1 or 2 axes,
+    and y is of the type of the sums and may overlap anything.
+    """
 
     pattern: Pattern  # as stored, before `transposed`
     values: Array
@@ -63,6 +59,12 @@ class DenseResultProblem(MatrixProblem):
     @property
     def y_shape(self) -> Shape:
         return self.shape[0], self.layouts.width
+
+    @property
+    def timed_operands(self) -> list[DenseLayout]:
+        x_dtype, y_dtype, _, x_layout, y_layout = self.layouts
+        operands = [DenseLayout(self.x_shape, x_dtype, x_layout), DenseLayout(self.y_shape, y_dtype, y_layout)]
+        return [] if 0 in self.y_shape else operands
 
     @cached_property
     def orientation(self) -> Selection:
@@ -106,42 +108,6 @@ class SolveProblem(DenseResultProblem):
     @property
     def _needs_values_early(self) -> bool:
         return True
-
-
-class FollowingKernel(Kernel, ABC):
-    """Such a kernel may keep a copy of the values, so it follows their changes."""
-
-    @abstractmethod
-    def stage(self, values: Array, place: Place, captured: bool) -> Commit:
-        """Acts as `Follower.stage` does. A `captured` kernel must keep its buffers and its encoding, or refuse."""
-
-
-class HostKernel(FollowingKernel):
-    @abstractmethod
-    def apply(self, x: Array, alpha: Scalar) -> Array:
-        """Gives the result as a new array, in the type of its sums. x has 1 or 2 axes."""
-
-    def update(self, x: Array, y: Array, alpha: Scalar, beta: Scalar) -> None:
-        """Sets y to the result plus beta y. y is of the type of the sums, and may overlap anything."""
-        result = self.apply(x, alpha)
-        if beta:
-            result += y if beta == 1 else scale_in_place(y.copy(), beta)
-        y[...] = result
-
-
-class GpuKernel(FollowingKernel):
-    is_refined = False  # whether it has more than the same candidate has without a plan
-    can_refresh = True  # whether `refresh` takes any values, and neither allocates nor waits
-
-    # Queues the work. x and y are aligned addresses that do not overlap, and a vector x's stride is below
-    # LONGEST_STRIDE. One thread calls at a time, with the GPU current, never for an empty y.
-    run: Run
-
-    def refresh(self, stream: int) -> None:
-        """Queues the update of what it has derived from the problem's `values`, which were overwritten."""
-
-    def stage(self, values: Array, place: Place, captured: bool) -> Commit:
-        return lambda: self.refresh(place.stream)
 
 
 class CsrKernel(GpuKernel):

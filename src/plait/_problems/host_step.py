@@ -1,12 +1,12 @@
 """One step of a contraction on the CPU, as back ends see it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from plait._core.kernel import HostKernel
 from plait._core.problem import Problem
 from plait._problems.network import Term
-from plait._runtime.arrays import Array, DType
+from plait._runtime.arrays import DType
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class HostStep(Problem):
     dtype: DType
 
 
-class HostStepKernel(NamedTuple):
-    run: Callable[..., Array]  # takes arrays whose axes are the inputs' labels, and fills `out` or a new one
+class HostStepKernel(HostKernel):
+    """Such a kernel takes arrays whose axes are the inputs' labels. It is never scaled."""
+
     term: Term  # of the result

@@ -1,17 +1,25 @@
 """How dense operands lie in GPU memory. Kernels see each as a matrix, and a vector as one column."""
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from plait._core.kernel import Strides
 from plait._runtime.arrays import ALIGNMENT, Array, Dense, DType
 from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 
 Shape: TypeAlias = tuple[int, int]
-Strides: TypeAlias = tuple[int, int]  # between rows and between columns, in bytes; the latter is 0 for one column
 # The strides of an operand that BLAS could take: aligned, and contiguous along one axis. None for any other.
 Layout: TypeAlias = Strides | None
 
 LONGEST_STRIDE = 2**31  # of a vector
+
+
+class DenseLayout(NamedTuple):
+    """This describes the dense operand that a kernel should expect. Other layouts must work, but may allocate."""
+
+    shape: Shape
+    dtype: DType
+    layout: Layout
 
 
 def shape_of(dense: Dense) -> Shape:

@@ -1,24 +1,17 @@
-"""The contract between the operations that give a sparse matrix and their back ends."""
+"""The problems of the operations that give a sparse matrix."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from plait._core.problem import Kernel
+from plait._core.kernel import GpuKernel, HostKernel
 from plait._matrix.pattern import Pattern
 from plait._problems.base import MatrixProblem
-from plait._problems.layouts import Layout, Shape, Strides
-from plait._runtime.arrays import Array, DType
-from plait._runtime.numbers.scalars import Factor, Scalar
-
-# (the first operand, its strides, the second, its strides, the result's values, alpha, beta, stream)
-RunPair: TypeAlias = Callable[[int, Strides, int, Strides, int, Factor, Factor, int], None]
+from plait._problems.layouts import DenseLayout, Shape, packed
+from plait._runtime.arrays import DType
 
 _GATHERED_BYTES = 32  # for an entry of A, at most, while the length of its row of B is looked up
 _FEWEST_GATHERED, _MOST_GATHERED = 1 << 12, 1 << 22  # entries at a time
@@ -96,14 +89,6 @@ class EntrywiseProblem(SparseResultProblem):
     has_b: bool
 
 
-class DenseLayout(NamedTuple):
-    """This describes the expected dense operand of a sampled product. Other layouts must work, but may allocate."""
-
-    shape: Shape
-    dtype: DType
-    layout: Layout
-
-
 @dataclass(frozen=True, eq=False)
 class SampledProblem(SparseResultProblem):
     """alpha U W.T + beta C, at the entries of C, which is the result."""
@@ -119,20 +104,19 @@ class SampledProblem(SparseResultProblem):
     def depth(self) -> int:
         return self.u.shape[1]
 
-
-class HostKernel(Kernel, ABC):
-    pattern: Pattern | None = None  # of the result; that of a product is known early only if it is planned
-
-    @abstractmethod
-    def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
-        """Gives the pattern, the same in each call, and new values not yet rounded to a half. Only a sum heeds beta."""
+    @property
+    def timed_operands(self) -> list[DenseLayout]:
+        shape = self.pattern.nnz, 1
+        return [self.u, self.w, DenseLayout(shape, self.dtype, packed(shape, self.dtype))] if self.pattern.nnz else []
 
 
-class GpuKernel(Kernel):
-    """Such a kernel computes a sparse result on a GPU. A new pattern that it finds does not count as workspace."""
+class SparseHostKernel(HostKernel):
+    """Such a kernel is given no `out`, and does not round its result to a half. Only a sum heeds beta."""
+
+    pattern: Pattern | None = None  # of the result; unless it is planned, only the first run may find it
+
+
+class SparseGpuKernel(GpuKernel):
+    """Such a kernel's operands are aligned. A new pattern that it finds does not count as workspace."""
 
     pattern: Pattern  # of the result
-
-    # Queues the work. The addresses are aligned, and the result overlaps nothing.
-    # One thread calls at a time, with the GPU current, never for a result with no entries.
-    run: RunPair

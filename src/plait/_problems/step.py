@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from plait._core.choice import Candidate, Declined
+from plait._core.kernel import GpuKernel
 from plait._core.problem import Problem
 from plait._errors import OutOfMemoryError
 from plait._runtime.arrays import ALIGNMENT, DType
 from plait._runtime.memory import format_bytes
-from plait._runtime.numbers.scalars import Factor
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
@@ -37,7 +37,10 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Step(Problem):
-    """output = alpha * (sum of the inputs' product) + beta * output. The inputs share a dtype."""
+    """output = alpha * (sum of the inputs' product) + beta * output. The inputs share a dtype.
+
+    A library's kernel, which has no nodes, gets only scalars of the host.
+    """
 
     name = "step of a contraction"
     on_gpu = True
@@ -128,18 +131,7 @@ class Groups(NamedTuple):
     batches: list[Mode]
 
 
-# (the tensors' addresses, the scratch memory's, alpha, beta, a stream); for plait's own kernels also a graph's node
-Run: TypeAlias = Callable[[Sequence[int], int, Factor, Factor, Any], None]
-
-
-class Kernel(NamedTuple):
-    run: Run
-    description: str
-    scratch_bytes: int = 0
-    calls_library: bool = False  # so it takes only scalars of the host, and enters a graph only by a capture
-
-
-Offers: TypeAlias = Iterable[Candidate[Kernel] | Declined]
+Offers: TypeAlias = Iterable[Candidate[GpuKernel] | Declined]
 
 
 def volume(modes: Iterable[Mode]) -> int:

@@ -59,8 +59,7 @@ class Rig:
     def run(self, kernel, x, alpha=1.0, beta=0.0, old=np.nan, layout=lambda array: array):
         shape = self.problem.shape[0], *x.shape[1:]
         x, y = (layout(self.gpu.xp.asarray(each)) for each in (x, np.full(shape, old, self.y_dtype)))
-        operands = [field for each in (x, y) for field in (self.gpu.address(each), (*each.strides, 0)[:2])]
-        kernel.run(*operands, alpha, beta, 0)
+        kernel.run([*map(self.gpu.address, (x, y))], [(*each.strides, 0)[:2] for each in (x, y)], alpha, beta, 0)
         return host(y)
 
     def check_kernel(self, rng, kernel, matrix, **layout):

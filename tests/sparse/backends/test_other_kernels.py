@@ -12,8 +12,8 @@ from plait._matrix.derived.csr import DerivedCsr, Step
 from plait._matrix.derived.selection import select
 from plait._matrix.pattern import Pattern
 from plait._problems.dense_results import MultiplyProblem, OperandLayouts, SolveProblem
+from plait._problems.layouts import DenseLayout
 from plait._problems.sparse_results import (
-    DenseLayout,
     EntrywiseProblem,
     MaskedProblem,
     ProductProblem,
@@ -52,20 +52,20 @@ class Rig:
     def build(self, problem):
         return next(iter(native.BACKEND.offers(problem))).build()
 
-    def operand(self, array):
-        return self.gpu.address(array), (*array.strides, 0)[:2]
+    def operands(self, *arrays):
+        return [*map(self.gpu.address, arrays)], [(*array.strides, 0)[:2] for array in arrays]
 
     def dense_result(self, kind, matrix, index, x, old, *scalars, **traits):
         x, y = self.gpu.xp.asarray(x), self.gpu.xp.array(old)
         layouts = OperandLayouts(x.dtype, y.dtype, x.shape[1], x.strides, y.strides)
         kernel = self.build(kind(self.place, *self.take(matrix, index), False, False, layouts, **traits))
-        kernel.run(*self.operand(x), *self.operand(y), *scalars, 0)
+        kernel.run(*self.operands(x, y), *scalars, 0)
         return y
 
     def sparse_result(self, problem, first, second, *scalars):
         kernel = self.build(problem)
         values = self.gpu.xp.full(kernel.pattern.nnz, np.nan, problem.dtype)
-        kernel.run(*self.operand(first), *self.operand(second), self.gpu.address(values), *scalars, 0)
+        kernel.run(*self.operands(first, second, values), *scalars, 0)
         indptr, indices = map(host, kernel.pattern.csr)
         assert kernel.pattern.longest_row == np.diff(indptr).max()
         return scipy.sparse.csr_array((host(values), indices, indptr), shape=kernel.pattern.shape)

@@ -97,8 +97,8 @@ def test_what_the_threads_would_slow_down_stays(a, rng, monkeypatch):
 def test_repeated_sampling_moves_to_them(a, monkeypatch):
     from plait._backends.threads.sampled import Sampled
 
-    runs, compute, u = [], Sampled.compute, np.ones((a.shape[0], 4))
-    monkeypatch.setattr(Sampled, "compute", lambda *given: runs.append(call) or compute(*given))
+    runs, compute, u = [], Sampled.run, np.ones((a.shape[0], 4))
+    monkeypatch.setattr(Sampled, "run", lambda *given: runs.append(call) or compute(*given))
     for call in range(15):  # noqa: B007
         assert (plait.sampled_multiply(a, u, u.T).values == 4).all()
     assert 0 not in runs and 14 in runs

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from plait._backends.cublas.gemm import Gemm, as_gemm, cheapest_copies, copied_bytes
 from plait._backends.shared.contractions.staging import with_copies
 from plait._core.choice import Candidate, Declined
+from plait._core.kernel import FunctionKernel, GpuKernel, Strides
 from plait._errors import DeviceError, PlaitError
-from plait._problems.step import Kernel, Offers, Step, rounded_up, volume
+from plait._problems.step import Offers, Step, rounded_up, volume
 from plait._runtime.cuda.bindings import nvmath_bindings
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, sum_dtype
 
@@ -57,7 +58,7 @@ def offers(step: Step) -> Offers:
     return [Candidate("gemm", partial(with_copies, step, copies, partial(_gemm_kernel, library)), copies_dominate)]
 
 
-def _gemm_kernel(library: _Library, step: Step) -> Kernel:
+def _gemm_kernel(library: _Library, step: Step) -> GpuKernel:
     gemm = as_gemm(step)
     assert gemm
     api, handle, lock = library
@@ -74,13 +75,13 @@ def _gemm_kernel(library: _Library, step: Step) -> Kernel:
     end = *c, gemm.batch.extent, compute, _DEFAULT_ALGORITHM
     scratch_bytes = _scratch_bytes(step, gemm)
 
-    def run(addresses: Sequence[int], scratch: int, alpha: Any, beta: Any, stream: int) -> None:
+    def run(addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
         with lock:
             scalars.set(alpha, beta)
             try:
                 api.set_stream(handle, stream)  # which also gives the handle its own workspace back
                 if scratch_bytes:
-                    api.set_workspace(handle, scratch, scratch_bytes)
+                    api.set_workspace(handle, addresses[3], scratch_bytes)
                 api.gemm_strided_batched_ex(
                     *start, addresses[left], *a, addresses[right], *b, scalars.beta, addresses[2], *end
                 )
@@ -88,7 +89,7 @@ def _gemm_kernel(library: _Library, step: Step) -> Kernel:
                 raise DeviceError(f"cuBLAS reports {error}") from None
 
     shape = f"{gemm.rows} x {gemm.terms} x {gemm.columns}" + f", {gemm.batch.extent} times" * (gemm.batch.extent > 1)
-    return Kernel(run, f"gemm {shape}", scratch_bytes, calls_library=True)
+    return FunctionKernel(run, f"gemm {shape}", scratch_bytes)
 
 
 def _scratch_bytes(step: Step, gemm: Gemm) -> int:

@@ -14,9 +14,10 @@ from plait._backends.cusparse.sampled import Sddmm
 from plait._backends.cusparse.solve import Solve
 from plait._backends.shared.matrices.empty import NoTerms, unless_empty
 from plait._core.choice import Backend, Candidate, Declined, Offers
+from plait._core.kernel import GpuKernel
 from plait._errors import PlaitError
 from plait._problems.base import MatrixProblem
-from plait._problems.dense_results import GpuKernel, MultiplyProblem, SolveProblem
+from plait._problems.dense_results import MultiplyProblem, SolveProblem
 from plait._problems.sparse_results import ProductProblem, SampledProblem, SumProblem
 from plait._runtime.numbers.sparse_types import index_dtype, sum_dtype
 

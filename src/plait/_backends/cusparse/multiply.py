@@ -7,14 +7,15 @@ or wrong. Operands that are not laid out as BLAS needs, or are of another type, 
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from plait._backends.cusparse.library import Library
 from plait._backends.cusparse.resources import NO_TRANSPOSE, Resources
 from plait._backends.cusparse.rules import Algorithm, Fault
 from plait._backends.shared.matrices.staging import Staging
+from plait._core.kernel import Strides
 from plait._problems.dense_results import CsrKernel, MultiplyProblem
-from plait._problems.layouts import Strides
 from plait._runtime.arrays import ALIGNMENT, DType
 from plait._runtime.numbers.scalars import Factor, are_plain
 from plait._runtime.numbers.sparse_types import real_dtype, sum_dtype
@@ -60,7 +61,8 @@ class _Multiply(CsrKernel):
     def workspace_bytes(self) -> int:
         return self.csr.workspace_bytes + self._own.nbytes + self._x.nbytes + self._y.nbytes
 
-    def run(self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Any, beta: Any, stream: int) -> None:
+    def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
+        (x, y), (x_strides, y_strides) = addresses, strides
         x, scalars = self._x.bring(x, x_strides, stream), self._own.scalars
         try:
             if are_plain(alpha, beta) and (self._keeps_beta or not beta) and self._y.fits(y, y_strides):
@@ -116,11 +118,13 @@ class Spmv(_Multiply):
         api.sp_mv(*self._call)
 
     def run(
-        self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
+        self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        _Multiply.run(self, x, x_strides, y, y_strides, alpha, beta, stream)
+        _Multiply.run(self, addresses, strides, alpha, beta, stream)
         if self._to_imaginary_part:
-            _Multiply.run(self, x + self._to_imaginary_part, x_strides, y, y_strides, alpha * 1j, 1.0, stream)
+            _Multiply.run(
+                self, (addresses[0] + self._to_imaginary_part, addresses[1]), strides, alpha * 1j, 1.0, stream
+            )
 
 
 class Spmm(_Multiply):

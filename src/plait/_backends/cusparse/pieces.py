@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from plait._backends.shared.matrices.empty import NoEntries
+from plait._core.kernel import GpuKernel, Strides
 from plait._matrix.pattern import Pattern, cut_rows
-from plait._problems.dense_results import CsrKernel, GpuKernel, MultiplyProblem
-from plait._problems.layouts import Layout, Strides
+from plait._problems.dense_results import CsrKernel, MultiplyProblem
+from plait._problems.layouts import Layout
 from plait._runtime.arrays import ALIGNMENT
 from plait._runtime.numbers.scalars import Factor
 from plait._runtime.numbers.sparse_types import index_dtype
@@ -67,11 +68,12 @@ class InPieces(CsrKernel):
             kernel.refresh(stream)
 
     def run(
-        self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
+        self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
+        (x, y), (x_strides, y_strides) = addresses, strides
         for row, column, kernel in self._pieces:
             target = y + row * y_strides[0] + column * y_strides[1]
-            kernel.run(x + column * x_strides[1], x_strides, target, y_strides, alpha, beta, stream)
+            kernel.run((x + column * x_strides[1], target), strides, alpha, beta, stream)
 
 
 def _of_piece(layout: Layout, corner: tuple[int, int], shape: tuple[int, int]) -> Layout:

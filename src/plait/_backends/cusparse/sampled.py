@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from plait._backends.cusparse.library import Library
 from plait._backends.cusparse.resources import NO_TRANSPOSE, Resources
 from plait._backends.shared.matrices.launches import bind_add, bind_scale
 from plait._backends.shared.matrices.staging import Staging
-from plait._problems.layouts import Strides
-from plait._problems.sparse_results import GpuKernel, SampledProblem
+from plait._core.kernel import Strides
+from plait._problems.sparse_results import SampledProblem, SparseGpuKernel
 from plait._runtime.numbers.scalars import Factor
 from plait._runtime.numbers.sparse_types import sum_dtype
 
 _DEFAULT_ALGORITHM = 0
 
 
-class Sddmm(GpuKernel):
+class Sddmm(SparseGpuKernel):
     """SDDMM writes to a buffer of ours, and the scalars are applied after: with beta = 0 it must not meet a NaN."""
 
     exclusive = True  # the buffers
@@ -25,7 +27,6 @@ class Sddmm(GpuKernel):
         place, dtype, self._library = problem.place, sum_dtype(problem.dtype), library
         assert place.gpu
         self.pattern = pattern = problem.pattern
-        self._out_strides = problem.dtype.itemsize, 0
         self.description = f"cuSPARSE {library.version}, SDDMM"
         with place.allocating("preparing cuSPARSE") as xp, library.calling() as api:
             self._u, self._w = (
@@ -50,13 +51,13 @@ class Sddmm(GpuKernel):
         return int(self._own.nbytes + self._u.nbytes + self._w.nbytes + self._values.nbytes)
 
     def run(
-        self, u: int, u_strides: Strides, w: int, w_strides: Strides, out: int, alpha: Factor, beta: Factor, stream: int
+        self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        values, strides = self._values.data.ptr, (self._values.itemsize, 0)
-        self._clear(values, strides, values, strides, 0.0, 0.0, stream)
+        values, own_strides = self._values.data.ptr, (self._values.itemsize, 0)
+        self._clear((values,), (own_strides,), 0.0, 0.0, stream)
         with self._library.calling() as api:
-            api.dn_mat_set_values(self._operands[0], self._u.bring(u, u_strides, stream))
-            api.dn_mat_set_values(self._operands[1], self._w.bring(w, w_strides, stream))
+            api.dn_mat_set_values(self._operands[0], self._u.bring(addresses[0], strides[0], stream))
+            api.dn_mat_set_values(self._operands[1], self._w.bring(addresses[1], strides[1], stream))
             api.set_stream(self._own.handle, stream)
             api.sddmm(*self._call)
-        self._deliver(values, strides, out, self._out_strides, alpha, beta, stream)
+        self._deliver((values, addresses[2]), (own_strides, strides[2]), alpha, beta, stream)

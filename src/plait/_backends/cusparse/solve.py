@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from plait._backends.cusparse.library import Library
 from plait._backends.cusparse.resources import NO_TRANSPOSE, Resources
 from plait._backends.shared.matrices.staging import Staging
+from plait._core.kernel import Strides
 from plait._problems.dense_results import CsrKernel, SolveProblem
-from plait._problems.layouts import Strides, is_column_major, packed
+from plait._problems.layouts import is_column_major, packed
 from plait._runtime.arrays import ALIGNMENT
 from plait._runtime.numbers.scalars import Factor
 from plait._runtime.numbers.sparse_types import sum_dtype
@@ -64,8 +66,9 @@ class Solve(CsrKernel):
         return self.csr.workspace_bytes + self._own.nbytes + self._x.nbytes + self._y.nbytes
 
     def run(
-        self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
+        self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
+        (x, y), (x_strides, y_strides) = addresses, strides
         in_place = self._y.fits(y, y_strides)
         with self._library.calling() as api:
             self._point(self._operands[0], self._x.bring(x, x_strides, stream, alpha))

@@ -12,7 +12,8 @@ from typing import Any
 from plait._backends.cutensor.library import Library, open_library
 from plait._backends.shared.contractions.staging import irregular_tensors, with_copies
 from plait._core.choice import Candidate, Declined
-from plait._problems.step import OUTPUT, Kernel, Offers, Step, by_stride, merged, rounded_up
+from plait._core.kernel import GpuKernel, Strides
+from plait._problems.step import OUTPUT, Offers, Step, by_stride, merged, rounded_up
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, sum_dtype
 from plait._runtime.numbers.halves import is_half
 
@@ -29,25 +30,21 @@ def offers(step: Step) -> Offers:
         return [Declined("its reductions round their partial sums to half precision")]
     if isinstance(library := open_library(step.gpu), str):
         return [Declined(library)]
-    return [Candidate(_name_of(step), partial(with_copies, step, irregular_tensors(step), partial(prepare, library)))]
+    return [Candidate(_name_of(step), partial(with_copies, step, irregular_tensors(step), partial(Operation, library)))]
 
 
 def _name_of(step: Step) -> str:
     return "contraction" if step.inputs == 2 else "reduction" if step.summed else "permutation"
 
 
-def prepare(library: Library, step: Step) -> Kernel:
-    """Plans the step in cuTENSOR. The step must have no `irregular_tensors`."""
-    operation = _Operation(library, step)
-    return Kernel(operation.run, operation.name, operation.scratch_bytes, calls_library=True)
+class Operation(GpuKernel):
+    """This plans a step in cuTENSOR. The step must have no `irregular_tensors`."""
 
-
-class _Operation:
     def __init__(self, library: Library, step: Step) -> None:
-        self._library, self._scalars, self.scratch_bytes = library, HostScalars(sum_dtype(step.dtype)), 0
+        self._library, self._scalars = library, HostScalars(sum_dtype(step.dtype))
         modes = [*merged(by_stride(step.kept, OUTPUT)), *merged(by_stride(step.summed, 0))]
         self._step = step = replace(step, modes=tuple(modes))
-        self.name, precision = _name_of(step), library.precision(self._scalars.is_double)
+        self.description, precision = _name_of(step), library.precision(self._scalars.is_double)
         with library.calling() as api, ExitStack() as descriptors:
             *inputs, output = (self._describe(tensor, descriptors) for tensor in range(len(step.tensors)))
             read = [part for tensor in (*inputs, output) for part in tensor]
@@ -86,14 +83,15 @@ class _Operation:
         self.scratch_bytes = max(self.scratch_bytes, rounded_up(needed.value))
         return plan
 
-    def run(self, addresses: Sequence[int], scratch: int, alpha: Any, beta: Any, stream: int) -> None:
-        handle, scalars, (*inputs, output) = self._library.handle, self._scalars, addresses
+    def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
+        handle, scalars = self._library.handle, self._scalars
+        *inputs, output, scratch = addresses if self.scratch_bytes else (*addresses, 0)
         with self._library.calling() as api:
             scalars.set(alpha, beta)
             operands = scalars.alpha, *inputs, scalars.beta, output, output
-            if self.name != "permutation":
-                execute = api.contract if self.name == "contraction" else api.reduce
-                execute(handle, self._plan, *operands, scratch if self.scratch_bytes else 0, self.scratch_bytes, stream)
+            if self.description != "permutation":
+                execute = api.contract if self.description == "contraction" else api.reduce
+                execute(handle, self._plan, *operands, scratch, self.scratch_bytes, stream)
             elif beta:
                 api.elementwise_binary_execute(handle, self._adding, *operands, stream)
             else:  # the element-wise call may read the output even when its scalar is zero

@@ -17,8 +17,9 @@ from plait._backends.cutensormg.library import CONSTANTS
 from plait._backends.cutensormg.team import Team, open_team
 from plait._backends.shared.contractions.staging import with_copies
 from plait._core.choice import Candidate, Declined
+from plait._core.kernel import GpuKernel, Strides
 from plait._errors import OutOfMemoryError
-from plait._problems.step import Kernel, Offers, Step, rounded_up, volume
+from plait._problems.step import Offers, Step, rounded_up, volume
 from plait._runtime.cuda.bindings import c_array
 from plait._runtime.memory import format_bytes
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars
@@ -35,21 +36,17 @@ def offers(step: Step) -> Offers:
     if isinstance(team := open_team((*blocking.bytes_on,)), str):
         return [Declined(team)]
     copies = {tensor: spread.places for tensor, spread in enumerate(blocking.tensors)}
-    return [Candidate("blocks", partial(with_copies, step, copies, partial(_kernel, team, blocking)))]
+    return [Candidate("blocks", partial(with_copies, step, copies, partial(_Product, team, blocking)))]
 
 
-def _kernel(team: Team, blocking: Blocking, step: Step) -> Kernel:
-    product = _Product(team, blocking, step)
-    return Kernel(product.run, f"blocks of {blocking.description}", product.scratch_bytes, calls_library=True)
-
-
-class _Product:
+class _Product(GpuKernel):
     """Each GPU's memory has its blocks, and then the library's workspace. On the step's own, that is the scratch."""
 
     def __init__(self, team: Team, blocking: Blocking, step: Step) -> None:
         self._team, self._blocking, self._step = team, blocking, step
         self._scalars, self._cleanup = HostScalars(step.dtype), ExitStack()
         self._scalars.set(1, 0)
+        self.description = f"blocks of {blocking.description}"
         step.gpu.finalize(self, self._cleanup.close)
         with team.calling():
             a, b, c = map(self._describe, blocking.tensors)
@@ -94,7 +91,7 @@ class _Product:
                 )
         return sizes, on_host.value
 
-    def run(self, addresses: Sequence[int], scratch: int, alpha: Any, beta: Any, stream: int) -> None:
+    def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
         assert alpha == 1 and beta == 0
         team, home, scalars = self._team, self._step.gpu, self._scalars
         members = {gpu.index: (gpu, own) for gpu, own in zip(team.gpus, team.streams, strict=True)}
@@ -102,7 +99,7 @@ class _Product:
             borrowed = {
                 at: gpu.borrow(self._bytes_on[gpu], own) for at, (gpu, own) in members.items() if gpu is not home
             }
-            bases = {at: borrowed[at].ptr if at in borrowed else scratch for at in members}
+            bases = {at: borrowed[at].ptr if at in borrowed else addresses[-1] for at in members}
             blocks = [tensor.blocks for tensor in self._blocking.tensors]
             a, b, c = (c_array(c_void_p, [bases[each.device] + each.offset for each in own]) for own in blocks)
             workspaces = c_array(c_void_p, [bases[at] + self._blocking.bytes_on[at] for at in members])

@@ -13,7 +13,8 @@ from plait._backends.cutensornet.library import Library, open_library
 from plait._backends.cutensornet.network import Network
 from plait._backends.shared.contractions.staging import irregular_tensors, with_copies
 from plait._core.choice import Candidate, Declined
-from plait._problems.step import Kernel, Offers, Step, rounded_up
+from plait._core.kernel import FunctionKernel, GpuKernel, Strides
+from plait._problems.step import Offers, Step, rounded_up
 from plait._runtime.cuda.bindings import c_array
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES
 
@@ -24,16 +25,16 @@ def offers(step: Step) -> Offers:
     return [Candidate("network", partial(with_copies, step, irregular_tensors(step), partial(prepare, library)))]
 
 
-def prepare(library: Library, step: Step) -> Kernel:
+def prepare(library: Library, step: Step) -> GpuKernel:
     """Plans the step in cuTensorNet. The step must have no `irregular_tensors`."""
-    extents, terms, strides = [mode.extent for mode in step.modes], [], []
+    extents, terms, own_strides = [mode.extent for mode in step.modes], [], []
     for tensor in range(len(step.tensors)):
         own = sorted((mode.strides[tensor], label) for label, mode in enumerate(step.modes) if mode.strides[tensor])
         if not own and tensor < step.inputs:  # it refuses a scalar
             own = [(1, len(extents))]
             extents.append(1)
         terms.append([label for _, label in own])
-        strides.append(c_array(c_int64, [stride for stride, _ in own]))
+        own_strides.append(c_array(c_int64, [stride for stride, _ in own]))
     conjugated = [tensor.conjugated for tensor in step.tensors[:-1]]
     network = Network(
         library, terms[:-1], terms[-1], extents, LIBRARY_CODES[step.dtype.name], step.gpu.finalize, conjugated
@@ -50,13 +51,13 @@ def prepare(library: Library, step: Step) -> Kernel:
     network.prepare()
     known: list[int | None] = [None] * len(step.tensors)
 
-    def run(addresses: Sequence[int], scratch: int, alpha: Any, beta: Any, stream: int) -> None:
+    def run(addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
         assert alpha == 1 and beta in (0, 1)
-        for tensor, address in enumerate(addresses):
+        for tensor, address in enumerate(addresses[: len(known)]):
             if known[tensor] != address:
-                network.set_tensor(tensor, address, strides[tensor])
+                network.set_tensor(tensor, address, own_strides[tensor])
                 known[tensor] = address
-        network.set_scratch(scratch, scratch_bytes)
+        network.set_scratch(addresses[-1] if scratch_bytes else 0, scratch_bytes)
         network.contract(bool(beta), stream)
 
-    return Kernel(run, "network", scratch_bytes, calls_library=True)
+    return FunctionKernel(run, "network", scratch_bytes)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from plait._backends.shared.matrices.launches import bind
 from plait._backends.shared.matrices.staging import Staging
+from plait._core.kernel import Strides
 from plait._kernels import kernel
 from plait._problems.dense_results import CsrKernel, SolveProblem
-from plait._problems.layouts import Strides
 from plait._runtime.arrays import Array
 from plait._runtime.cuda.launch import BLOCK, blocks_for, lanes_for, launch
 from plait._runtime.numbers.scalars import Factor
@@ -62,11 +63,12 @@ class Solve(CsrKernel):
         return int(self.csr.workspace_bytes + self._order.nbytes + self._tickets.nbytes + unrounded)
 
     def run(
-        self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
+        self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        unrounded = self._unrounded
-        target = (unrounded.buffer(stream), unrounded.strides) if unrounded else (y, y_strides)
-        self._start(x, x_strides, *target, 1.0, 0.0, stream)
-        self._solve(x, x_strides, *target, alpha, 0.0, stream)
+        unrounded, operands = self._unrounded, (addresses, strides)
         if unrounded:
-            unrounded.deliver(y, y_strides, 1.0, 0.0, stream)
+            operands = (addresses[0], unrounded.buffer(stream)), (strides[0], unrounded.strides)
+        self._start(*operands, 1.0, 0.0, stream)
+        self._solve(*operands, alpha, 0.0, stream)
+        if unrounded:
+            unrounded.deliver(addresses[1], strides[1], 1.0, 0.0, stream)

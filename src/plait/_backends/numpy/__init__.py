@@ -14,6 +14,7 @@ from plait._errors import InvalidValueError
 from plait._problems.host_step import HostStep, HostStepKernel
 from plait._problems.network import Term, distinct, size_of
 from plait._runtime.arrays import Array, DType
+from plait._runtime.numbers.scalars import Scalar
 
 # In the time of one product in einsum's loop: a call of BLAS, and copying an element across its grain.
 _CALL_PRODUCTS, _COPY_PRODUCTS = 100, 5
@@ -30,24 +31,34 @@ def subscripts_of(inputs: Sequence[Term], output: Term) -> str:
 
 
 def offers(step: HostStep) -> Offers[HostStepKernel]:
-    terms, result, dtype = step.terms, step.result, step.dtype
-    if len(terms) == 1 and result == terms[0]:
-        return [Candidate("copy", lambda: HostStepKernel(partial(_copy, dtype), result))]
-    if len(terms) == 2 and (product := _MatrixProduct(terms, result, step.extents)).beats_einsum(dtype):
-        return [Candidate("matmul", lambda: HostStepKernel(product.run, product.term))]
-    conversion = {"dtype": dtype, "casting": "unsafe"} if len(terms) == 1 else {}
-    run = partial(np.einsum, subscripts_of(terms, result), **conversion)
-    return [Candidate("einsum", lambda: HostStepKernel(run, result))]
+    if len(step.terms) == 1 and step.result == step.terms[0]:
+        return [Candidate("copy", partial(_Copy, step))]
+    if len(step.terms) == 2 and (product := _MatrixProduct(step.terms, step.result, step.extents)).pays(step.dtype):
+        return [Candidate("matmul", lambda: product)]
+    return [Candidate("einsum", partial(_Einsum, step))]
 
 
-def _copy(dtype: DType, array: Array, out: Array = None) -> Array:
-    if out is None:
-        return array.astype(dtype)
-    out[...] = array
-    return out
+class _Copy(HostStepKernel):
+    def __init__(self, step: HostStep) -> None:
+        self.term, self._dtype = step.result, step.dtype
+
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
+        if out is None:
+            return inputs[0].astype(self._dtype)
+        out[...] = inputs[0]
+        return out
 
 
-class _MatrixProduct:
+class _Einsum(HostStepKernel):
+    def __init__(self, step: HostStep) -> None:
+        conversion = {"dtype": step.dtype, "casting": "unsafe"} if len(step.terms) == 1 else {}
+        self.term, self._einsum = step.result, partial(np.einsum, subscripts_of(step.terms, step.result), **conversion)
+
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
+        return self._einsum(*inputs, out=out)
+
+
+class _MatrixProduct(HostStepKernel):
     def __init__(self, terms: Sequence[Term], result: Term, extents: Sequence[int]) -> None:
         batches = [label for label in result if all(label in term for term in terms)]
         free = [label for label in result if label not in batches]
@@ -75,15 +86,16 @@ class _MatrixProduct:
     def _views(self) -> list[Callable[[Array], Array]]:
         return [_as_matrices(*groups) for groups in self._groups]
 
-    def beats_einsum(self, dtype: DType) -> bool:
+    def pays(self, dtype: DType) -> bool:
+        """Says whether it is faster than NumPy's einsum."""
         if not self._has_sum or (self._has_batches and dtype.kind not in "fc"):
             return False
         if not self._has_batches and (min(self._sizes) > 1 or not self._copied):
             return True
         return _CALL_PRODUCTS + _COPY_PRODUCTS * self._copied < math.prod(self._sizes)
 
-    def run(self, a: Array, b: Array, out: Array = None) -> Array:
-        as_left, as_right = self._views
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
+        (a, b), (as_left, as_right) = inputs, self._views
         matrices = (as_left(b), as_right(a)) if self._swapped else (as_left(a), as_right(b))
         if out is None:
             return np.matmul(*matrices).reshape(self._shape)

@@ -1,21 +1,22 @@
 """Products with a dense operand, and triangular solves."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from plait._backends.scipy.substitution import Coefficients, Substitution
+from plait._core.kernel import Commit, HostKernel
 from plait._matrix.derived.csr import DerivedCsr
-from plait._matrix.storage import Commit
-from plait._problems.dense_results import DenseResultProblem, HostKernel, SolveProblem
+from plait._problems.dense_results import DenseResultProblem, SolveProblem
 from plait._runtime.arrays import Array
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
 from plait._runtime.numbers.sparse_types import real_dtype, sum_dtype
 from plait._runtime.places import Place
 
 
-class _Kernel(HostKernel):
+class _Kernel(HostKernel, ABC):
     """This applies real values to the two parts of a complex x, where SciPy would convert the whole matrix."""
 
     def __init__(self, problem: DenseResultProblem, csr: DerivedCsr) -> None:
@@ -36,8 +37,14 @@ class _Kernel(HostKernel):
     @abstractmethod
     def _apply(self, state: Any, x: Array) -> Array: ...
 
-    def apply(self, x: Array, alpha: Scalar) -> Array:
-        return scale_in_place(self._unscaled(x).astype(self._dtype, copy=False), alpha)
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
+        result = scale_in_place(self._unscaled(inputs[0]).astype(self._dtype, copy=False), alpha)
+        if out is None:
+            return result
+        if beta:
+            result += out if beta == 1 else scale_in_place(out.copy(), beta)
+        out[...] = result
+        return out
 
     def _unscaled(self, x: Array) -> Array:
         state = self._state

@@ -1,11 +1,12 @@
 """The products of two sparse matrices whose pattern is known beforehand, which SciPy lacks."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from plait._matrix.pattern import Pattern, cut_rows, expand
-from plait._problems.sparse_results import EntrywiseProblem, HostKernel, MaskedProblem
+from plait._problems.sparse_results import EntrywiseProblem, MaskedProblem, SparseHostKernel
 from plait._runtime.arrays import Array
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
 from plait._runtime.places import Place
@@ -13,18 +14,18 @@ from plait._runtime.places import Place
 _TERMS_AT_A_TIME = 1 << 16
 
 
-class Entrywise(HostKernel):
+class Entrywise(SparseHostKernel):
     description = "one pass over the values"
     pattern: Pattern
 
     def __init__(self, problem: EntrywiseProblem) -> None:
-        self.pattern, self._has_b = problem.pattern, problem.has_b
+        self.pattern = problem.pattern
 
-    def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
-        return self.pattern, scale_in_place(first * second if self._has_b else first.copy(), alpha)
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
+        return scale_in_place(inputs[0] * inputs[1] if len(inputs) > 1 else inputs[0].copy(), alpha)
 
 
-class Masked(HostKernel):
+class Masked(SparseHostKernel):
     description = "a search of the longer row for each column of the shorter"
     pattern: Pattern
 
@@ -35,14 +36,14 @@ class Masked(HostKernel):
             u, w = u.on_columns(problem.place, used), w.on_columns(problem.place, used)
         self._operands = u, w
 
-    def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
-        mask, (u, w) = self.pattern, self._operands
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
+        mask, (u, w), (first, second) = self.pattern, self._operands, inputs
         values = np.zeros(mask.nnz, self._dtype)
         rows, columns = expand(Place(), mask.indptr, mask.nnz), mask.indices
         walks_u = np.diff(u.indptr)[rows] <= np.diff(w.indptr)[columns]
         _add_terms(values, np.flatnonzero(walks_u), (u, first, rows), (w, second, columns))
         _add_terms(values, np.flatnonzero(~walks_u), (w, second, columns), (u, first, rows))
-        return mask, scale_in_place(values, alpha)
+        return scale_in_place(values, alpha)
 
 
 def _add_terms(

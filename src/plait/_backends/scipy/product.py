@@ -1,6 +1,6 @@
 """The product of two sparse matrices, in blocks of rows: they bound the workspace, and the cost of a dropped zero."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from plait._backends.scipy.private import kernels
 from plait._backends.scipy.zeros import on_whole
 from plait._matrix.pattern import Pattern, cut_rows
 from plait._problems.room import Room
-from plait._problems.sparse_results import HostKernel, ProductProblem
+from plait._problems.sparse_results import ProductProblem, SparseHostKernel
 from plait._runtime.arrays import Array
 from plait._runtime.memory import require_host_memory, require_within_limit
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
@@ -28,7 +28,7 @@ class _Block(NamedTuple):
     in_result: slice
 
 
-class Product(HostKernel):
+class Product(SparseHostKernel):
     def __init__(self, problem: ProductProblem) -> None:
         self._shape, limit, b = problem.shape, problem.memory_limit, problem.b
         self._columns: Array | None = None
@@ -92,9 +92,9 @@ class Product(HostKernel):
         renumbered = [] if self._columns is None else [self._columns, self._b.indices]
         return sum(array.nbytes for array in (*self._orders, *renumbered))
 
-    def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
+        first, second = inputs[0], np.ascontiguousarray(inputs[1])
         values, arrays = np.empty(self._nnz, first.dtype), () if self.pattern else self._empty_pattern()
-        second = np.ascontiguousarray(second)
         for number, block in enumerate(self._blocks):
             own = values[block.in_result]
             given = np.empty_like(own) if self._orders else own
@@ -108,7 +108,8 @@ class Product(HostKernel):
                 kernels.csr_sort_indices(found.shape[0], *found.csr, own)
             if arrays:
                 self._enter(block, found, *arrays)
-        return self.pattern or Pattern.of(self._shape, *arrays), scale_in_place(values, alpha)
+        self.pattern = self.pattern or Pattern.of(self._shape, *arrays)
+        return scale_in_place(values, alpha)
 
     def _multiply(self, block: _Block, first: Array, second: Array, values: Array) -> Pattern:
         """Multiplies one block into `values`, and gives its pattern, whose rows are unsorted and lack the zeros."""

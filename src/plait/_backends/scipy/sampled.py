@@ -1,9 +1,11 @@
 """The sampled product, which SciPy lacks."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from plait._matrix.pattern import Pattern, expand
-from plait._problems.sparse_results import HostKernel, SampledProblem
+from plait._problems.sparse_results import SampledProblem, SparseHostKernel
 from plait._runtime.arrays import Array
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
 from plait._runtime.numbers.sparse_types import sum_dtype
@@ -11,7 +13,7 @@ from plait._runtime.numbers.sparse_types import sum_dtype
 _GATHERED_BYTES = 1 << 18  # of each operand at a time, so that they stay in the cache
 
 
-class Sampled(HostKernel):
+class Sampled(SparseHostKernel):
     description = "rows of U and columns of V, gathered a few at a time"
     pattern: Pattern
 
@@ -23,11 +25,11 @@ class Sampled(HostKernel):
     def workspace_bytes(self) -> int:
         return int(self._rows.nbytes)
 
-    def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
         pattern, values = self.pattern, np.empty(self.pattern.nnz, self._dtype)
-        u, w = (np.ascontiguousarray(each, self._dtype) for each in (first, second))
+        u, w = (np.ascontiguousarray(each, self._dtype) for each in inputs)
         step = max(_GATHERED_BYTES // max(u.shape[1] * u.itemsize, 1), 1)
         for start in range(0, pattern.nnz, step):
             some = slice(start, start + step)
             np.einsum("ij,ij->i", u.take(self._rows[some], 0), w.take(pattern.indices[some], 0), out=values[some])
-        return pattern, scale_in_place(values, alpha)
+        return scale_in_place(values, alpha)

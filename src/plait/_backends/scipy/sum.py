@@ -1,13 +1,13 @@
 """The sum of two sparse matrices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from plait._backends.scipy.private import kernels
 from plait._backends.scipy.zeros import on_whole, places_in
 from plait._matrix.pattern import Pattern
-from plait._problems.sparse_results import HostKernel, SumProblem
+from plait._problems.sparse_results import SparseHostKernel, SumProblem
 from plait._runtime.arrays import Array
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
 from plait._runtime.numbers.sparse_types import index_dtype
@@ -34,43 +34,42 @@ def _scaled(values: Array, factor: Scalar) -> Array:
     return values if factor == 1 else scale_in_place(values.copy(), factor)
 
 
-class Sum(HostKernel):
+class Sum(SparseHostKernel):
     description = "the rows merged"
 
     def __init__(self, problem: SumProblem) -> None:
         dtype = index_dtype(*problem.a.shape, problem.a.nnz + problem.b.nnz)
         self._a, self._b = a, b = problem.a.with_indices(dtype), problem.b.with_indices(dtype)
-        self._pattern: Pattern | None = None
+        self._are_equal = _are_equal(a, b)
         self._places: tuple[Array, ...] = ()
-        if _are_equal(a, b):
-            self._pattern = problem.a.for_a_result(problem.place)
+        if self._are_equal:
+            self.pattern = problem.a.for_a_result(problem.place)
         elif problem.planned:
-            self._pattern = self._union(a, b)
-            self._places = places_in(a, self._pattern), places_in(b, self._pattern)
+            self.pattern = self._union(a, b)
+            self._places = places_in(a, self.pattern), places_in(b, self.pattern)
 
     @property
     def workspace_bytes(self) -> int:
         return sum(places.nbytes for places in self._places)
 
-    def compute(self, first: Array, second: Array, alpha: Scalar, beta: Scalar) -> tuple[Pattern, Array]:
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
         subtracts = beta == -1
-        first, second = _scaled(first, alpha), second if subtracts else _scaled(second, beta)
+        first, second = _scaled(inputs[0], alpha), inputs[1] if subtracts else _scaled(inputs[1], beta)
         operation = np.subtract if subtracts else np.add
-        if self._pattern and not self._places:
-            return self._pattern, operation(first, second)
-        if self._pattern:
-            values = np.zeros(self._pattern.nnz, first.dtype)
+        if self._are_equal:
+            return operation(first, second)
+        if self.pattern and self._places:
+            values = np.zeros(self.pattern.nnz, first.dtype)
             values[self._places[0]] = first
             operation.at(values, self._places[1], second)
-            return self._pattern, values
+            return values
 
         found, values = self._merge(
             kernels.csr_minus_csr if subtracts else kernels.csr_plus_csr, self._a, first, self._b, second
         )
-        if _cannot_cancel(first, second, subtracts) or self._few_rows_overlap_and_lost_nothing(found):
-            return found, values
-        whole = self._union(self._a, self._b)
-        return (found, values) if whole.nnz == found.nnz else (whole, on_whole(found, values, whole))
+        is_whole = _cannot_cancel(first, second, subtracts) or self._few_rows_overlap_and_lost_nothing(found)
+        self.pattern = whole = found if is_whole else self._union(self._a, self._b)
+        return values if whole.nnz == found.nnz else on_whole(found, values, whole)
 
     def _few_rows_overlap_and_lost_nothing(self, found: Pattern) -> bool:
         """Checks the rows with fewer entries than A's and B's together, since only those can have lost one."""

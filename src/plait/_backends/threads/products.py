@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from plait._backends.threads import operands, pool
 from plait._backends.threads.jobs import Instance, ProductJob
 from plait._backends.threads.tasks import tasks_of
-from plait._matrix.storage import Commit
-from plait._problems.dense_results import HostKernel, MultiplyProblem
+from plait._core.kernel import Commit, HostKernel
+from plait._problems.dense_results import MultiplyProblem
 from plait._runtime.arrays import Array, DType
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
 from plait._runtime.numbers.sparse_types import real_dtype, sum_dtype
@@ -56,20 +57,19 @@ class Multiply(HostKernel):
         derived = self._csr.of(values, place)
         return lambda: setattr(self._csr, "values", derived)
 
-    def apply(self, x: Array, alpha: Scalar) -> Array:
-        y = np.empty((self._pattern.shape[0], *x.shape[1:]), self._dtype)
-        self._run(operands.plain(self._csr.values), operands.by_rows(x, self._dtype), y, alpha, 0.0)
-        return y
-
-    def update(self, x: Array, y: Array, alpha: Scalar, beta: Scalar) -> None:
-        values, x = operands.plain(self._csr.values), operands.by_rows(x, self._dtype)
-        if operands.has_contiguous_rows(y) and not (np.may_share_memory(y, x) or np.may_share_memory(y, values)):
-            return self._run(values, x, y, alpha, beta)
-        result = np.empty(y.shape, y.dtype)
-        if beta:
-            operands.copy(y, result)
-        self._run(values, x, result, alpha, beta)
-        operands.copy(result, y)
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
+        values, x = operands.plain(self._csr.values), operands.by_rows(inputs[0], self._dtype)
+        if out is None:
+            out = np.empty((self._pattern.shape[0], *x.shape[1:]), self._dtype)
+        elif not operands.has_contiguous_rows(out) or np.may_share_memory(out, x) or np.may_share_memory(out, values):
+            result = np.empty(out.shape, out.dtype)
+            if beta:
+                operands.copy(out, result)
+            self._run(values, x, result, alpha, beta)
+            operands.copy(result, out)
+            return out
+        self._run(values, x, out, alpha, beta)
+        return out
 
     def _run(self, values: Array, x: Array, y: Array, alpha: Scalar, beta: Scalar) -> None:
         if not y.size:

@@ -97,11 +97,11 @@ def _bare(case: EinsumCase, cleanup: ExitStack, is_network: bool) -> Prepared:
         Mode(extent, tuple(own.get(label, 0) for own in strides)) for label, extent in enumerate(network.extents)
     )
     step = Step(gpu, modes, (Tensor(case.dtype, SCRATCH_ALIGNMENT),) * len(arrays), gpu.free_bytes() // 2)
-    kernel = (cutensornet if is_network else cutensor).prepare(library, step)
+    kernel = (cutensornet.prepare if is_network else cutensor.Operation)(library, step)
     scratch, addresses = gpu.xp.empty(kernel.scratch_bytes, np.uint8), [*map(gpu.address, arrays)]
 
     def run() -> Any:
-        kernel.run(addresses, scratch.data.ptr, 1, 0, case.place.stream)
+        kernel.run([*addresses, *[scratch.data.ptr] * bool(scratch.size)], (), 1, 0, case.place.stream)
         return out
 
     return run, ""

@@ -16,7 +16,7 @@ from plait._runtime.memory import Allocator
 from plait._runtime.numbers.scalars import Factor
 
 
-class Program(Protocol):
+class Slices(Protocol):
     sliced_schedule: SlicedSchedule
     workspace_bytes: int
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from plait._backends.for_contractions import TENSOR_BACKENDS
 from plait._core.cache import BoundedCache
+from plait._core.kernel import GpuKernel
 from plait._core.prepared import Prepared, as_planned, closed_plan, kinds_of
 from plait._einsum.dense.constants import Folded, checked_constants, fold
-from plait._einsum.dense.contraction import Contraction, Program, Route
+from plait._einsum.dense.contraction import Contraction, Route, Slices
 from plait._einsum.dense.gpu.contraction import GpuContraction
-from plait._einsum.dense.gpu.program import GpuProgram
-from plait._einsum.dense.gpu.routes import on_gpu
+from plait._einsum.dense.gpu.routes import DirectRoute, on_gpu
+from plait._einsum.dense.gpu.slices import GpuSlices
 from plait._einsum.dense.gpu.workspace import HeldWorkspace
 from plait._einsum.dense.host.contraction import HostContraction
 from plait._einsum.order.choice import ONE_CALL, PLANNED_CALLS, choose_order
@@ -75,7 +76,7 @@ class PreparedContraction(Prepared):
         tune: bool,
     ) -> None:
         self._contraction: Contraction | None
-        self._program: Program
+        self._program: Slices
         self._workspace = HeldWorkspace(place, folded.arrays) if place.gpu else None
         if not place.gpu:
             self._contraction = on_host = HostContraction(
@@ -98,12 +99,11 @@ class PreparedContraction(Prepared):
         route, arrays, addresses = self._route(contraction, (*operands, *constants), out, alpha, beta, stream)
         return route(arrays, addresses, out, alpha, beta, stream, self._options.allocator, self._progress)
 
-    def bound(self, operands: Sequence[Any], out: Any, alpha: Any, beta: Any) -> Callable[[int], object]:
-        """Gives a call as a function of the stream, for a step of a sparse contraction, which has no constants."""
+    def as_kernel(self, operands: Sequence[Any], out: Any) -> GpuKernel | None:
+        """Gives the kernel for operands laid out like these, or None if they must be copied. There are no constants."""
         assert self._contraction
-        scalars, allocator = scalars_for(self._request, alpha, beta, has_out=True), self._options.allocator
-        route, arrays, addresses = self._route(self._contraction, operands, out, *scalars, self._options.stream)
-        return lambda stream: route(arrays, [*addresses], out, *scalars, stream, allocator, False)
+        route = self._route(self._contraction, operands, out, 1, 0, self._options.stream)[0]
+        return route.as_kernel(self._options.allocator) if isinstance(route, DirectRoute) else None
 
     def _route(
         self, contraction: Contraction, given: Sequence[Any], out: Any, alpha: Factor, beta: Factor, stream: int | None
@@ -138,7 +138,7 @@ class PreparedContraction(Prepared):
         ]
         if self._constants:
             lines.append(f"Constants: {self._constants_note}")
-        if isinstance(program, GpuProgram) and program.has_graph:
+        if isinstance(program, GpuSlices) and program.whole.has_graph:
             lines.append("Replayed as a CUDA graph")
         peak = self._contracted_bytes + program.workspace_bytes
         return "\n".join([*lines, *describe_stages(program.sliced_schedule, program.reports, peak)])
@@ -148,5 +148,6 @@ class PreparedContraction(Prepared):
         self._routes.clear()
         if self._workspace:
             self._workspace.close()
-        if isinstance(self._program, GpuProgram):
-            self._program.drop_graph()
+        if isinstance(self._program, GpuSlices):
+            with self._program.lock:
+                self._program.whole.drop_graph()

@@ -5,31 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from operator import is_
 from typing import Any
 
 import numpy as np
 
 from plait._backends.for_contractions import TENSOR_BACKENDS
 from plait._backends.for_matrices import SPARSE_BACKENDS
-from plait._einsum.parse.expression import Subscripts
-from plait._einsum.parse.keywords import Keywords
 from plait._einsum.parse.progress import Progress
 from plait._einsum.parse.signature import scalars_for
-from plait._einsum.sparse.as_product import as_product
 from plait._einsum.sparse.lowering.steps import Settings
-from plait._einsum.sparse.request import SparseRequest, request_for
+from plait._einsum.sparse.request import SparseRequest
 from plait._einsum.sparse.slices import Slices
-from plait._execution.operands import is_sparse
 from plait._matrix.matrix import SparseMatrix
 from plait._runtime.arrays import Array, Dense, tensor_kind
 from plait._runtime.arrays.overlap import overlap
 from plait._runtime.numbers.scalars import on_device
 from plait._runtime.places import Place
 
-__all__ = ["Call", "contract", "is_sparse"]
-
-_NO_KEYWORDS = Keywords()
+UNPLANNED = "a contraction with a sparse operand and no plan"
 _COPYING = "a contraction without out=, or on operands that overlap, must be copied or are not laid out as planned,"
 
 
@@ -108,15 +101,13 @@ class Call(ExitStack):
             array[...] = self.place.fetch(self._target)
         return array
 
-    def slices(
-        self, progress: Progress, constants: Collection[int] = (), *, planned: bool = False, **traits: bool
-    ) -> Slices:
-        """Makes and prepares the programs of the slices. `traits` are `tune` and `mutable`."""
+    def slices(self, progress: Progress, constants: Collection[int] = (), **traits: bool) -> Slices:
+        """Makes and prepares the programs of the slices. `traits` are the flags of `Settings`."""
         request, stream = self._request, self.place.stream
         if self.place.gpu:
-            self.place.gpu.refuse_capture(stream, "a contraction with a sparse operand and no plan")
+            self.place.gpu.refuse_capture(stream, UNPLANNED)
         sparse, dense = (request.options_among(names, stream) for names in (SPARSE_BACKENDS, TENSOR_BACKENDS))
-        settings = Settings(self.place, sparse, dense, planned, **traits)
+        settings = Settings(self.place, sparse, dense, **traits)
         slices = Slices(request, self.arrays, self._model, settings, constants, progress)
         slices.prepare(self._alpha, self._beta)
         return slices
@@ -160,22 +151,3 @@ class Call(ExitStack):
         if self._writes_in_place:
             return self._target.source if self._target else self._result
         return self.place.deliver(self.arrays[0], self._model, self._target)
-
-
-def contract(
-    subscripts: Subscripts, operands: Sequence[Any], keywords: Keywords, gives_matrix: bool | None = None
-) -> Any:
-    """Runs one contraction with sparse operands. `gives_matrix` overrides the rule for the kind of the result."""
-    is_plain = not gives_matrix and all(map(is_, keywords, _NO_KEYWORDS))
-    if is_plain and (result := as_product(subscripts, operands)) is not None:
-        return result
-    request, dense, target = request_for(subscripts, operands, keywords, gives_matrix=gives_matrix)
-    alpha, beta, progress = keywords.alpha, keywords.beta, keywords.progress
-    with Call(request, dense, request.model(dense), target, alpha, beta, request.options.stream) as call:
-        slices, place = call.slices(progress), call.place
-        try:
-            return call.run(slices, progress, lambda run: run())
-        finally:
-            if place.gpu and (place.stream or place.allocator):  # the default stream's pools keep the order themselves
-                patterns = [program.patterns for program in slices.programs.values()]
-                place.gpu.hold_until_done(slices if place.allocator else patterns, place.stream)

@@ -1,4 +1,4 @@
-"""A contraction with sparse operands, prepared for a plan."""
+"""A contraction with sparse operands, prepared for a plan or for a loop of single calls."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from plait._einsum.parse.expression import Subscripts
 from plait._einsum.parse.keywords import Keywords
 from plait._einsum.parse.request import pool_framework_of
 from plait._einsum.schedule.report import summary
-from plait._einsum.sparse.call import Call
-from plait._einsum.sparse.repeats import Repeats
+from plait._einsum.sparse.call import UNPLANNED, Call
+from plait._einsum.sparse.fast_calls import FastCalls
 from plait._einsum.sparse.request import SparseRequest, checked_result, request_for
 from plait._einsum.sparse.slices import Slices
 from plait._errors import InvalidTypeError
@@ -23,7 +23,7 @@ from plait._matrix.matrix import SparseMatrix, matrix
 from plait._runtime.arrays import Dense, StreamFramework, describe
 from plait._runtime.devices import device_name
 from plait._runtime.host.interrupts import fork_safe_lock
-from plait._runtime.numbers.scalars import is_scalar, kept_by_plan
+from plait._runtime.numbers.scalars import kept_by_plan
 from plait._runtime.places import Place
 
 
@@ -33,10 +33,13 @@ class PreparedSparseContraction(Prepared):
         subscripts: Subscripts,
         operands: Sequence[Any],
         keywords: Keywords,
-        tune: bool,
-        mutable: bool,
-        constants: Any,
+        *,
+        planned: bool = True,
+        tune: bool = False,
+        mutable: bool = False,
+        constants: Any = None,
     ) -> None:
+        """Unless it is `planned`, it serves single calls: it leaves its matrices as they are, and enters no graph."""
         request, dense, target = request_for(subscripts, operands, keywords, copy=True)
         alpha, beta, progress, options = keywords.alpha, keywords.beta, keywords.progress, request.options
         constants, model = checked_constants(constants, len(operands)), request.model(dense)
@@ -49,8 +52,10 @@ class PreparedSparseContraction(Prepared):
         self._constant_kinds = [each.stand_in(each.device) if at in constants else None for at, each in given.items()]
 
         place = options.place(request.device, model, *dense)
-        request = replace(request, matrices=_own_matrices(place, request.matrices, constants))
-        self.claims = [each._claims() for each in request.matrices if each]
+        if planned:
+            request = replace(request, matrices=_own_matrices(place, request.matrices, constants))
+            self.claims = [each._claims() for each in request.matrices if each]
+        self._planned, self._variable_slots = planned, [slot for slot, at in enumerate(given, 1) if at in variables]
         self._constants = [
             describe(copied_in(each, place), "a constant") if at in constants else None for at, each in given.items()
         ]
@@ -58,15 +63,15 @@ class PreparedSparseContraction(Prepared):
         with Call(request, examples, model, target, alpha, beta if target else 0, place.stream) as call:
             self._strides = [array.strides for array in call.arrays[1:]]
             tune = tune and not options.deterministic
-            slices = call.slices(progress, constants, planned=True, tune=tune, mutable=mutable)
+            slices = call.slices(progress, constants, kept=True, planned=planned, tune=tune, mutable=mutable)
             place.wait()
             held = [slices, self._constants] if slices.memory.nbytes or constants else []
             self._workspace = HeldWorkspace(place, held) if place.gpu else None
-        self._lock, self._repeats = fork_safe_lock(), None
-        is_plain = is_scalar(alpha) and is_scalar(beta) and slices.slicing.count == 1
-        if place.gpu and self._workspace and pool_framework_of(model) and is_plain and _has_one_stream(request, model):
+        self.lock, self._fast_calls = fork_safe_lock(), None
+        is_whole = slices.slicing.count == 1
+        if place.gpu and self._workspace and pool_framework_of(model) and is_whole and _has_one_stream(request, model):
             (program,), kind = slices.programs.values(), Dense(model.framework, None, *self._out_kind)
-            self._repeats = Repeats(place.gpu, program, self._workspace, kind, request.is_sparse, (alpha, beta))
+            self._fast_calls = FastCalls(place.gpu, request, program, self._workspace, kind)
             if len(variables) == len(given) and model.device == kind.device == request.device:
                 self.fast_call = program.lone_product(model.framework)
         self._prepared: tuple[SparseRequest, Slices] | None = request, slices
@@ -77,16 +82,18 @@ class PreparedSparseContraction(Prepared):
             raise closed_plan()
         request, slices = prepared
         target = self._checked(request, out) if request.is_sparse else None
-        repeats = self._repeats if alpha is self.alpha and beta is self.beta else None
-        if repeats and (result := repeats.run(operands, out, stream)) is not None:
+        fast = self._fast_calls
+        if fast and (result := fast.run(operands, out, alpha, beta, stream)) is not None:
             return result
         variables = self.as_planned(operands)
         model, target = request.model(_among(self._constant_kinds, variables)), target or self._checked(request, out)
         with Call(request, _among(self._constants, variables), model, target, alpha, beta, stream) as call:
             may_copy = slices.merges_operands and self._strides != [array.strides for array in call.arrays[1:]]
             result = call.run(slices, self._progress, partial(self._in_turn, call.place), may_copy=may_copy)
-            if repeats and call.is_direct:
-                repeats.learn(operands, result, call.arrays)
+            if fast and call.is_direct:
+                with self.lock:
+                    if self._prepared:
+                        fast.learn(operands, result, alpha, beta, call.arrays, self._variable_slots)
         return result
 
     def _checked(self, request: SparseRequest, out: Any) -> Dense | SparseMatrix | None:
@@ -101,11 +108,13 @@ class PreparedSparseContraction(Prepared):
 
     def _in_turn(self, place: Place, run: Callable[[], Any]) -> Any:
         results = []
-        with self._lock:
+        with self.lock:
             if not self._prepared:
                 raise closed_plan()
             if not place.gpu or not self._workspace:
                 return run()
+            if not self._planned:
+                place.gpu.refuse_capture(place.stream, UNPLANNED)
             self._workspace.run(0, place.stream, place.gpu.is_capturing(place.stream), lambda _: results.append(run()))
         return results[0]
 
@@ -124,9 +133,9 @@ class PreparedSparseContraction(Prepared):
         return "\n".join([self._explanation[0] + "; closed" * (not self._prepared), *self._explanation[1:]])
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             prepared, self._prepared, self._constants = self._prepared, None, []
-            self._repeats = self.fast_call = None
+            self._fast_calls = self.fast_call = None
             if self._workspace:
                 self._workspace.close()
             for program in prepared[1].programs.values() if prepared else []:

@@ -14,7 +14,7 @@ from plait._einsum.parse.request import pool_framework_of
 from plait._einsum.schedule.slicing import Slicing
 from plait._einsum.sparse.lowering.memory import Memory
 from plait._einsum.sparse.lowering.nodes import Lowering
-from plait._einsum.sparse.lowering.program import Program
+from plait._einsum.sparse.lowering.program import StepList
 from plait._einsum.sparse.lowering.steps import Settings
 from plait._einsum.sparse.order import order_for
 from plait._einsum.sparse.request import SparseRequest
@@ -46,7 +46,7 @@ class Slices:
         self._axes = [network.output, *(axes for axes, a in zip(network.axes, request.matrices, strict=True) if not a)]
         self.order = order_for(request.question(constants), progress)
         self.slicing = Slicing(network, network.extents)
-        pool_framework = pool_framework_of(model) if not settings.planned and model.device == request.device else None
+        pool_framework = pool_framework_of(model) if not settings.kept and model.device == request.device else None
         while True:
             free = partial(request.limit, True, pool_framework)
             self.memory = Memory(settings.place, model if pool_framework else None, request.memory_limit, free)
@@ -60,12 +60,12 @@ class Slices:
         self.merges_result = any(program.merges_result for program in programs)
         self.writes_in_parts = self.slicing.count > 1 or any(program.writes_in_parts for program in programs)
 
-    def _lower(self, arrays: list[Any], extents: Term) -> Program:
+    def _lower(self, arrays: list[Any], extents: Term) -> StepList:
         request, is_whole = self._request, self.slicing.count == 1
         network = request.network if is_whole else replace(request.network, extents=extents)
         examples = [*arrays] if is_whole else self._cut(arrays, dict.fromkeys(self.slicing.counts, 0), extents)
         is_contiguous = request.is_sparse or arrays[0].flags.c_contiguous
-        program = Program(
+        program = StepList(
             network, examples, widened(request.types.operands), self.memory, self._settings, is_contiguous
         )
         Lowering(program, network, request.matrices, request.dtype, request.is_sparse).run(self.order, folds=is_whole)

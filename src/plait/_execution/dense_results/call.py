@@ -96,17 +96,8 @@ class DenseResultCall(Call):
         capturing = bool(place.gpu and place.gpu.is_capturing(place.stream))
         if capturing:  # nothing may be allocated, and the graph needs a product that the matrix keeps
             place = replace(place, allocator=None)
-        kind = self.operation.problem_type
-        key = (
-            kind,
-            view.transposed,
-            view.conjugated,
-            view.parts,
-            layouts,
-            self.device,
-            options.backend,
-            options.deterministic,
-        )
+        of_view = view.transposed, view.conjugated, view.parts
+        key = self.operation.problem_type, *of_view, layouts, self.device, options.backend, options.deterministic
         history = None if place.allocator else cache.histories.get(key)
         if history is None:
             with view.storage.lock:

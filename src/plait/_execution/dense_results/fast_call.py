@@ -91,12 +91,10 @@ def _on_numpy(first: Product, like: Dense) -> FastCall:
                 if needs_gradient(product.tensor):
                     return None
                 product.catch_up(0)
-            if out is None:
-                return kernel.apply(x, alpha).astype(y_dtype) if is_rounded else kernel.apply(x, alpha)
-            kernel.update(x, out, alpha, beta)
+            result = kernel.run(operands, out, alpha, beta)
+            return result.astype(y_dtype) if is_rounded else result
         except MemoryError:
             return None  # the general way says why
-        return out
 
     return call
 
@@ -150,7 +148,7 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
     gpu, rows, width, y_dtype = first.gpu, first.rows, first.layouts.width, first.layouts.y_dtype
     assert gpu and first.origin
     by_columns, y_shape = is_column_major(first.layouts.y_layout), (rows, *x.shape[1:])
-    new_strides = y_strides = packed((rows, width), y_dtype, by_columns)
+    packed_strides = y_strides = packed((rows, width), y_dtype, by_columns)
     x_address: Callable[[Any], int]
     if len(x.shape) == 1:  # any contiguous vectors will do, and their readers are the quickest
         x_address = int if by_address else framework.address_reader(gpu, x.shape[0], x.dtype, writing=False)
@@ -158,14 +156,11 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
         (x_low, x_end), (y_low, y_end) = (0, x.shape[0] * x.dtype.itemsize), (0, rows * y_dtype.itemsize)
     else:
         x_address, y_address = _address_reader(x, writing=False), _address_reader(y, writing=True)
-        x_strides, y_strides, (x_low, x_end), (y_low, y_end) = (
-            strides_of(x),
-            strides_of(y or x),
-            reach(x),
-            reach(y or x),
-        )
+        x_strides, y_strides = strides_of(x), strides_of(y or x)
+        (x_low, x_end), (y_low, y_end) = reach(x), reach(y or x)
     if first.origin.external_values:  # an `out` might overlap them
         y_address = _address_reader(None, writing=True)
+    new_strides, given_strides = (x_strides, packed_strides), (x_strides, y_strides)
     overlaps_above, overlaps_below = x_low - y_end, x_end - y_low
     current_stream, catches_up, is_plan = framework.stream_reader(gpu), first.must_catch_up, first.outlives_its_owner
     empty = framework.array_maker(gpu, y_shape[::-1] if by_columns else y_shape, y_dtype)
@@ -187,7 +182,7 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
         except RuntimeError:
             return None  # the general way says why
         if out is not None:
-            target, strides = y_address(out), y_strides
+            target, strides = y_address(out), given_strides
             if not target or overlaps_above < target - source < overlaps_below:
                 return None
             if stream is None:
@@ -207,7 +202,7 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
                 return None  # the general way says why
             if by_columns:
                 out = out.T
-        product.queue(source, x_strides, target, strides, alpha, beta, stream)
+        product.queue((source, target), strides, alpha, beta, stream)
         return out
 
     return call

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
+from plait._core.kernel import FunctionKernel, GpuKernel, Strides
 from plait._core.prepared import closed_plan
 from plait._core.stream_order import StreamOrder
-from plait._core.timing import quick_seconds
-from plait._errors import OutOfMemoryError
 from plait._execution.dense_results.operation import DenseResultOperation
 from plait._execution.dense_results.product import Product
 from plait._matrix.storage import Storage
 from plait._matrix.view import View
-from plait._problems.dense_results import DenseResultProblem, GpuKernel, OperandLayouts
-from plait._problems.layouts import Strides, can_be_read, example_operand, is_column_major, packed, shape_of, strides_of
+from plait._problems.dense_results import OperandLayouts
+from plait._problems.layouts import can_be_read, is_column_major, packed, shape_of, strides_of
 from plait._runtime.arrays import Dense, StreamFramework
 from plait._runtime.arrays.overlap import overlap
 from plait._runtime.devices import CPU
-from plait._runtime.numbers.scalars import Factor, missing_out, on_device
+from plait._runtime.numbers.scalars import Factor, Scalar, missing_out, on_device
 from plait._runtime.places import Place
 
 
@@ -54,21 +52,6 @@ class GpuProduct(Product):
             if self._takes_turns:  # the first run must wait for the filling of the kernel's memory
                 self._order.leave(place.stream, capturing)
 
-    def _timer(self, problem: DenseResultProblem) -> Callable[[GpuKernel], float] | None:
-        place, layouts = problem.place, problem.layouts
-        try:
-            with place.allocating("timing the candidates"):
-                x, x_strides = example_operand(place, problem.x_shape, layouts.x_dtype, layouts.x_layout)
-                y, y_strides = example_operand(place, problem.y_shape, layouts.y_dtype, layouts.y_layout)
-        except OutOfMemoryError:
-            return None  # choose by rule
-
-        def seconds_of(kernel: GpuKernel) -> float:
-            operands = x.data.ptr, x_strides, y.data.ptr, y_strides
-            return quick_seconds(lambda: kernel.run(*operands, 1.0, 0.0, place.stream), place.wait)
-
-        return seconds_of
-
     def run(self, x: Dense, y: Dense | None, alpha: Factor, beta: Factor, stream: int | None) -> Any:
         gpu, storage = self._gpu, self._storage
         if not gpu.is_current():
@@ -96,25 +79,23 @@ class GpuProduct(Product):
         if can_be_read(x):
             if y and (y.address or not self._has_work) and not any(overlap(each, y) for each in (x, *also_read)):
                 if self._has_work:
-                    self.queue(x.address, strides_of(x), y.address, strides_of(y), alpha, beta, stream)
+                    self.queue((x.address, y.address), (strides_of(x), strides_of(y)), alpha, beta, stream)
                 return y.source
             if not y and isinstance(x.framework, StreamFramework) and not gpu.is_capturing(stream):
                 return self._run_into_new(x, x.address, strides_of(x), alpha, stream)
         return self._run_on_copies(x, y, alpha, beta, Place(gpu, stream, self._allocator))
 
-    def bound(self, x: Dense, y: Dense, alpha: Factor, beta: Factor) -> Callable[[int], object]:
-        """Gives a product's `run` as a function of the stream, with as many of its checks as can be done once."""
-        origin = self.origin
-        if (
-            origin
-            and origin is self._storage
-            and not origin.external_values
-            and can_be_read(x)
-            and y.address
-            and not overlap(x, y)
-        ):
-            return partial(self.queue, x.address, strides_of(x), y.address, strides_of(y), alpha, beta)
-        return partial(self.run, x, y, alpha, beta)
+    def as_kernel(self, scale: Scalar) -> GpuKernel:
+        """Gives the product of a view with that scale, for a program. It keeps its own order with the matrix."""
+
+        def run(addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
+            if self.must_catch_up:
+                self.catch_up(stream)
+            self.queue(
+                addresses, strides, alpha if scale == 1 else self.operation.with_scale(alpha, scale), beta, stream
+            )
+
+        return FunctionKernel(run)
 
     def catch_up(self, stream: int) -> None:
         origin, storage = self.origin, self._storage
@@ -143,18 +124,14 @@ class GpuProduct(Product):
 
     def _run_into_new(self, x: Dense, address: int, strides: Strides, alpha: Factor, stream: int) -> Any:
         assert isinstance(x.framework, StreamFramework)
-        shape, dtype, by_columns = (
-            (self.rows, *x.shape[1:]),
-            self.layouts.y_dtype,
-            is_column_major(self.layouts.y_layout),
-        )
+        shape, dtype = (self.rows, *x.shape[1:]), self.layouts.y_dtype
+        by_columns = is_column_major(self.layouts.y_layout)
         try:
             result, target = x.framework.empty(self._gpu, shape[::-1] if by_columns else shape, dtype, stream)
         except MemoryError as error:
             raise self._gpu.out_of_memory("making the result of a product", error) from None
-        self.queue(
-            address, strides, target, packed((self.rows, self.layouts.width), dtype, by_columns), alpha, 0.0, stream
-        )
+        target_strides = packed((self.rows, self.layouts.width), dtype, by_columns)
+        self.queue((address, target), (strides, target_strides), alpha, 0.0, stream)
         return result.T if by_columns else result
 
     def _run_on_copies(self, x: Dense, y: Dense | None, alpha: Factor, beta: Factor, place: Place) -> Any:
@@ -170,19 +147,13 @@ class GpuProduct(Product):
                 target = (
                     xp.empty(shape, layouts.y_dtype) if y or x.device == CPU else place.result(shape, layouts.y_dtype)
                 )
-            self.queue(
-                *operand,
-                target.data.ptr,
-                packed((self.rows, layouts.width), layouts.y_dtype),
-                alpha,
-                beta,
-                place.stream,
-            )
+            strides = operand[1], packed((self.rows, layouts.width), layouts.y_dtype)
+            self.queue((operand[0], target.data.ptr), strides, alpha, beta, place.stream)
             place.finish_reading(x)
             return place.deliver(target, x, y)
 
     def queue(
-        self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
+        self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
         """Calls `GpuKernel.run`, in order with all other uses of the matrix and the kernel."""
         with self._lock:
@@ -197,7 +168,7 @@ class GpuProduct(Product):
                 and self._usage.default_stream_used
                 and not storage.changes_externally
             ):
-                return kernel.run(x, x_strides, y, y_strides, alpha, beta, 0)  # the stream itself keeps the order
+                return kernel.run(addresses, strides, alpha, beta, 0)  # the stream itself keeps the order
             capturing = self._gpu.is_capturing(stream)
             if capturing:
                 self.captured = True
@@ -207,7 +178,7 @@ class GpuProduct(Product):
             try:
                 if storage.changes_externally:
                     self.refresh(stream)
-                kernel.run(x, x_strides, y, y_strides, alpha, beta, stream)
+                kernel.run(addresses, strides, alpha, beta, stream)
             finally:
                 self._order.leave(stream, capturing)
 

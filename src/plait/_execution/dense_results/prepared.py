@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from plait._core.kernel import GpuKernel
 from plait._core.prepared import OneKernel, as_planned
 from plait._execution.dense_results.fast_call import fast_call_for, from_the_left
 from plait._execution.dense_results.gpu_product import GpuProduct
 from plait._execution.dense_results.product import Product
-from plait._runtime.arrays import Array, Dense, Framework, describe
-from plait._runtime.numbers.scalars import Factor, planned_factor
+from plait._runtime.arrays import Array, Dense, Framework
+from plait._runtime.numbers.scalars import planned_factor
 
 if TYPE_CHECKING:
     from plait._execution.dense_results.call import DenseResultCall
@@ -30,7 +31,9 @@ class PreparedProduct(OneKernel[Product]):
 
     def run(self, operands: Sequence[Any], out: Any, alpha: Any, beta: Any, stream: int | None) -> Any:
         if type(alpha) is not float or type(beta) is not float or self._scale != 1:
-            alpha, beta = self._factors(alpha, beta)
+            dtype, device = self._y_kind[1], self._device
+            alpha = self.chosen.operation.with_scale(planned_factor(alpha, "alpha", dtype, device), self._scale)
+            beta = planned_factor(beta, "beta", dtype, device)
         source = as_planned(operands[0], self._x_name, self._x_kind)
         target = None if out is None else as_planned(out, "out", self._y_kind)
         if not self._flipped:
@@ -38,10 +41,9 @@ class PreparedProduct(OneKernel[Product]):
         result = self.chosen.run(source.transposed(), target and target.transposed(), alpha, beta, stream)
         return result.T if out is None else out
 
-    def bound(self, x: Any, out: Any, alpha: Any, beta: Any) -> Callable[[int], object]:
-        """Gives the call on these very GPU arrays, as a function of the stream."""
+    def as_kernel(self) -> GpuKernel:
         assert isinstance(self.chosen, GpuProduct)
-        return self.chosen.bound(describe(x, "x"), describe(out, "out"), *self._factors(alpha, beta))
+        return self.chosen.as_kernel(self._scale)
 
     def lone(self, framework: Framework, own_x: Array | None) -> Callable[..., Any] | None:
         """Gives the `fast_call` of a contraction that is this product alone. With `own_x`, it takes no operand."""
@@ -55,8 +57,3 @@ class PreparedProduct(OneKernel[Product]):
         product.in_use.append(own_x)
         address = (own_x.data.ptr,)
         return lambda operands, *rest: call(address, *rest)
-
-    def _factors(self, alpha: Any, beta: Any) -> tuple[Factor, Factor]:
-        dtype, device = self._y_kind[1], self._device
-        alpha = self.chosen.operation.with_scale(planned_factor(alpha, "alpha", dtype, device), self._scale)
-        return alpha, planned_factor(beta, "beta", dtype, device)

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from plait._backends.for_matrices import SPARSE_BACKENDS
-from plait._core.choice import choose
+from plait._core.kernel import Commit, HostKernel
 from plait._core.prepared import closed_plan
 from plait._errors import InvalidValueError, OutOfMemoryError
+from plait._execution.choice import kernel_for
 from plait._execution.dense_results.diagonal import Diagonal, singular
 from plait._execution.dense_results.operation import DenseResultOperation
 from plait._matrix.claims import Claim
 from plait._matrix.derived.csr import DerivedCsr
-from plait._matrix.storage import Commit, Storage
+from plait._matrix.storage import Storage
 from plait._matrix.view import View
-from plait._problems.dense_results import DenseResultProblem, HostKernel, OperandLayouts, SolveProblem
+from plait._problems.dense_results import OperandLayouts, SolveProblem
 from plait._runtime.arrays import Array, Dense
 from plait._runtime.devices import device_name
 from plait._runtime.numbers.scalars import missing_out
@@ -63,16 +62,7 @@ class Product(ABC):
         self.must_catch_up = bool(self._diagonal or view.storage.external_values)
         self._zero_row: int | None = None  # of the diagonal, as last seen
         self._diagonal_is_checked = True
-        self.kernel, self.choice = choose(
-            problem,
-            SPARSE_BACKENDS,
-            backend,
-            seconds_of=self._timer(problem) if tune and self.rows and layouts.width else None,
-            repeatable=problem.deterministic,
-        )
-
-    def _timer(self, problem: DenseResultProblem) -> Callable[[Any], float] | None:
-        return None
+        self.kernel, self.choice = kernel_for(problem, backend, tune=tune, deterministic=problem.deterministic)
 
     @property
     def workspace_bytes(self) -> int:
@@ -99,12 +89,8 @@ class Product(ABC):
         return self.kernel, self._parts
 
     def stage(self, values: Array, place: Place) -> Commit:
-        place, parts, kernel, diagonal = (
-            replace(place, allocator=self._allocator),
-            self._parts,
-            self.kernel,
-            self._diagonal,
-        )
+        place = replace(place, allocator=self._allocator)
+        parts, kernel, diagonal = self._parts, self.kernel, self._diagonal
         if not parts or not kernel:
             raise closed_plan()
         with place.allocating("changing a matrix's values"):
@@ -184,14 +170,11 @@ class HostProduct(Product):
             raise missing_out(beta)
         self.catch_up(0)
         try:
-            source, summed_in = x.framework.read(x), sum_dtype(self.layouts.y_dtype)
+            inputs, summed_in = (x.framework.read(x),), sum_dtype(self.layouts.y_dtype)
             if y and y.dtype == summed_in and not y.framework.reads_a_copy(y):
-                kernel.update(source, y.framework.read(y), alpha, beta)
+                kernel.run(inputs, y.framework.read(y), alpha, beta)
                 return y.source
-            if y and beta:
-                kernel.update(source, result := y.framework.read(y).astype(summed_in), alpha, beta)
-            else:
-                result = kernel.apply(source, alpha)
+            result = kernel.run(inputs, y.framework.read(y).astype(summed_in) if y and beta else None, alpha, beta)
             result = result.astype(self.layouts.y_dtype, copy=False)
         except MemoryError as error:
             raise OutOfMemoryError(f"{self.title}, ran out of memory: {error}") from None

@@ -6,22 +6,21 @@ It keeps only what depends on patterns, and reads the operands' values at each r
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from plait._backends.for_matrices import SPARSE_BACKENDS
 from plait._backends.shared.matrices.rounded import Rounded
-from plait._core.choice import choose
 from plait._core.options import Options
 from plait._core.prepared import closed_plan
 from plait._errors import InvalidValueError
+from plait._execution.choice import kernel_for
 from plait._matrix.derived.csr import DerivedCsr
 from plait._matrix.matrix import SparseMatrix, wrap
 from plait._matrix.pattern import Pattern
 from plait._matrix.storage import Storage
-from plait._problems.sparse_results import HostKernel, SparseResultProblem
+from plait._problems.sparse_results import SparseHostKernel
 from plait._runtime.arrays import Array, Dense
 from plait._runtime.devices import CPU
 from plait._runtime.numbers.scalars import missing_out, scale_in_place
@@ -66,17 +65,8 @@ class Computation(ABC):
             ]
             problem = call.operation.problem(call, [own_steps[-1].selection.pattern for own_steps in steps], planned)
             self.title = problem.title
-            kernel, self.choice = choose(
-                problem,
-                SPARSE_BACKENDS,
-                options.backend,
-                seconds_of=self._timer(problem) if tune else None,
-                repeatable=options.deterministic,
-            )
+            kernel, self.choice = kernel_for(problem, options.backend, tune=tune, deterministic=options.deterministic)
             self.kernel = Rounded(kernel, problem, self.dtype) if place.gpu and problem.dtype != self.dtype else kernel
-
-    def _timer(self, problem: SparseResultProblem) -> Callable[[Any], float] | None:
-        return None
 
     @property
     def workspace_bytes(self) -> int:
@@ -135,7 +125,7 @@ class Computation(ABC):
 
 
 class HostComputation(Computation):
-    kernel: HostKernel | None
+    kernel: SparseHostKernel | None
 
     def _run(
         self, dense: list[Dense], out: SparseMatrix | None, alpha: Any, beta: Any, stream: int | None
@@ -167,4 +157,6 @@ class HostComputation(Computation):
             values = [storage.values for storage in storages]
         operands = [each.framework.read(each) for each in dense]
         operands = operands or [csr.of(own, Place()) for csr, own in zip(csrs, values, strict=True)]
-        return kernel.compute(operands[0], operands[-1], alpha, beta)
+        result = kernel.run(operands, None, alpha, beta)
+        assert kernel.pattern
+        return kernel.pattern, result

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from plait._core.kernel import FunctionKernel, GpuKernel, Strides
 from plait._core.options import Options
 from plait._core.prepared import closed_plan
+from plait._core.program import Launch, Program, Slot
 from plait._core.stream_order import StreamOrder
-from plait._core.timing import quick_seconds
-from plait._errors import InvalidValueError, OutOfMemoryError
+from plait._errors import InvalidValueError
 from plait._execution.sparse_results.computation import Computation, locked
+from plait._matrix.derived.csr import DerivedCsr
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.storage import Storage
-from plait._problems.layouts import Strides, can_be_read, example_operand, packed, shape_of, strides_of
-from plait._problems.sparse_results import GpuKernel, SampledProblem, SparseResultProblem
-from plait._runtime.arrays import Array, Dense
+from plait._problems.layouts import can_be_read, strides_of
+from plait._problems.sparse_results import SparseGpuKernel
+from plait._runtime.arrays import Array, Dense, describe
 from plait._runtime.numbers.scalars import Factor, on_device
 from plait._runtime.places import Place
 
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class GpuComputation(Computation):
-    kernel: GpuKernel | None
+    kernel: SparseGpuKernel | None
 
     def __init__(self, call: SparseResultCall, options: Options, *, planned: bool = False, tune: bool = False) -> None:
         place = call.place
@@ -37,6 +39,8 @@ class GpuComputation(Computation):
         with gpu.made_current():
             super().__init__(call, options, planned=planned, tune=tune)
             assert self.kernel
+            self.strides = self.dtype.itemsize, 0  # of the result's values
+            self._program: GpuKernel | None = self._with_matrices(self.kernel)
             usage, reads = gpu.new_usage(), [storage.usage for storage in self._storages]
             held = self.kernel, self._csrs
             exclusive = self.kernel.exclusive or (planned and any(csr.is_a_copy for csr in self._csrs))
@@ -50,25 +54,14 @@ class GpuComputation(Computation):
         for each in [usage, *reads] if self._shares_patterns else []:
             each.share()
 
-    def _timer(self, problem: SparseResultProblem) -> Callable[[GpuKernel], float] | None:
-        # The back ends of a sum or a product differ only in finding the pattern, which a plan does once.
-        if not isinstance(problem, SampledProblem) or not problem.pattern.nnz:
-            return None
-        place = problem.place
-        try:
-            with place.allocating("timing the candidates") as xp:
-                (u, u_strides), (w, w_strides) = (
-                    example_operand(place, *operand) for operand in (problem.u, problem.w)
-                )
-                values = xp.empty(problem.pattern.nnz, problem.dtype)
-        except OutOfMemoryError:
-            return None  # choose by rule
-
-        def seconds_of(kernel: GpuKernel) -> float:
-            operands = u.data.ptr, u_strides, w.data.ptr, w_strides, values.data.ptr
-            return quick_seconds(lambda: kernel.run(*operands, 1.0, 0.0, place.stream), place.wait)
-
-        return seconds_of
+    def _with_matrices(self, kernel: GpuKernel) -> GpuKernel:
+        """Gives the kernel as a program that brings the matrices' values itself, so that a run names only the rest."""
+        if not self._csrs:
+            return kernel
+        slots = [*(Slot(None, self._gpu.address(csr.values)) for csr in self._csrs), Slot(0)]
+        strides = [*((csr.values.itemsize, 0) for csr in self._csrs), self.strides]
+        copies = [Launch(_refreshing(csr), ()) for csr in self._csrs if csr.is_a_copy]
+        return Program(self._gpu, [*copies, Launch(kernel, slots, strides, is_scaled=True)])
 
     def _run(
         self, dense: list[Dense], out: SparseMatrix | None, alpha: Factor, beta: Factor, stream: int | None
@@ -91,8 +84,7 @@ class GpuComputation(Computation):
             if out and target:
                 self._check_pattern(target, pattern, place)
                 if all(map(can_be_read, dense)) and self._can_overwrite(out, place):
-                    operands = [(each.address, strides_of(each)) for each in dense]
-                    self._queue(operands, gpu.address(target.values), alpha, beta, stream, target)
+                    self._queue_into(target.values, dense, alpha, beta, place, target)
                     return out
 
             with place.allocating("a call without out=, or on operands that must be copied or are out itself,") as xp:
@@ -100,9 +92,7 @@ class GpuComputation(Computation):
                     values = self._old_values(target, place)
                 else:
                     values = xp.empty(pattern.nnz, self.dtype) if out else place.result(pattern.nnz, self.dtype)
-                with ExitStack() as copies:
-                    operands = [self._readable(each, place, copies) for each in dense]
-                    self._queue(operands, gpu.address(values), alpha, beta, stream, None)
+                self._queue_into(values, dense, alpha, beta, place)
                 if not out:
                     return self._matrix(
                         Storage(Place(gpu, stream), pattern, values, queued=True, shared_pattern=self._shares_patterns)
@@ -117,8 +107,17 @@ class GpuComputation(Computation):
             place = Place(gpu, stream, self._allocator)
             if not all(map(can_be_read, dense)):
                 copies.enter_context(place.allocating("a call on operands that must be copied"))
-            operands = [self._readable(each, place, copies) for each in dense]
-            self._queue(operands, gpu.address(values), 1.0, 0.0, stream, None)
+            self._queue_into(values, dense, 1.0, 0.0, place)
+
+    def as_kernel(self) -> GpuKernel:
+        """Gives the computation for a program, with its dense operands as inputs. It keeps its own order."""
+
+        def run(addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
+            with locked(self._origins):
+                self._catch_up(stream)
+                self._queue(addresses, strides, alpha, beta, stream, None)
+
+        return FunctionKernel(run)
 
     def _catch_up(self, stream: int) -> None:
         for origin, storage in zip(self._origins, self._storages, strict=True) if self._csrs else []:
@@ -131,13 +130,24 @@ class GpuComputation(Computation):
         self._check_pattern(out._view.storage, self.kernel.pattern, place)
         out._make_writable(place)
 
-    def _readable(self, dense: Dense, place: Place, copies: ExitStack) -> tuple[int, Strides]:
-        if can_be_read(dense):
-            return dense.address, strides_of(dense)
-        array = place.xp.ascontiguousarray(place.fetch(dense))
-        copies.callback(lambda: array)  # alive until its work is queued
-        copies.callback(place.finish_reading, dense)
-        return self._gpu.address(array), packed(shape_of(dense), dense.dtype)
+    def _queue_into(
+        self,
+        values: Array,
+        dense: list[Dense],
+        alpha: Factor,
+        beta: Factor,
+        place: Place,
+        target: Storage | None = None,
+    ) -> None:
+        """Call while `allocating`, unless kernels can read all of `dense`."""
+        readable = [
+            each if can_be_read(each) else describe(place.xp.ascontiguousarray(place.fetch(each)), "a copy")
+            for each in dense
+        ]
+        addresses = [*(each.address for each in readable), self._gpu.address(values)]
+        self._queue(addresses, [*map(strides_of, readable), self.strides], alpha, beta, place.stream, target)
+        for each in dense:
+            place.finish_reading(each)
 
     def _can_overwrite(self, out: SparseMatrix, place: Place) -> bool:
         target = out._view.storage
@@ -155,16 +165,16 @@ class GpuComputation(Computation):
 
     def _queue(
         self,
-        operands: list[tuple[int, Strides]],
-        values: int,
+        addresses: Sequence[int],
+        strides: Sequence[Strides],
         alpha: Factor,
         beta: Factor,
         stream: int,
         target: Storage | None,
     ) -> None:
-        """Calls `GpuKernel.run`, in order with other uses of the matrices and the kernel. `target` owns `values`."""
+        """Runs the program, in order with other uses of the matrices and the kernel. `target` owns the output."""
         gpu, kernel, order = self._gpu, self.kernel, self._order
-        assert kernel
+        assert kernel and self._program
         if not kernel.pattern.nnz:
             return
         capturing = gpu.is_capturing(stream)
@@ -175,10 +185,7 @@ class GpuComputation(Computation):
                 self._captured_outs.add(target)
         order.enter(stream, capturing)
         try:
-            for csr in self._csrs:
-                csr.refresh(stream)
-                operands.append((gpu.address(csr.values), (csr.values.itemsize, 0)))
-            write = partial(kernel.run, *operands[0], *operands[-1], values, alpha, beta, stream)
+            write = partial(self._program.run, addresses, strides, alpha, beta, stream)
             if target:
                 target.overwrite(write, stream, capturing, self._written_by_graphs)
             else:
@@ -191,7 +198,12 @@ class GpuComputation(Computation):
             if not self.kernel:
                 return
             self._order.close((self.kernel, self._csrs))
+            self._program = None
             self._written_by_graphs.clear()
             self._captured_outs.clear()
             super().close()
             self._gpu.release_pending()
+
+
+def _refreshing(csr: DerivedCsr) -> GpuKernel:
+    return FunctionKernel(lambda addresses, strides, alpha, beta, stream: csr.refresh(stream))

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cuda
 
 from plait._runtime.cuda.driver import check
-from plait._runtime.cuda.launch import BLOCK, Arguments, KernelName
+from plait._runtime.cuda.launch import BLOCK, Node
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
-
-# Queues a step on a stream. For one of plait's own kernels it also takes a function, which it calls for each launch.
-Queue: TypeAlias = Callable[[Any], None]
 
 _NON_BLOCKING = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
 _RELAXED = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -34,22 +31,20 @@ class Graph:
     def _ends(self, steps: Sequence[int]) -> list[Any]:
         return [self._steps[step][-1][0] for step in steps]
 
-    def add_kernels(self, queue: Queue, after: Sequence[int]) -> None:
+    def add_nodes(self, launches: Iterable[Node], after: Sequence[int]) -> None:
+        """Adds a step whose launches follow each other."""
         nodes: list[tuple[Any, Any]] = []
-
-        def add(kernel: KernelName, blocks: int, arguments: Arguments, shared_bytes: int) -> None:
+        for kernel, blocks, arguments, shared_bytes in launches:
             parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
             parameters.func, parameters.kernelParams = self._gpu.function(kernel), arguments.address
             parameters.gridDimX, parameters.blockDimX, parameters.sharedMemBytes = blocks, BLOCK, shared_bytes
             parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1
             before = [nodes[-1][0]] if nodes else self._ends(after)
             nodes.append((check(cuda.cuGraphAddKernelNode(self._graph, before, len(before), parameters)), parameters))
-
-        queue(add)
         self._steps.append(nodes)
 
-    def add_captured(self, queue: Queue, after: Sequence[int]) -> None:
-        """Adds a library's calls by capturing them. Meanwhile CUDA refuses any thread's wait for the whole GPU."""
+    def add_captured(self, queue: Callable[[int], None], after: Sequence[int]) -> None:
+        """Adds what `queue` puts on a stream. Meanwhile CUDA refuses any thread's wait for the whole GPU."""
         with ExitStack() as cleanup:
             stream = check(cuda.cuStreamCreate(_NON_BLOCKING))
             cleanup.callback(cuda.cuStreamDestroy, stream)
@@ -66,10 +61,10 @@ class Graph:
         self._executable = check(cuda.cuGraphInstantiate(self._graph, 0))
         self._cleanup.callback(cuda.cuGraphExecDestroy, self._executable)
 
-    def update(self, step: int, queue: Queue) -> None:
-        """Gives later launches the arguments with which `queue` now calls the step's kernels."""
-        nodes = iter(self._steps[step])
-        queue(lambda *launch: check(cuda.cuGraphExecKernelNodeSetParams(self._executable, *next(nodes))))
+    def update(self, step: int, launches: Iterable[Node]) -> None:
+        """Gives later replays the arguments that the step's launches now have."""
+        for _, node in zip(launches, self._steps[step], strict=True):
+            check(cuda.cuGraphExecKernelNodeSetParams(self._executable, *node))
 
     def launch(self, stream: int) -> None:
         result = cuda.cuGraphLaunch(self._executable, stream)

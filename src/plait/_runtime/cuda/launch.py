@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -75,6 +75,15 @@ class Arguments:
         first = self.buffer.buffer_info()[0]
         self._pointers = array("q", [first + 8 * start for start in starts])
         self.address = self._pointers.buffer_info()[0]
+
+
+class Node(NamedTuple):
+    """A node is one launch of a kernel, in blocks of `BLOCK` threads, as a graph takes it."""
+
+    kernel: KernelName
+    blocks: int
+    arguments: Arguments
+    shared_bytes: int
 
 
 def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:

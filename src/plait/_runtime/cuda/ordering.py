@@ -162,10 +162,17 @@ pending_frees: deque[tuple[Fence, object]] = deque()
 
 
 def release_pending(wait: bool = False) -> None:
-    for _ in range(len(pending_frees)):
-        try:
-            entry = pending_frees.popleft()
-        except IndexError:  # another thread was quicker
-            return
-        if not entry[0].passed(wait):
-            pending_frees.append(entry)
+    if not pending_frees:
+        return
+    with beside_captures():  # memory from a user's allocator may go straight back to the driver
+        for _ in range(len(pending_frees)):
+            _release_oldest(wait)
+
+
+def _release_oldest(wait: bool) -> None:
+    try:
+        entry = pending_frees.popleft()
+    except IndexError:  # another thread was quicker
+        return
+    if not entry[0].passed(wait):
+        pending_frees.append(entry)

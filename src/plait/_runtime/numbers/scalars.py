@@ -119,6 +119,13 @@ def are_plain(alpha: Factor, beta: Factor) -> bool:
     return bool(alpha) and type(alpha) is not DeviceScalar and type(beta) is not DeviceScalar
 
 
+def factor_fields(factor: Factor) -> tuple[float, float, int, int]:
+    """Gives the fields of `Factor` in factor.cuh."""
+    if isinstance(factor, DeviceScalar):
+        return factor.factor.real, factor.factor.imag, factor.dense.address, factor.code
+    return factor.real, factor.imag, 0, 0
+
+
 def kept_by_plan(value: Any) -> Any:
     """Gives the scalar as a plan keeps it. An array stays itself, to be read at each call."""
     return value if framework_of(value) else plain_scalar(value, "a scalar")

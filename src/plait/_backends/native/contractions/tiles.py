@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from plait._backends.native.contractions.tilings import DEPTH, Tiling, has_tensor_cores
-from plait._backends.shared.contractions.launches import bind, conjugation_bits
+from plait._backends.shared.contractions.launches import OneLaunch, conjugation_bits
 from plait._backends.shared.contractions.loops import in_parts, parts_fields
 from plait._backends.shared.contractions.spaces import Space, divisor, encode, following, interleaved
 from plait._backends.shared.contractions.staging import with_copies
+from plait._core.kernel import GpuKernel
+from plait._core.program import Launch, Program, Slot
 from plait._kernels import kernel
-from plait._problems.step import Kernel, Mode, Step, rounded_up
+from plait._problems.step import Mode, Step, rounded_up
 from plait._runtime.cuda.launch import blocks_for
 from plait._runtime.numbers.contraction_types import sum_dtype
-from plait._runtime.numbers.scalars import Factor
 
 _A, _B, _C = range(3)
 _SECTOR_RUN = 4
@@ -39,7 +40,7 @@ class _Panel(NamedTuple):
         return self.start + self.term_stride * DEPTH
 
 
-def tiles_kernel(step: Step, tiling: Tiling) -> Kernel:
+def tiles_kernel(step: Step, tiling: Tiling) -> GpuKernel:
     return with_copies(step, _small_inputs_that_lie_badly(step), partial(_oriented, tiling))
 
 
@@ -59,18 +60,15 @@ def _small_inputs_that_lie_badly(step: Step) -> dict[int, list[int]]:
     return copies
 
 
-def _oriented(tiling: Tiling, step: Step) -> Kernel:
+def _oriented(tiling: Tiling, step: Step) -> GpuKernel:
     inner = in_parts(step.swapped() if tiling.swapped else step, tiling.parts, partial(_one_launch, tiling))
     if not tiling.swapped:
         return inner
-
-    def run(addresses: Sequence[int], scratch: int, alpha: Factor, beta: Factor, stream: Any) -> None:
-        inner.run((addresses[_B], addresses[_A], addresses[_C]), scratch, alpha, beta, stream)
-
-    return inner._replace(run=run)
+    swapping = Launch(inner, [Slot(_B), Slot(_A), Slot(_C)], is_scaled=True, scratch=Slot(_C + 1))
+    return Program(step.gpu, [swapping], inner.description, inner.scratch_bytes)
 
 
-def _one_launch(tiling: Tiling, step: Step, parts: int) -> Kernel:
+def _one_launch(tiling: Tiling, step: Step, parts: int) -> GpuKernel:
     tile, groups = tiling.tile, step.groups
     rows = _space(step, groups.rows, _C, _A, max(_spread_run(tile.rows), _SECTOR_RUN))
     columns = _space(step, groups.columns, _C, _B, _SECTOR_RUN)
@@ -95,7 +93,7 @@ def _one_launch(tiling: Tiling, step: Step, parts: int) -> Kernel:
         *(_in_pairs(step, _C, spaces, columns), conjugation_bits(step)),
         *encoded.modes,
     ]
-    return Kernel(bind(step, name, blocks * parts, fields, tile.stages * b.end * types[1].itemsize), tiling.name)
+    return OneLaunch(step, tiling.name, name, blocks * parts, fields, tile.stages * b.end * types[1].itemsize)
 
 
 def _fastest(step: Step, tensor: int) -> Mode | None:

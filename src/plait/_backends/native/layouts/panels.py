@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from plait._backends.native.layouts.panel_layout import GROUP, MOST_SLOTS, PanelLayout
 from plait._backends.native.products.runs import InRuns, longest_run
 from plait._backends.shared.matrices.launches import bind
+from plait._core.kernel import Run
 from plait._kernels import kernel
-from plait._problems.dense_results import MultiplyProblem, OperandLayouts, Run
+from plait._problems.dense_results import MultiplyProblem, OperandLayouts
 from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for, lanes_for, pack
 from plait._runtime.numbers.sparse_types import sum_dtype
 
@@ -61,6 +62,7 @@ class Panels(InRuns):
         name = kernel(
             "panels", self._stored.dtype, layouts.x_dtype, layouts.y_dtype, run, lanes_for(layouts.width / run)
         )
-        matrix = layout.panels, layout.groups, layout.codes, self._stored, layout.slot_starts, self._conjugated
-        block = {"threads": _THREADS, "shared_bytes": layout.most_slots * slot_bytes(layouts)}
-        return bind(self._gpu, name, layout.panel_count, *matrix, layouts.width, **block)
+        arrays = layout.panels, layout.groups, layout.codes, self._stored, layout.slot_starts
+        matrix = *arrays, self._conjugated, layouts.width
+        shared_bytes = layout.most_slots * slot_bytes(layouts)
+        return bind(self._gpu, name, layout.panel_count, *matrix, threads=_THREADS, shared_bytes=shared_bytes)

@@ -9,10 +9,10 @@ from plait._backends.native.layouts.sliced_values import SlicedValues
 from plait._backends.native.products.scratch import Scratch
 from plait._backends.native.products.traits import outgrows_the_cache
 from plait._backends.shared.matrices.launches import bind
+from plait._core.kernel import Commit, GpuKernel, Run
 from plait._errors import InvalidValueError
 from plait._kernels import kernel
-from plait._matrix.storage import Commit
-from plait._problems.dense_results import GpuKernel, MultiplyProblem, Run
+from plait._problems.dense_results import MultiplyProblem
 from plait._runtime.arrays import Array
 from plait._runtime.cuda.launch import WARP
 from plait._runtime.places import Place

@@ -10,8 +10,9 @@ from plait._backends.native.products.row_pieces import RowPieces
 from plait._backends.native.products.runs import InRuns, longest_run, run_for
 from plait._backends.native.products.scratch import Scratch
 from plait._backends.shared.matrices.launches import bind
+from plait._core.kernel import Run
 from plait._kernels import kernel
-from plait._problems.dense_results import CsrKernel, MultiplyProblem, Run
+from plait._problems.dense_results import CsrKernel, MultiplyProblem
 from plait._problems.layouts import is_column_major
 from plait._runtime.cuda.launch import WARP, blocks_for, lanes_for
 from plait._runtime.numbers.sparse_types import sum_dtype

@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from plait._backends.native.products.scratch import Scratch
-from plait._backends.shared.matrices.launches import bind, bind_scale
+from plait._backends.shared.matrices.launches import after_scaling, bind, bind_scale
 from plait._errors import OutOfMemoryError
 from plait._kernels import kernel
 from plait._matrix.pattern import Pattern
 from plait._problems.dense_results import CsrKernel, MultiplyProblem
-from plait._problems.layouts import Strides
 from plait._runtime.arrays import Array, DType
 from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for, launch
-from plait._runtime.numbers.scalars import Factor
 from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 
@@ -77,12 +75,5 @@ class CsrScatter(CsrKernel):
         pattern, layouts = csr.pattern, problem.layouts
         name = kernel("csr_scatter", pattern.indices.dtype, csr.values.dtype, layouts.x_dtype, layouts.y_dtype)
         matrix = pattern.csr, csr.values, pattern.shape[0], problem.conjugated
-        self._scatter = bind(gpu, name, blocks_for(pattern.nnz, _SCATTER_SPAN), *matrix, _SCATTER_SPAN, pattern.nnz)
-        self._scale = bind_scale(gpu, layouts.y_dtype, problem.y_shape)
-
-    def run(
-        self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
-    ) -> None:
-        if beta != 1:
-            self._scale(x, x_strides, y, y_strides, alpha, beta, stream)
-        self._scatter(x, x_strides, y, y_strides, alpha, beta, stream)
+        scatter = bind(gpu, name, blocks_for(pattern.nnz, _SCATTER_SPAN), *matrix, _SCATTER_SPAN, pattern.nnz)
+        self.run = after_scaling(bind_scale(gpu, layouts.y_dtype, problem.y_shape), scatter)

@@ -16,9 +16,10 @@ from plait._backends.native.products.csr import CsrScatter, CsrTiles
 from plait._backends.native.products.row_major import OnRowMajorCopy, repays_a_copy
 from plait._backends.native.products.traits import Traits, measure, outgrows_the_cache
 from plait._core.choice import Candidate, Declined
+from plait._core.kernel import GpuKernel
 from plait._errors import OutOfMemoryError
 from plait._matrix.derived.selection import keeps_transpose
-from plait._problems.dense_results import GpuKernel, MultiplyProblem
+from plait._problems.dense_results import MultiplyProblem
 from plait._problems.layouts import is_column_major
 from plait._runtime.arrays import ALIGNMENT
 from plait._runtime.numbers.sparse_types import sum_dtype

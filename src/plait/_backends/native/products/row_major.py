@@ -1,11 +1,12 @@
 """A product that first copies a column-major X into rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from plait._backends.shared.matrices.staging import Staging
-from plait._problems.dense_results import GpuKernel, MultiplyProblem
-from plait._problems.layouts import Layout, Shape, Strides, is_column_major
+from plait._core.kernel import GpuKernel, Strides
+from plait._problems.dense_results import MultiplyProblem
+from plait._problems.layouts import Layout, Shape, is_column_major
 from plait._runtime.numbers.scalars import Factor
 
 
@@ -32,6 +33,7 @@ class OnRowMajorCopy(GpuKernel):
         self._kernel.refresh(stream)
 
     def run(
-        self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
+        self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        self._kernel.run(self._x.bring(x, x_strides, stream), self._x.strides, y, y_strides, alpha, beta, stream)
+        x = self._x.bring(addresses[0], strides[0], stream)
+        self._kernel.run((x, addresses[1]), (self._x.strides, strides[1]), alpha, beta, stream)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from collections.abc import Sequence
 
-from plait._problems.dense_results import GpuKernel, OperandLayouts, Run
-from plait._problems.layouts import LONGEST_STRIDE, Strides
+from plait._core.kernel import GpuKernel, Run, Strides
+from plait._problems.dense_results import OperandLayouts
+from plait._problems.layouts import LONGEST_STRIDE
 from plait._runtime.arrays import ALIGNMENT, DType
 from plait._runtime.numbers.scalars import Factor
-
-Bound = TypeVar("Bound")
 
 
 def longest_run(width: int, *dtypes: DType, most_bytes: int = ALIGNMENT) -> int:
@@ -25,25 +24,25 @@ def run_for(longest: int, dtype: DType, address: int, strides: Strides | None) -
     return longest if fits else 1
 
 
-class ByRun(ABC, Generic[Bound]):
+class ByRun(ABC):
     """Such a kernel has one instance for row-major, aligned operands, and one for any other."""
 
-    _instances: dict[int, Bound]
+    _instances: dict[int, Run]
 
     @abstractmethod
-    def _bind(self, run: int) -> Bound:
+    def _bind(self, run: int) -> Run:
         """Gives the instance that loads runs of this length. It must not allocate."""
 
     def _start_with(self, run: int) -> None:
         self._instances = {run: self._bind(run)}
 
-    def _instance(self, run: int) -> Bound:
+    def _instance(self, run: int) -> Run:
         if run not in self._instances:
             self._instances[run] = self._bind(run)
         return self._instances[run]
 
 
-class InRuns(ByRun[Run], GpuKernel):
+class InRuns(ByRun, GpuKernel):
     """Such a product with a dense X picks its instance at each call, by how X lies."""
 
     def _expect(self, layouts: OperandLayouts, longest: int) -> None:
@@ -51,7 +50,7 @@ class InRuns(ByRun[Run], GpuKernel):
         self._start_with(run_for(longest, layouts.x_dtype, 0, layouts.x_layout))
 
     def run(
-        self, x: int, x_strides: Strides, y: int, y_strides: Strides, alpha: Factor, beta: Factor, stream: int
+        self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        run = run_for(self._longest_run, self._x_dtype, x, x_strides)
-        self._instance(run)(x, x_strides, y, y_strides, alpha, beta, stream)
+        run = run_for(self._longest_run, self._x_dtype, addresses[0], strides[0])
+        self._instance(run)(addresses, strides, alpha, beta, stream)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from plait._backends.native.products.row_major import repays_a_copy
 from plait._backends.native.products.runs import ByRun, longest_run, run_for
-from plait._backends.shared.matrices.launches import bind_pair
+from plait._backends.shared.matrices.launches import bind
 from plait._backends.shared.matrices.staging import Staging
+from plait._core.kernel import Run, Strides
 from plait._kernels import kernel
-from plait._problems.layouts import Strides
-from plait._problems.sparse_results import DenseLayout, GpuKernel, RunPair, SampledProblem
+from plait._problems.layouts import DenseLayout
+from plait._problems.sparse_results import SampledProblem, SparseGpuKernel
 from plait._runtime.arrays import Array
 from plait._runtime.cuda.launch import blocks_for, lanes_for
 from plait._runtime.numbers.scalars import Factor
@@ -25,7 +27,7 @@ _LINE_BYTES = 128
 _SHORT_ROW = 20
 
 
-class Sampled(ByRun[RunPair], GpuKernel):
+class Sampled(ByRun, SparseGpuKernel):
     description = "a group of threads an entry"
 
     def __init__(self, problem: SampledProblem) -> None:
@@ -53,22 +55,23 @@ class Sampled(ByRun[RunPair], GpuKernel):
         run, (u_dtype, w_dtype, _) = self._longest_run, self._types
         return min(run_for(run, u_dtype, u, u_strides), run_for(run, w_dtype, w, w_strides))
 
-    def _bind(self, run: int) -> RunPair:
+    def _bind(self, run: int) -> Run:
         pattern, lanes = self.pattern, lanes_for(min(self._depth / run, _MOST_LANES))
         name = kernel("sampled_product", pattern.indices.dtype, *self._types, run, lanes)
         arguments = pattern.csr, pattern.shape[0], pattern.nnz, self._span, self._depth, self._shares
         blocks = blocks_for(pattern.nnz, self._span)
-        return bind_pair(self._gpu, name, blocks, self._types[2], *arguments, threads=_THREADS)
+        return bind(self._gpu, name, blocks, *arguments, is_pair=True, threads=_THREADS)
 
     def run(
-        self, u: int, u_strides: Strides, w: int, w_strides: Strides, out: int, alpha: Factor, beta: Factor, stream: int
+        self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
+        (u, w, out), (u_strides, w_strides, out_strides) = addresses, strides
         if self._u:
             u, u_strides = self._u.bring(u, u_strides, stream), self._u.strides
         if self._w:
             w, w_strides = self._w.bring(w, w_strides, stream), self._w.strides
         run = self._run_for(u, u_strides, w, w_strides)
-        self._instance(run)(u, u_strides, w, w_strides, out, alpha, beta, stream)
+        self._instance(run)((u, w, out), (u_strides, w_strides, out_strides), alpha, beta, stream)
 
 
 def _entries_a_block(gpu: Gpu, problem: SampledProblem) -> int:

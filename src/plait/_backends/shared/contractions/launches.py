@@ -3,46 +3,47 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from plait._problems.step import Run, Step
-from plait._runtime.cuda.launch import KernelName, pack
+from plait._core.kernel import GpuKernel, Strides
+from plait._problems.step import Step
+from plait._runtime.cuda.launch import KernelName, Node, pack
 from plait._runtime.numbers.contraction_types import sum_dtype
-from plait._runtime.numbers.scalars import DeviceScalar, Factor
+from plait._runtime.numbers.scalars import Factor, factor_fields
 
 _FACTOR_FIELDS = 4
 
 
-def bind(step: Step, name: KernelName, blocks: int, fields: list[int], shared_bytes: int = 0) -> Run:
-    """Gives a function that launches the kernel. `fields` are those of the kernel's second argument."""
-    count = len(step.tensors)
-    arguments = pack(step.gpu, [[0] * (2 * _FACTOR_FIELDS + count), fields])
-    launch, buffer = step.gpu.launcher(name, blocks, arguments, shared_bytes), arguments.buffer
-    is_integer = sum_dtype(step.dtype).kind == "u"
-    write_plain = struct.Struct(f"<{'Q24x' * 2 if is_integer else 'd24x' * 2}{count}q").pack_into
-    write_any = struct.Struct(f"<2d2q2d2q{count}q").pack_into
+class OneLaunch(GpuKernel):
+    has_nodes = True
 
-    def run(addresses: Sequence[int], scratch: int, alpha: Any, beta: Any, stream: Any) -> None:
-        if is_integer:
-            write_plain(buffer, 0, alpha % 2**64, beta % 2**64, *addresses)
-        else:
-            try:
-                write_plain(buffer, 0, alpha, beta, *addresses)
-            except struct.error:  # complex, or on the GPU
-                write_any(buffer, 0, *_fields(alpha), *_fields(beta), *addresses)
-        if type(stream) is int:
-            launch(stream)
-        else:
-            stream(name, blocks, arguments, shared_bytes)
+    def __init__(
+        self, step: Step, description: str, name: KernelName, blocks: int, fields: list[int], shared_bytes: int = 0
+    ) -> None:
+        """`fields` are those of the kernel's second argument."""
+        count, self.description = len(step.tensors), description
+        arguments = pack(step.gpu, [[0] * (2 * _FACTOR_FIELDS + count), fields])
+        self._node, self._buffer = Node(name, blocks, arguments, shared_bytes), arguments.buffer
+        self._launch, self._is_integer = step.gpu.launcher(*self._node), sum_dtype(step.dtype).kind == "u"
+        self._write_plain = struct.Struct(f"<{'Q24x' * 2 if self._is_integer else 'd24x' * 2}{count}q").pack_into
+        self._write_any = struct.Struct(f"<2d2q2d2q{count}q").pack_into
 
-    return run
+    def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
+        self._write(addresses, alpha, beta)
+        self._launch(stream)
 
+    def nodes(self, addresses: Sequence[int], alpha: Factor, beta: Factor) -> Iterator[Node]:
+        self._write(addresses, alpha, beta)
+        yield self._node
 
-def _fields(factor: Factor) -> tuple[float, float, int, int]:
-    if isinstance(factor, DeviceScalar):
-        return factor.factor.real, factor.factor.imag, factor.dense.address, factor.code
-    return factor.real, factor.imag, 0, 0
+    def _write(self, addresses: Sequence[int], alpha: Any, beta: Any) -> None:
+        if self._is_integer:
+            return self._write_plain(self._buffer, 0, alpha % 2**64, beta % 2**64, *addresses)
+        try:
+            self._write_plain(self._buffer, 0, alpha, beta, *addresses)
+        except struct.error:  # complex, or on the GPU
+            self._write_any(self._buffer, 0, *factor_fields(alpha), *factor_fields(beta), *addresses)
 
 
 def conjugation_bits(step: Step) -> int:

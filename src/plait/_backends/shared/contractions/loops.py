@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from plait._backends.shared.contractions.launches import bind, conjugation_bits
+from plait._backends.shared.contractions.launches import OneLaunch, conjugation_bits
 from plait._backends.shared.contractions.spaces import Space, divisor, encode, following, interleaved
+from plait._core.kernel import GpuKernel
+from plait._core.program import Launch, Program, Slot
 from plait._kernels import kernel
-from plait._problems.step import OUTPUT, Kernel, Mode, Step, Tensor, by_stride, restrided, rounded_up, volume
+from plait._problems.step import OUTPUT, Mode, Step, Tensor, by_stride, restrided, rounded_up, volume
 from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for, lanes_for
 from plait._runtime.numbers.contraction_types import sum_dtype
-from plait._runtime.numbers.scalars import Factor
 
 MOST_INPUTS = 4
 _ITEMS = 4  # loads that a thread has in flight, for each input
@@ -22,7 +22,7 @@ _RUNS = (32, 16, 8)  # of neighbours in the output of a transposition
 _MOST_PARTIAL_SUMS = 1 << 26
 
 
-def loop_kernel(step: Step) -> Kernel:
+def loop_kernel(step: Step) -> GpuKernel:
     largest = max(range(step.inputs), key=step.bytes_of)
     outputs, terms = max(volume(step.kept), 1), volume(step.summed)
     threads = step.gpu.resident_threads
@@ -36,7 +36,7 @@ def loop_kernel(step: Step) -> Kernel:
     return in_parts(step, parts, lambda step, parts: _one_launch(step, largest, lanes, parts))
 
 
-def _one_launch(step: Step, largest: int, lanes: int, parts: int) -> Kernel:
+def _one_launch(step: Step, largest: int, lanes: int, parts: int) -> GpuKernel:
     kept, summed = _kept_space(step, largest), following(step.summed, largest)
     if lanes > 1 or summed.size >= 2 * _ITEMS:
         outputs, terms = 1, _ITEMS
@@ -54,7 +54,7 @@ def _one_launch(step: Step, largest: int, lanes: int, parts: int) -> Kernel:
         *encoded.modes,
     ]
     description = "loop" + f", {lanes} lanes a sum" * (lanes > 1)
-    return Kernel(bind(step, name, blocks_for(groups * parts, BLOCK // lanes), fields), description)
+    return OneLaunch(step, description, name, blocks_for(groups * parts, BLOCK // lanes), fields)
 
 
 def _items(step: Step, kept: Space, outputs: int) -> tuple[int, list[int]]:
@@ -94,7 +94,7 @@ def parts_fields(step: Step, size: int, terms: int) -> list[int]:
     return [*divisor(size), terms, volume(step.kept)]
 
 
-def in_parts(step: Step, parts: int, build: Callable[[Step, int], Kernel]) -> Kernel:
+def in_parts(step: Step, parts: int, build: Callable[[Step, int], GpuKernel]) -> GpuKernel:
     """Cuts the sum into as many of `parts` as there is room for. `build` writes their results side by side."""
     partial, outputs = Tensor(sum_dtype(step.dtype)), volume(step.kept)
     parts = min(parts, min(step.whole_room // partial.dtype.itemsize, _MOST_PARTIAL_SUMS) // max(outputs, 1))
@@ -106,9 +106,7 @@ def in_parts(step: Step, parts: int, build: Callable[[Step, int], Kernel]) -> Ke
     modes = [Mode(packed[at].extent, (packed[at].strides[OUTPUT], step.modes[at].strides[OUTPUT])) for at in order]
     tensors = partial, step.tensors[OUTPUT]
     second = loop_kernel(Step(step.gpu, (*modes, Mode(parts, (outputs, 0))), tensors, step.room - used))
-
-    def run(addresses: Sequence[int], scratch: int, alpha: Factor, beta: Factor, stream: Any) -> None:
-        first.run([*addresses[:OUTPUT], scratch], 0, 1, 0, stream)
-        second.run((scratch, addresses[OUTPUT]), scratch + used, alpha, beta, stream)
-
-    return Kernel(run, f"{first.description}, {parts} parts", used + second.scratch_bytes)
+    *inputs, output, sums = map(Slot, range(step.inputs + 2))
+    adding = Launch(second, [sums, output], is_scaled=True, scratch=Slot(sums.buffer, used))
+    launches = Launch(first, [*inputs, sums]), adding
+    return Program(step.gpu, launches, f"{first.description}, {parts} parts", used + second.scratch_bytes)

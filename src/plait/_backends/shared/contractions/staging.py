@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from plait._backends.shared.contractions.loops import loop_kernel
-from plait._problems.step import Kernel, Mode, Step, Tensor, restrided, rounded_up, volume
+from plait._core.kernel import GpuKernel
+from plait._core.program import Launch, Program, Slot
+from plait._problems.step import Mode, Step, Tensor, restrided, rounded_up, volume
 from plait._runtime.arrays import ALIGNMENT
-from plait._runtime.numbers.scalars import Factor
 
 
-def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable[[Step], Kernel]) -> Kernel:
+def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable[[Step], GpuKernel]) -> GpuKernel:
     """Builds a kernel on packed copies. `copies` has the places of each one's modes in the step, fastest first."""
     if not copies:
         return build(step)
@@ -23,7 +23,7 @@ def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable
     step.require_room(used)
     inner = build(replace(step, modes=modes, tensors=tuple(tensors), room=step.room - used))
 
-    def copier(tensor: int) -> Kernel:
+    def copier(tensor: int) -> GpuKernel:
         ends = [(step.modes, step.tensors[tensor]), (modes, tensors[tensor])]
         (source, source_kind), (target, target_kind) = ends if tensor < step.inputs else ends[::-1]
         moved = [
@@ -31,21 +31,14 @@ def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable
         ]
         return loop_kernel(Step(step.gpu, tuple(moved), (source_kind, target_kind), room=0))
 
-    bring = {tensor: copier(tensor).run for tensor in copies}
-    deliver = bring.pop(step.inputs, None)
-
-    def run(addresses: Sequence[int], scratch: int, alpha: Factor, beta: Factor, stream: Any) -> None:
-        staged = [scratch + offsets[at] if at in offsets else address for at, address in enumerate(addresses)]
-        for tensor, copy in bring.items():
-            copy((addresses[tensor], staged[tensor]), 0, 1, 0, stream)
-        if deliver:
-            inner.run(staged, scratch + used, 1, 0, stream)
-            deliver((staged[-1], addresses[-1]), 0, alpha, beta, stream)
-        else:
-            inner.run(staged, scratch + used, alpha, beta, stream)
-
+    given, scratch = [*map(Slot, range(len(tensors)))], len(tensors)
+    staged = [Slot(scratch, offsets[tensor]) if tensor in copies else slot for tensor, slot in enumerate(given)]
+    launches = [Launch(copier(tensor), [given[tensor], staged[tensor]]) for tensor in copies if tensor < step.inputs]
+    launches.append(Launch(inner, staged, is_scaled=step.inputs not in copies, scratch=Slot(scratch, used)))
+    if step.inputs in copies:
+        launches.append(Launch(copier(step.inputs), [staged[-1], given[-1]], is_scaled=True))
     names = ", ".join("the output" if tensor == step.inputs else f"input {tensor}" for tensor in copies)
-    return Kernel(run, f"{inner.description}; copies {names}", used + inner.scratch_bytes, inner.calls_library)
+    return Program(step.gpu, launches, f"{inner.description}; copies {names}", used + inner.scratch_bytes)
 
 
 def irregular_tensors(step: Step) -> dict[int, list[int]]:

@@ -5,11 +5,9 @@ from typing import Any
 
 from plait._backends.shared.matrices.launches import bind_scale
 from plait._core.choice import Candidate, Offers
-from plait._problems import dense_results, sparse_results
+from plait._core.kernel import GpuKernel
 from plait._problems.dense_results import DenseResultProblem
-from plait._problems.layouts import Strides
-from plait._problems.sparse_results import SampledProblem
-from plait._runtime.numbers.scalars import Factor
+from plait._problems.sparse_results import SampledProblem, SparseGpuKernel
 
 
 def unless_empty(entry: Callable[[Any], Offers[Any]]) -> Callable[[DenseResultProblem], Offers[Any]]:
@@ -22,21 +20,15 @@ def unless_empty(entry: Callable[[Any], Offers[Any]]) -> Callable[[DenseResultPr
     return offers
 
 
-class NoEntries(dense_results.GpuKernel):
+class NoEntries(GpuKernel):
     description = "there is nothing to multiply, so y is only scaled"
 
     def __init__(self, problem: DenseResultProblem) -> None:
         self.run = bind_scale(problem.gpu, problem.layouts.y_dtype, problem.y_shape)
 
 
-class NoTerms(sparse_results.GpuKernel):
+class NoTerms(SparseGpuKernel):
     description = "there is nothing to multiply, so the values are only scaled"
 
     def __init__(self, problem: SampledProblem) -> None:
-        self.pattern, self._strides = problem.pattern, (problem.dtype.itemsize, 0)
-        self._scale = bind_scale(problem.gpu, problem.dtype, (problem.pattern.nnz, 1))
-
-    def run(
-        self, u: int, u_strides: Strides, w: int, w_strides: Strides, out: int, alpha: Factor, beta: Factor, stream: int
-    ) -> None:
-        self._scale(out, self._strides, out, self._strides, alpha, beta, stream)
+        self.pattern, self.run = problem.pattern, bind_scale(problem.gpu, problem.dtype, (problem.pattern.nnz, 1))

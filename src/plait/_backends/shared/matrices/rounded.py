@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from plait._backends.shared.matrices.staging import Staging
-from plait._problems.layouts import Strides
-from plait._problems.sparse_results import GpuKernel, SparseResultProblem, SumProblem
+from plait._core.kernel import Strides
+from plait._problems.sparse_results import SparseGpuKernel, SparseResultProblem, SumProblem
 from plait._runtime.arrays import DType
 from plait._runtime.numbers.scalars import Factor
 
 
-class Rounded(GpuKernel):
+class Rounded(SparseGpuKernel):
     exclusive = True  # the buffer
 
-    def __init__(self, kernel: GpuKernel, problem: SparseResultProblem, dtype: DType) -> None:
+    def __init__(self, kernel: SparseGpuKernel, problem: SparseResultProblem, dtype: DType) -> None:
         """Wraps `kernel`, which solves `problem`, so that the result is of `dtype`."""
-        self._kernel, self._is_sum, self._strides = kernel, isinstance(problem, SumProblem), (dtype.itemsize, 0)
+        self._kernel, self._is_sum = kernel, isinstance(problem, SumProblem)
         self.pattern, self.description = kernel.pattern, f"{kernel.description}, rounded from {problem.dtype}"
         self._sums = Staging(problem.place, (kernel.pattern.nnz, 1), dtype, problem.dtype, None, is_result=True)
         problem.place.wait()
@@ -24,8 +26,9 @@ class Rounded(GpuKernel):
         return self._kernel.workspace_bytes + self._sums.nbytes
 
     def run(
-        self, a: int, a_strides: Strides, b: int, b_strides: Strides, out: int, alpha: Factor, beta: Factor, stream: int
+        self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
         of_b, of_out = (beta, 0.0) if self._is_sum else (0.0, beta)
-        self._kernel.run(a, a_strides, b, b_strides, self._sums.buffer(stream), alpha, of_b, stream)
-        self._sums.deliver(out, self._strides, 1.0, of_out, stream)
+        sums = self._sums
+        self._kernel.run((*addresses[:-1], sums.buffer(stream)), (*strides[:-1], sums.strides), alpha, of_b, stream)
+        sums.deliver(addresses[-1], strides[-1], 1.0, of_out, stream)

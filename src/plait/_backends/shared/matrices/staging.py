@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from plait._backends.shared.matrices.launches import bind_add
-from plait._problems.layouts import Layout, Shape, Strides, buffer_strides, elements_spanned, is_column_major, packed
+from plait._core.kernel import Strides
+from plait._problems.layouts import Layout, Shape, buffer_strides, elements_spanned, is_column_major, packed
 from plait._runtime.arrays import ALIGNMENT, Array, DType
 from plait._runtime.numbers.scalars import Factor
 from plait._runtime.places import Place
@@ -46,9 +47,9 @@ class Staging:
         if alpha == 1 and self.fits(address, strides):
             return address
         buffer = self.buffer(stream)
-        self._copy(address, strides, buffer, self.strides, alpha, 0.0, stream)
+        self._copy((address, buffer), (strides, self.strides), alpha, 0.0, stream)
         return buffer
 
     def deliver(self, address: int, strides: Strides, alpha: Factor, beta: Factor, stream: int) -> None:
         """Sets the result to alpha times the buffer, plus beta times itself."""
-        self._copy(self.buffer(stream), self.strides, address, strides, alpha, beta, stream)
+        self._copy((self.buffer(stream), address), (self.strides, strides), alpha, beta, stream)

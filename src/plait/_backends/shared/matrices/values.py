@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import numpy as np
 
-from plait._backends.shared.matrices.launches import bind_pair, bind_scale
+from plait._backends.shared.matrices.launches import after_scaling, bind, bind_scale
 from plait._kernels import kernel
 from plait._matrix.pattern import Pattern
-from plait._problems.dense_results import Run
-from plait._problems.layouts import Strides
-from plait._problems.sparse_results import GpuKernel, MaskedProblem, ProductProblem, RunPair, SumProblem
+from plait._problems.sparse_results import MaskedProblem, ProductProblem, SparseGpuKernel, SumProblem
 from plait._runtime.arrays import Array, DType
 from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for
-from plait._runtime.numbers.scalars import Factor
 
 # In product_values.cu each warp walks whole rows of A, at about 20 entries a microsecond.
 _LONGEST_ROW_OF_A_WARP = 2**15
 
 
-class SumValues(GpuKernel):
+class SumValues(SparseGpuKernel):
     def __init__(self, problem: SumProblem, pattern: Pattern, sources: Array | None, description: str) -> None:
         """`sources` has each entry's place in A and in B, or -1. It is None if all three have one pattern."""
-        assert problem.place.gpu
         self.pattern, self._sources, self.description = pattern, sources, description
         name = kernel("sum_values", np.dtype(np.int32) if sources is None else sources.dtype, problem.dtype)
-        self.run = bind_pair(problem.place.gpu, name, blocks_for(pattern.nnz), problem.dtype, sources, pattern.nnz)
+        self.run = bind(problem.gpu, name, blocks_for(pattern.nnz), sources, pattern.nnz, is_pair=True)
 
     @property
     def workspace_bytes(self) -> int:
@@ -42,44 +38,27 @@ def with_common_indices(problem: SumProblem | ProductProblem | MaskedProblem, *m
     return problem.a.with_indices(dtype), problem.b.with_indices(dtype)
 
 
-class ProductValues(GpuKernel):
+class ProductValues(SparseGpuKernel):
     def __init__(self, problem: ProductProblem, a: Pattern, b: Pattern, pattern: Pattern, description: str) -> None:
         """`a` and `b` are the problem's patterns, as `with_common_indices` gives them."""
-        gpu, dtype = problem.place.gpu, problem.dtype
-        assert gpu
+        gpu, dtype = problem.gpu, problem.dtype
         self.pattern, self._operands, self.description = pattern, (a, b), description
         self._bytes = sum(own.nbytes for own, given in ((a, problem.a), (b, problem.b)) if own is not given)
-        arguments, types = (
-            (a.csr, b.csr, pattern.csr, pattern.shape[0]),
-            (a.indices.dtype, pattern.indices.dtype, dtype),
-        )
+        arguments = a.csr, b.csr, pattern.csr, pattern.shape[0]
+        types = a.indices.dtype, pattern.indices.dtype, dtype
         if a.longest_row > _LONGEST_ROW_OF_A_WARP and not problem.deterministic:
-            scatter = bind_pair(gpu, kernel("product_scatter", *types), blocks_for(a.nnz), dtype, *arguments, a.nnz)
-            self.run = _after_scaling(bind_scale(gpu, dtype, (pattern.nnz, 1)), scatter, dtype)
+            scatter = bind(gpu, kernel("product_scatter", *types), blocks_for(a.nnz), *arguments, a.nnz, is_pair=True)
+            self.run = after_scaling(bind_scale(gpu, dtype, (pattern.nnz, 1)), scatter)
             self.description += ", values by atomic adds"
             return
         # A small result is cut finer, so that every warp of the GPU gets some.
         shortest = 1 if a.nnz * b.mean_row > WARP**2 * pattern.nnz else WARP
         span = min(max(pattern.nnz // (gpu.resident_threads // WARP), shortest), longest_span(dtype))
-        name, blocks = (
-            kernel("product_values", *types, longest_span(dtype)),
-            blocks_for(pattern.nnz, span * BLOCK // WARP),
-        )
-        self.run = bind_pair(gpu, name, blocks, dtype, *arguments, pattern.nnz, span)
+        name = kernel("product_values", *types, longest_span(dtype))
+        blocks = blocks_for(pattern.nnz, span * BLOCK // WARP)
+        self.run = bind(gpu, name, blocks, *arguments, pattern.nnz, span, is_pair=True)
         self.description += ", values in shared memory"
 
     @property
     def workspace_bytes(self) -> int:
         return self._bytes
-
-
-def _after_scaling(scale: Run, accumulate: RunPair, dtype: DType) -> RunPair:
-    strides = dtype.itemsize, 0
-
-    def run(
-        a: int, a_strides: Strides, b: int, b_strides: Strides, out: int, alpha: Factor, beta: Factor, stream: int
-    ) -> None:
-        scale(out, strides, out, strides, alpha, beta, stream)
-        accumulate(a, a_strides, b, b_strides, out, alpha, beta, stream)
-
-    return run

@@ -10,8 +10,8 @@ from typing import Any
 from plait._core.cache import BoundedCache
 from plait._einsum.dense.contraction import Contraction, Route
 from plait._einsum.dense.gpu.lowering import Lowering, Timer
-from plait._einsum.dense.gpu.program import GpuProgram
 from plait._einsum.dense.gpu.routes import CopyingRoute, DirectRoute
+from plait._einsum.dense.gpu.slices import GpuSlices
 from plait._einsum.dense.gpu.tuning import Tuner
 from plait._einsum.dense.gpu.workspace import HeldWorkspace, Shortage
 from plait._einsum.dense.layouts import Layout, gpu_layout, packed_layout
@@ -37,8 +37,8 @@ class GpuContraction(Contraction):
         """Each call borrows a workspace, unless `workspace` is given."""
         super().__init__(request, order, **options)
         self.gpu, self.workspace = open_gpu(request.device), workspace
-        self._programs = BoundedCache[GpuProgram](_MOST_PROGRAMS)
-        self._planned: dict[Any, GpuProgram] = {}  # never evicted: a capture may need it
+        self._programs = BoundedCache[GpuSlices](_MOST_PROGRAMS)
+        self._planned: dict[Any, GpuSlices] = {}  # never evicted: a capture may need it
 
     def route(self, operands: Sequence[Dense], out: Dense | None, plain_scalars: bool, stream: int | None) -> Route:
         model_place = self.model_place(operands)
@@ -79,7 +79,7 @@ class GpuContraction(Contraction):
 
     def plan_for(
         self, operands: Sequence[Dense], out: Dense | None, plain_scalars: bool, place: Place, tune: bool
-    ) -> GpuProgram:
+    ) -> GpuSlices:
         """Prepares all that a call on operands like these needs. Kernels must be able to read them in place."""
         layouts = self.layouts(operands, out) or self.layouts(operands, None)
         assert layouts and self.workspace
@@ -98,10 +98,10 @@ class GpuContraction(Contraction):
                 program = self.thinner(program, plain_scalars, place, shortage)
         self._planned[(*layouts, plain_scalars)] = program
         if not self.request.devices:
-            program.make_graph([*addresses, 0, workspace], place.stream)
+            program.whole.make_graph([*addresses, 0, workspace], place.stream)
         return program
 
-    def thinner(self, program: GpuProgram, plain_scalars: bool, place: Place, shortage: Shortage) -> GpuProgram:
+    def thinner(self, program: GpuSlices, plain_scalars: bool, place: Place, shortage: Shortage) -> GpuSlices:
         """Gives a program with half the workspace, since a pool may be fragmented, or else raises `shortage`."""
         may_slice = not (self.request.limit(has_out=True).is_given or self.request.network.is_empty)
         if may_slice and program.workspace_bytes > _LEAST_WORTH_HALVING:
@@ -112,7 +112,7 @@ class GpuContraction(Contraction):
 
     def _prepare(
         self, layouts: Sequence[Layout], plain_scalars: bool, limit: Limit, place: Place, tune_on: Sequence[int] | None
-    ) -> GpuProgram:
+    ) -> GpuSlices:
         request, network, order = self.request, self.request.network, self.order
         values = [layout.value for layout in layouts[:-1]]
         if network.is_empty:
@@ -134,7 +134,7 @@ class GpuContraction(Contraction):
                 lowering = Lowering(self.gpu, sliced_schedule, layouts, request, limit.nbytes)
                 try:
                     timer = _timer(place, tune_on, lowering.arena.nbytes) if tune_on else None
-                    return GpuProgram(self.gpu, sliced_schedule, layouts, *lowering.run(timer))
+                    return GpuSlices(self.gpu, sliced_schedule, layouts, lowering.run(timer))
                 except OutOfMemoryError as error:
                     failure, timer = str(error), None
         raise OutOfMemoryError(f"{request.title} does not fit {limit}: {failure}")

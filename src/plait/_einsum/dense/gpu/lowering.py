@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait._backends.for_contractions import NETWORK_BACKENDS, STEP_BACKENDS
 from plait._core.choice import Choice, choose
+from plait._core.kernel import GpuKernel, Strides
+from plait._core.program import Launch, Slot
 from plait._einsum.dense.layouts import Layout, packed_layout
 from plait._einsum.parse.request import Request
 from plait._einsum.schedule.arena import Need, arrange
@@ -17,52 +19,65 @@ from plait._einsum.schedule.report import StageReport
 from plait._einsum.schedule.sliced import SlicedSchedule, intermediates_arena
 from plait._einsum.schedule.stages import Stage
 from plait._errors import DeviceError
-from plait._problems.step import Kernel, Mode, Step, rounded_up
-from plait._runtime.numbers.scalars import Factor
+from plait._problems.step import Mode, Step, rounded_up
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
+    from plait._runtime.cuda.graphs import Graph
 
-# A call's bases are the addresses of its operands, then these two.
+# A program's buffers are the operands, then these two.
 RESULT, WORKSPACE = -2, -1
 _POOL_BLOCK = 512  # to which CuPy and PyTorch round an allocation; aligning one may take another
 _SPARE_FOR_BRANCHES = 64 << 20
 _MOST_STAGES_IN_BRANCHES = 2000  # placing them takes quadratic time
 
 
-class Slot(NamedTuple):
-    base: int
-    offset: int
+class Chosen(GpuKernel):
+    """This holds a stage's kernel. A library may refuse a step only as it runs, so it can fall back on plait's own."""
 
+    def __init__(self, step: Step, kernel: GpuKernel, choice: Choice, may_fall_back: bool) -> None:
+        self._step, self._first, self._kernel, self._choice = step, kernel, kernel, choice
+        self.scratch_bytes = kernel.scratch_bytes
+        self._may_fall_back = may_fall_back and not kernel.has_nodes
 
-@dataclass(slots=True)
-class Launch:
-    step: Step
-    kernel: Kernel
-    choice: Choice
-    may_fall_back: bool
-    slots: Sequence[Slot] = ()
-    scratch: int = 0
-    after: Sequence[int] = ()  # the launches that must finish first
+    @property
+    def to_launch(self) -> GpuKernel:
+        return self if self._may_fall_back else self._first
 
-    def queue(self, bases: Sequence[int], alpha: Factor, beta: Factor, stream: Any) -> None:
-        addresses = [bases[base] + offset for base, offset in self.slots]
-        self.kernel.run(addresses, bases[WORKSPACE] + self.scratch, alpha, beta, stream)
+    def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
+        if self._kernel is self._first:
+            try:
+                return self._first.run(addresses, strides, alpha, beta, stream)
+            except DeviceError as error:
+                failure = f"{self._choice.backend} {self._choice.name}: failed when it ran: {error}"
+            self._kernel, choice = choose(replace(self._step, room=0), STEP_BACKENDS, "native")
+            self._choice = replace(choice, notes=(failure, *choice.notes))
+        self._kernel.run(addresses[: len(self._step.tensors)], strides, alpha, beta, stream)
 
-    def fall_back(self, error: DeviceError) -> None:
-        """Switches to plait's own kernels, which need no scratch: a library may refuse a step only as it runs."""
-        if not (self.may_fall_back and self.kernel.calls_library):
-            raise error
-        failure = f"{self.choice.backend} {self.choice.name}: failed when it ran: {error}"
-        self.kernel, choice = choose(replace(self.step, room=0), STEP_BACKENDS, "native")
-        self.choice = replace(choice, notes=(failure, *choice.notes))
+    def add_to_graph(
+        self, graph: Graph, after: Sequence[int], addresses: Sequence[int], strides: Sequence[Strides]
+    ) -> None:
+        self._first.add_to_graph(graph, after, addresses, strides)  # a failure here need not be one outside a graph
 
     @property
     def report(self) -> StageReport:
-        return StageReport(self.choice.backend, self.kernel.description, self.choice.notes)
+        return StageReport(self._choice.backend, self._kernel.description, self._choice.notes)
 
 
-SecondsOf = Callable[[Kernel], float]
+class Lowered(NamedTuple):
+    passes: dict[tuple[int, ...], list[Launch]]  # for each shape of slice
+    stages: list[Chosen]  # for the commonest shape
+    workspace_bytes: int
+
+
+class _Placing(NamedTuple):
+    offsets: Sequence[int]  # of the intermediates
+    scratch: Sequence[int]  # of each stage's scratch memory
+    after: Sequence[Sequence[int] | None]  # as in `Launch`
+    nbytes: int
+
+
+SecondsOf = Callable[[GpuKernel], float]
 Timer = Callable[[Step, Sequence[Slot]], SecondsOf | None]
 
 
@@ -79,22 +94,34 @@ class Lowering:
         self._places = {value: place for place, value in enumerate(self._intermediates)}
         self.arena = intermediates_arena(schedule, sliced_schedule.slicing.extents)
         self._given = {**dict(enumerate(layouts[:-1])), len(schedule.values) - 1: layouts[-1]}
-        self._chosen: dict[tuple[Step, str], tuple[Kernel, Choice]] = {}
+        self._chosen: dict[tuple[Step, str], Chosen] = {}
 
-    def run(self, timer: Timer | None) -> tuple[dict[tuple[int, ...], list[Launch]], int]:
-        """Gives the launches for each shape of slice, and the workspace's size. It times only the commonest shape."""
+    def run(self, timer: Timer | None) -> Lowered:
+        """Chooses each stage's kernel for each shape of slice. It times only the commonest shape."""
         stages, slicing = self._schedule.stages, self._sliced.slicing
-        passes = {
-            extents: [self._launch(stage, extents, timer if extents == slicing.extents else None) for stage in stages]
+        chosen = {
+            extents: [self._kernel(stage, extents, timer if extents == slicing.extents else None) for stage in stages]
             for extents in slicing.shapes()
         }
-        scratch = max(launch.kernel.scratch_bytes for launches in passes.values() for launch in launches)
+        scratch = max(each.scratch_bytes for kernels in chosen.values() for each in kernels)
         nbytes = rounded_up(self.arena.nbytes) + scratch if scratch else self.arena.nbytes
-        if slicing.count == 1 and 2 < len(stages) <= _MOST_STAGES_IN_BRANCHES:
-            nbytes = self._spread_branches(passes[slicing.extents], nbytes)
-        return passes, nbytes
+        count, commonest = len(stages), chosen[slicing.extents]
+        placing = _Placing(self.arena.offsets, [rounded_up(self.arena.nbytes)] * count, [None] * count, nbytes)
+        if slicing.count == 1 and 2 < count <= _MOST_STAGES_IN_BRANCHES:
+            placing = self._spread_branches(commonest, nbytes) or placing
+        # Slices add up in the stage before one that finishes their sum, so that one takes scalars too.
+        first_scaled = count - 1 - (self._schedule.finishes and slicing.count > 1)
 
-    def _launch(self, stage: Stage, extents: tuple[int, ...], timer: Timer | None) -> Launch:
+        def launch(at: int, kernel: Chosen) -> Launch:
+            slots, scratch = self._slots(stages[at], placing.offsets), Slot(WORKSPACE, placing.scratch[at])
+            return Launch(
+                kernel.to_launch, slots, is_scaled=at >= first_scaled, scratch=scratch, after=placing.after[at]
+            )
+
+        passes = {extents: [*map(launch, range(count), kernels)] for extents, kernels in chosen.items()}
+        return Lowered(passes, commonest, placing.nbytes)
+
+    def _kernel(self, stage: Stage, extents: tuple[int, ...], timer: Timer | None) -> Chosen:
         layouts = [self._layout(value) for value in (*stage.inputs, stage.result)]
         strides = [dict(layout.strides) for layout in layouts]
         modes = tuple(
@@ -106,14 +133,10 @@ class Lowering:
         path = order.path if self._backend in NETWORK_BACKENDS and order.is_given else None
         room = max(self._limit - rounded_up(self.arena.nbytes, _POOL_BLOCK), 0)
         step = Step(self._gpu, modes, tuple(layout.tensor for layout in layouts), room, path, self._devices)
-        slots, backend = self._slots(stage, self.arena.offsets), self._backend_for(stage, step)
-        if (step, backend) not in self._chosen:
-            self._chosen[step, backend] = self._choose(step, backend, partial(timer, step, slots) if timer else None)
-        number = stage.result - self._schedule.stages[0].result
-        after = [number - 1] if number else []
-        return Launch(
-            step, *self._chosen[step, backend], backend == "auto", slots, rounded_up(self.arena.nbytes), after
-        )
+        if (key := (step, backend := self._backend_for(stage, step))) not in self._chosen:
+            own_timer = partial(timer, step, self._slots(stage, self.arena.offsets)) if timer else None
+            self._chosen[key] = Chosen(step, *self._choose(step, backend, own_timer), backend == "auto")
+        return self._chosen[key]
 
     def _backend_for(self, stage: Stage, step: Step) -> str:
         """Gives a stage's back end. Whichever the user names, plait's own kernels convert and scale."""
@@ -126,7 +149,9 @@ class Lowering:
             else self._backend
         )
 
-    def _choose(self, step: Step, backend: str, timer: Callable[[], SecondsOf | None] | None) -> tuple[Kernel, Choice]:
+    def _choose(
+        self, step: Step, backend: str, timer: Callable[[], SecondsOf | None] | None
+    ) -> tuple[GpuKernel, Choice]:
         if backend in NETWORK_BACKENDS:
             return choose(step, NETWORK_BACKENDS, backend)
         if backend not in ("auto", "native") and not step.has_reuse:  # plait runs it if the library declines
@@ -155,7 +180,7 @@ class Lowering:
             for value in (*stage.inputs, stage.result)
         ]
 
-    def _spread_branches(self, launches: Sequence[Launch], nbytes: int) -> int:
+    def _spread_branches(self, kernels: Sequence[Chosen], nbytes: int) -> _Placing | None:
         """Gives independent steps memory of their own, so that a graph runs them side by side, if that costs little."""
         stages, extents = self._schedule.stages, self._sliced.slicing.extents
         first_made = stages[0].result
@@ -166,10 +191,8 @@ class Lowering:
         needs = [
             Need(each.nbytes(extents), value - first_made, each.last) for value, each in self._intermediates.items()
         ]
-        scratch = [Need(launch.kernel.scratch_bytes, number, number) for number, launch in enumerate(launches)]
+        scratch = [Need(kernel.scratch_bytes, number, number) for number, kernel in enumerate(kernels)]
         spread = arrange([*needs, *scratch], ancestors)
         if spread.nbytes > min(self._limit, 2 * nbytes + _SPARE_FOR_BRANCHES):
-            return nbytes
-        for launch, stage, after, offset in zip(launches, stages, makers, spread.offsets[len(needs) :], strict=True):
-            launch.slots, launch.after, launch.scratch = self._slots(stage, spread.offsets), after, offset
-        return spread.nbytes
+            return None
+        return _Placing(spread.offsets, spread.offsets[len(needs) :], makers, spread.nbytes)

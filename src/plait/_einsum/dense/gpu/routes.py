@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from plait._core.kernel import FunctionKernel, GpuKernel, Strides
 from plait._einsum.dense.contraction import Route
-from plait._einsum.dense.gpu.program import GpuProgram
+from plait._einsum.dense.gpu.slices import GpuSlices
 from plait._einsum.dense.gpu.workspace import Shortage, with_borrowed
 from plait._einsum.dense.layouts import Layout, gpu_layout, reach_of
 from plait._einsum.parse.progress import Progress
@@ -32,7 +33,7 @@ class DirectRoute(Route):
     def __init__(
         self,
         contraction: GpuContraction,
-        program: GpuProgram | None,
+        program: GpuSlices | None,
         layouts: Sequence[Layout],
         kinds: Sequence[Dense],
         pool_framework: StreamFramework,
@@ -41,13 +42,9 @@ class DirectRoute(Route):
         super().__init__(contraction.request)
         network = contraction.request.network
         self._gpu, self._workspace, self._shape = contraction.gpu, contraction.workspace, network.shape
-        self._contraction, self._program, self._pool_framework, self._copying = (
-            contraction,
-            program,
-            pool_framework,
-            copying,
-        )
-        self._needs_no_memory = bool(program and program.is_one_launch) and not contraction.constants
+        self._contraction, self._program = contraction, program
+        self._pool_framework, self._copying = pool_framework, copying
+        self._lone_kernel = program.lone_kernel if program and not contraction.constants else None
         self._kinds, self._mixes_frameworks, leader = kinds, len(kinds) > 1, pool_framework_of(kinds[0])
         assert leader
         self._current_stream = leader.stream_reader(self._gpu)
@@ -96,15 +93,26 @@ class DirectRoute(Route):
             return self._copying(operands, addresses, out, alpha, beta, own_stream, allocator, progress)
         else:
             self._pool_framework.note_write(out)
-        if program and self._needs_no_memory:
-            program.run_one_launch(addresses, alpha, beta, own_stream)
+        if program and self._lone_kernel:
+            with program.lock:
+                self._lone_kernel.run(addresses, (), alpha, beta, own_stream)
         elif program:
             self._run(program, addresses, alpha, beta, Place(gpu, own_stream, allocator), capturing, progress)
         return out
 
+    def as_kernel(self, allocator: Allocator | None) -> GpuKernel:
+        """Gives the route of a result with elements for another program, whose owner's lock must guard it."""
+
+        def run(addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
+            assert self._program
+            place, capturing = Place(self._gpu, stream, allocator), self._gpu.is_capturing(stream)
+            self._run(self._program, [*addresses], alpha, beta, place, capturing, progress=False)
+
+        return self._lone_kernel or FunctionKernel(run)
+
     def _run(
         self,
-        program: GpuProgram,
+        program: GpuSlices,
         addresses: list[int],
         alpha: Factor,
         beta: Factor,
@@ -192,16 +200,8 @@ class CopyingRoute(Route):
             readable = [*on_gpu(given, contraction, place), describe(result, "out")]
             route = contraction.route(readable[:-1], readable[-1], are_plain(alpha, beta), place.stream)
             addresses = [dense.framework.signature_of(dense.source)[1] for dense in readable]
-            route(
-                [dense.source for dense in readable[:-1]],
-                addresses,
-                result,
-                alpha,
-                beta,
-                place.stream,
-                allocator,
-                progress,
-            )
+            sources = [dense.source for dense in readable[:-1]]
+            route(sources, addresses, result, alpha, beta, place.stream, allocator, progress)
             for dense in given:
                 place.finish_reading(dense)
             return result if not target and pool_framework_of(model) else place.deliver(result, model, target)

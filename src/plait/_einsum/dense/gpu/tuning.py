@@ -9,11 +9,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from plait._core.kernel import GpuKernel
+from plait._core.program import Slot, addresses_of
 from plait._core.timing import batch_seconds
-from plait._einsum.dense.gpu.lowering import RESULT, Slot
+from plait._einsum.dense.gpu.lowering import RESULT
 from plait._einsum.dense.gpu.workspace import allocate
 from plait._errors import DeviceError, OutOfMemoryError
-from plait._problems.step import OUTPUT, Kernel, Step
+from plait._problems.step import OUTPUT, Step
 from plait._runtime.places import Place
 
 _SHORT_SECONDS = 2e-4  # below this, the host's time would hide the GPU's, so a graph of several runs is timed
@@ -28,10 +30,10 @@ class Tuner:
         self._workspace, self._workspace_memory = allocate(place, workspace_bytes)
         self._scratch, self._scratch_memory, self._scratch_bytes = 0, None, 0
 
-    def timer(self, step: Step, slots: Sequence[Slot]) -> Callable[[Kernel], float] | None:
+    def timer(self, step: Step, slots: Sequence[Slot]) -> Callable[[GpuKernel], float] | None:
         """Gives a function that times a kernel, or None, to choose by rule, if no stand-in result can be made."""
         result, memory = 0, None
-        if slots[OUTPUT].base == RESULT:
+        if slots[OUTPUT].buffer == RESULT:
             nbytes = (step.span_of(OUTPUT) + 1) * step.dtype.itemsize
             if nbytes > step.room or any(mode.strides[OUTPUT] < 0 for mode in step.modes):
                 return None
@@ -39,10 +41,9 @@ class Tuner:
                 result, memory = allocate(replace(self._place, allocator=None), nbytes)
             except OutOfMemoryError:
                 return None
-        bases = [*self._operands, result, self._workspace]
-        return partial(self._seconds, [bases[base] + offset for base, offset in slots], memory)
+        return partial(self._seconds, addresses_of(slots, [*self._operands, result, self._workspace]), memory)
 
-    def _seconds(self, addresses: Sequence[int], result_memory: Any, kernel: Kernel) -> float:
+    def _seconds(self, addresses: Sequence[int], result_memory: Any, kernel: GpuKernel) -> float:
         """Measures the seconds of one run of `kernel`. `result_memory` is passed only to keep it alive."""
         from plait._runtime.cuda.graphs import Graph
 
@@ -52,18 +53,17 @@ class Tuner:
             self._scratch_memory, self._scratch_bytes = None, 0
             self._scratch, self._scratch_memory = allocate(place, kernel.scratch_bytes)
             self._scratch_bytes = kernel.scratch_bytes
-        queue = partial(kernel.run, addresses, self._scratch, 1, 0)
-        call, runs = partial(queue, place.stream), 1
+        addresses = [*addresses, self._scratch] if kernel.scratch_bytes else addresses
+        call, runs = partial(kernel.run, addresses, (), 1, 0, place.stream), 1
         batch_seconds(call, place.wait, 1)
         seconds = batch_seconds(call, place.wait, 1)
         if seconds < _SHORT_SECONDS:
             graph = Graph(place.gpu)
-            add = graph.add_captured if kernel.calls_library else graph.add_kernels
             with suppress(DeviceError):  # a library's call that allocates enters no graph, and is timed as it is
                 for run in range(_RUNS_IN_GRAPH):
-                    add(queue, [run - 1] if run else [])
+                    kernel.add_to_graph(graph, [run - 1] if run else [], addresses, ())
                 graph.finish()
                 call, runs, seconds = partial(graph.launch, place.stream), _RUNS_IN_GRAPH, math.inf
         for _ in range(1 if _LONG_SECONDS < seconds < math.inf else 3):
             seconds = min(seconds, batch_seconds(call, place.wait, 2) / runs)
-        return seconds + _LIBRARY_SECONDS * kernel.calls_library
+        return seconds + _LIBRARY_SECONDS * (not kernel.has_nodes)

@@ -52,20 +52,20 @@ class _Pass:
         for operand, view in self._views:
             values[operand] = view(values[operand])
         for run, inputs in self._stages if out is None else self._stages[:-1]:
-            values.append(run(*[values[value] for value in inputs]))
+            values.append(run([values[value] for value in inputs], None, 1, 0))
             for value in inputs:
                 values[value] = None
         if out is not None:
             run, inputs = self._stages[-1]
-            run(*[values[value] for value in inputs], out=self._as_result(out) if self._as_result else out)
+            run([values[value] for value in inputs], self._as_result(out) if self._as_result else out, 1, 0)
             return out
         result = np.asarray(values[-1])
         return result if self._is_in_order else result.transpose(self._axes).reshape(self._shape)
 
 
 def _conjugating(run: Callable[..., Array]) -> Callable[..., Array]:
-    def conjugated(array: Array, out: Array = None) -> Array:
-        result = np.asarray(run(array, out=out))
+    def conjugated(*arguments: Any) -> Array:
+        result = np.asarray(run(*arguments))
         return np.conjugate(result, out=result)
 
     return conjugated

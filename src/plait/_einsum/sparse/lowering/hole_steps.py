@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from plait._einsum.sparse.lowering.steps import Launch, OnArrays, Settings, Step, index_along
+from plait._core.program import Launch
+from plait._einsum.sparse.lowering.buffers import Buffers
+from plait._einsum.sparse.lowering.steps import OnArrays, Settings, Step, index_along
 from plait._kernels import kernel
 from plait._matrix.pattern import Gaps
 from plait._runtime.arrays import Array
@@ -88,7 +90,7 @@ class IfBeta(Step):
     is_last = True
 
     def __init__(self, step: Step) -> None:
-        self._step = step
+        self._step, step.is_last = step, True
 
     def prepare(self, arrays: list[Any], settings: Settings, room: int | None, alpha: Any, beta: Any) -> None:
         self._step.prepare(arrays, settings._replace(tune=False), room, alpha, beta)
@@ -97,8 +99,8 @@ class IfBeta(Step):
         if factor_of(beta, "beta"):
             self._step.run(arrays, alpha, beta, stream)
 
-    def bound(self, arrays: list[Any], alpha: Any, beta: Any) -> list[Launch]:
-        return self._step.bound(arrays, alpha, beta) if factor_of(beta, "beta") else []
+    def launches(self, buffers: Buffers, adds: bool) -> list[Launch]:
+        return self._step.launches(buffers, adds) if adds else []
 
     def close(self) -> None:
         self._step.close()

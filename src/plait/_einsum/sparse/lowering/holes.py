@@ -18,7 +18,7 @@ from operator import or_
 import numpy as np
 
 from plait._einsum.sparse.lowering.hole_steps import CopyWithZeros, IfBeta, Put, PutZeros
-from plait._einsum.sparse.lowering.program import Program, Value
+from plait._einsum.sparse.lowering.program import StepList, Value
 from plait._einsum.sparse.lowering.steps import Contract, Gather
 from plait._einsum.sparse.lowering.support import Support
 from plait._execution.sparse_results.call import SparseResultCall
@@ -35,7 +35,7 @@ _COUNT = np.dtype(np.float32)
 
 
 class Holes:
-    def __init__(self, program: Program, are_everywhere: bool) -> None:
+    def __init__(self, program: StepList, are_everywhere: bool) -> None:
         self._program, self._memory, self._place = program, program.memory, program.settings.place
         self.are_everywhere = are_everywhere  # then the result is zero
         self._gaps: dict[int, Gaps] = {}

@@ -8,7 +8,7 @@ from functools import cached_property, reduce
 
 from plait._einsum.sparse.lowering.holes import Holes
 from plait._einsum.sparse.lowering.products import multiply, takes
-from plait._einsum.sparse.lowering.program import Program, Value
+from plait._einsum.sparse.lowering.program import StepList, Value
 from plait._einsum.sparse.lowering.steps import Compute, Convert
 from plait._einsum.sparse.lowering.support import Support
 from plait._einsum.sparse.moves import Labels, Node
@@ -25,7 +25,12 @@ from plait._runtime.numbers.halves import common_dtype
 
 class Lowering:
     def __init__(
-        self, program: Program, network: Network, matrices: Sequence[SparseMatrix | None], dtype: DType, is_sparse: bool
+        self,
+        program: StepList,
+        network: Network,
+        matrices: Sequence[SparseMatrix | None],
+        dtype: DType,
+        is_sparse: bool,
     ) -> None:
         """`matrices` has None for each dense operand. `dtype` and `is_sparse` describe the result."""
         self._program, self._network, self._matrices, self._is_sparse = program, network, matrices, is_sparse

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from plait._einsum.sparse.lowering.program import Program, Value
+from plait._einsum.sparse.lowering.program import StepList, Value
 from plait._einsum.sparse.lowering.steps import Multiply
 from plait._matrix.matrix import SparseMatrix
 from plait._problems.network import Term
@@ -19,7 +19,7 @@ def takes(goal: Value, *values: Value | SparseMatrix) -> bool:
     return common_dtype([goal.dtype, *(value.dtype for value in values)]) == goal.dtype
 
 
-def multiply(program: Program, matrix: SparseMatrix, rows: Term, column: int, x: Value, goal: Value | None) -> Value:
+def multiply(program: StepList, matrix: SparseMatrix, rows: Term, column: int, x: Value, goal: Value | None) -> Value:
     """Sums `matrix` times `x` over `column`, perhaps into `goal`. Its rows number an array over the labels `rows`."""
     order = program.in_memory_order(x)
     before, after = order[: order.index(column)], order[order.index(column) + 1 :]
@@ -47,7 +47,7 @@ def multiply(program: Program, matrix: SparseMatrix, rows: Term, column: int, x:
     return y
 
 
-def _loop_pays(program: Program, matrix: SparseMatrix, x: Value, before: Term, column: int, after: Term) -> bool:
+def _loop_pays(program: StepList, matrix: SparseMatrix, x: Value, before: Term, column: int, after: Term) -> bool:
     """Says whether a product for each element of `before` pays: it rereads the matrix, but spares two transposes."""
     count, row_bytes = program.size(before), program.size(after) * x.dtype.itemsize
     if count < 2 or row_bytes < _SECTOR or not program.can_merge(x, [before, after]):

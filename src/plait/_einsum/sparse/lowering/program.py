@@ -12,17 +12,7 @@ from typing import Any
 import numpy as np
 
 from plait._einsum.sparse.lowering.memory import Memory
-from plait._einsum.sparse.lowering.steps import (
-    Compute,
-    Contract,
-    Gather,
-    Launch,
-    Multiply,
-    ReadValues,
-    Reshape,
-    Settings,
-    Step,
-)
+from plait._einsum.sparse.lowering.steps import Compute, Contract, Gather, Multiply, ReadValues, Reshape, Settings, Step
 from plait._einsum.sparse.lowering.support import Support
 from plait._execution.sparse_results.call import SparseResultCall
 from plait._execution.sparse_results.computation import Computation
@@ -48,8 +38,8 @@ class Value:
     matrix: SparseMatrix | None = None
 
 
-class Program:
-    """A program's steps work on numbered slots. Slot 0 is the result, and the dense operands follow."""
+class StepList:
+    """These steps work on numbered slots. Slot 0 is the result, and the dense operands follow."""
 
     def __init__(
         self, network: Network, arrays: list[Any], work: DType, memory: Memory, settings: Settings, is_contiguous: bool
@@ -81,20 +71,18 @@ class Program:
         self.constant_steps = []
         self.arrays = [None if slot in self._variable else array for slot, array in enumerate(self.arrays)]
 
+    def with_given(self, given: Sequence[Any]) -> list[Any]:
+        """Gives the arrays of a call that brings this result and these dense operands."""
+        return [*given, *self.arrays[self._given :]]
+
     def run(self, given: list[Any], alpha: Any, beta: Any, stream: int) -> Any:
-        arrays = [*given, *self.arrays[self._given :]]
+        arrays = self.with_given(given)
         for step in self.steps:
             if step.is_last:
                 step.run(arrays, alpha, beta, stream)
             else:
                 step.run(arrays, 1, 0, stream)
         return arrays[0]
-
-    def bound(self, given: list[Any], alpha: Any, beta: Any) -> list[Launch]:
-        """Binds each step as `Step.bound` does, except the last of a sparse result, whose `out` may change."""
-        arrays = [*given, *self.arrays[self._given :]]
-        steps = self.steps[:-1] if given[0] is None else self.steps
-        return [each for step in steps for each in step.bound(arrays, *((alpha, beta) if step.is_last else (1, 0)))]
 
     @property
     def lone_step(self) -> Step | None:
@@ -107,7 +95,7 @@ class Program:
 
     def add(self, step: Step, inputs: Sequence[Term], output: Term, flops: float = 0, is_last: bool = False) -> None:
         step.is_last, step.flops = is_last, flops
-        if self.settings.planned:
+        if self.settings.kept:
             step.formula = self._network.formula(map(self._spelled, inputs), self._spelled(output))
         (self.constant_steps if self.is_folding else self.steps).append(step)
 
@@ -205,7 +193,7 @@ class Program:
         settings, call.dtype = self.settings, dtype
         is_own = isinstance(call.operation, Entrywise | Masked)  # which no library has
         options = settings.sparse._replace(backend="auto") if is_own else settings.sparse
-        planned = settings.planned or (needs_pattern and not settings.place.gpu)
+        planned = settings.kept or (needs_pattern and not settings.place.gpu)
         computation = call.computation(options, planned=planned, tune=settings.tune)
         self.memory.count(computation.workspace_bytes)
         return computation
@@ -257,8 +245,8 @@ class Program:
         return replace(pattern, is_lent=True) if view.parts and place.allocator else pattern
 
     def stays_finite(self, value: Value) -> bool:
-        """Says whether `value` is known to have no infinity or NaN, as only a single call's sparse operand can be."""
-        if self.settings.planned or not value.matrix or not abs(value.matrix._view.scale) <= 1:
+        """Says whether `value` is known to have no infinity or NaN, as a sparse operand can be for one call."""
+        if self.settings.kept or not value.matrix or not abs(value.matrix._view.scale) <= 1:
             return False
         storage, place = value.matrix._view.storage, self.settings.place
         if storage.device != place.device:

@@ -4,37 +4,40 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait._core.kernel import Strides
 from plait._core.options import Options
 from plait._core.prepared import Prepared
+from plait._core.program import Launch
 from plait._einsum.dense.call import contract
 from plait._einsum.dense.prepared import PreparedContraction
 from plait._einsum.parse.keywords import Keywords
-from plait._execution.dense_results.call import DenseResultCall
+from plait._einsum.sparse.lowering.buffers import Buffers
+from plait._execution.dense_results.call import DenseResultCall, repeated
 from plait._execution.dense_results.prepared import PreparedProduct
 from plait._execution.sparse_results.computation import Computation
 from plait._execution.sparse_results.gpu_computation import GpuComputation
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.storage import Storage
 from plait._ops.multiply import MULTIPLY
+from plait._problems.layouts import can_be_read, strides_of
 from plait._problems.network import Term
 from plait._runtime.arrays import ALIGNMENT, Array, Framework, describe
+from plait._runtime.arrays.overlap import overlap
 from plait._runtime.numbers.scalars import factor_of, planned_factor
 from plait._runtime.places import Place
-
-Launch: TypeAlias = Callable[[int], object]  # of a stream
 
 
 class Settings(NamedTuple):
     place: Place
     sparse: Options
     dense: Options
-    planned: bool
+    kept: bool = False  # whether the steps serve many calls
+    planned: bool = False  # whether each step is a plan too, and not a single call
     tune: bool = False
     mutable: bool = False
 
@@ -51,9 +54,9 @@ class Step(ABC):
     @abstractmethod
     def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None: ...
 
-    def bound(self, arrays: list[Any], alpha: Any, beta: Any) -> list[Launch]:
-        """Gives a GPU plan's `run` on these very arrays and host scalars, with its checks done once."""
-        return [partial(self.run, arrays, alpha, beta)]
+    def launches(self, buffers: Buffers, adds: bool) -> list[Launch]:
+        """Gives its part of a `Program` on a GPU, for scalars of the host. `adds` says whether beta is nonzero."""
+        return [buffers.launch_on_arrays(self)]
 
     @property
     def backend(self) -> str:
@@ -79,8 +82,8 @@ class Reshape(Step):
     def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
         arrays[self._target] = arrays[self._source].transpose(self._axes).reshape(self._shape)
 
-    def bound(self, arrays: list[Any], alpha: Any, beta: Any) -> list[Launch]:
-        self.run(arrays, alpha, beta, 0)
+    def launches(self, buffers: Buffers, adds: bool) -> list[Launch]:
+        buffers.add_view(self, self._source, self._target)
         return []
 
 
@@ -149,6 +152,16 @@ class Convert(OnArrays):
         return ["rounded to the result's type" if self._source else "out, widened"]
 
 
+def _suit_a_kernel(arrays: Sequence[Array]) -> bool:
+    """Says whether all have elements, and the last, which is the output, overlaps no other."""
+    *inputs, output = (describe(each, "an operand") for each in arrays)
+    return all(each.size for each in arrays) and not any(overlap(each, output) for each in inputs)
+
+
+def _strides(arrays: Sequence[Array]) -> list[Strides]:
+    return [strides_of(describe(each, "an operand")) for each in arrays]
+
+
 class _Delegating(Step):
     """Within a plan such a step is prepared, and otherwise it is a single call."""
 
@@ -173,6 +186,7 @@ class _Delegating(Step):
 
 class Contract(_Delegating):
     title = "a dense contraction"
+    _plan: PreparedContraction | None = None
 
     def __init__(self, sources: Sequence[int], terms: Sequence[Term], output: Term, target: int) -> None:
         self._sources, self._subscripts, self._target = sources, (tuple(terms), output), target
@@ -197,9 +211,11 @@ class Contract(_Delegating):
                 self._subscripts, operands, self._keywords._replace(out=out, alpha=alpha, beta=beta, stream=stream)
             )
 
-    def bound(self, arrays: list[Any], alpha: Any, beta: Any) -> list[Launch]:
-        assert isinstance(self._plan, PreparedContraction)
-        return [self._plan.bound([arrays[source] for source in self._sources], arrays[self._target], alpha, beta)]
+    def launches(self, buffers: Buffers, adds: bool) -> list[Launch]:
+        *operands, out = arrays = [buffers.arrays[place] for place in (*self._sources, self._target)]
+        if self._plan and _suit_a_kernel(arrays) and (kernel := self._plan.as_kernel(operands, out)):
+            return [Launch(kernel, [*map(buffers.slot, (*self._sources, self._target))], is_scaled=self.is_last)]
+        return super().launches(buffers, adds)
 
 
 class Multiply(_Delegating):
@@ -215,7 +231,8 @@ class Multiply(_Delegating):
     def prepare(self, arrays: list[Any], settings: Settings, room: int | None, alpha: Any, beta: Any) -> None:
         # A plan for a misaligned x takes an aligned one too with no allocation, as a capture needs.
         x, y = max(islice(self._pairs(arrays), 2), key=lambda pair: describe(pair[0], "x").address % ALIGNMENT)
-        self._options = settings.sparse
+        is_there = self._matrix._view.storage.device == settings.place.device  # naming the device forbids a fast call
+        self._options = settings.sparse._replace(device=None) if is_there else settings.sparse
         if settings.planned:
             plan = self._call(x, y, alpha, beta, settings.sparse).prepare(settings.tune, settings.mutable)
             if room is None or plan.workspace_bytes <= room:
@@ -229,17 +246,23 @@ class Multiply(_Delegating):
         plan = self._plan
         for x, y in self._pairs(arrays):
             if not plan:
-                self._call(x, y, alpha, beta, self._options._replace(stream=stream)).run()
+                options = self._options._replace(stream=stream)
+                if repeated(MULTIPLY, self._matrix, x, y, alpha, beta, options) is None:
+                    self._call(x, y, alpha, beta, options).run()
             elif not plan.fast_call or plan.fast_call((x,), y, alpha, beta, stream) is None:
                 plan.run([x], y, alpha, beta, stream)
 
     def _call(self, x: Array, y: Array, alpha: Any, beta: Any, options: Options) -> DenseResultCall:
         return DenseResultCall(MULTIPLY, (self._matrix, describe(x, "x")), describe(y, "out"), alpha, beta, options)
 
-    def bound(self, arrays: list[Any], alpha: Any, beta: Any) -> list[Launch]:
-        if not (plan := self._plan):
-            return super().bound(arrays, alpha, beta)
-        return [plan.bound(source, target, alpha, beta) for source, target in self._pairs(arrays)]
+    def launches(self, buffers: Buffers, adds: bool) -> list[Launch]:
+        pairs = [*self._pairs(buffers.arrays)]
+        if not self._plan or not all(_suit_a_kernel(pair) and can_be_read(describe(pair[0], "x")) for pair in pairs):
+            return super().launches(buffers, adds)
+        kernel, places = self._plan.as_kernel(), (self._source, self._target)
+        return [
+            Launch(kernel, [*map(buffers.slot, places, pair)], _strides(pair), is_scaled=self.is_last) for pair in pairs
+        ]
 
     def lone(self, arrays: list[Any], framework: Framework) -> Callable[..., Any] | None:
         """Works as `PreparedProduct.lone` does. `arrays` has only the program's own."""
@@ -274,6 +297,14 @@ class Compute(Step):
             planned_factor(each, "a scalar", computation.dtype, computation.device) for each in (alpha, beta)
         )
         arrays[self._target] = computation.run([], target, alpha, beta, stream)
+
+    def launches(self, buffers: Buffers, adds: bool) -> list[Launch]:
+        computation, places = self._computation, (*self._sources, self._target)
+        arrays = [buffers.arrays[place] for place in places]
+        assert isinstance(computation, GpuComputation)
+        if not (_suit_a_kernel(arrays) and all(can_be_read(describe(each, "U or V")) for each in arrays)):
+            return super().launches(buffers, adds)
+        return [Launch(computation.as_kernel(), [*map(buffers.slot, places)], _strides(arrays))]
 
     @property
     def backend(self) -> str:

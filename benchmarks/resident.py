@@ -35,6 +35,17 @@ def csr_bytes(matrix: SparseMatrix) -> int:
     return matrix._view.storage.nbytes
 
 
+def repeated(xp: Any, block: SparseMatrix, size: float = 1.0) -> SparseMatrix:
+    """Repeats the pattern of `block`, with random values, along the diagonal to the generated matrices' size."""
+    copies = max(round(50_000_000 * size / block.nnz), 1)
+    number = xp.arange(copies)[:, None]
+    ends = (xp.asarray(block.indptr)[1:] + number * block.nnz).ravel()
+    indices = (xp.asarray(block.indices) + number * block.shape[1]).ravel()
+    values = xp.random.default_rng(7).random(indices.size) + 0.5
+    shape = copies * block.shape[0], copies * block.shape[1]
+    return SparseMatrix.from_csr(xp.concatenate([xp.zeros(1, ends.dtype), ends]), indices, values, shape)
+
+
 class _Resident(Workload):
     _expected: Array
     _magnitude: Array

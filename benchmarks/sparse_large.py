@@ -36,19 +36,21 @@ from large_records import (
     Run,
     Work,
 )
-from resident import ResidentProduct, ResidentSampledProduct, csr_bytes
+from resident import ResidentProduct, ResidentSampledProduct, csr_bytes, repeated
+from sliced_ell import BARE_SELL
 
 import plait
 from plait._backends.cusparse.library import open_library
-from plait._bench.contenders import BARE_SELL, GPU_BASELINES, Contender, planned_with
-from plait._bench.matrices import SUITE, repeated
-from plait._bench.measure import BRISK, measure
+from plait._bench.contenders import GPU_BASELINES, Contender, planned_with
+from plait._bench.matrices import SUITE
+from plait._bench.measure import Pace, measure
 from plait._bench.peers import Prepared
 from plait._bench.workload import Workload
 from plait._runtime.devices import CPU, resolve_device
 from plait._runtime.places import Place
 
 PARTS = ("spmv64", "spmv32", "spmm", "sddmm", "real", "costs")
+BRISK = Pace(0.006, 0.01, rounds=3)  # for calls that the GPU limits, which vary little
 Maker = Callable[[float], plait.SparseMatrix]  # of a size
 
 

@@ -30,9 +30,8 @@ from large_records import (
 )
 from large_targets import COST_LIMITS, Limit, baseline_seconds, best_baseline, verdicts
 from packaging.version import Version
+from sliced_ell import BARE_SELL
 from tables import print_table
-
-from plait._bench.contenders import BARE_SELL
 
 _NO_FIGURE = "-"
 

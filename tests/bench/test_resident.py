@@ -7,12 +7,12 @@ import scipy.sparse
 import plait
 from benchmarks import resident
 from benchmarks.costs import plan_costs
-from benchmarks.resident import ResidentProduct, ResidentSampledProduct, csr_bytes
+from benchmarks.resident import ResidentProduct, ResidentSampledProduct, csr_bytes, repeated
+from benchmarks.sliced_ell import BARE_SELL, sliced_ell
 from plait._bench.case import on_host
-from plait._bench.contenders import BARE_SELL, GPU_BASELINES, PLAN, Contender
-from plait._bench.matrices import poisson7, repeated
+from plait._bench.contenders import GPU_BASELINES, PLAN, Contender
+from plait._bench.matrices import poisson7
 from plait._bench.measure import Pace, measure
-from plait._bench.sliced_ell import sliced_ell
 from plait._bench.workload import Unfit
 from plait._runtime.devices import CPU, resolve_device
 from plait._runtime.places import Place

@@ -9,17 +9,16 @@ from packaging.version import Version
 
 from plait._backends.cusparse.library import INDEX_CODES, VALUE_CODES, open_library
 from plait._bench.peers import Prepared
-from plait._bench.sliced_ell import SLICE_ROWS, sliced_ell
 from plait._bench.workload import FINITE_POISON, Workload
 from plait._errors import PlaitError
 from plait._runtime.arrays import ALIGNMENT, Array
 
-_PLAIN = _ZERO_BASED = 0
+_PLAIN = ZERO_BASED = 0
 _COLUMN_MAJOR, _ROW_MAJOR = 1, 2
 _FIRST_WITH_SPMV_OP = Version("12.8.2")  # older ones export the same names, with other arguments
 
 
-class _Setup:
+class Setup:
     """This holds a handle, and descriptors and buffers that last until `cleanup` closes."""
 
     def __init__(self, case: Workload, cleanup: ExitStack) -> None:
@@ -37,7 +36,7 @@ class _Setup:
         self._cleanup.callback(lambda: array)
         return array
 
-    def _address(self, array: Array) -> int:
+    def address(self, array: Array) -> int:
         return int(self._keep(array).data.ptr)
 
     def own(self, descriptor: int, destroy: Callable[[int], Any]) -> int:
@@ -45,7 +44,7 @@ class _Setup:
         return descriptor
 
     def buffer(self, size: int) -> int:
-        return self._address(self._case.place.xp.empty(max(size, ALIGNMENT), np.uint8))
+        return self.address(self._case.place.xp.empty(max(size, ALIGNMENT), np.uint8))
 
     def dense_result(self) -> Array:
         result = self._case.poisoned_result()
@@ -55,23 +54,14 @@ class _Setup:
     def csr(self, values: Array | None = None) -> int:
         storage = self._case.operands[0]._view.storage
         pattern, index_code = storage.pattern, INDEX_CODES[storage.pattern.indices.dtype]
-        arrays = map(self._address, (pattern.indptr, pattern.indices, storage.values if values is None else values))
+        arrays = map(self.address, (pattern.indptr, pattern.indices, storage.values if values is None else values))
         matrix = self.api.create_csr(
-            *pattern.shape, pattern.nnz, *arrays, index_code, index_code, _ZERO_BASED, self.code
-        )
-        return self.own(matrix, self.api.destroy_sp_mat)
-
-    def sell(self) -> int:
-        source = self._case.matrix
-        sell = sliced_ell(self._case.place, source)
-        sizes, index_code = (*source.shape, source.nnz, len(sell.values), SLICE_ROWS), INDEX_CODES[sell.columns.dtype]
-        matrix = self.api.create_sliced_ell(
-            *sizes, *map(self._address, sell), index_code, index_code, _ZERO_BASED, self.code
+            *pattern.shape, pattern.nnz, *arrays, index_code, index_code, ZERO_BASED, self.code
         )
         return self.own(matrix, self.api.destroy_sp_mat)
 
     def vector(self, array: Array) -> int:
-        return self.own(self.api.create_dn_vec(len(array), self._address(array), self.code), self.api.destroy_dn_vec)
+        return self.own(self.api.create_dn_vec(len(array), self.address(array), self.code), self.api.destroy_dn_vec)
 
     def row_major(self, array: Array) -> int:
         return self._dense(self._case.place.xp.ascontiguousarray(array), array.shape[1], _ROW_MAJOR)
@@ -80,7 +70,7 @@ class _Setup:
         return self._dense(self._case.place.xp.asfortranarray(array), array.shape[0], _COLUMN_MAJOR)
 
     def _dense(self, array: Array, leading: int, order: int) -> int:
-        matrix = self.api.create_dn_mat(*array.shape, leading, self._address(array), self.code, order)
+        matrix = self.api.create_dn_mat(*array.shape, leading, self.address(array), self.code, order)
         return self.own(matrix, self.api.destroy_dn_mat)
 
     def prepared(self, function: Callable[..., None], call: tuple[int, ...], result: Any) -> Prepared:
@@ -92,20 +82,14 @@ class _Setup:
 
 
 def spmv(case: Workload, cleanup: ExitStack, algorithm: str) -> Prepared:
-    own = _Setup(case, cleanup)
-    call, y = _spmv_call(own, own.csr(), case.operands[1], algorithm)
+    own = Setup(case, cleanup)
+    call, y = spmv_call(own, own.csr(), case.operands[1], algorithm)
     if own.library.exports("cusparseSpMV_preprocess"):
         own.api.sp_mv_preprocess(*call)
     return own.prepared(own.api.sp_mv, call, y)
 
 
-def sell_spmv(case: Workload, cleanup: ExitStack) -> Prepared:
-    """Prepares SpMV on sliced ELLPACK. The conversion to that format is its only preprocessing."""
-    own = _Setup(case, cleanup)
-    return own.prepared(own.api.sp_mv, *_spmv_call(own, own.sell(), case.operands[1], "SELL_ALG1"))
-
-
-def _spmv_call(own: _Setup, matrix: int, x: Array, algorithm: str) -> tuple[tuple[int, ...], Array]:
+def spmv_call(own: Setup, matrix: int, x: Array, algorithm: str) -> tuple[tuple[int, ...], Array]:
     y = own.dense_result()
     operands = own.alpha, matrix, own.vector(x), own.beta, own.vector(y)
     call = own.handle, _PLAIN, *operands, own.code, int(own.api.SpMVAlg[algorithm])
@@ -122,7 +106,7 @@ def has_spmv_op(case: Workload) -> bool:
 
 
 def spmv_op(case: Workload, cleanup: ExitStack, algorithm: str) -> Prepared:
-    own = _Setup(case, cleanup)
+    own = Setup(case, cleanup)
     api, y = own.api, own.dense_result()
     addend = result = own.vector(y)
     vectors = own.vector(case.operands[1]), addend, result
@@ -135,7 +119,7 @@ def spmv_op(case: Workload, cleanup: ExitStack, algorithm: str) -> Prepared:
 
 
 def spmm(case: Workload, cleanup: ExitStack, algorithm: str) -> Prepared:
-    own = _Setup(case, cleanup)
+    own = Setup(case, cleanup)
     api, y = own.api, own.dense_result()
     operands = own.alpha, own.csr(), own.row_major(case.operands[1]), own.beta, own.row_major(y)
     problem = own.handle, _PLAIN, _PLAIN, *operands, own.code, int(api.SpMMAlg[algorithm])
@@ -147,7 +131,7 @@ def spmm(case: Workload, cleanup: ExitStack, algorithm: str) -> Prepared:
 
 
 def sddmm(case: Workload, cleanup: ExitStack) -> Prepared:
-    own = _Setup(case, cleanup)
+    own = Setup(case, cleanup)
     api, (mask, u, v) = own.api, case.operands
     values = case.place.xp.full(mask.nnz, FINITE_POISON, mask.dtype)
     operands = own.alpha, own.row_major(u), own.column_major(v), own.beta, own.csr(values)

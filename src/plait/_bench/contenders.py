@@ -75,7 +75,6 @@ _BARE_SPMV_OP = [
     _bare(f"SpMVOp {name}", partial(bare_cusparse.spmv_op, algorithm=name), bare_cusparse.has_spmv_op)
     for name in ("ALG1", "ALG2")
 ]
-BARE_SELL = replace(_bare("SELL", bare_cusparse.sell_spmv), is_baseline=False)
 GPU_BASELINES = {
     "spmv": [*BARE_SPMV, *_BARE_SPMV_OP],
     "spmm": [_bare(name, partial(bare_cusparse.spmm, algorithm=name)) for name in ("CSR_ALG1", "CSR_ALG2", "CSR_ALG3")],

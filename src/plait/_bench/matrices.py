@@ -139,18 +139,6 @@ def wide_lp(xp: Any, size: float = 1.0) -> SparseMatrix:
     return _with_random_values(xp, rows, cols, (m, n))
 
 
-def repeated(xp: Any, block: SparseMatrix, size: float = 1.0) -> SparseMatrix:
-    """Repeats the pattern of `block` along the diagonal until it is as large as the others, with random values."""
-    copies = max(round(50_000_000 * size / block.nnz), 1)
-    number = xp.arange(copies)[:, None]
-    ends = (xp.asarray(block.indptr)[1:] + number * block.nnz).ravel()
-    indices = (xp.asarray(block.indices) + number * block.shape[1]).ravel()
-    values = xp.random.default_rng(7).random(indices.size) + 0.5
-    shape = copies * block.shape[0], copies * block.shape[1]
-    return SparseMatrix.from_csr(xp.concatenate([xp.zeros(1, ends.dtype), ends]), indices, values, shape)
-
-
-FEW_VALUES = ("poisson7", "heisenberg")
 SUITE = {
     make.__name__: make
     for make in (poisson7, stencil27, elasticity, mesh, road, social, uniform, heisenberg, circuit, wide_lp)

@@ -27,7 +27,6 @@ class Pace:
 
 
 THOROUGH = Pace(0.08, 0.02, rounds=5)  # its warm-up is long enough for `A @ x` to build its plan
-BRISK = Pace(0.006, 0.01, rounds=3)  # for calls that the GPU limits, which vary little
 
 
 @dataclass(kw_only=True)

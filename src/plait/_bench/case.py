@@ -23,6 +23,7 @@ _BYTES_A_PRODUCT = 100  # a bound on the results that all contenders hold at onc
 class Case(Workload):
     formula: ClassVar[str]
     generated_size: ClassVar[float] = 1  # of the generated matrices, relative to SpMV's
+    has_columns: ClassVar[bool] = False  # whether the right-hand side is a matrix
 
     def __init__(self, name: str, source: SparseMatrix, columns: int) -> None:
         super().__init__(type(self).__name__.lower(), name, source)
@@ -61,15 +62,11 @@ class Case(Workload):
     def check(self, result: Any, is_plait: bool) -> Check:
         error = self.error(result := on_host(result))
         is_correct = error <= self.tolerance and (not is_plait or self.has_right_pattern(result))
-        return Check(error, is_correct, self.bytes_moved(result))
+        return Check(error, is_correct, sum(map(_bytes, (*self.on_host, result))))
 
     def has_right_pattern(self, result: Any) -> bool:
         """Checks the pattern of a result of plait's. Other libraries drop zeros, or leave rows unsorted."""
         return True
-
-    def bytes_moved(self, result: Any) -> int:
-        """Counts the bytes of each operand and of the result once, with sparse ones as CSR."""
-        return sum(_bytes(each) for each in (*self.on_host, result))
 
     def error(self, result: Any) -> float:
         """Gives the largest error of an element of a result on the host, relative to the sum of its terms' sizes."""
@@ -85,6 +82,9 @@ class Case(Workload):
         if self.matrix.dtype.kind == "c":
             values = values + 1j * self._rng.uniform(-1, 1, shape)
         return values.astype(self.matrix.dtype)
+
+    def _right_hand_side(self, rows: int) -> Array:
+        return self._random(rows, self._columns) if self.has_columns else self._random(rows)
 
 
 def _bytes(operand: Any) -> int:
@@ -108,22 +108,16 @@ class Spmv(Case):
     formula, function = "y = A x", plait.multiply
 
     def _operands(self, a: Any) -> list[Any]:
-        x = self._x(a.shape[1])
+        x = self._right_hand_side(a.shape[1])
         self._expected, self._magnitude = a @ _precise(x), abs(a) @ abs(_precise(x))
         return [a, x]
-
-    def _x(self, rows: int) -> Array:
-        return self._random(rows)
 
     def _compared(self, result: Any) -> tuple[Array, Array, Array]:
         return result, self._expected, self._magnitude
 
 
 class Spmm(Spmv):
-    formula, generated_size = "Y = A X", 1 / 4
-
-    def _x(self, rows: int) -> Array:
-        return self._random(rows, self._columns)
+    formula, generated_size, has_columns = "Y = A X", 1 / 4, True
 
 
 class Spsv(Case):
@@ -136,10 +130,7 @@ class Spsv(Case):
             raise Unfit("a solve needs a square matrix")
         strict = scipy.sparse.tril(a, -1, format="csr")
         lower = strict + scipy.sparse.diags_array(1 + 2 * abs(strict).sum(axis=1), dtype=None)
-        return [scipy.sparse.csr_array(lower, dtype=a.dtype), self._b(a.shape[0])]
-
-    def _b(self, rows: int) -> Array:
-        return self._random(rows)
+        return [scipy.sparse.csr_array(lower, dtype=a.dtype), self._right_hand_side(a.shape[0])]
 
     def for_plait(self, device: str) -> list[Any]:
         lower, b = super().for_plait(device)
@@ -151,10 +142,7 @@ class Spsv(Case):
 
 
 class Spsm(Spsv):
-    formula, generated_size = "L Y = B", 1 / 32
-
-    def _b(self, rows: int) -> Array:
-        return self._random(rows, self._columns)
+    formula, generated_size, has_columns = "L Y = B", 1 / 32, True
 
 
 class SparseResult(Case):
@@ -175,9 +163,8 @@ class SparseResult(Case):
     @cached_property
     def _right_count(self) -> int:
         sparse = (each for each in self.on_host if is_foreign_sparse(each))
-        return self._entries(
-            *(type(each)((np.ones(each.nnz, bool), each.indices, each.indptr), each.shape) for each in sparse)
-        )
+        marks = (type(each)((np.ones(each.nnz, bool), each.indices, each.indptr), each.shape) for each in sparse)
+        return self._entries(*marks)
 
     def has_right_pattern(self, result: Any) -> bool:
         return bool(result.has_canonical_format and result.nnz == self._right_count)

@@ -65,9 +65,8 @@ def mesh(xp: Any, size: float = 1.0) -> SparseMatrix:
     node = xp.arange(side**3)
     number = xp.argsort(xp.argsort(node + 2000 * random.random(node.size)))
     rows, cols = number[rows[keep]], number[cols[keep]]
-    return _with_random_values(
-        xp, xp.concatenate([rows, cols, node]), xp.concatenate([cols, rows, node]), (node.size, node.size)
-    )
+    rows, cols = xp.concatenate([rows, cols, node]), xp.concatenate([cols, rows, node])
+    return _with_random_values(xp, rows, cols, (node.size, node.size))
 
 
 def road(xp: Any, size: float = 1.0) -> SparseMatrix:

@@ -70,8 +70,7 @@ def with_nvmath(case: Case, cleanup: ExitStack) -> Prepared:
     from nvmath.sparse import Matmul
 
     a, x = case.operands
-    product = cleanup.enter_context(
-        Matmul(a.to_cupy(), x, case.place.xp.zeros((a.shape[0], *x.shape[1:]), a.dtype), beta=0)
-    )
+    y = case.place.xp.zeros((a.shape[0], *x.shape[1:]), a.dtype)
+    product = cleanup.enter_context(Matmul(a.to_cupy(), x, y, beta=0))
     product.plan()
     return product.execute, "planned"

@@ -1,5 +1,6 @@
 """A run of `plait bench`: which matrices, on which device, with progress."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -50,11 +51,9 @@ class Suite:
             if not file.exists():
                 read_matrix(file)
         size = size or self._default_size() * self._kind.generated_size
+        names, read = Counter(file.name for file in files), partial(read_matrix, device=device_name(place.device))
         self._makers: dict[str, Callable[[], SparseMatrix]] = {
-            file.name if [other.name for other in files].count(file.name) == 1 else str(file): partial(
-                read_matrix, file, device=device_name(place.device), dtype=self._dtype
-            )
-            for file in files
+            file.name if names[file.name] == 1 else str(file): partial(read, file, dtype=self._dtype) for file in files
         } or {name: partial(self._generate, name, size) for name in SUITE}
 
     def _default_size(self) -> float:
@@ -70,15 +69,14 @@ class Suite:
 
     def run(self, progress: Console, contenders: Sequence[Contender] = ()) -> list[Result]:
         gpu, results = self._place.gpu, []
+        contenders = contenders or everyone(self._kind, bool(gpu))
         if self._note:
             progress.print(Text(self._note, style="dim"))
         for number, (name, make) in enumerate(self._makers.items(), 1):
             progress.print(Text(f"[{number}/{len(self._makers)}] {name}"))
             try:
                 with gpu.made_current() if gpu else nullcontext():
-                    results += measure(
-                        self._kind(name, make(), self._columns), contenders or everyone(self._kind, bool(gpu))
-                    )
+                    results += measure(self._kind(name, make(), self._columns), contenders)
             except Unfit as reason:
                 progress.print(Text(f"  left out: {reason}", style="yellow"))
             except MemoryError as error:

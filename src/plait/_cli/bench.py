@@ -13,21 +13,15 @@ _OPERATIONS = ("spmv", "spmm", "spsv", "spsm", "sddmm", "add", "spgemm")  # impo
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @click.argument("files", metavar="[FILE]...", nargs=-1)
+@click.option("--op", "operation", type=click.Choice(_OPERATIONS), default="spmv", help="What to time.")
 @click.option(
-    "--op", "operation", type=click.Choice(_OPERATIONS), default="spmv", show_default=True, help="What to time."
-)
-@click.option(
-    "--columns",
-    type=click.IntRange(1, 4096),
-    default=16,
-    show_default=True,
-    help="Of the dense operands of spmm, spsm and sddmm.",
+    "--columns", type=click.IntRange(1, 4096), default=16, help="Of the dense operands of spmm, spsm and sddmm."
 )
 @click.option("--einsum", "subscripts", metavar="EXPR", help="Time this contraction instead, such as 'ij,jk->ik'.")
 @click.option("--shapes", is_flag=True, help="The arguments are the contraction's shapes, such as 200x300 300x64.")
-@click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
+@click.option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @click.option("--dtype", help="float32, float64, complex64 or complex128; by default the matrix's own, or float64.")
 @click.option(
     "--size", type=click.FloatRange(1e-4, 8), help="Scales the generated matrices; 1 is about 50 million entries."
@@ -61,11 +55,7 @@ def bench(
     if plot:
         _check_chart(plot)
     if (subscripts is not None) != shapes or (shapes and (size or operation != "spmv")):
-        fail(
-            "bench",
-            "--einsum and --shapes go together, without --op or --size: --einsum 'ij,j' --shapes 200x300 300",
-            2,
-        )
+        fail("--einsum and --shapes go together, without --op or --size: --einsum 'ij,j' --shapes 200x300 300", 2)
     try:
         suite: Suite | EinsumSuite
         if subscripts is None:
@@ -74,7 +64,7 @@ def bench(
             suite = EinsumSuite(subscripts, files, device, dtype)
         results = suite.run(Console(stderr=True))
     except PlaitError as error:
-        fail("bench", str(error), 1 if isinstance(error, DeviceError) else 2)
+        fail(str(error), 1 if isinstance(error, DeviceError) else 2)
 
     if as_json:
         show_json({"device": suite.hardware, "baseline": suite.baseline, "results": [*map(asdict, results)]})
@@ -84,15 +74,15 @@ def bench(
         try:
             save_chart(plot, results, suite.work, suite.baseline)
         except OSError as error:
-            fail("bench", f"{plot}: {error.strerror}", 2)
+            fail(f"{plot}: {error.strerror}", 2)
     if wrong := [f"{each.contender} on {each.subject}" for each in results if each.correct is False]:
-        fail("bench", f"wrong results or failures from {', '.join(wrong)}", 1)
+        fail(f"wrong results or failures from {', '.join(wrong)}", 1)
 
 
 def _check_chart(path: Path) -> None:
     if path.suffix.lower() not in _CHART_SUFFIXES:
-        fail("bench", f"--plot {path}: the name must end in {', '.join(_CHART_SUFFIXES)}", 2)
+        fail(f"--plot {path}: the name must end in {', '.join(_CHART_SUFFIXES)}", 2)
     if not path.parent.is_dir():
-        fail("bench", f"--plot {path}: there is no folder {path.parent}", 2)
+        fail(f"--plot {path}: there is no folder {path.parent}", 2)
     if importlib.util.find_spec("matplotlib") is None:
-        fail("bench", "--plot needs Matplotlib; run `pip install matplotlib`", 2)
+        fail("--plot needs Matplotlib; run `pip install matplotlib`", 2)

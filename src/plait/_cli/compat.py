@@ -39,7 +39,7 @@ def compat(
     from plait.toolchain import resolve
 
     if check and requirements:
-        fail("compat", "give requirements or --check FILE, not both", 2)
+        fail("give requirements or --check FILE, not both", 2)
     try:
         if check:
             from plait.toolchain._compat.audit import audit_file
@@ -48,7 +48,7 @@ def compat(
         else:
             is_fine = _report(resolve(requirements, **machine), strict, as_json)
     except PlaitError as error:
-        fail("compat", str(error), 2)
+        fail(str(error), 2)
     sys.exit(0 if is_fine else 1)
 
 

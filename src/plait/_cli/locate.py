@@ -30,11 +30,11 @@ def locate(name: str, version: str | None, cuda: str | None, sm: str | None, as_
     from plait.toolchain._locating import Survey
 
     if as_json and cmake:
-        fail("locate", "give --json or --cmake, not both", 2)
+        fail("give --json or --cmake, not both", 2)
     try:
         survey = Survey(name, version, cuda, sm)
     except PlaitError as error:
-        fail("locate", str(error), 1 if isinstance(error, DynamicLibNotAvailableError | UnsupportedArchError) else 2)
+        fail(str(error), 1 if isinstance(error, DynamicLibNotAvailableError | UnsupportedArchError) else 2)
     found = survey.candidates
     is_usable = bool(found) and not found[0].rejected
 
@@ -42,7 +42,7 @@ def locate(name: str, version: str | None, cuda: str | None, sm: str | None, as_
         fix = None if is_usable else survey.fix()
         show_json({"ok": is_usable, "candidates": [asdict(each) for each in found], "fix": fix})
     elif not is_usable:
-        fail("locate", survey.failure(), 1)
+        fail(survey.failure(), 1)
     elif cmake:
         show("\n".join(_cmake_lines(name, found[0], survey.linker_file())))
     else:

@@ -12,12 +12,12 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 sm_option = click.option("--sm", help="The GPU's architecture, such as 7.0 or sm_90.")
 
 
-def fail(command: str, message: str, status: int) -> NoReturn:
-    click.echo(f"plait {command}: {message}", err=True)
+def fail(message: str, status: int) -> NoReturn:
+    click.echo(f"plait {click.get_current_context().command.name}: {message}", err=True)
     sys.exit(status)
 
 
-def show(text: str = "", indent: int = 0) -> None:
+def show(text: str, indent: int = 0) -> None:
     click.echo(os.fsencode(textwrap.indent(text, " " * indent)))  # a path need not be valid text
 
 

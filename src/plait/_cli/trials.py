@@ -34,13 +34,11 @@ _MATRIX, _VECTOR, _PRODUCT = [[1.0, 0, 2], [0, 3, 0], [4, 0, 5]], [1.0, 2, 3], [
 
 
 def backend_findings(diagnosis: Diagnosis, trial: bool) -> Iterator[Finding]:
+    driver = diagnosis.driver
     # One GPU of each architecture stands for the others.
-    first_of = {gpu.architecture: index for index, gpu in reversed(list(enumerate(diagnosis.driver.gpus)))}
+    first_of = {gpu.architecture: index for index, gpu in reversed(list(enumerate(driver.gpus)))}
     gpus = sorted(index for sm, index in first_of.items() if not policy.refusal_of_gpu(diagnosis.cuda, sm))
-    cuda = max(
-        diagnosis.cuda or policy.cuda_for(diagnosis.driver.cuda // 1000, diagnosis.driver.architectures) or 0, 12
-    )
-    install = install_plait(cuda)
+    cuda = max(diagnosis.cuda or policy.cuda_for(driver.cuda // 1000, driver.architectures) or 0, 12)
     loaded = {finding.component for finding in diagnosis.findings if finding.severity == OK}
 
     def examine(backend: str) -> Finding:
@@ -52,7 +50,7 @@ def backend_findings(diagnosis: Diagnosis, trial: bool) -> Iterator[Finding]:
         if missing and backend in _OPTIONAL:
             return Finding(INFO, name, f"not usable: it needs {', '.join(missing)}; {_OPTIONAL[backend]}")
         if missing:
-            fix = install if libraries else f"pip install {' '.join(missing)}"
+            fix = install_plait(cuda) if libraries else f"pip install {' '.join(missing)}"
             return Finding(WARNING if libraries else ERROR, name, f"not usable: it needs {', '.join(missing)}", fix)
         if not (trial and gpus):
             return Finding(OK, name, "all that it needs is there; it was not run")

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from plait.toolchain._compat.facts import COMPONENTS, SHIPS, TITLES, Fact, facts, with_dependencies
 from plait.toolchain._compat.releases import releases, shipping_facts
-from plait.toolchain._compat.solver import Domains, Rule, Solver, smallest_conflict
+from plait.toolchain._compat.solver import Domains, Rule, Solver, mask_of, smallest_conflict
 from plait.toolchain._errors import InvalidRequestError
 from plait.toolchain._versions import (
     OLDEST_DRIVER,
@@ -67,7 +67,7 @@ class Model:
                 self.rules[fact] = rule._replace(allowed=rule.allowed | 1)
 
     def mask(self, name: str, wanted: Callable[[Version], object]) -> int:
-        return _mask(value and wanted(value) for value in self.values[name])
+        return mask_of(value and wanted(value) for value in self.values[name])
 
     def only(self, name: str, wanted: Callable[[Version], object], *, or_absent: bool = False) -> Rule:
         absent = self.absent(name) if or_absent and name != "cuda" else 0
@@ -115,10 +115,6 @@ class Model:
         return found
 
 
-def _mask(flags: Iterable[object]) -> int:
-    return sum(1 << index for index, flag in enumerate(flags) if flag)
-
-
 @cache
 def _all_tables() -> dict[tuple[str, str], list[Fact]]:
     return _tables((*facts(), *shipping_facts()))
@@ -127,7 +123,7 @@ def _all_tables() -> dict[tuple[str, str], list[Fact]]:
 @lru_cache
 def _rules(subject: str, its_values: _Values, target: str, their_values: _Values) -> dict[Fact, Rule]:
     return {
-        fact: Rule(subject, _mask(fact.covered(its_values)), target, _mask(fact.allowed(their_values)))
+        fact: Rule(subject, mask_of(fact.covered(its_values)), target, mask_of(fact.allowed(their_values)))
         for fact in _all_tables()[subject, target]
     }
 

@@ -17,6 +17,10 @@ class Rule(NamedTuple):
     allowed: int
 
 
+def mask_of(flags: Iterable[object]) -> int:
+    return sum(1 << index for index, flag in enumerate(flags) if flag)
+
+
 def bits(mask: int) -> Iterator[int]:
     """Gives each set bit by itself, highest first."""
     while mask:

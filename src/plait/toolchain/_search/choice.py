@@ -1,6 +1,7 @@
 """Ranks the copies of a library, and finds for each a set of what it needs in which all fit together."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
@@ -57,7 +58,7 @@ class Chooser:
         self._inventory, self._request = inventory, request
         self._failures, self._known_to_loader = failures or {}, known_to_loader or set()
         self._rejections: dict[Copy, Rejection | None] = {}
-        self._mismatches: dict[tuple[Copy, Copy], str | None] = {}
+        self._mismatch = cache(checks.mismatch)
 
     def verdicts(self, library: Library) -> Iterator[Verdict]:
         """Gives a verdict on each copy, best first if none were rejected. Each is judged only when it is asked for."""
@@ -174,11 +175,6 @@ class Chooser:
             return Rejection(Cause.MISMATCHED, mismatch, user, need.library)
         assert rejection
         return rejection
-
-    def _mismatch(self, user: Copy, provider: Copy) -> str | None:
-        if (user, provider) not in self._mismatches:
-            self._mismatches[user, provider] = checks.mismatch(user, provider)
-        return self._mismatches[user, provider]
 
     def _providers(self, user: Copy, need: Need, chosen: Collection[Copy]) -> Iterator[Copy]:
         def rank(copy: Copy) -> tuple[bool, bool]:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
 from plait.toolchain import _process as process
 from plait.toolchain._binaries import read_binary
@@ -24,7 +24,7 @@ class Inventory:
         self._mapped = process.mapped_files()
         self._installed: dict[str, list[Copy]] = {}
         self._by_file: dict[tuple[str, str, bool], Copy] = {}
-        self._system: dict[str, Binary | UnreadableError] = {}
+        self._read = cache(_binary_or_error)
 
     @cached_property
     def loaded(self) -> list[Copy]:
@@ -123,10 +123,9 @@ class Inventory:
                     raise UnreadableError(f"it needs {path}, but {binary}")
         return None
 
-    def _read(self, path: str) -> Binary | UnreadableError:
-        if path not in self._system:
-            try:
-                self._system[path] = read_binary(path)
-            except UnreadableError as error:
-                self._system[path] = error
-        return self._system[path]
+
+def _binary_or_error(path: str) -> Binary | UnreadableError:
+    try:
+        return read_binary(path)
+    except UnreadableError as error:
+        return error

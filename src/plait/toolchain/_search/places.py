@@ -6,7 +6,7 @@ import re
 import struct
 import sys
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from plait.toolchain import _host as host
@@ -46,15 +46,7 @@ class Disk:
     """This class lists folders, and reads each only once."""
 
     def __init__(self) -> None:
-        self._listings: dict[str, list[str]] = {}
-
-    def names(self, folder: str) -> list[str]:
-        if folder not in self._listings:
-            try:
-                self._listings[folder] = os.listdir(folder)
-            except (OSError, ValueError):
-                self._listings[folder] = []
-        return self._listings[folder]
+        self.names = cache(_names_in)
 
     def matching(self, folder: str, pattern: str) -> list[str]:
         """Lists the matching paths below `folder`, highest numbers first. Unlike glob, it takes `folder` literally."""
@@ -79,6 +71,13 @@ class Disk:
             return [os.fsdecode(cache[offset : cache.index(b"\0", offset)]) for (offset,) in entries]
         except (OSError, ValueError, struct.error):
             return []
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (OSError, ValueError):
+        return []
 
 
 def _numbers(name: str) -> tuple[list[int], str]:

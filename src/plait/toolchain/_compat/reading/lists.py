@@ -9,8 +9,8 @@ from plait.toolchain._compat.reading.expansion import Expander
 from plait.toolchain._compat.reading.files import Table, read_toml
 from plait.toolchain._compat.reading.pixi import pixi_lists
 from plait.toolchain._compat.reading.project import BASE, Include, Installer, Project
-from plait.toolchain._compat.reading.pyproject import read_project, requirements_under
-from plait.toolchain._compat.reading.requirements import RequirementFiles
+from plait.toolchain._compat.reading.pyproject import read_project
+from plait.toolchain._compat.reading.requirements import RequirementFiles, requirements_under
 from plait.toolchain._compat.reading.systems import ALL_SYSTEMS, Conditional, by_system, within
 from plait.toolchain._compat.reading.unread import refuse_unread_packages
 from plait.toolchain._errors import InvalidRequestError

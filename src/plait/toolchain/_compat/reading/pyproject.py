@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 from plait.toolchain._compat.reading.files import MOST_LISTS, Table
 from plait.toolchain._compat.reading.poetry import poetry_ranges, read_poetry
 from plait.toolchain._compat.reading.project import BASE, Include, Installer, Project, extra, group
-from plait.toolchain._compat.reading.requirements import RequirementFiles, Wanted, parse_requirement
+from plait.toolchain._compat.reading.requirements import RequirementFiles, Wanted, parse_requirement, requirements_under
 from plait.toolchain._compat.reading.systems import with_python
 from plait.toolchain._compat.reading.uv import Workspace, read_uv
 from plait.toolchain._errors import InvalidRequestError
@@ -58,10 +58,6 @@ def refuse_setup_files(folder: Path) -> None:
                 f"{file} declares that project's packages, and plait does not read it. Declare them under [project] "
                 "in a pyproject.toml, or check the output of `pip freeze`"
             )
-
-
-def requirements_under(table: Table, key: str) -> list[Wanted]:
-    return [parse_requirement(text, table.where(key), table.path.parent) for text in table.take_strings(key)]
 
 
 def _group(groups: Table, name: str) -> Iterator[Wanted | Include]:

@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from plait.toolchain._compat.declared import Ranges
-from plait.toolchain._compat.reading.files import MOST_FILES, read_text
+from plait.toolchain._compat.reading.files import MOST_FILES, Table, read_text
 from plait.toolchain._compat.reading.systems import ALL_SYSTEMS
 from plait.toolchain._errors import InvalidRequestError
 
@@ -61,10 +61,13 @@ def parse_requirement(text: str, where: str, *folders: Path) -> Wanted:
         if re.search(r"^[\w.-]+\s*=\s*\d|::|^@EXPLICIT|\.(conda|tar\.bz2)\b", text):
             reason = "pip pins with ==, and plait reads conda's forms only in an environment.yml"
         raise InvalidRequestError(f"{where}: {text[:80]!r} is not a requirement: {reason}") from None
-    marker = str(parsed.marker or "")
-    return Wanted(
-        parsed.name, where, (parsed.specifier,), extras_named(parsed.extras), marker, parsed.url or "", folders
-    )
+    extras, marker = extras_named(parsed.extras), str(parsed.marker or "")
+    return Wanted(parsed.name, where, (parsed.specifier,), extras, marker, parsed.url or "", folders)
+
+
+def requirements_under(table: Table, key: str, *, installs: bool = True) -> list[Wanted]:
+    found = (parse_requirement(text, table.where(key), table.path.parent) for text in table.take_strings(key))
+    return [each._replace(installs=installs) for each in found]
 
 
 class RequirementFiles:

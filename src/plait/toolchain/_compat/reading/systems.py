@@ -1,13 +1,14 @@
 """The platforms and Pythons that a file is tried on. A set of such systems is the bits of an integer."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import product
 
 from packaging.markers import InvalidMarker, Marker, UndefinedComparison, UndefinedEnvironmentName
 
 from plait.toolchain._compat.declared import Declaration, Ranges
+from plait.toolchain._compat.solver import mask_of
 from plait.toolchain._errors import InvalidRequestError
 from plait.toolchain._versions import witnesses
 
@@ -27,10 +28,6 @@ _ON_THE_BUILD = re.compile(f'{_BUILD} {_OPERATOR} "[^"]*"|"[^"]*" {_OPERATOR} {_
 Conditional = list[tuple[Declaration, int]]  # each with the systems on which it holds
 
 
-def _bits(flags: Iterable[object]) -> int:
-    return sum(1 << index for index, flag in enumerate(flags) if flag)
-
-
 def with_marker(marker: str, where: str, extra: str = "") -> int:
     try:
         return _with_marker(marker, extra if "extra" in marker else "") if marker else ALL_SYSTEMS
@@ -48,7 +45,7 @@ def _with_marker(text: str, extra: str) -> int:
             raise UndefinedComparison("it depends on the build of the operating system")
         return _with_marker(always, extra)
     if "version" in text:
-        return _bits(marker.evaluate(_environment(platform, python, extra)) for platform, python in _SYSTEMS)
+        return mask_of(marker.evaluate(_environment(platform, python, extra)) for platform, python in _SYSTEMS)
     return on_platforms([name for name in _PLATFORMS if marker.evaluate(_environment(name, _PYTHONS[0], extra))])
 
 
@@ -65,7 +62,7 @@ def _environment(platform: str, python: str, extra: str) -> dict[str, str]:
 
 def on_platforms(names: Collection[str]) -> int:
     """Gives the systems on these platforms. The names are conda's, such as linux-64, or linux, unix or win."""
-    return _bits(
+    return mask_of(
         platform in names or (family := platform.partition("-")[0]) in names or (family == "linux" and "unix" in names)
         for platform, _ in _SYSTEMS
     )
@@ -76,7 +73,7 @@ def with_python(ranges: Ranges) -> int:
     # Of a range that lies between the patches that are tried, the last patch stands in.
     inside = {f"{each.major}.{each.minor}" for allowed in ranges for each in witnesses(allowed)}
     admitted |= {minor + _LAST_PATCH for minor in inside if f"{minor}.0" not in admitted}
-    return _bits(python in admitted for _, python in _SYSTEMS)
+    return mask_of(python in admitted for _, python in _SYSTEMS)
 
 
 def within(declared: Conditional, systems: int) -> Conditional:
@@ -88,7 +85,7 @@ def by_system(name: str, declared: Conditional) -> Iterator[tuple[str, list[Decl
     conditions = list({systems for _, systems in declared})
     firsts: dict[int, int] = {}
     for index in range(len(_SYSTEMS)):
-        firsts.setdefault(_bits(systems >> index & 1 for systems in conditions), index)
+        firsts.setdefault(mask_of(systems >> index & 1 for systems in conditions), index)
     distinct: dict[tuple[Declaration, ...], int] = {}
     for index in firsts.values():
         kept = tuple(dict.fromkeys(each for each, systems in declared if systems >> index & 1))

@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 from plait.toolchain._compat.reading.files import MOST_FILES, Table, read_toml
 from plait.toolchain._compat.reading.project import Installer, Project, Source, extra, group
-from plait.toolchain._compat.reading.requirements import Wanted, parse_requirement
+from plait.toolchain._compat.reading.requirements import requirements_under
 from plait.toolchain._compat.reading.systems import with_marker
 from plait.toolchain._errors import InvalidRequestError
 
@@ -25,16 +26,14 @@ class Workspaces:
     """This class reads each workspace once, however many of its members are asked about."""
 
     def __init__(self) -> None:
-        self._by_root: dict[Path, Workspace | None] = {}
+        self._with_root = cache(_workspace)
 
     def of(self, path: Path) -> Workspace | None:
         """Gives the workspace that this pyproject.toml is the root or a member of."""
         path = path.resolve()
         above = (file for folder in path.parents[1:] if (file := folder / "pyproject.toml").is_file())
         for root in filter(None, (path, next(above, None))):
-            if root not in self._by_root:
-                self._by_root[root] = _workspace(root)
-            if (found := self._by_root[root]) and path in (root, *found.members.values()):
+            if (found := self._with_root(root)) and path in (root, *found.members.values()):
                 return found
         return None
 
@@ -57,7 +56,7 @@ def _workspace(root: Path) -> Workspace | None:
 
 def read_uv(uv: Table, project: Project, installer: Installer, workspace: Workspace | None) -> None:
     if "dev-dependencies" in uv:
-        project.list_named(group("dev")).extend(_requirements(uv, "dev-dependencies"))
+        project.list_named(group("dev")).extend(requirements_under(uv, "dev-dependencies"))
     if uv.values.get("default-groups") == "all":
         installer.default_groups += (name for name in project.lists if name.startswith("group "))
     elif "default-groups" in uv:
@@ -71,17 +70,12 @@ def read_uv(uv: Table, project: Project, installer: Installer, workspace: Worksp
         root = read_toml(workspace.root).table("tool", "uv")
         project.sources |= _sources(root.take_table("sources"), workspace)
     project.sources |= _sources(uv.take_table("sources"), workspace)
-    installer.constraints += _requirements(root, "constraint-dependencies", installs=False)
-    installer.build_constraints += _requirements(root, "build-constraint-dependencies", installs=False)
-    installer.overrides += _requirements(root, "override-dependencies")
-    installer.overrides += (each._replace(systems=0) for each in _requirements(root, "exclude-dependencies"))
+    installer.constraints += requirements_under(root, "constraint-dependencies", installs=False)
+    installer.build_constraints += requirements_under(root, "build-constraint-dependencies", installs=False)
+    installer.overrides += requirements_under(root, "override-dependencies")
+    installer.overrides += (each._replace(systems=0) for each in requirements_under(root, "exclude-dependencies"))
     if markers := root.take_strings("environments", or_one=True):
         installer.systems = with_marker(" or ".join(f"({each})" for each in markers), root.where("environments"))
-
-
-def _requirements(uv: Table, key: str, *, installs: bool = True) -> Iterator[Wanted]:
-    for text in uv.take_strings(key):
-        yield parse_requirement(text, uv.where(key), uv.path.parent)._replace(installs=installs)
 
 
 def _list_name(entry: Table) -> str:

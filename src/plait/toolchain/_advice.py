@@ -18,8 +18,6 @@ from plait.toolchain._search.inventory import Inventory
 from plait.toolchain._search.packages import Package, twins_of
 from plait.toolchain._versions import shown
 
-_INSTALL_DRIVER = "install NVIDIA's driver"
-
 
 def failure_message(
     library: Library, request: Request, verdicts: list[Verdict], inventory: Inventory, loader_said: list[str]
@@ -119,7 +117,7 @@ class Adviser:
     ) -> str:
         """Gives an install command for the installer that `like`, or else the other libraries, came from."""
         if library.kind == "driver":
-            return _INSTALL_DRIVER
+            return "install NVIDIA's driver"
         cuda, installers = self._cuda(like), {package.installer for package in self._inventory.packages}
         uses_conda = library.conda and (like.source == places.CONDA if like else installers == {"conda"})
         allowed = shown(version) if version else ""

@@ -80,10 +80,10 @@ def read_symbols(binary: Binary) -> Symbols:
 
 def _sections(file: Reader) -> dict[str, Span]:
     start = file.read(0, min(file.size, 6))
+    if not start:
+        raise UnreadableError("file too short: it is empty")
     if not start.startswith(b"\x7fELF"):
-        raise UnreadableError(
-            "invalid ELF header: it is not a Linux library" if start else "file too short: it is empty"
-        )
+        raise UnreadableError("invalid ELF header: it is not a Linux library")
     if start[4:] not in (b"\x02\x01", b"\x02", b""):
         raise ForeignMachineError("wrong ELF class: it is not a 64-bit, little-endian library")
     kind, machine, segments_at, sections_at, segment_count, count, names_index = file.unpack("<16xHH12xQQ8xH2xHH", 0)

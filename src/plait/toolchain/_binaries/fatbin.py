@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from plait.toolchain._binaries.base import Binary, Reader, Span, reading
@@ -23,9 +24,8 @@ class Target(NamedTuple):
         if self.suffix == "a":
             return architecture == self.architecture
         crosses_generations = self.is_ptx and not self.suffix
-        return architecture >= self.architecture and (
-            crosses_generations or architecture // 10 == self.architecture // 10
-        )
+        is_same_generation = architecture // 10 == self.architecture // 10
+        return architecture >= self.architecture and (crosses_generations or is_same_generation)
 
 
 def read_targets(binary: Binary) -> list[Target]:
@@ -33,7 +33,7 @@ def read_targets(binary: Binary) -> list[Target]:
     if not section:
         return []
     with reading(binary.path) as file:
-        counts = Counter(target for target, _ in zip(_entries(file, section), range(_MOST_ENTRIES), strict=False))
+        counts = Counter(islice(_entries(file, section), _MOST_ENTRIES))
     # Releases keep a few stray kernels for GPUs that they have dropped: cuTENSOR 2.3 has 2 for sm_70, 53 for sm_75.
     return sorted(target for target, count in counts.items() if 4 * count * len(counts) >= counts.total())
 
@@ -53,8 +53,8 @@ def _entries(file: Reader, section: Span) -> Iterator[Target]:
         offset = min(entry + body_bytes, end)
         while entry + 48 <= offset:
             kind, header_bytes, payload_bytes, architecture, flags = file.unpack("<H2xIQ12xI8xQ", entry)
-            if kind not in (_PTX, _CUBIN) and not header_bytes:
-                return
             if kind in (_PTX, _CUBIN):
                 yield Target(kind == _PTX, architecture, "".join(s for bit, s in _SUFFIXES.items() if flags & bit))
+            elif not header_bytes:
+                return
             entry += max(header_bytes, 48) + payload_bytes

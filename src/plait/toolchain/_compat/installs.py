@@ -160,9 +160,8 @@ class Installs:
     def conflict(self) -> list[str]:
         """Says why nothing can be installed, or why nothing that can be installed works."""
         can_install = self.domains and self.installer.best(self.domains)
-        reasons = self.model.conflict(
-            self._demands, self.enforced | (self._required if can_install else {}), self._scope
-        )
+        rules = self.enforced | self._required if can_install else self.enforced
+        reasons = self.model.conflict(self._demands, rules, self._scope)
         if len(reasons) == 1:  # a range that holds no release at all
             empty = (each.component for each in self.declared if reasons[0].startswith(each.text))
             reasons += (self._offer(name) for name in empty if name != "cuda")
@@ -201,9 +200,8 @@ class Installs:
         return None
 
     def is_safe(self) -> bool:
-        return bool(self.domains and self.working.best(self.domains)) and not (
-            self.failure(self.domains) or self.useless_release()
-        )
+        can_work = self.domains and self.working.best(self.domains)
+        return bool(can_work) and not self.failure(self.domains) and not self.useless_release()
 
 
 def _against(rule: Rule, domains: Domains) -> Domains | None:

@@ -24,15 +24,9 @@ class ChildError(Exception):
 def run_in_child(function: Callable[..., Any], *arguments: object, seconds: int) -> Any:
     """Calls `function` in a child process. The arguments and the result must be JSON."""
     request = json.dumps([list(map(os.fspath, sys.path)), function.__module__, function.__name__, arguments])
+    command = [sys.executable, "-P", "-c", _PROGRAM]
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", _PROGRAM],
-            input=request,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=seconds,
-        )
+        done = subprocess.run(command, input=request, capture_output=True, text=True, errors="replace", timeout=seconds)
     except subprocess.TimeoutExpired:
         raise ChildError(f"did not end within {seconds} s") from None
     if _MARK not in done.stdout:

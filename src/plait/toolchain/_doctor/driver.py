@@ -115,9 +115,8 @@ def _gpu_findings(driver: Driver, cuda: int | None) -> Iterator[Finding]:
         if refusal := refusals[gpu.architecture]:
             other = policy.cuda_for(driver.cuda // 1000, [gpu.architecture])
             severity = ERROR if cuda and all(refusals.values()) else WARNING
-            yield Finding(
-                severity, "gpu", f"{message}: {refusal}", new_environment(other) if other else "use device='cpu'"
-            )
+            advice = new_environment(other) if other else "use device='cpu'"
+            yield Finding(severity, "gpu", f"{message}: {refusal}", advice)
         else:
             yield Finding(OK, "gpu", message)
 

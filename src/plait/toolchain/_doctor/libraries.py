@@ -145,10 +145,8 @@ def _stale_providers(user: Copy, inventory: Inventory) -> Iterator[Finding]:
         if not winner or winner.source != places.loader_variable():
             continue
         if fault := winner.damage or checks.mismatch(user, winner):
-            yield Finding(
-                ERROR,
-                library.name,
+            message = (
                 f"a stale {library.title} wins on {winner.source}, and {user.label} cannot use it. plait loads the "
-                f"right one first, but PyTorch and JAX may not.\n{winner.path}: {fault}",
-                drop_from_loader_path(os.path.dirname(winner.path)),
+                f"right one first, but PyTorch and JAX may not.\n{winner.path}: {fault}"
             )
+            yield Finding(ERROR, library.name, message, drop_from_loader_path(os.path.dirname(winner.path)))

@@ -21,12 +21,10 @@ def cuda_findings(inventory: Inventory, cuda: int | None) -> Iterator[Finding]:
         yield Finding(ERROR, "cuda", f"{listed}; one process can use one CUDA major", new_environment(kept))
     elif cuda:
         message = listed or f"the installed libraries are for CUDA {cuda}"
-        refusal = policy.refusal_of_cuda(cuda)
-        yield (
-            Finding(ERROR, "cuda", f"{message}. {refusal}", new_environment(OLDEST_CUDA_MAJOR))
-            if refusal
-            else Finding(OK, "cuda", message)
-        )
+        if refusal := policy.refusal_of_cuda(cuda):
+            yield Finding(ERROR, "cuda", f"{message}. {refusal}", new_environment(OLDEST_CUDA_MAJOR))
+        else:
+            yield Finding(OK, "cuda", message)
 
 
 def wheel_findings(inventory: Inventory, cuda: int | None) -> Iterator[Finding]:
@@ -56,12 +54,8 @@ def _overwritten(site: str, wheels: list[Package], library: Library | None, cuda
     intact = [wheel for wheel, recorded in records.items() if sizes.items() <= recorded.items()]
     kept = next((wheel for wheel in wheels if wheel.cuda_major == cuda), (intact or wheels)[-1])
     owner = f"they are now {intact[0].name}'s" if len(intact) == 1 else "it cannot be told whose they are now"
-    return Finding(
-        ERROR,
-        kept.family,
-        f"{' and '.join(names)} were written over each other in {site}: they have the same files, and {owner}",
-        f"pip uninstall -y {' '.join(names)} && pip install {kept.pin}",
-    )
+    message = f"{' and '.join(names)} were written over each other in {site}: they have the same files, and {owner}"
+    return Finding(ERROR, kept.family, message, f"pip uninstall -y {' '.join(names)} && pip install {kept.pin}")
 
 
 def _emptied(site: str, wheels: list[Package], library: Library) -> Finding | None:

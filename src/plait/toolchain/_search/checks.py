@@ -57,9 +57,8 @@ def wrong_version(copy: Copy, version: Version | None, asked: SpecifierSet | Non
     if any(witnesses(asked & possible)):
         return None
     at_least = max(copy.floor, Version(str(abi or 0)))
-    return Rejection(
-        Cause.VERSION, f"it is version {at_least} or a later {at_least.major}.x, and {shown(asked)} was asked for", copy
-    )
+    text = f"it is version {at_least} or a later {at_least.major}.x, and {shown(asked)} was asked for"
+    return Rejection(Cause.VERSION, text, copy)
 
 
 def unasked_interface(copy: Copy) -> Rejection | None:

@@ -39,9 +39,8 @@ class Verdict(NamedTuple):
     @property
     def cuda_major(self) -> int | None:
         """Gives the copy's CUDA major, or else that of what it links to, as cuTENSORMg needs."""
-        linked = (
-            each for each in self.load_order if any(need.file and each.is_called(need.file) for need in self.copy.needs)
-        )
+        files = [need.file for need in self.copy.needs if need.file]
+        linked = (each for each in self.load_order if any(map(each.is_called, files)))
         return next(filter(None, (copy.cuda_major for copy in (self.copy, *linked))), None)
 
 
@@ -83,17 +82,15 @@ class Chooser:
         expected = {} if self._request.cuda else inventory.frameworks
         is_stranger = major and expected and major not in expected.values()
         installed = {package.cuda_major for package in inventory.packages}
+        is_odd_one_out = major and installed and major not in installed
         is_too_new = major and inventory.driver_cuda and major > inventory.driver_cuda
         kin = [each for each in inventory.loaded if each.library.wheel == copy.library.wheel]
+        has_rival = not copy.is_loaded and any(each.library is copy.library for each in kin)
         return [
-            "another copy is loaded"
-            if not copy.is_loaded and any(each.library is copy.library for each in kin)
-            else None,
+            "another copy is loaded" if has_rival else None,
             f"the installed {' and '.join(expected)} need another CUDA major" if is_stranger else None,
             f"the driver goes up to CUDA {inventory.driver_cuda}" if is_too_new else None,
-            "NVIDIA's other packages are for another CUDA major"
-            if major and installed and major not in installed
-            else None,
+            "NVIDIA's other packages are for another CUDA major" if is_odd_one_out else None,
             f"{kin[0].path} is loaded from another install" if kin and not _has_kin(copy, kin) else None,
             "its version is known only once it is loaded" if self._request.version and not copy.version else None,
         ]
@@ -133,12 +130,9 @@ class Chooser:
         overrides = self._inventory.overrides(library)
         if overrides and copy.real_path not in [override.real_path for override in overrides]:
             return Rejection(Cause.SHADOWED, f"{library.override_variable} names another copy", copy)
-        for loaded in self._inventory.loaded:
+        for loaded in (each for each in self._inventory.loaded if each.library is library):
             # Another ABI exports the same names, so it counts too. Another major is judged as such.
-            is_rival = loaded.library is library and (
-                loaded.is_called(copy.file) or loaded.cuda_major == copy.cuda_major
-            )
-            if is_rival and not copy.is_loaded:
+            if not copy.is_loaded and (loaded.is_called(copy.file) or loaded.cuda_major == copy.cuda_major):
                 return Rejection(Cause.SHADOWED, f"this process has already loaded {loaded.path}", copy)
         return None
 
@@ -162,10 +156,8 @@ class Chooser:
         objections = {copy: self._objection(user, need, copy) for copy in named}
         lines = "".join(f"\n{copy}: {objection.text}" for copy, objection in objections.items())
         first = min(objections.values(), key=lambda objection: objection.cause is Cause.SHADOWED)
-        return first._replace(
-            text=f"it needs {need.file or need.library.title}, and no copy of that fits:"
-            + lines.replace("\n", "\n    ")
-        )
+        heading = f"it needs {need.file or need.library.title}, and no copy of that fits:"
+        return first._replace(text=heading + lines.replace("\n", "\n    "))
 
     def _objection(self, user: Copy, need: Need, provider: Copy) -> Rejection:
         rejection = self._rejection(provider)

@@ -46,12 +46,10 @@ class Copy:
     def _inspection(self) -> tuple[Binary, UnreadableError | None]:
         try:
             binary = read_binary(self.path)
+            if binary.soname and library_of_file(binary.soname) is not self.library:
+                raise UnreadableError(f"it is {binary.soname} under another name, not {self.library.title}")
         except UnreadableError as error:
             return Binary(self.path), error
-        if binary.soname and library_of_file(binary.soname) is not self.library:
-            return Binary(self.path), UnreadableError(
-                f"it is {binary.soname} under another name, not {self.library.title}"
-            )
         return binary, None
 
     @property
@@ -187,9 +185,8 @@ class Copy:
     def _cuda_clues(self) -> Iterator[int | None]:
         yield self._linked_cuda
         if self.library.cuda_from and (version := self.version):
-            yield max(
-                (int(n) for n, first in self.library.cuda_from.items() if version >= Version(first)), default=None
-            )
+            majors = (int(major) for major, first in self.library.cuda_from.items() if version >= Version(first))
+            yield max(majors, default=None)
         yield self.package.cuda_major if self.package else None
         yield self._named_cuda()
         for library, file in self.needs:  # cuTENSORMg names only the cuTENSOR that it came with

@@ -41,20 +41,14 @@ def read_text(path: str) -> str:
     return ""
 
 
-def _cuda_suffix(wheel: str) -> int | None:
-    match = _CUDA_SUFFIX.search(wheel)
-    return int(match[1]) if match else None
-
-
 def wheels_in(disk: Disk, site: str, prefix: str | tuple[str, ...] = "") -> Iterator[Package]:
     """Lists the wheels whose names start with `prefix`. importlib.metadata would take longer than a whole search."""
     for entry in sorted(name for name in disk.names(site) if name.endswith(".dist-info")):
         name, _, rest = entry.removesuffix(".dist-info").rpartition("-")
         name = name.lower().replace("_", "-")
         if name.startswith(prefix) and (version := leading_version(rest)):
-            yield Package(
-                "pip", name, version, _cuda_suffix(name), os.path.join(site, entry, "RECORD"), f"{name}=={rest}"
-            )
+            suffix, record = _CUDA_SUFFIX.search(name), os.path.join(site, entry, "RECORD")
+            yield Package("pip", name, version, int(suffix[1]) if suffix else None, record, f"{name}=={rest}")
 
 
 def twins_of(wheel: Package) -> list[Package]:
@@ -93,9 +87,8 @@ def _conda_owners(disk: Disk, library: Library, prefix: str, relative: str) -> I
         version = leading_version(os.path.basename(record)[len(library.conda) + 1 :])
         if version and (f'"{relative}"' in text or '"files"' not in text):
             cuda = re.search(r'"(?:cuda-version|cudatoolkit) [>=]*(1[0-9])', text)
-            yield Package(
-                "conda", library.conda, version, int(cuda[1]) if cuda else None, record, f"{library.conda}={version}"
-            )
+            major = int(cuda[1]) if cuda else None
+            yield Package("conda", library.conda, version, major, record, f"{library.conda}={version}")
 
 
 def installed_packages(disk: Disk) -> list[Package]:
@@ -109,9 +102,8 @@ def installed_packages(disk: Disk) -> list[Package]:
     for prefix in conda_prefixes():
         for record in disk.matching(os.path.join(prefix, "conda-meta"), "cuda-version-1[0-9].*.json"):
             if version := leading_version(os.path.basename(record).removeprefix("cuda-version-")):
-                found.append(
-                    Package("conda", "cuda-version", version, version.major, record, f"cuda-version={version}")
-                )
+                pin = f"cuda-version={version}"
+                found.append(Package("conda", "cuda-version", version, version.major, record, pin))
     return found
 
 

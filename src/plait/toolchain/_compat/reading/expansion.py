@@ -138,10 +138,9 @@ def _with_wheels_version(wanted: Wanted) -> Wanted:
     """Fills in the package and version that a wheel's file name tells."""
     if ".whl" not in wanted.location:
         return wanted
+    file = re.split(r"[/\\]", unquote(re.split("[?#]", wanted.location)[0]))[-1]
     try:
-        name, version, _, _ = parse_wheel_filename(
-            re.split(r"[/\\]", unquote(re.split("[?#]", wanted.location)[0]))[-1]
-        )
+        name, version, _, _ = parse_wheel_filename(file)
     except (InvalidWheelFilename, InvalidVersion):
         return wanted
     return wanted._replace(name=wanted.name or name, ranges=(SpecifierSet(f"=={version}"),), location="")

@@ -1,7 +1,8 @@
 """Pixi's tables: each environment is made of features, and each feature may differ by platform."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from packaging.utils import canonicalize_name
@@ -127,11 +128,8 @@ def _features(manifest: Table, project: Project, own_package: Conditional) -> di
 
 
 def _feature(table: Table, own_package: Conditional) -> _Feature:
-    def conda(entries: Table, name: str) -> Conditional:
-        return _conda_package(entries, name, own_package)
-
-    declared = _flat(_by_target(table, _CONDA_TABLES, conda))
-    limits = _flat(_by_target(table, ["constraints"], conda))
+    declared = _conda_packages(table, _CONDA_TABLES, own_package)
+    limits = _conda_packages(table, ["constraints"], own_package)
     declared += ((each._replace(installs=False), systems) for each, systems in limits if each.component)
     pypi = _by_target(table, ["pypi-dependencies"], _pypi_package)
     for name in table.table("target").names():
@@ -146,13 +144,12 @@ def _feature(table: Table, own_package: Conditional) -> _Feature:
     )
 
 
-def _flat(packages: list[tuple[Conditional, int]]) -> Conditional:
+def _conda_packages(table: Table, keys: Sequence[str], own_package: Conditional) -> Conditional:
+    packages = _by_target(table, keys, partial(_conda_package, own_package=own_package))
     return [pair for declared, systems in packages for pair in within(declared, systems)]
 
 
-def _by_target(
-    table: Table, keys: list[str] | tuple[str, ...], read: Callable[[Table, str], _Entry]
-) -> list[tuple[_Entry, int]]:
+def _by_target(table: Table, keys: Sequence[str], read: Callable[[Table, str], _Entry]) -> list[tuple[_Entry, int]]:
     """Reads each package with its systems. A target's entry replaces the table's own, and those of earlier targets."""
     targets = table.table("target")
     layers = [(table, ALL_SYSTEMS)]
@@ -203,10 +200,8 @@ def _pypi_package(entries: Table, name: str) -> Wanted:
 
 def _conda_package(entries: Table, name: str, own_package: Conditional) -> Conditional:
     entry = _only_table(entries, name)
-    path, address = (
-        entry.take("path", ""),
-        entry.take("url", "") or entry.take("file-name", "") or entry.take("git", ""),
-    )
+    path = entry.take("path", "")
+    address = entry.take("url", "") or entry.take("file-name", "") or entry.take("git", "")
     version = entry.take("version", "*")
     if file := name_and_version(path or address):
         version = file.partition("==")[2]
@@ -225,4 +220,4 @@ def _conda_package(entries: Table, name: str, own_package: Conditional) -> Condi
 def _package_lists(package: Table) -> Iterator[tuple[str, Conditional]]:
     """Gives the dependency lists of the conda package that the manifest builds."""
     for key in ("run-dependencies", "host-dependencies", "build-dependencies"):
-        yield f"package {key}", _flat(_by_target(package, [key], lambda table, name: _conda_package(table, name, [])))
+        yield f"package {key}", _conda_packages(package, [key], [])

@@ -44,11 +44,6 @@ class SlicedSchedule:
     seconds: float = 0.0  # an estimate, if it is sliced
     network_flops: int = 0  # of a stage that is a whole network, as if it took our order
 
-    @property
-    def is_sliced_to_fit(self) -> bool:
-        """Says whether the memory limit has added slices to the order's own."""
-        return self.slicing.extents != _own_slicing(self.order, self.schedule.network).extents
-
     def stage_flops(self) -> list[int]:
         """Gives each stage's flops for one slice."""
         schedule, extents = self.schedule, self.slicing.extents
@@ -85,12 +80,8 @@ def for_gpu(
     """Schedules for a GPU. Halves stay in half precision only in a lone step with no slices to add up."""
     dtype, work = types.result, widened(types.operands)
     fuse, is_whole = backend in ("auto", "native"), backend in NETWORK_BACKENDS and bool(order.path)
-    if (
-        is_half(dtype)
-        and types.operands == dtype
-        and plain_scalars
-        and not (is_whole or room_for_copies or order.sliced)
-    ):
+    are_all_halves = is_half(dtype) and types.operands == dtype
+    if are_all_halves and plain_scalars and not (is_whole or room_for_copies or order.sliced):
         schedule = pairwise(network, order.path, operands, dtype, fuse)
         if len(schedule.stages) == 1:
             return _on_gpu(order, schedule, limit, room_for_copies)

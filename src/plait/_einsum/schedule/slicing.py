@@ -55,14 +55,9 @@ class Slicing:
 
     def shapes(self) -> list[tuple[int, ...]]:
         """Gives the extents of every shape of slice, the largest first."""
-        ends = (
-            whole % extent if extent else 0 for whole, extent in zip(self.network.extents, self.extents, strict=True)
-        )
-        return [
-            *itertools.product(
-                *((extent, end) if end else (extent,) for extent, end in zip(self.extents, ends, strict=True))
-            )
-        ]
+        pairs = zip(self.network.extents, self.extents, strict=True)
+        lengths = ((extent, whole % extent) if extent and whole % extent else (extent,) for whole, extent in pairs)
+        return [*itertools.product(*lengths)]
 
     def __iter__(self) -> Iterator[Slice]:
         to_add = math.prod(count for label, count in self.counts.items() if label not in self.network.output)
@@ -112,9 +107,8 @@ class Slicer:
         """Estimates the total time for each column of `logs`, which holds the logarithms of a slice's extents."""
         machine, slices = self._machine, _exp(np.log(np.array(self._network.extents, float)).sum() - logs.sum(0))
         products, elements = _exp(self._in_stages @ logs).sum(0), _exp(self._in_values @ logs).sum(0)
-        return slices * (
-            products / machine.products + 2 * elements / machine.elements + self._stages * machine.step_seconds
-        )
+        busy = products / machine.products + 2 * elements / machine.elements
+        return slices * (busy + self._stages * machine.step_seconds)
 
     def _bytes(self, logs: Any) -> Any:
         """Gives the bytes in use at each stage, for each column of `logs`."""
@@ -128,9 +122,8 @@ class Slicer:
             used = self._bytes(logs)[:, 0]
             crowded = used >= used.max() * limit / peak
             alive = (self._alive.T @ crowded) > 0
-            labels = [
-                label for label in np.flatnonzero(self._in_buffers.T @ alive).tolist() if slicing.extents[label] > 1
-            ]
+            in_alive = np.flatnonzero(self._in_buffers.T @ alive).tolist()
+            labels = [label for label in in_alive if slicing.extents[label] > 1]
             if peak * slicing.count > limit * MOST_SLICES and labels:  # so many slices shrink it at most so much
                 raise OutOfMemoryError(f"it would take over {MOST_SLICES:,} slices")
             if not labels:
@@ -153,9 +146,8 @@ class Slicer:
         for even in range(count, min(count + count // 2, count + 10_000) + 1):
             if whole % even == 0:
                 return whole // even
-        uneven = sum(
-            bool(self._network.extents[other] % slicing.extents[other]) for other in slicing.counts if other != label
-        )
+        others = slicing.counts.keys() - {label}
+        uneven = sum(bool(self._network.extents[other] % slicing.extents[other]) for other in others)
         longest = blocks_for(whole, count)
         return longest if uneven < _MOST_UNEVEN else next(each for each in range(longest, 0, -1) if whole % each == 0)
 

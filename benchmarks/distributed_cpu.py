@@ -35,7 +35,7 @@ from plait._bench.matrices import stencil27
 from plait._core.options import DEFAULTS
 from plait._core.timing import batch_seconds
 from plait._einsum.order.choice import ONE_CALL
-from plait._einsum.parse.request import request_for
+from plait._einsum.parse.keywords import Keywords
 from plait._einsum.parse.signature import describe_all
 from plait._runtime.devices import open_gpu, why_no_gpu
 from plait._runtime.places import Place
@@ -71,7 +71,9 @@ def store_networks(folder: Path) -> None:
     """Each with one order for every number of ranks, and opt_einsum's result."""
     listed = {}
     for case in cases(NETWORKS, Place()):
-        request = request_for(case.subscripts, describe_all(case.operands), None, 1, 0, "auto", MEMORY_LIMIT, DEFAULTS)
+        request = Keywords(memory_limit=MEMORY_LIMIT).request(
+            case.subscripts, describe_all(case.operands), None, DEFAULTS
+        )
         listed[case.name] = case.subscripts, cut_for(request, request.limit(False), ONE_CALL, 1).path
         np.savez(folder / f"{case.name}.npz", *case.operands, case.expected)
     (folder / "networks.json").write_text(json.dumps(listed))

@@ -8,7 +8,7 @@ import pytest
 
 import plait
 from plait._core.options import DEFAULTS
-from plait._einsum.parse.request import request_for
+from plait._einsum.parse.keywords import Keywords
 from plait._einsum.parse.signature import describe_all
 from plait._einsum.schedule.sliced import Limit
 from plait._einsum.schedule.slicing import Slicing
@@ -18,7 +18,7 @@ from plait.distributed._einsum.cut import cut_for
 def slicing_for(subscripts, extents, ranks, limit=1 << 40):
     terms = subscripts.partition("->")[0].split(",")
     operands = describe_all([np.broadcast_to(0.0, [extents[label] for label in term]) for term in terms])
-    request = request_for(subscripts, operands, None, 1, 0, "auto", None, DEFAULTS)
+    request = Keywords().request(subscripts, operands, None, DEFAULTS)
     return Slicing(request.network, cut_for(request, Limit(limit, True), 1, ranks).extents)
 
 
@@ -49,7 +49,7 @@ def test_a_sliced_tree_is_cut_between_its_slices_and_each_rank_keeps_them(ranks,
 
     sizes, subscripts = dict(zip("wxyz", (8, 6, 8, 8), strict=True)), "ij,jk,km,mi->"
     tree = cotengra.ContractionTree.from_path(["wx", "xy", "yz", "zw"], "", sizes, path=[(0, 1)] * 3).remove_ind("x")
-    request = request_for(subscripts, describe_all(operands(*sizes.values())), None, 1, 0, tree, None, DEFAULTS)
+    request = Keywords(optimize=tree).request(subscripts, describe_all(operands(*sizes.values())), None, DEFAULTS)
     cut = pickle.loads(pickle.dumps(cut_for(request, Limit(1 << 40, True), 1, ranks)))
     assert cut.extents == extents
     assert f"Slices: {slices}" in plait.plan(plait.einsum, subscripts, *operands(*extents), optimize=cut.path).explain()

@@ -4,7 +4,8 @@ Every rank of the communicator makes the same calls in the same order. What fail
 """
 
 from plait.distributed._einsum.einsum import einsum
-from plait.distributed._matrix.matrix import DistributedMatrix, matrix, multiply, share
+from plait.distributed._matrix.matrix import DistributedMatrix, matrix, multiply
+from plait.distributed._matrix.partition import share
 
 __all__ = ["DistributedMatrix", "einsum", "matrix", "multiply", "share"]
 

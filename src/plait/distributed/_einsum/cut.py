@@ -54,12 +54,10 @@ def cut_for(request: Request, limit: Limit, calls: int, ranks: int) -> Cut:
         return turns * (slice_seconds(slicing.extents, inner) + sending) * _TURNS_WEIGHT ** math.log2(turns)
 
     def within_limit(slicing: Slicing) -> Extents:
+        if sliced_schedule.slicing.count == 1:
+            return network.extents
         smaller = replace(request, network=replace(network, extents=slicing.extents))
-        return (
-            trial_schedule(smaller, order, limit).slicing.extents
-            if sliced_schedule.slicing.count > 1
-            else network.extents
-        )
+        return trial_schedule(smaller, order, limit).slicing.extents
 
     # What the limit makes of a slice is slow to find. It lies between nothing and what it makes of the whole.
     finalists = []

@@ -50,12 +50,10 @@ class _EinsumPlan(Plan):
                 self._constants = {number: array.copy(order="K") for number, array in self._constants.items()}
                 arrays = [self._constants[n] if n in fixed else place.fetch(each) for n, each in enumerate(operands)]
                 # On a GPU each plan keeps its workspace.
-                limit = shared.limit.nbytes // (
-                    len({each.extents for each in shared.slices} or {0}) if place.gpu else 1
-                )
+                workspaces = len({each.extents for each in shared.slices}) if place.gpu else 1
                 for piece, parts, terms in shared.own_slices(arrays, shared.new_terms(place)):
                     if piece.extents not in self._plans:
-                        planner = partial(plan, local_einsum, tune=tune)
+                        planner, limit = partial(plan, local_einsum, tune=tune), shared.limit.nbytes // workspaces
                         self._plans[piece.extents] = shared.on_slice(planner, parts, terms, 1, max(limit, 1))
                 place.wait()
         self._number = team.next_number()
@@ -97,13 +95,9 @@ class _EinsumPlan(Plan):
 
     def explain(self) -> str:
         shared = self._shared
-        return "\n".join(
-            [
-                f"distributed.{shared.request.title}, on rank {shared.team.rank} of {shared.team.size}",
-                f"Slices among the ranks: {shared.slicing}; this rank has {len(shared.slices)}",
-                *(each.explain() for each in self._plans.values()),
-            ]
-        )
+        title = f"distributed.{shared.request.title}, on rank {shared.team.rank} of {shared.team.size}"
+        slices = f"Slices among the ranks: {shared.slicing}; this rank has {len(shared.slices)}"
+        return "\n".join([title, slices, *(each.explain() for each in self._plans.values())])
 
     def close(self) -> None:
         self._is_closed, self._constants = True, {}

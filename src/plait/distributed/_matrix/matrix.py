@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 from weakref import ref
@@ -30,26 +29,9 @@ from plait.distributed._matrix.product import Operator, multiply_once
 from plait.distributed._matrix.product_plan import ProductPlan
 from plait.distributed._ranks.arguments import refusing, with_given_comm, with_own_team
 from plait.distributed._ranks.job import ctrl_c_deferred
-from plait.distributed._ranks.team import (
-    Facts,
-    Team,
-    checked_comm,
-    comparable,
-    even_share,
-    refuse_without_team,
-    team_of,
-)
+from plait.distributed._ranks.team import Facts, Team, comparable, refuse_without_team, team_of
 
 _CHANGING = "changing a matrix's values"
-
-
-def share(count: int, *, comm: Any = None) -> slice:
-    """Gives this rank's part when `count` items are split evenly, in the order of the ranks. It is not collective."""
-    comm = checked_comm(comm)
-    with suppress(TypeError):
-        if (whole := operator.index(count)) >= 0:
-            return even_share(whole, comm.rank, comm.size)
-    raise InvalidValueError(f"share takes a number of items, such as a matrix's rows, but got {count!r}")
 
 
 @untraced
@@ -159,9 +141,8 @@ class DistributedMatrix:
                 raise InvalidValueError(f"a view has no `{method}`; use the matrix that it was taken from")
             blocks, assembling = self._blocks, method == "assemble"
             dense, count = describe(data, "data"), blocks.assembly.count if assembling else blocks.nnz
-            check_length(
-                dense, "data", count, f"one value for each entry that this rank {'gave' if assembling else 'stores'}"
-            )
+            why = f"one value for each entry that this rank {'gave' if assembling else 'stores'}"
+            check_length(dense, "data", count, why)
             check_convertible(dense.dtype, self.dtype)
             device = self._forward.own._view.storage.device
             place = Place.on(device, dense, stream=None if stream is None else stream_handle(stream))
@@ -261,9 +242,8 @@ class DistributedMatrix:
             if (view := scale(self, scalar))._fault:
                 raise view._fault
             facts[f"c in {doing}"] = comparable(plain_scalar(scalar, "the scalar"))
-            return Place(), partial(
-                vars(self).update, _forward=view._forward, _backward=view._backward, _scales=view._scales
-            )
+            commit = partial(vars(self).update, _forward=view._forward, _backward=view._backward, _scales=view._scales)
+            return Place(), commit
 
         self._change_together(f"{doing} on a view", stage)
         return self

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from plait._matrix.matrix import SparseMatrix, matrix
 from plait._matrix.storage import Storage
 from plait._runtime.numbers.halves import common_dtype
 from plait._runtime.numbers.sparse_types import named_dtype
-from plait.distributed._ranks.team import Team, even_share
+from plait.distributed._ranks.team import Team, checked_comm, even_share
 
 _DOING = "distributed.matrix"
 
@@ -27,6 +28,15 @@ class Partition(NamedTuple):
 
     def transposed(self) -> Partition:
         return Partition(self.column_starts, self.row_starts, self.nnz)
+
+
+def share(count: int, *, comm: Any = None) -> slice:
+    """Gives this rank's part when `count` items are split evenly, in the order of the ranks. It is not collective."""
+    comm = checked_comm(comm)
+    with suppress(TypeError):
+        if (whole := operator.index(count)) >= 0:
+            return even_share(whole, comm.rank, comm.size)
+    raise InvalidValueError(f"share takes a number of items, such as a matrix's rows, but got {count!r}")
 
 
 def take_in(team: Team, rows: Any, own_columns: Any, device: Any, dtype: Any) -> tuple[Storage, Partition]:

@@ -28,9 +28,8 @@ class ProductPlan(Plan):
         with self._team.collective_errors(f"planning {DOING}") as facts:
             self._options = options = options_of()
             call, source = operator.checked(x, out, alpha, beta, options), describe(x, "x")
-            run = Run(
-                operator, place := call.place_for(options._replace(allocator=None)), call.x, call.y, call.dtype, 0
-            )
+            place = call.place_for(options._replace(allocator=None))
+            run = Run(operator, place, call.x, call.y, call.dtype, 0)
             with place.allocating("making a plan") as xp:
                 planned = partial(plan, multiply, tune=tune, **passed_on(options))
                 taken, shape = xp.zeros((len(stages.take), *run.x.shape[1:]), run.x.dtype), run.y.array.shape
@@ -45,11 +44,10 @@ class ProductPlan(Plan):
             self._device, self._transposes = call.device, call.flipped
             self._alpha, self._beta = kept_by_plan(alpha), kept_by_plan(beta)
             self._title = f"{DOING} with {operator.name}, on rank {self._team.rank} of {self._team.size}"
+            route = ", through the host" if needs_host(place) else ""
             self._traffic = (
                 f"Sends {sum(each.stop - each.start for each in stages.sends):,} entries of each vector to "
-                f"{len(stages.sends)} ranks, and receives {len(arrived):,} from {len(stages.receives)}"
-                + ", through the host"
-                * needs_host(place)
+                f"{len(stages.sends)} ranks, and receives {len(arrived):,} from {len(stages.receives)}{route}"
             )
             facts |= run.facts
             facts["deterministic="] = bool(options.deterministic)

@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from operator import itemgetter
 from typing import Any, NoReturn, TypeAlias
 
 from plait._errors import DeviceError, InvalidTypeError, InvalidValueError, OutOfMemoryError, PlaitError
@@ -49,9 +50,7 @@ class Team:
         self.size: int = given.size
         on_host = given.Split_type(mpi().COMM_TYPE_SHARED)
         # The launcher also counts the ranks outside this communicator, if it is one that plait knows.
-        self.ranks_on_host, self._rank_on_host = max(
-            (on_host.size, on_host.rank), ranks_on_host(), key=lambda count_and_rank: count_and_rank[0]
-        )
+        self.ranks_on_host, self._rank_on_host = max((on_host.size, on_host.rank), ranks_on_host(), key=itemgetter(0))
         on_host.Free()
         self.next_number = partial(next, itertools.count(1))  # names a matrix or a plan alike on every rank
         self._in_a_call = threading.RLock()

@@ -58,9 +58,8 @@ class TensorStep(Step):
         ]
 
     def _recorded(self, contraction: Contraction, operands: Sequence[Any], options: Options) -> Any:
-        return run_with_autograd(
-            Tape([(TensorStep(contraction, contraction, options), range(len(operands)))]), operands
-        )
+        step = TensorStep(contraction, contraction, options)
+        return run_with_autograd(Tape([(step, range(len(operands)))]), operands)
 
     def _spread(self, array: Tensor, labels: Term, shape: tuple[int, ...]) -> Tensor:
         extents = dict(zip(labels, shape, strict=True))

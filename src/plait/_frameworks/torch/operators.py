@@ -33,7 +33,6 @@ from plait._runtime.numbers.sparse_types import named_dtype
 # A replay would skip the Python that follows a matrix's new values and builds its plans.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
-
 # PyTorch keeps compiled graphs on disk, with the choice of what they save. So each call names the source that chose.
 _DESCRIPTIONS = ("_core/operation.py", "_einsum/operation.py", "_frameworks/torch/*.py", "_ops/*.py")
 
@@ -104,9 +103,8 @@ def _parsed(spelled: str) -> _Call:
     name, subscripts, operands, options, wanted, _ = ast.literal_eval(spelled.replace("Ellipsis", "..."))
     operation = operation_for(name, subscripts, [*map(bool, operands)])
     wanted = [own and place not in operation.pattern_only for place, own in enumerate(wanted)]
-    return _Call(
-        name, subscripts, [each and _MatrixFacts(*each) for each in operands], dict(options), wanted, operation
-    )
+    facts = [each and _MatrixFacts(*each) for each in operands]
+    return _Call(name, subscripts, facts, dict(options), wanted, operation)
 
 
 def _matrix_of(handle: Tensor) -> SparseMatrix:
@@ -211,10 +209,8 @@ def _save(ctx: Any, inputs: tuple[str, list[Tensor], list[int]], output: tuple[T
     ctx.kinds = [(tensors[place].shape, tensors[place].dtype, tensors[place].device) for place in ctx.wanted]
     # The kernels give a transposed operand, such as the V of a sampled product, a transposed gradient.
     ctx.by_columns = [tensors[at].ndim == 2 and statically_known_true(tensors[at].stride(0) == 1) for at in ctx.wanted]
-    needs_result = parsed.operation.needs_result(parsed.wanted)
-    ctx.save_for_backward(
-        token, result if needs_result else None, *(tensors[at] for at in compress(places, parsed.saved))
-    )
+    result = result if parsed.operation.needs_result(parsed.wanted) else None
+    ctx.save_for_backward(token, result, *(tensors[at] for at in compress(places, parsed.saved)))
 
 
 def _backward(ctx: Any, gradient: Tensor, *others: Any) -> tuple[Any, ...]:

@@ -66,9 +66,8 @@ class SavedMatrix:
         self._view = replace(view, storage=None)  # type: ignore[arg-type]
         self.is_transposed = view.transposed
         self._snapshot = None
-        if (
-            storage.external_values and storage.tensor is None
-        ):  # another library's array, whose changes no one would see
+        # No one would see the changes of another library's array.
+        if storage.external_values and storage.tensor is None:
             place = Place.on(storage.device, tensor_on(storage.device), storage.external_values)
             with storage.reading(place, "saving a matrix's values"):
                 self._snapshot = _as_tensor(place, storage.values)

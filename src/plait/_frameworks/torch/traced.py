@@ -210,9 +210,8 @@ def call(name: str, subscripts: Any, operands: Sequence[Any], options: Options) 
     result, token, outline = torch.ops.plait.call(spelled, tensors, sizes)
     if outline.ndim == 1:
         return result
-    return _new(
-        token, (), result, (outline.shape[1], outline.shape[2]), result.shape[0], result.dtype, result.device, True
-    )
+    shape = outline.shape[1], outline.shape[2]
+    return _new(token, (), result, shape, result.shape[0], result.dtype, result.device, True)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -37,15 +37,15 @@ def raw_arrays(source: Any) -> RawMatrix:
             "a tuple is not a matrix. For (data, indices, indptr) use SparseMatrix.from_csr, for (data, (rows, "
             "columns)) SparseMatrix.from_coo, and for a dense matrix pass an array or a list of rows."
         )
-    if not is_foreign_sparse(source) and not framework_of(source) and not isinstance(source, list):
+    if is_foreign_sparse(source):
+        _check_two_dimensions(tuple(source.shape))
+        return _from_torch(source) if _is_torch_sparse(source) else _from_scipy_like(source)
+    if not framework_of(source) and not isinstance(source, list):
         raise InvalidTypeError(
             f"a {type(source).__name__} is not a matrix; pass a sparse matrix of SciPy, CuPy or PyTorch, or a "
             "dense one. For raw arrays use SparseMatrix.from_csr, and for a file plait.read_matrix."
         )
-    if not is_foreign_sparse(source):
-        return _from_dense(source)
-    _check_two_dimensions(tuple(source.shape))
-    return _from_torch(source) if _is_torch_sparse(source) else _from_scipy_like(source)
+    return _from_dense(source)
 
 
 def _is_cupy_sparse(source: object) -> bool:
@@ -85,22 +85,20 @@ def _from_torch(tensor: Any) -> RawMatrix:
             f"the tensor is {layout} with dense dimensions, but both of a matrix's must be sparse; "
             "convert it with .to_dense()"
         )
+    if layout == "sparse_coo":
+        rows, columns = internals().coo_indices(tensor)
+        return RawMatrix("coo", rows, columns, internals().coo_values(tensor), shape)
+    by_rows = layout in ("sparse_csr", "sparse_bsr")
+    starts = tensor.crow_indices() if by_rows else tensor.ccol_indices()
+    listed = tensor.col_indices() if by_rows else tensor.row_indices()
     if layout in ("sparse_bsr", "sparse_bsc"):
-        return _from_torch_blocks(tensor, by_rows=layout == "sparse_bsr")
-    if layout == "sparse_csr":
-        return RawMatrix("csr", tensor.crow_indices(), tensor.col_indices(), tensor.values(), shape)
-    if layout == "sparse_csc":
-        return RawMatrix("csc", tensor.ccol_indices(), tensor.row_indices(), tensor.values(), shape)
-    rows, columns = internals().coo_indices(tensor)
-    return RawMatrix("coo", rows, columns, internals().coo_values(tensor), shape)
+        return _from_torch_blocks(tensor, starts, listed, by_rows)
+    return RawMatrix("csr" if by_rows else "csc", starts, listed, tensor.values(), shape)
 
 
-def _from_torch_blocks(tensor: Any, by_rows: bool) -> RawMatrix:
+def _from_torch_blocks(tensor: Any, starts: Any, listed: Any, by_rows: bool) -> RawMatrix:
     """Gives every position of each block, as for SciPy's blocks. PyTorch's own conversions may drop the zeros."""
     torch, blocks = sys.modules["torch"], tensor.values()
-    starts, listed = (
-        (tensor.crow_indices(), tensor.col_indices()) if by_rows else (tensor.ccol_indices(), tensor.row_indices())
-    )
     check_indptr(starts.cpu().numpy(), len(blocks), base=0)
     numbers, down, across = (torch.arange(extent, device=tensor.device) for extent in blocks.shape)
     compressed = torch.searchsorted(starts.long(), numbers, right=True) - 1

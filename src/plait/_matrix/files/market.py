@@ -65,9 +65,8 @@ def _coordinate_entries(plain: io.BytesIO, header: Header) -> tuple[Array, Array
 def _array_entries(plain: io.BytesIO, header: Header) -> tuple[Array, Array, Array]:
     """Gives the rows, columns and values of a file in array format. Every position is stored, zeros too."""
     rows, columns = header.shape
-    values = (
-        scipy.io.mmread(plain)[:, 0] if header.entries else np.empty(0, complex if header.field == "complex" else float)
-    )
+    dtype = complex if header.field == "complex" else float
+    values = scipy.io.mmread(plain)[:, 0] if header.entries else np.empty(0, dtype)
     if header.symmetry == "general":
         at_columns, at_rows = np.divmod(np.arange(rows * columns), max(rows, 1))
         return at_rows, at_columns, values

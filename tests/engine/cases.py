@@ -59,6 +59,12 @@ CASES = {
     "sparse einsum": Case(
         plait.einsum, lambda a, x, y: ("ij,jk,k,i->i", a, a, x, y), lambda a, x, y: a @ a @ x * y, [SIZE, SIZE]
     ),
+    "sparse einsum of every kind of step": Case(
+        plait.einsum,
+        lambda a, u, v, x: ("ij,ik,jk,jhd->ihd", a, u, v, x),
+        lambda a, u, v, x: np.einsum("ij,ik,jk,jhd->ihd", a, u, v, x),
+        [(SIZE, 2), (SIZE, 2), (SIZE, 2, 2)],
+    ),
 }
 
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -5,6 +5,7 @@ import gc
 import pytest
 
 import plait
+from plait._runtime.devices import open_gpu
 from tests.engine.cases import assert_result, every_case
 from tests.helpers import Tracking, both_ways, capturing, keep_busy
 
@@ -114,3 +115,17 @@ def test_a_captured_plan_outlives_its_last_reference(cupy, job):
     gc.collect()
     graphs[0].launch()
     job.check(2, 1, 1)
+
+
+def test_a_capture_survives_the_freeing_of_memory_that_earlier_work_used(cupy, job):
+    with job.plan() as plan:
+        stream = cupy.cuda.Stream(non_blocking=True)
+        keep_busy(cupy, stream)
+        # When that work is done, the next call lets go of the last block, and its pool gives all back to the driver.
+        open_gpu().hold_until_done(Tracking(cupy)(512), stream.ptr)
+        with capturing(cupy) as graphs:
+            assert open_gpu().pending_frees
+            plan(*job.operands[0], out=job.outs[0])
+        job.matrix.set_values(job.doubled)
+        graphs[0].launch()
+        job.check(2, 1, 1)

@@ -7,8 +7,9 @@ import opt_einsum
 import pytest
 
 import plait
+from plait._core.cost_model import gpu_machine
 from plait._einsum.order import search
-from plait._einsum.order.tree import Tree, gpu_machine
+from plait._einsum.order.tree import Tree
 from plait._einsum.parse.expression import network_of
 from tests.gpus import GPUS
 from tests.helpers import refused, run_python

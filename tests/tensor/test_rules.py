@@ -12,9 +12,10 @@ from plait._backends import cublas
 from plait._backends.for_contractions import STEP_BACKENDS
 from plait._backends.native.contractions.tilings import TILES, tilings
 from plait._core.choice import Candidate, _offers
+from plait._core.cost_model import gpu_machine
 from plait._einsum.dense.layouts import packed_layout
 from plait._einsum.order.search import Search
-from plait._einsum.order.tree import Order, gpu_machine
+from plait._einsum.order.tree import Order
 from plait._einsum.schedule.sliced import Limit, for_gpu, intermediates_arena
 from plait._einsum.schedule.stages import Value
 from plait._problems.step import Mode, Step

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 from tests.emulator import driver as _driver
@@ -122,6 +122,11 @@ class MemoryPool:
 
     def __init__(self):
         self._free, self._used, self._limit = defaultdict(list), 0, 0
+
+    def __del__(self, device=DEVICE, suppress=suppress, error=CudaError):
+        if any(self._free.values()):
+            with suppress(error):
+                device.unsafe_call("giving a pool's memory back")
 
     def malloc(self, size):
         if not size:

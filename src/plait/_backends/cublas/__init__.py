@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from plait._backends.cublas.gemm import Gemm, as_gemm, cheapest_copies, copied_bytes
 from plait._backends.shared.contractions.staging import with_copies
 from plait._core.choice import Candidate, Declined
+from plait._core.cost_model import COPYING_SHARE
 from plait._core.kernel import FunctionKernel, GpuKernel, Strides
 from plait._errors import DeviceError, PlaitError
 from plait._problems.step import Offers, Step, rounded_up, volume
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
 
 LEAST_SCRATCH = 16 << 10  # with less, cuBLAS's manual allows a product to fail
-_SHARE_COPIED = 0.4643  # of the memory's rate: a copy reads and writes each byte
 _DEFAULT_ALGORITHM = -1
 
 
@@ -54,7 +54,7 @@ def offers(step: Step) -> Offers:
         return [Declined("a matrix would have 2^31 rows or columns")]
     if isinstance(library := _open(step.gpu), str):
         return [Declined(library)]
-    copies_dominate = copied_bytes(step, (*copies,)) / (_SHARE_COPIED * step.gpu.bytes_a_second) > step.least_seconds
+    copies_dominate = copied_bytes(step, (*copies,)) / (COPYING_SHARE * step.gpu.bytes_a_second) > step.least_seconds
     return [Candidate("gemm", partial(with_copies, step, copies, partial(_gemm_kernel, library)), copies_dominate)]
 
 

@@ -12,8 +12,8 @@ from opt_einsum.paths import ssa_to_linear
 
 from plait._bench.contenders import Contender
 from plait._bench.measure import Timing, take_turns
+from plait._core.cost_model import machine_for
 from plait._einsum.order.search import Search
-from plait._einsum.order.tree import machine_for
 from plait._einsum.parse.expression import network_of, title_of
 from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place

@@ -6,39 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
+from plait._core.cost_model import Machine
 from plait._problems.network import Network
-from plait._runtime.arrays import DType
-from plait._runtime.cuda.attributes import Attributes
-from plait._runtime.devices import CPU, open_gpu
 
 # Nodes are numbered as they come: first the operands, then the result of each pair.
 Path: TypeAlias = tuple[tuple[int, int], ...]
-
-
-class Machine(NamedTuple):
-    """These rates are rough. They matter only by their ratios, and for the time that a search deserves."""
-
-    products: float  # a second, in large matrix products
-    elements: float  # moved in a second
-    step_seconds: float  # the least that a step takes
-    issue_seconds: float  # the least that it takes beside other steps
-
-
-GPU = Machine(products=2.4e13, elements=3e11, step_seconds=4e-6, issue_seconds=1.5e-6)
-HOST = Machine(products=3e10, elements=6e8, step_seconds=3e-6, issue_seconds=3e-6)
-
-
-def gpu_machine(gpu: Attributes, dtype: DType) -> Machine:
-    """Gives a GPU's rates. Every dtype counts as float32 or as float64, which most GPUs multiply far more slowly."""
-    products = gpu.products_a_second(np.dtype(np.float64 if dtype.char in "dD" else np.float32))
-    # Steps reach these shares of the rates, which count elements of 8 bytes.
-    return Machine(6 / 7 * products, 6 / 7 * gpu.bytes_a_second / 8, step_seconds=4e-6, issue_seconds=1.5e-6)
-
-
-def machine_for(device: int, dtype: DType) -> Machine:
-    return HOST if device == CPU else gpu_machine(open_gpu(device), dtype)
 
 
 class Order(NamedTuple):

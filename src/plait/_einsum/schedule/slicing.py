@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from plait._einsum.order.tree import Machine
+from plait._core.cost_model import Machine
 from plait._einsum.schedule.stages import Buffer, Schedule
 from plait._errors import OutOfMemoryError
 from plait._problems.network import Network, Term

@@ -10,7 +10,8 @@ from itertools import permutations
 from operator import or_
 from typing import Literal, NamedTuple, TypeAlias
 
-from plait._einsum.order.tree import Machine, Path
+from plait._core.cost_model import Machine
+from plait._einsum.order.tree import Path
 from plait._problems.network import Network, Term
 
 # "join" takes any two values. The others are quicker where they fit.

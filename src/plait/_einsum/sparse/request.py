@@ -9,9 +9,9 @@ from typing import Any
 
 from plait._backends.for_contractions import TENSOR_BACKENDS
 from plait._backends.for_matrices import HOST_BACKENDS, SPARSE_BACKENDS
+from plait._core.cost_model import Machine, machine_for
 from plait._core.options import Options, checked_memory_limit
 from plait._einsum.order.given import checked_optimize
-from plait._einsum.order.tree import GPU, HOST
 from plait._einsum.parse.expression import Subscripts, Wiring, title_of, whole_network_of, wiring_of
 from plait._einsum.parse.keywords import Keywords
 from plait._einsum.parse.request import Request, model_of, require_backend_on
@@ -25,7 +25,7 @@ from plait._execution.sparse_results.call import checked_out
 from plait._matrix.matrix import SparseMatrix
 from plait._problems.network import Network
 from plait._runtime.arrays import NUMPY, Dense, describe, framework_of, tensor_kind
-from plait._runtime.devices import CPU, device_name
+from plait._runtime.devices import device_name
 from plait._runtime.numbers.contraction_types import require_numbers, types_for
 from plait._runtime.numbers.scalars import VALUE_NAMES, factor_of, is_value_type, on_device
 from plait._runtime.places import Place
@@ -44,14 +44,14 @@ def question_for(
     network: Network,
     matrices: Sequence[SparseMatrix | None],
     is_sparse: bool,
-    device: int,
+    machine: Machine,
     optimize: Hashable,
     deterministic: bool,
     constants: Collection[int] = (),
 ) -> Question:
     """Gathers what decides the order. If no operand gives a sparse result its pattern, intermediates keep theirs."""
     terms = [set(term) for term, matrix in zip(network.terms, matrices, strict=True) if matrix]
-    stays_sparse, machine = is_sparse and set(network.output) not in terms, HOST if device == CPU else GPU
+    stays_sparse = is_sparse and set(network.output) not in terms
     skews_matter = len(terms) > 1 and len(matrices) > 2
     entries = tuple(
         None if not each else Entries(each.nnz, _skews_of(each)) if skews_matter else Entries(each.nnz)
@@ -78,8 +78,9 @@ class SparseRequest(Request):
     has_tensors: bool  # whether the values of a sparse result are PyTorch's
 
     def question(self, constants: Collection[int]) -> Question:
+        machine = machine_for(self.device, self.types.operands)
         return question_for(
-            self.network, self.matrices, self.is_sparse, self.device, self.optimize, self.deterministic, constants
+            self.network, self.matrices, self.is_sparse, machine, self.optimize, self.deterministic, constants
         )
 
     def options_among(self, backends: Collection[str], stream: int) -> Options:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from plait._backends.threads.code import why_no_numba
 from plait._backends.threads.payoff import Work, start_is_repaid
 from plait._backends.threads.products import instance_for
+from plait._core.cost_model import FIRST_PRODUCT_SHARE, SHORTEST_KERNEL_SECONDS
 from plait._execution.dense_results.product import HostProduct, Product
 from plait._matrix.derived.selection import keeps_transpose
 from plait._matrix.view import View
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
     from plait._execution.dense_results.call import DenseResultCall
 
 # A rough model of a GPU; being off by a factor only moves the call at which the plan is built.
-_SHARE_OF_BANDWIDTH = 0.7143  # at which a first call's kernel reads the matrix
-_SHORTEST_SECONDS = 3e-6
 _BUILD_SECONDS = 1e-3
 # For a plain and a transposed product: the plan's cost and its saving a call, in products, and the peak
 # memory of building it, in matrices.
@@ -64,7 +63,7 @@ class _GpuHistory(CallHistory):
     def __init__(self, first: Product, view: View) -> None:
         super().__init__(first)
         assert first.gpu
-        seconds = max(view.storage.nbytes / (_SHARE_OF_BANDWIDTH * first.gpu.bytes_a_second), _SHORTEST_SECONDS)
+        seconds = max(view.storage.nbytes / (FIRST_PRODUCT_SHARE * first.gpu.bytes_a_second), SHORTEST_KERNEL_SECONDS)
         cost = _BUILD_SECONDS + _BUILD_PRODUCTS[view.transposed] * seconds
         self._calls_to_repay = self.review_at = cost / (_SAVED_PRODUCTS[view.transposed] * seconds)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from plait._core.cost_model import machine_for
 from plait._core.options import checked_memory_limit
 from plait._einsum.operation import Contraction, for_dense_step
 from plait._einsum.order.given import SlicedOrderError, checked_optimize
@@ -70,7 +71,8 @@ def _cuts(
         return None
     optimize, deterministic = checked_optimize(options.get("optimize", "auto")), bool(options.get("deterministic"))
     try:
-        root = order_for(question_for(network, matrices, is_sparse, device, optimize, deterministic)).root
+        question = question_for(network, matrices, is_sparse, machine_for(device, work), optimize, deterministic)
+        root = order_for(question).root
     except SlicedOrderError:  # its intermediates are never whole
         return None
 

@@ -6,11 +6,11 @@ from plait._backends.native.contractions.tiles import tiles_kernel
 from plait._backends.native.contractions.tilings import tilings
 from plait._backends.shared.contractions.loops import loop_kernel
 from plait._core.choice import Candidate
+from plait._core.cost_model import SHORTEST_LIBRARY_SECONDS
 from plait._problems.step import Offers, Step, volume
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, sum_dtype
 
 _TILINGS_OFFERED = 4
-_LIBRARY_SECONDS = 1e-5  # about the least that a library's call takes
 _LANES_A_LOOP_PRODUCT = 41  # the loop kernel loads both factors of every product
 _CYCLES_A_TERM = 68  # of a sum whose thread waits for its loads
 
@@ -39,4 +39,4 @@ def _loop_seconds(step: Step) -> float:
 
 
 def _libraries_win(step: Step, own_seconds: float) -> bool:
-    return step.dtype.name in LIBRARY_CODES and own_seconds > 1.4 * step.least_seconds + _LIBRARY_SECONDS
+    return step.dtype.name in LIBRARY_CODES and own_seconds > 1.4 * step.least_seconds + SHORTEST_LIBRARY_SECONDS

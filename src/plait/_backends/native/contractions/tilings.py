@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait._core.cost_model import ADDING_SHARE
 from plait._problems.step import Step, rounded_up, volume
 from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for
 from plait._runtime.numbers.contraction_types import sum_dtype
@@ -16,7 +17,6 @@ _OFFSET_BYTES = 4096
 _PADDING_LINES = 40  # at most, of both panels
 # The shares of a multiprocessor's peak that tiles reach: at best, and where lanes load every factor from shared memory.
 _BEST_SHARE, _SHARE_OF_LANES = 110 / 128, 40 / 128
-_SHARE_FOR_PARTS = 0.9107  # of the memory's rate, at which partial sums are added up
 
 
 class Tile(NamedTuple):
@@ -98,7 +98,7 @@ def _best_parts(step: Step, tile: Tile, swapped: bool) -> Tiling:
     itemsize, processors = sum_dtype(step.dtype).itemsize, step.gpu.multiprocessors
     blocks, panels = blocks_for(down, tile.rows) * blocks_for(across, tile.columns) * batches, blocks_for(terms, DEPTH)
     resident, clock = tile.resident_for(step), step.gpu.cycles_a_second
-    bytes_a_cycle = _SHARE_FOR_PARTS * step.gpu.bytes_a_second / clock
+    bytes_a_cycle = ADDING_SHARE * step.gpu.bytes_a_second / clock
     busy = tile.rows * tile.columns * DEPTH / _products_a_cycle(step) + (tile.rows + tile.columns) * itemsize / 6
     options = []
     for parts in {1, *(max(1, min(processors * share // blocks, panels // 2)) for share in (1, resident))}:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from plait._core.cost_model import LIBRARY_PENALTY_SECONDS
 from plait._core.kernel import GpuKernel
 from plait._core.program import Slot, addresses_of
 from plait._core.timing import batch_seconds
@@ -21,7 +22,6 @@ from plait._runtime.places import Place
 _SHORT_SECONDS = 2e-4  # below this, the host's time would hide the GPU's, so a graph of several runs is timed
 _LONG_SECONDS = 5e-3
 _RUNS_IN_GRAPH = 10
-_LIBRARY_SECONDS = 3e-6  # calling one takes longer, and a graph cannot follow its operands to new addresses
 
 
 class Tuner:
@@ -66,4 +66,4 @@ class Tuner:
                 call, runs, seconds = partial(graph.launch, place.stream), _RUNS_IN_GRAPH, math.inf
         for _ in range(1 if _LONG_SECONDS < seconds < math.inf else 3):
             seconds = min(seconds, batch_seconds(call, place.wait, 2) / runs)
-        return seconds + _LIBRARY_SECONDS * (not kernel.has_nodes)
+        return seconds + LIBRARY_PENALTY_SECONDS * (not kernel.has_nodes)

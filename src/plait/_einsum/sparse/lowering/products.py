@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from plait._core.cost_model import CALL_SECONDS
 from plait._einsum.sparse.lowering.program import StepList, Value
 from plait._einsum.sparse.lowering.steps import Multiply
 from plait._matrix.matrix import SparseMatrix
@@ -9,8 +10,7 @@ from plait._problems.network import Term
 from plait._runtime.numbers.halves import common_dtype
 from plait._runtime.numbers.sparse_types import sum_dtype
 
-_BYTES_A_CALL = 1 << 25  # that a copy moves in the time of a call's Python, on a GPU
-_BYTES_A_CALL_ON_HOST = 1 << 17
+_BYTES_A_CALL_ON_HOST = 1 << 17  # that a copy moves in the time of a call's Python
 _SECTOR = 32
 
 
@@ -52,6 +52,7 @@ def _loop_pays(program: StepList, matrix: SparseMatrix, x: Value, before: Term, 
     count, row_bytes = program.size(before), program.size(after) * x.dtype.itemsize
     if count < 2 or row_bytes < _SECTOR or not program.can_merge(x, [before, after]):
         return False
-    call_bytes = _BYTES_A_CALL if program.settings.place.gpu else _BYTES_A_CALL_ON_HOST
+    gpu = program.settings.place.gpu
+    call_bytes = CALL_SECONDS * gpu.bytes_a_second if gpu else _BYTES_A_CALL_ON_HOST
     looping = count * max(matrix.nnz * (4 + matrix.dtype.itemsize), call_bytes)
     return looping < 2 * count * row_bytes * sum(matrix.shape) + 3 * call_bytes

@@ -86,8 +86,8 @@ def test_the_order_counts_entries_and_not_shapes(place, rng):
     assert first_step(0.05, i=600, j=600, k=64, l=4) == "jl"
     assert first_step(0.05, i=600, j=600, k=4, l=64) == "ik"
     # The same shapes, where the matrix is cheap to apply and then dear.
-    assert first_step(0.001, i=60, j=2000, k=64, l=32) == "ik"
-    assert first_step(1, i=60, j=2000, k=64, l=32) == "jl"
+    assert first_step(0.001, i=60, j=2000, k=64, l=16) == "ik"
+    assert first_step(1, i=60, j=2000, k=64, l=16) == "jl"
 
 
 @pytest.mark.parametrize(

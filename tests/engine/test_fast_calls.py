@@ -60,6 +60,18 @@ def test_out_and_scalars(place, rng, source, general_calls, shape):
     assert len(general_calls) == 2
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_a_plan_made_without_out_takes_one_of_any_layout(place, rng, source, monkeypatch, order):
+    x = place.array(random_values(rng, (SIZE, 4)))
+    with place.plan(place.matrix(source), x, tune=False) as plan:
+        if order == "C":  # as the plan's own results are
+            monkeypatch.delattr("plait._execution.dense_results.prepared.as_planned")
+        for _ in range(2):
+            y = place.xp.zeros((SIZE, 4), order=order)
+            assert plan(x, out=y) is y
+            assert_product(y, source, x)
+
+
 @both_ways
 @pytest.mark.parametrize("shape", [(SIZE,), (SIZE, 4)])
 def test_an_out_that_overlaps_x(place, rng, source, planned, shape):

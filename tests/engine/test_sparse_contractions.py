@@ -149,6 +149,28 @@ def test_steps_with_large_intermediates_are_not_kept(place, rng, monkeypatch, lo
     assert len(lowerings) == CALLS
 
 
+def test_steps_that_turn_out_too_large_are_tried_only_once(place, rng, monkeypatch, lowerings):
+    monkeypatch.setattr(single.PreparedSparseContraction, "workspace_bytes", 1 << 30)
+    operands = placed(place, mixed_operands(rng, CHAIN, 6))
+    for _ in range(10):
+        plait.einsum(CHAIN.lower(), *operands)
+    assert len(lowerings) == 11
+
+
+def test_deterministic_calls_keep_their_bits(place):
+    a, b = 0.3 * place.matrix(np.array([[0.7, 1], [0, 1.1]])), place.matrix(np.array([[0, 0], [0, 1.3]]))
+    x = place.array(np.array([1, 0.7]))
+    assert len({(*listed(plait.einsum("ij,jk,k->i", a, b, x, deterministic=True)),) for _ in range(CALLS)}) == 1
+
+
+def test_kept_steps_do_not_hold_a_scalar(place, rng):
+    operands, alpha = placed(place, mixed_operands(rng, CHAIN, 6)), place.array(np.array(2.0))
+    for _ in range(CALLS):
+        plait.einsum(CHAIN.lower(), *operands, alpha=alpha)
+    alpha = weakref.ref(alpha)
+    assert alpha() is None
+
+
 def test_threads_share_a_matrix(place, rng):
     sources, found = mixed_operands(rng, CHAIN, 6), {}
     operands = placed(place, sources[:-1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from plait._runtime.host.interrupts import fork_safe_lock
@@ -24,8 +25,9 @@ class BoundedCache(Generic[Entry]):
     def put(self, key: Hashable, entry: Entry) -> None:
         with self._lock:
             self._entries[key] = entry
-            if len(self._entries) > self._capacity:
-                self.discard(next(iter(self._entries)))
+            while len(self._entries) > self._capacity:
+                with suppress(RuntimeError, StopIteration):  # `discard` came between
+                    self.discard(next(iter(self._entries)))
 
     def discard(self, key: Hashable) -> None:
         self._entries.pop(key, None)  # with no lock, so that a finaliser may call it

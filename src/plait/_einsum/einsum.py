@@ -14,6 +14,7 @@ from plait._einsum.parse.keywords import Keywords
 from plait._einsum.parse.progress import Progress
 from plait._runtime.arrays import NUMPY, known_framework
 from plait._runtime.memory import Allocator
+from plait._runtime.numbers.scalars import kept_by_plan
 from plait._runtime.pytorch.hook import differentiable
 
 
@@ -42,7 +43,7 @@ def _plan(*, arguments: Sequence[Any], tune: bool, mutable: bool, constants: Any
     from plait._einsum.sparse.prepared import PreparedSparseContraction
 
     sparse = PreparedSparseContraction(subscripts, operands, given, tune=tune, mutable=mutable, constants=constants)
-    return LocalPlan(sparse, sparse.alpha, sparse.beta, given.stream)
+    return LocalPlan(sparse, kept_by_plan(given.alpha), kept_by_plan(given.beta), given.stream)
 
 
 @planned_by(_plan, options=["constants"])

@@ -23,7 +23,6 @@ from plait._matrix.matrix import SparseMatrix, matrix
 from plait._runtime.arrays import Dense, StreamFramework, describe
 from plait._runtime.devices import device_name
 from plait._runtime.host.interrupts import fork_safe_lock
-from plait._runtime.numbers.scalars import kept_by_plan
 from plait._runtime.places import Place
 
 
@@ -43,7 +42,7 @@ class PreparedSparseContraction(Prepared):
         request, dense, target = request_for(subscripts, operands, keywords, copy=True)
         alpha, beta, progress, options = keywords.alpha, keywords.beta, keywords.progress, request.options
         constants, model = checked_constants(constants, len(operands)), request.model(dense)
-        self.alpha, self.beta, self._progress = kept_by_plan(alpha), kept_by_plan(beta), progress
+        self._progress = progress
         self._out_kind = request.network.shape, request.dtype, (target if isinstance(target, Dense) else model).device
         given = dict(zip((at for at, each in enumerate(request.matrices) if not each), dense, strict=True))
         variables = {at: each for at, each in given.items() if at not in constants}

@@ -6,7 +6,6 @@ The steps stay single calls themselves, so a loop holds no more encoded values t
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from contextlib import suppress
 from operator import is_
 from typing import Any, NamedTuple
 from weakref import proxy, ref
@@ -18,12 +17,14 @@ from plait._einsum.parse.signature import scalar_kind
 from plait._einsum.sparse.as_product import as_product
 from plait._einsum.sparse.call import Call
 from plait._einsum.sparse.prepared import PreparedSparseContraction
-from plait._einsum.sparse.request import request_for
+from plait._einsum.sparse.request import SparseRequest, request_for
+from plait._einsum.sparse.slices import Slices
 from plait._errors import OutOfMemoryError
 from plait._execution.operands import is_sparse
 from plait._matrix.matrix import SparseMatrix, from_view
 from plait._matrix.plan_cache import signature_and_address
 from plait._runtime.cuda.streams import stream_handle
+from plait._runtime.devices import CPU
 
 __all__ = ["contract", "is_sparse"]
 
@@ -31,6 +32,7 @@ _NO_KEYWORDS = Keywords()
 _CALLS_BEFORE_KEEPING = 2
 # The memory of kept steps is at most this many bytes, or this share of their matrices'.
 _LITTLE_MEMORY, _SHARE_OF_MATRICES = 1 << 20, 1 / 4
+_MOST_FLOPS_ON_HOST = 2e6  # a longer call gains little, and its sampled product should stay free to move to the threads
 
 
 class _Kept(NamedTuple):
@@ -67,13 +69,10 @@ def contract(
             if place.gpu and (place.stream or place.allocator):  # the default stream's pools keep the order themselves
                 patterns = [program.patterns for program in slices.programs.values()]
                 place.gpu.hold_until_done(slices if place.allocator else patterns, place.stream)
-    if key and not request.is_sparse and slices.slicing.count == 1:
-        storages = {each._view.storage for each in request.matrices if each}
-        room = max(_LITTLE_MEMORY, _SHARE_OF_MATRICES * sum(each.nbytes for each in storages))
-        if slices.memory.nbytes <= room and all(each.device == request.device for each in storages):
-            _counts.put(key, count := (_counts.get(key) or 0) % _CALLS_BEFORE_KEEPING + 1)
-            if count == _CALLS_BEFORE_KEEPING:
-                _keep(key, subscripts, operands, keywords, room)
+    if key and (room := _room_to_keep(request, slices)) and (count := _counts.get(key) or 0) >= 0:
+        _counts.put(key, (count + 1) % _CALLS_BEFORE_KEEPING)
+        if count + 1 == _CALLS_BEFORE_KEEPING and not _keep(key, subscripts, operands, keywords, room):
+            _counts.put(key, -1)  # never again
     return result
 
 
@@ -82,9 +81,10 @@ def _signature(subscripts: Subscripts, operands: Sequence[Any], keywords: Keywor
     out, alpha, beta, optimize, limit, progress, backend, device, devices, _, allocator, deterministic = keywords
     if progress is not False or not (limit is device is devices is allocator is None):
         return None
-    if (type(optimize), type(backend), type(deterministic)) != (str, str, bool):
+    # Kept steps must suit any values, and so may round differently from the first call's.
+    if deterministic is not False or type(optimize) is not str or type(backend) is not str:
         return None
-    key: list[Any] = [subscripts, out is None, scalar_kind(alpha), scalar_kind(beta), optimize, backend, deterministic]
+    key: list[Any] = [subscripts, out is None, scalar_kind(alpha), scalar_kind(beta), optimize, backend]
     for each in operands if out is None else (*operands, out):
         if type(each) is SparseMatrix and not (view := each._view).storage.borrowed:
             shape = view.transposed, view.conjugated, view.parts, view.scale, view.dtype
@@ -96,11 +96,25 @@ def _signature(subscripts: Subscripts, operands: Sequence[Any], keywords: Keywor
     return tuple(key)
 
 
-def _keep(key: Hashable, subscripts: Subscripts, operands: Sequence[Any], keywords: Keywords, room: float) -> None:
+def _room_to_keep(request: SparseRequest, slices: Slices) -> float:
+    """Gives the bytes that the kept steps of such a call may hold, or 0 if they should not be kept."""
+    storages, steps = {each._view.storage for each in request.matrices if each}, slices.programs[slices.slicing.extents]
+    if request.is_sparse or slices.slicing.count > 1 or any(each.device != request.device for each in storages):
+        return 0
+    if request.device == CPU and sum(step.flops for step in steps.steps) > _MOST_FLOPS_ON_HOST:
+        return 0
+    room = max(_LITTLE_MEMORY, _SHARE_OF_MATRICES * sum(each.nbytes for each in storages))
+    return room if slices.memory.nbytes <= room else 0
+
+
+def _keep(key: Hashable, subscripts: Subscripts, operands: Sequence[Any], keywords: Keywords, room: float) -> bool:
     caches = [each._plans for each in operands if type(each) is SparseMatrix]
     # The steps share each matrix's products, but must not keep them alive.
     own = [from_view(each._view, proxy(each._plans), ()) if type(each) is SparseMatrix else each for each in operands]
-    with suppress(OutOfMemoryError):
+    try:
         prepared = PreparedSparseContraction(subscripts, own, keywords, planned=False)
-        if prepared.workspace_bytes <= room:
-            _kept.put(key, _Kept(prepared, [ref(cache, lambda _: _kept.discard(key)) for cache in caches]))
+    except OutOfMemoryError:
+        return False
+    if fits := prepared.workspace_bytes <= room:
+        _kept.put(key, _Kept(prepared, [ref(cache, lambda _: _kept.discard(key)) for cache in caches]))
+    return fits

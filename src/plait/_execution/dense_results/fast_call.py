@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from plait._core.cache import BoundedCache
+from plait._core.kernel import Strides
+from plait._core.prepared import Kind
 from plait._errors import PlaitError
 from plait._matrix.plan_cache import FastCall, signature_and_address
 from plait._problems.layouts import can_be_read, is_column_major, packed, strides_of
@@ -19,6 +22,8 @@ from plait._runtime.pytorch.hook import needs_gradient
 
 if TYPE_CHECKING:
     from plait._execution.dense_results.product import Product
+
+_MOST_SIGNATURES = 8
 
 
 def fast_call_for(product: Product, x: Dense, y: Dense | None, *, by_address: bool = False) -> FastCall | None:
@@ -126,40 +131,45 @@ def _on_host(x: Dense, y: Dense | None) -> FastCall:
     return call
 
 
-def _address_reader(like: Dense | None, writing: bool) -> Callable[[Any], int]:
-    """Gives the address of an array that has the signature of `like`, and 0 for anything else."""
-    if not like:
-        return lambda array: 0
-    wanted, framework = signature_and_address(like.source)[0], like.framework
-    assert isinstance(framework, StreamFramework)
+def _address_reader(framework: StreamFramework, kind: Kind, strides: Strides, writing: bool) -> Callable[[Any], int]:
+    """Gives the address of an array of that framework and kind, with two axes and those strides, and otherwise 0."""
+    fitting = BoundedCache[bool](_MOST_SIGNATURES)
 
     def address_of(array: Any) -> int:
-        found, address = signature_and_address(array)
-        if found != wanted:
-            return 0
-        if writing:
+        signature, address = signature_and_address(array)
+        if (fits := fitting.get(signature)) is None and signature is not None:
+            dense = describe(array, "an operand")
+            fits = type(dense.framework) is type(framework) and (dense.shape, dense.dtype, dense.device) == kind
+            fitting.put(
+                signature, fits := fits and bool(dense.address) and can_be_read(dense) and strides_of(dense) == strides
+            )
+        if fits and writing:
             framework.note_write(array)
-        return address
+        return address if fits else 0
 
     return address_of
+
+
+def _reach(kind: Kind, strides: Strides) -> tuple[int, int]:
+    return reach(Dense(NUMPY, None, *kind, 0, strides[: len(kind[0])]))
 
 
 def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | None, by_address: bool) -> FastCall:
     gpu, rows, width, y_dtype = first.gpu, first.rows, first.layouts.width, first.layouts.y_dtype
     assert gpu and first.origin
     by_columns, y_shape = is_column_major(first.layouts.y_layout), (rows, *x.shape[1:])
+    x_kind, y_kind = (x.shape, x.dtype, gpu.index), (y_shape, y_dtype, gpu.index)
     packed_strides = y_strides = packed((rows, width), y_dtype, by_columns)
     x_address: Callable[[Any], int]
     if len(x.shape) == 1:  # any contiguous vectors will do, and their readers are the quickest
         x_address = int if by_address else framework.address_reader(gpu, x.shape[0], x.dtype, writing=False)
         y_address, x_strides = framework.address_reader(gpu, rows, y_dtype, writing=True), (x.dtype.itemsize, 0)
-        (x_low, x_end), (y_low, y_end) = (0, x.shape[0] * x.dtype.itemsize), (0, rows * y_dtype.itemsize)
     else:
-        x_address, y_address = _address_reader(x, writing=False), _address_reader(y, writing=True)
-        x_strides, y_strides = strides_of(x), strides_of(y or x)
-        (x_low, x_end), (y_low, y_end) = reach(x), reach(y or x)
-    if first.origin.external_values:  # an `out` might overlap them
-        y_address = _address_reader(None, writing=True)
+        x_strides, y_strides = strides_of(x), strides_of(y) if y else packed_strides
+        x_address = _address_reader(framework, x_kind, x_strides, writing=False)
+        y_address = _address_reader(framework, y_kind, y_strides, writing=True)
+    takes_out = not first.origin.external_values  # which an `out` might overlap
+    (x_low, x_end), (y_low, y_end) = _reach(x_kind, x_strides), _reach(y_kind, y_strides)
     new_strides, given_strides = (x_strides, packed_strides), (x_strides, y_strides)
     overlaps_above, overlaps_below = x_low - y_end, x_end - y_low
     current_stream, catches_up, is_plan = framework.stream_reader(gpu), first.must_catch_up, first.outlives_its_owner
@@ -182,7 +192,7 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
         except RuntimeError:
             return None  # the general way says why
         if out is not None:
-            target, strides = y_address(out), given_strides
+            target, strides = takes_out and y_address(out), given_strides
             if not target or overlaps_above < target - source < overlaps_below:
                 return None
             if stream is None:

@@ -39,7 +39,7 @@ class GpuComputation(Computation):
         with gpu.made_current():
             super().__init__(call, options, planned=planned, tune=tune)
             assert self.kernel
-            self.strides = self.dtype.itemsize, 0  # of the result's values
+            self._strides = self.dtype.itemsize, 0  # of the result's values
             self._program: GpuKernel | None = self._with_matrices(self.kernel)
             usage, reads = gpu.new_usage(), [storage.usage for storage in self._storages]
             held = self.kernel, self._csrs
@@ -59,7 +59,7 @@ class GpuComputation(Computation):
         if not self._csrs:
             return kernel
         slots = [*(Slot(None, self._gpu.address(csr.values)) for csr in self._csrs), Slot(0)]
-        strides = [*((csr.values.itemsize, 0) for csr in self._csrs), self.strides]
+        strides = [*((csr.values.itemsize, 0) for csr in self._csrs), self._strides]
         copies = [Launch(_refreshing(csr), ()) for csr in self._csrs if csr.is_a_copy]
         return Program(self._gpu, [*copies, Launch(kernel, slots, strides, is_scaled=True)])
 
@@ -84,7 +84,7 @@ class GpuComputation(Computation):
             if out and target:
                 self._check_pattern(target, pattern, place)
                 if all(map(can_be_read, dense)) and self._can_overwrite(out, place):
-                    self._queue_into(target.values, dense, alpha, beta, place, target)
+                    self._queue(*self._operands(dense, target.values), alpha, beta, stream, target)
                     return out
 
             with place.allocating("a call without out=, or on operands that must be copied or are out itself,") as xp:
@@ -130,22 +130,16 @@ class GpuComputation(Computation):
         self._check_pattern(out._view.storage, self.kernel.pattern, place)
         out._make_writable(place)
 
-    def _queue_into(
-        self,
-        values: Array,
-        dense: list[Dense],
-        alpha: Factor,
-        beta: Factor,
-        place: Place,
-        target: Storage | None = None,
-    ) -> None:
+    def _operands(self, dense: list[Dense], values: Array) -> tuple[list[int], list[Strides]]:
+        return [*[each.address for each in dense], self._gpu.address(values)], [*map(strides_of, dense), self._strides]
+
+    def _queue_into(self, values: Array, dense: list[Dense], alpha: Factor, beta: Factor, place: Place) -> None:
         """Call while `allocating`, unless kernels can read all of `dense`."""
         readable = [
             each if can_be_read(each) else describe(place.xp.ascontiguousarray(place.fetch(each)), "a copy")
             for each in dense
         ]
-        addresses = [*(each.address for each in readable), self._gpu.address(values)]
-        self._queue(addresses, [*map(strides_of, readable), self.strides], alpha, beta, place.stream, target)
+        self._queue(*self._operands(readable, values), alpha, beta, place.stream, None)
         for each in dense:
             place.finish_reading(each)
 
@@ -156,12 +150,14 @@ class GpuComputation(Computation):
         if target.borrowed:
             out._make_writable(place)
         out._plans.before_new_values(in_place=True)
-        if not target.can_be_overwritten and self._gpu.is_capturing(place.stream):
+        if target.can_be_overwritten:
+            return True
+        if self._gpu.is_capturing(place.stream):
             raise InvalidValueError(
                 "this call cannot be captured in a CUDA graph, because a plan that reads out could not follow a "
                 "replay. Close that plan, or make it on this GPU with mutable=True."
             )
-        return target.can_be_overwritten
+        return False
 
     def _queue(
         self,

@@ -11,41 +11,45 @@ from plait._kernels import kernel
 from plait._problems.layouts import Shape
 from plait._runtime.arrays import DType
 from plait._runtime.cuda.launch import KernelName, blocks_for, pack
-from plait._runtime.numbers.scalars import DeviceScalar, factor_fields
+from plait._runtime.numbers.scalars import factor_fields
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
 
 _VECTORS = struct.Struct("<6q2d2q2d2q")
-_HOST_VECTORS = struct.Struct("<6q2d16x2d16x")  # the same, with no scalar on the GPU
+_REAL_VECTORS = struct.Struct("<6qd24xd24x")  # the same, with real scalars of the host
 _SECOND = struct.Struct("<3q")
+_REALS = (float, int)
 
 
 def bind(gpu: Gpu, name: KernelName, blocks: int, *arguments: Any, is_pair: bool = False, **block: int) -> Run:
     """Gives a function that launches the kernel. Keep arrays in `arguments` alive. `block` is for `Gpu.launcher`.
 
-    `Vectors` has the first input and the output, and a `Pair` the last input too.
+    `Vectors` has the one input and the output. A `Pair` has the first input and the last, which may be the same.
     """
     packed = pack(gpu, [[0] * ((_VECTORS.size + _SECOND.size * is_pair) // 8), *arguments])
-    launch, buffer, write = gpu.launcher(name, blocks, packed, **block), packed.buffer, _HOST_VECTORS.pack_into
+    launch, buffer, write = gpu.launcher(name, blocks, packed, **block), packed.buffer, _REAL_VECTORS.pack_into
 
     def run(addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
-        x, y, (x_down, x_across), (y_down, y_across) = addresses[0], addresses[-1], strides[0], strides[-1]
-        if type(alpha) is DeviceScalar or type(beta) is DeviceScalar:
+        (x, y), ((x_down, x_across), (y_down, y_across)) = addresses, strides
+        if type(alpha) in _REALS and type(beta) in _REALS:
+            write(buffer, 0, x, x_down, x_across, y, y_down, y_across, alpha, beta)
+        else:
             scalars = *factor_fields(alpha), *factor_fields(beta)
             _VECTORS.pack_into(buffer, 0, x, x_down, x_across, y, y_down, y_across, *scalars)
-        else:
-            write(buffer, 0, x, x_down, x_across, y, y_down, y_across, alpha.real, alpha.imag, beta.real, beta.imag)
-        if is_pair:
-            _SECOND.pack_into(buffer, _VECTORS.size, addresses[-2], *strides[-2])
         launch(stream)
 
-    return run
+    def run_pair(addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
+        _SECOND.pack_into(buffer, _VECTORS.size, addresses[-2], *strides[-2])
+        run((addresses[0], addresses[-1]), (strides[0], strides[-1]), alpha, beta, stream)
+
+    return run_pair if is_pair else run
 
 
 def bind_scale(gpu: Gpu, dtype: DType, shape: Shape) -> Run:
     """Gives a function that queues out = beta out, and reads no input."""
-    return bind(gpu, kernel("scale_dense", dtype), blocks_for(shape[0] * shape[1]), *shape)
+    scale = bind(gpu, kernel("scale_dense", dtype), blocks_for(shape[0] * shape[1]), *shape)
+    return lambda addresses, strides, *rest: scale((0, addresses[-1]), ((0, 0), strides[-1]), *rest)
 
 
 def bind_add(gpu: Gpu, x_dtype: DType, y_dtype: DType, shape: Shape) -> Run:

@@ -193,7 +193,8 @@ class StepList:
         settings, call.dtype = self.settings, dtype
         is_own = isinstance(call.operation, Entrywise | Masked)  # which no library has
         options = settings.sparse._replace(backend="auto") if is_own else settings.sparse
-        planned = settings.kept or (needs_pattern and not settings.place.gpu)
+        # Planning a sampled product may compile or take memory. For the others it only keeps the pattern.
+        planned = settings.planned or (settings.kept and not call.dense) or (needs_pattern and not settings.place.gpu)
         computation = call.computation(options, planned=planned, tune=settings.tune)
         self.memory.count(computation.workspace_bytes)
         return computation

@@ -1,17 +1,22 @@
 #!/bin/sh
-# Usage: sanitize.sh PYTHON
-# Runs plait's kernels under compute-sanitizer. Needs a GPU and the CUDA toolkit.
+# Usage: sanitize.sh PYTHON [TOOL...]
+# Runs plait's kernels under compute-sanitizer's tools, by default memcheck and racecheck.
+# Needs a GPU and the CUDA toolkit.
 set -eu
+python=$1
+shift
 # With no pool, each array is an allocation of its own, so that a read past its end shows.
 export PLAIT_REQUIRE_GPU=1 PLAIT_TEST_WITHOUT_POOL=1
-for tool in memcheck racecheck; do
+for tool in ${*:-memcheck racecheck}; do
     # racecheck reports hazards inside cuSPARSE's own kernels, which are not ours to mend.
     others=$([ "$tool" = memcheck ] || echo --kernel-name-exclude kns=cusparse)
-    compute-sanitizer --tool "$tool" $others --error-exitcode 1 "$1" -m pytest -q -m gpu -k 'not (test_kernels and cusparse)' \
+    compute-sanitizer --tool "$tool" $others --target-processes all --error-exitcode 1 \
+        "$python" -m pytest -q -n 5 --dist worksteal -m gpu -k 'not (test_kernels and cusparse)' \
         tests/sparse/backends --ignore tests/sparse/backends/test_cusparse.py \
         tests/sparse/test_views.py::test_triangles_of_any_shape \
         tests/sparse/test_spmm.py::test_a_plan_takes_other_layouts tests/sparse/test_multiply.py::test_views \
         tests/sparse/test_multiply.py::test_against_dense tests/sparse/test_multiply.py::test_no_entries \
         tests/sparse/test_matrix.py::test_raw_arrays_in_any_order_with_duplicates \
-        tests/tensor/test_kernels.py tests/tensor/sparse/test_expressions.py::test_named_expressions
+        tests/tensor/test_kernels.py tests/engine/test_program.py \
+        tests/engine/test_sparse_contractions.py::test_each_call_sees_new_values_operands_and_scalars
 done

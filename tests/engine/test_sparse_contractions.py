@@ -108,13 +108,19 @@ def test_views_and_scaling_in_place_are_told_apart(place, rng):
     np.testing.assert_allclose(host(plait.einsum("ij,j,i->i", a, on_place, on_place)), 3 * dense @ x * x)
 
 
-def test_values_that_turn_infinite_touch_nothing_unstored(place):
+@pytest.mark.parametrize("change", ["set_values", "with_values", "out"])
+def test_values_that_turn_infinite_touch_nothing_unstored(place, change):
     a, b = place.matrix(np.array([[1.0, 2], [0, 3]])), place.matrix(np.array([[0.0, 0], [0, 5]]))
-    x = place.array(np.ones(2))
-    for _ in range(CALLS):
-        assert listed(plait.einsum("ij,jk,k->i", a, b, x)) == [10, 15]
-    a.set_values(np.array([np.inf, 2, 3]))  # that entry meets only b's empty row
-    assert listed(plait.einsum("ij,jk,k->i", a, b, x)) == [10, 15]
+    x, data = place.array(np.ones(2)), place.array(np.array([1.0, 2, 3]))
+    external = a.with_values(data)
+    for first in [1] * CALLS + [np.inf] * CALLS + [4]:  # that entry meets only b's empty row
+        data[0] = first
+        if change == "set_values":
+            a.set_values(data)
+        elif change == "out":
+            plait.add(external, external, alpha=0.5, beta=0.5, out=a)
+        for _ in range(2):
+            assert listed(plait.einsum("ij,jk,k->i", external if change == "with_values" else a, b, x)) == [10, 15]
 
 
 def test_values_that_change_externally(place, rng):

@@ -74,6 +74,7 @@ INSTANCES = [
     *(kernel(name) for name in ("choose_rows", "choose_columns", "split_parts", "pack_columns")),
     *(kernel(name) for name in ("count_buckets", "place_in_panels")),
     *(kernel("zero_rows", word, 4) for word in (U8, C128)),
+    kernel("copy_with_zeros", C128, 8),
 ]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from typing import TYPE_CHECKING, NamedTuple
 
 from plait._core.kernel import GpuKernel, Strides
@@ -60,9 +61,11 @@ class Program(GpuKernel):
         self, gpu: Gpu, launches: Sequence[Launch], description: str = "", scratch_bytes: int = 0, *, replayed: int = 0
     ) -> None:
         """The first `replayed` launches, which must not be scaled, may run as a graph."""
-        self.launches, self.description, self.scratch_bytes = launches, description, scratch_bytes
+        self.description, self.scratch_bytes = description, scratch_bytes
         self.has_nodes = all(launch.kernel.has_nodes for launch in launches)
-        self._gpu, self._replayed, self._others = gpu, launches[:replayed], launches[replayed:]
+        self._gpu, self._replayed = gpu, launches[:replayed]
+        self._others = _spliced(launches[replayed:])
+        self._all = _spliced(self._replayed) + self._others
         self._may_replay = replayed >= _FEWEST_FOR_GRAPH
         self._replay: _Replay | None = None
         self._runs = 0
@@ -70,14 +73,16 @@ class Program(GpuKernel):
     def run(
         self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        for launch in self._others if self._may_replay and self._has_replayed(addresses, stream) else self.launches:
+        for launch in self._others if self._may_replay and self._has_replayed(addresses, stream) else self._all:
+            # As `addresses_of`, whose call would add a twentieth to the time of a small launch.
+            own = [offset if buffer is None else addresses[buffer] + offset for buffer, offset in launch.slots]
             if launch.is_scaled:
-                launch.kernel.run(addresses_of(launch.slots, addresses), launch.strides, alpha, beta, stream)
+                launch.kernel.run(own, launch.strides, alpha, beta, stream)
             else:
-                launch.kernel.run(addresses_of(launch.slots, addresses), launch.strides, 1, 0, stream)
+                launch.kernel.run(own, launch.strides, 1, 0, stream)
 
     def nodes(self, addresses: Sequence[int], alpha: Factor, beta: Factor) -> Iterator[Node]:
-        for launch in self.launches:
+        for launch in self._all:
             scalars = (alpha, beta) if launch.is_scaled else (1, 0)
             yield from launch.kernel.nodes(addresses_of(launch.slots, addresses), *scalars)
 
@@ -103,6 +108,26 @@ class Program(GpuKernel):
             if self._runs == _RUNS_BEFORE_GRAPH + 1 and all(each.kernel.has_nodes for each in self._replayed):
                 self.make_graph(buffers, stream)
         return bool(self._replay and self._replay.run(buffers, stream))
+
+
+def _spliced(launches: Sequence[Launch]) -> list[Launch]:
+    """Replaces each launch of a program by that program's own, so that nesting costs nothing in a run."""
+    found = []
+    for outer in launches:
+        if not isinstance(outer.kernel, Program):
+            found.append(outer)
+            continue
+        for inner in outer.kernel._all:
+            found.append(launch := copy(inner))
+            launch.slots = [_within(outer.slots, slot) for slot in inner.slots]
+            launch.is_scaled &= outer.is_scaled
+    return found
+
+
+def _within(buffers: Sequence[Slot], slot: Slot) -> Slot:
+    if slot.buffer is None:
+        return slot
+    return Slot(buffers[slot.buffer].buffer, buffers[slot.buffer].offset + slot.offset)
 
 
 class _Replay:

@@ -32,7 +32,7 @@ _FUNCTIONS = {
     "values/assemble.cu": ["sum_duplicates"],
     "values/select.cu": ["select_values", "read_diagonal"],
     "values/vectors.cu": ["add_dense", "scale_dense"],
-    "values/zero_rows.cu": ["zero_rows"],
+    "values/zero_rows.cu": ["zero_rows", "copy_with_zeros"],
 }
 _FOLDER = Path(__file__).parent
 SOURCES = {function: _FOLDER / file for file, functions in _FUNCTIONS.items() for function in functions}

@@ -18,6 +18,7 @@ from plait._matrix.derived.conversion import converted
 from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array, Dense, DType, describe, tensor_kind
 from plait._runtime.host.interrupts import fork_safe_lock, uninterrupted
+from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 
 if TYPE_CHECKING:
@@ -74,9 +75,8 @@ class Storage:
         self._checked_signature: object = None  # of that array, when its memory was last found to be `values`
         self.is_result = False  # whether that tensor is plait's own, and not the user's
         self.version = 0  # counts the announced changes of the values
-        self.changes_externally = bool(
-            external_values
-        )  # whether the values change unannounced, so that each call must read them anew
+        self._finite_version = -1
+        self.changes_externally = bool(external_values)  # unannounced, so that each call must read them anew
         self.borrowed = borrowed
         self._pooled = not place.allocator
         # The tensors that stand for it in compiled graphs. A backward pass that recomputes has saved one.
@@ -156,6 +156,15 @@ class Storage:
             finally:
                 if self.gpu:
                     self.usage.leave(place.stream)
+
+    def is_finite(self, place: Place) -> bool:
+        """Says whether the values are surely free of infinities and NaNs. It waits, unless it has seen them before."""
+        if self._finite_version != self.version or self.changes_externally or self.borrowed:
+            with self.reading(place, "looking at a matrix's values") as xp, np.errstate(all="ignore"):
+                is_finite = xp.isfinite(self.values.sum(dtype=sum_dtype(self.dtype)))
+                self._finite_version = self.version if is_finite else -1
+                return bool(is_finite)
+        return True
 
     def copy_to(self, target: Place, dtype: DType | None = None) -> Storage:
         """Gives a matrix of its own, with the same values and order of assembly."""

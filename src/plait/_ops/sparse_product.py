@@ -10,9 +10,7 @@ from plait._errors import InvalidValueError
 from plait._execution.sparse_results.call import SparseResultCall, SparseResultOperation
 from plait._matrix.pattern import Pattern
 from plait._problems.room import Room
-from plait._problems.sparse_results import (
-    ProductProblem,
-)
+from plait._problems.sparse_results import ProductProblem
 from plait._runtime.numbers.halves import common_dtype
 from plait._runtime.numbers.sparse_types import sum_dtype
 

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 from plait._backends.native import for_matrices as native
-from plait._einsum.sparse.lowering.hole_steps import zero_rows
+from plait._einsum.sparse.lowering.hole_steps import copy_with_zeros, zero_rows
 from plait._matrix.derived.csr import DerivedCsr, Step
 from plait._matrix.derived.selection import select
 from plait._matrix.pattern import Pattern
@@ -221,3 +221,13 @@ def test_zeroing_rows(rig, rng, dtype, offset):
         expected[part].reshape(shape).swapaxes(0, axis)[places] = 0
         zero_rows(rig.gpu, whole[part].reshape(shape), rig.gpu.xp.asarray(places), axis, 0)
         np.testing.assert_array_equal(host(whole), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "complex128"])
+@pytest.mark.parametrize("count", [1, 2048, 4500])
+def test_copying_with_zeros(rig, rng, dtype, count):
+    source, mask = random_values(rng, count, dtype), rng.random(count) < 0.5
+    source[mask] = np.nan
+    target = rig.gpu.xp.array(np.ones(count + 1, dtype))
+    copy_with_zeros(rig.gpu, rig.gpu.xp.array(source), rig.gpu.xp.array(mask), target[:-1], 0)
+    np.testing.assert_array_equal(host(target), [*np.where(mask, 0, source), 1])

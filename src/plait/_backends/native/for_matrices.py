@@ -12,13 +12,7 @@ from plait._backends.native.sparse_results.sampled import Sampled
 from plait._backends.shared.matrices.empty import unless_empty
 from plait._core.choice import Backend, Candidate, Declined, Offers, only
 from plait._problems.dense_results import MultiplyProblem, SolveProblem
-from plait._problems.sparse_results import (
-    EntrywiseProblem,
-    MaskedProblem,
-    ProductProblem,
-    SampledProblem,
-    SumProblem,
-)
+from plait._problems.sparse_results import EntrywiseProblem, MaskedProblem, ProductProblem, SampledProblem, SumProblem
 from plait._runtime.numbers.sparse_types import index_dtype
 
 

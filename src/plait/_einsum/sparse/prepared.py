@@ -64,6 +64,7 @@ class PreparedSparseContraction(Prepared):
             tune = tune and not options.deterministic
             slices = call.slices(progress, constants, kept=True, planned=planned, tune=tune, mutable=mutable)
             place.wait()
+            self.taken_as_finite = {each for steps in slices.programs.values() for each in steps.taken_as_finite}
             held = [slices, self._constants] if slices.memory.nbytes or constants else []
             self._workspace = HeldWorkspace(place, held) if place.gpu else None
         self.lock, self._fast_calls = fork_safe_lock(), None

@@ -25,6 +25,7 @@ from plait._matrix.matrix import SparseMatrix, from_view
 from plait._matrix.plan_cache import signature_and_address
 from plait._runtime.cuda.streams import stream_handle
 from plait._runtime.devices import CPU
+from plait._runtime.places import Place
 
 __all__ = ["contract", "is_sparse"]
 
@@ -51,13 +52,9 @@ def contract(
     if is_plain and (result := as_product(subscripts, operands)) is not None:
         return result
     key = _signature(subscripts, operands, keywords) if gives_matrix is None else None
-    if key and (kept := _kept.get(key)) and kept.prepared.lock.acquire(blocking=False):  # or another thread is in it
-        try:
-            variables = [each for each in operands if type(each) is not SparseMatrix]
-            stream = None if keywords.stream is None else stream_handle(keywords.stream)
-            return kept.prepared.run(variables, keywords.out, keywords.alpha, keywords.beta, stream)
-        finally:
-            kept.prepared.lock.release()
+    kept = _kept.get(key)
+    if kept and (result := _repeat(kept.prepared, operands, keywords)) is not None:
+        return result
 
     request, dense, target = request_for(subscripts, operands, keywords, gives_matrix=gives_matrix)
     model, stream = request.model(dense), request.options.stream
@@ -69,11 +66,26 @@ def contract(
             if place.gpu and (place.stream or place.allocator):  # the default stream's pools keep the order themselves
                 patterns = [program.patterns for program in slices.programs.values()]
                 place.gpu.hold_until_done(slices if place.allocator else patterns, place.stream)
-    if key and (room := _room_to_keep(request, slices)) and (count := _counts.get(key) or 0) >= 0:
+    if key and not kept and (room := _room_to_keep(request, slices)) and (count := _counts.get(key) or 0) >= 0:
         _counts.put(key, (count + 1) % _CALLS_BEFORE_KEEPING)
         if count + 1 == _CALLS_BEFORE_KEEPING and not _keep(key, subscripts, operands, keywords, room):
             _counts.put(key, -1)  # never again
     return result
+
+
+def _repeat(prepared: PreparedSparseContraction, operands: Sequence[Any], keywords: Keywords) -> Any:
+    """Gives None if the steps do not suit the matrices' present values, or another thread is in them."""
+    stream = None if keywords.stream is None else stream_handle(keywords.stream)
+    for storage in prepared.taken_as_finite:
+        if not storage.is_finite(Place.on(storage.device, storage.external_values, stream=stream)):
+            return None
+    if not prepared.lock.acquire(blocking=False):
+        return None
+    try:
+        variables = [each for each in operands if type(each) is not SparseMatrix]
+        return prepared.run(variables, keywords.out, keywords.alpha, keywords.beta, stream)
+    finally:
+        prepared.lock.release()
 
 
 def _signature(subscripts: Subscripts, operands: Sequence[Any], keywords: Keywords) -> Hashable:
@@ -81,7 +93,7 @@ def _signature(subscripts: Subscripts, operands: Sequence[Any], keywords: Keywor
     out, alpha, beta, optimize, limit, progress, backend, device, devices, _, allocator, deterministic = keywords
     if progress is not False or not (limit is device is devices is allocator is None):
         return None
-    # Kept steps must suit any values, and so may round differently from the first call's.
+    # Kept steps may round differently from those that a first call finds for the same values.
     if deterministic is not False or type(optimize) is not str or type(backend) is not str:
         return None
     key: list[Any] = [subscripts, out is None, scalar_kind(alpha), scalar_kind(beta), optimize, backend]

@@ -244,6 +244,8 @@ class Gpu(Attributes):
         return launch
 
     def function(self, kernel: KernelName) -> Any:
+        if (loaded := self._functions.get(kernel)) is not None:
+            return loaded
         with self._compiling:
             if kernel not in self._functions:
                 name, cubin = compiler.cubin_for(kernel, self.architecture)

@@ -24,6 +24,8 @@ def is_number(dtype: DType) -> bool:
 def common_dtype(dtypes: Iterable[DType], *numbers: complex) -> DType:
     """Promotes types as NumPy does. bfloat16 ranks as float16 does, and the two together give float32."""
     given = set(dtypes)
+    if len(given) == 1 and not numbers and (only := next(iter(given))).isnative:
+        return only
     halves = {dtype for dtype in given if is_half(dtype)}
     dtype = np.result_type(*{FLOAT16 if each in halves else each for each in given}, *numbers)
     if dtype != FLOAT16 or not halves:

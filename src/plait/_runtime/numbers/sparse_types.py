@@ -55,6 +55,7 @@ def check_convertible(found: DType, dtype: DType) -> None:
 
 
 @cache  # NumPy takes several microseconds
+@cache  # NumPy takes microseconds for it
 def dtype_name(dtype: DType) -> str:
     return str(dtype)
 

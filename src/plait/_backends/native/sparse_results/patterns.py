@@ -91,7 +91,8 @@ def sparse_product(problem: ProductProblem) -> ProductValues:
 
         def over_rows(start: int, end: int, indptr: Array, indices: Array | None) -> None:
             name, rows = kernel("product_pattern", a.indices.dtype, indptr.dtype), end - start
-            arguments = [a.indptr[start:], a.indices], b.csr, rows, lanes, indptr[start:], indices
+            a_ends, ends = (gpu.address(each) + start * each.itemsize for each in (a.indptr, indptr))
+            arguments = [a_ends, a.indices], b.csr, rows, lanes, ends, indices
             launch(gpu, name, blocks_for(rows, BLOCK // lanes), place.stream, *arguments)
 
         lengths = place.result(shape[0] + 1, index_dtype(*shape, min(shape[0] * shape[1], a.nnz * b.longest_row)))

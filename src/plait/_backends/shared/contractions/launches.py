@@ -13,6 +13,7 @@ from plait._runtime.numbers.contraction_types import sum_dtype
 from plait._runtime.numbers.scalars import Factor, factor_fields
 
 _FACTOR_FIELDS = 4
+_REALS = (float, int)
 
 
 class OneLaunch(GpuKernel):
@@ -26,11 +27,14 @@ class OneLaunch(GpuKernel):
         arguments = pack(step.gpu, [[0] * (2 * _FACTOR_FIELDS + count), fields])
         self._node, self._buffer = Node(name, blocks, arguments, shared_bytes), arguments.buffer
         self._launch, self._is_integer = step.gpu.launcher(*self._node), sum_dtype(step.dtype).kind == "u"
-        self._write_plain = struct.Struct(f"<{'Q24x' * 2 if self._is_integer else 'd24x' * 2}{count}q").pack_into
+        self._write_reals = struct.Struct(f"<d24xd24x{count}q").pack_into
         self._write_any = struct.Struct(f"<2d2q2d2q{count}q").pack_into
 
     def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
-        self._write(addresses, alpha, beta)
+        if not self._is_integer and type(alpha) in _REALS and type(beta) in _REALS:
+            self._write_reals(self._buffer, 0, alpha, beta, *addresses)
+        else:
+            self._write(addresses, alpha, beta)
         self._launch(stream)
 
     def nodes(self, addresses: Sequence[int], alpha: Factor, beta: Factor) -> Iterator[Node]:
@@ -39,10 +43,8 @@ class OneLaunch(GpuKernel):
 
     def _write(self, addresses: Sequence[int], alpha: Any, beta: Any) -> None:
         if self._is_integer:
-            return self._write_plain(self._buffer, 0, alpha % 2**64, beta % 2**64, *addresses)
-        try:
-            self._write_plain(self._buffer, 0, alpha, beta, *addresses)
-        except struct.error:  # complex, or on the GPU
+            struct.pack_into(f"<Q24xQ24x{len(addresses)}q", self._buffer, 0, alpha % 2**64, beta % 2**64, *addresses)
+        else:
             self._write_any(self._buffer, 0, *factor_fields(alpha), *factor_fields(beta), *addresses)
 
 

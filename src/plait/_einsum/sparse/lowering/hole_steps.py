@@ -14,14 +14,14 @@ from plait._einsum.sparse.lowering.steps import OnArrays, Settings, Step, index_
 from plait._kernels import kernel
 from plait._matrix.pattern import Gaps
 from plait._runtime.arrays import Array
-from plait._runtime.cuda.launch import blocks_for, lanes_for, launch
+from plait._runtime.cuda.launch import BLOCK, blocks_for, lanes_for, launch
 from plait._runtime.numbers.scalars import factor_of
 from plait._runtime.places import Place
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
 
-ROWS_A_GROUP = 4
+ROWS_A_GROUP, ITEMS_A_THREAD = 4, 8
 _WORDS = [*map(np.dtype, ("complex128", "uint64", "uint32", "uint8"))]
 
 
@@ -66,6 +66,13 @@ class CopyWithZeros(OnArrays):
         super().__init__(place, source, target)
         self._gaps, self._axis, self._zero = gaps, axis, zero
 
+    def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int) -> None:
+        source = arrays[self._source]
+        if self._gpu and source.ndim == 1 and source.flags.c_contiguous and source.itemsize >= 4:
+            copy_with_zeros(self._gpu, source, self._gaps.mask, arrays[self._target], stream)
+        else:
+            super().run(arrays, alpha, beta, stream)
+
     def _write(self, source: Array, target: Array) -> None:
         if self._gpu:
             mask = self._gaps.mask.reshape(-1, *[1] * (target.ndim - self._axis - 1))
@@ -76,6 +83,13 @@ class CopyWithZeros(OnArrays):
 
     def explain(self) -> list[str]:
         return ["a copy, with zeros where there is no term"]
+
+
+def copy_with_zeros(gpu: Gpu, source: Array, mask: Array, target: Array, stream: int) -> None:
+    """Copies a contiguous vector of elements of 4 bytes or more. CuPy's kernel has too few loads in flight for them."""
+    word = next(each for each in _WORDS if each.itemsize == source.itemsize)
+    blocks = blocks_for(len(source), BLOCK * ITEMS_A_THREAD)
+    launch(gpu, kernel("copy_with_zeros", word, ITEMS_A_THREAD), blocks, stream, source, mask, target, len(source))
 
 
 @cache

@@ -9,8 +9,6 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
 from plait._einsum.sparse.lowering.memory import Memory
 from plait._einsum.sparse.lowering.steps import Compute, Contract, Gather, Multiply, ReadValues, Reshape, Settings, Step
 from plait._einsum.sparse.lowering.support import Support
@@ -23,7 +21,7 @@ from plait._ops.on_pattern import Entrywise, Masked
 from plait._problems.network import Network, Term
 from plait._runtime.arrays import Array, DType, Framework
 from plait._runtime.numbers.halves import common_dtype
-from plait._runtime.numbers.sparse_types import real_dtype, sum_dtype
+from plait._runtime.numbers.sparse_types import real_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +51,7 @@ class StepList:
         self._entry_labels: dict[Support, int] = {}
         self._spellings: dict[int, Term] = {}  # of the labels that are not the user's
         self._variable = {*range(self._given)}
+        self.taken_as_finite: list[Storage] = []
         self.steps: list[Step] = []
         self.constant_steps: list[Step] = []
         self.is_folding = False  # whether new steps are done only once
@@ -246,14 +245,14 @@ class StepList:
         return replace(pattern, is_lent=True) if view.parts and place.allocator else pattern
 
     def stays_finite(self, value: Value) -> bool:
-        """Says whether `value` is known to have no infinity or NaN, as a sparse operand can be for one call."""
-        if self.settings.kept or not value.matrix or not abs(value.matrix._view.scale) <= 1:
+        """Says whether `value` has no infinity or NaN. Only single calls may count on that, for a sparse operand."""
+        if self.settings.planned or not value.matrix or not abs(value.matrix._view.scale) <= 1:
             return False
         storage, place = value.matrix._view.storage, self.settings.place
-        if storage.device != place.device:
+        if storage.device != place.device or not storage.is_finite(place):
             return False
-        with storage.reading(place, "looking at a matrix's values") as xp, np.errstate(all="ignore"):
-            return bool(xp.isfinite(storage.values.sum(dtype=sum_dtype(storage.dtype))))
+        self.taken_as_finite.append(storage)
+        return True
 
     def zeros(self, labels: Term, dtype: DType, support: Support | None = None) -> Value:
         """Gives an array of zeros that takes the memory of a single one."""

@@ -11,7 +11,7 @@ for tool in ${*:-memcheck racecheck}; do
     # racecheck reports hazards inside cuSPARSE's own kernels, which are not ours to mend.
     others=$([ "$tool" = memcheck ] || echo --kernel-name-exclude kns=cusparse)
     compute-sanitizer --tool "$tool" $others --target-processes all --error-exitcode 1 \
-        "$python" -m pytest -q -n 5 --dist worksteal -m gpu -k 'not (test_kernels and cusparse)' \
+        "$python" -m pytest -q -n 8 --dist worksteal -m gpu -k 'not (test_kernels and cusparse)' \
         tests/sparse/backends --ignore tests/sparse/backends/test_cusparse.py \
         tests/sparse/test_views.py::test_triangles_of_any_shape \
         tests/sparse/test_spmm.py::test_a_plan_takes_other_layouts tests/sparse/test_multiply.py::test_views \

@@ -76,20 +76,20 @@ class PreparedContraction(Prepared):
         tune: bool,
     ) -> None:
         self._contraction: Contraction | None
-        self._program: Slices
+        self._slices: Slices
         self._workspace = HeldWorkspace(place, folded.arrays) if place.gpu else None
         if not place.gpu:
             self._contraction = on_host = HostContraction(
                 folded.request, folded.order, constants=len(folded.arrays), model=model
             )
-            self._program = on_host.route(examples, out, plain, None).program
+            self._slices = on_host.route(examples, out, plain, None).slices
             return
         self._contraction = GpuContraction(
             folded.request, folded.order, self._workspace, constants=len(folded.arrays), model=model
         )
         with place.allocating("making a plan"):
             examples = on_gpu(examples, self._contraction, place)
-        self._program = self._contraction.plan_for(examples, out, plain, place, tune)
+        self._slices = self._contraction.plan_for(examples, out, plain, place, tune)
 
     def run(self, operands: Sequence[Any], out: Any, alpha: Any, beta: Any, stream: int | None) -> Any:
         contraction, constants = self._contraction, self._constants
@@ -123,31 +123,31 @@ class PreparedContraction(Prepared):
     @property
     def backend(self) -> str:
         asked = self._request.backend
-        return main_backend(self._program.sliced_schedule, self._program.reports) if asked == "auto" else asked
+        return main_backend(self._slices.sliced_schedule, self._slices.reports) if asked == "auto" else asked
 
     @property
     def workspace_bytes(self) -> int:
         if not self._contraction:
             return 0
-        return self._contracted_bytes + (self._workspace.nbytes if self._workspace else self._program.workspace_bytes)
+        return self._contracted_bytes + (self._workspace.nbytes if self._workspace else self._slices.workspace_bytes)
 
     def explain(self) -> str:
-        request, program = self._request, self._program
+        request, slices = self._request, self._slices
         lines = [
             f"{request.title}: {request.dtype} on {device_name(request.device)}" + "; closed" * (not self._contraction)
         ]
         if self._constants:
             lines.append(f"Constants: {self._constants_note}")
-        if isinstance(program, GpuSlices) and program.whole.has_graph:
+        if isinstance(slices, GpuSlices) and slices.whole.has_graph:
             lines.append("Replayed as a CUDA graph")
-        peak = self._contracted_bytes + program.workspace_bytes
-        return "\n".join([*lines, *describe_stages(program.sliced_schedule, program.reports, peak)])
+        peak = self._contracted_bytes + slices.workspace_bytes
+        return "\n".join([*lines, *describe_stages(slices.sliced_schedule, slices.reports, peak)])
 
     def close(self) -> None:
         self._contraction, self._constants = None, []
         self._routes.clear()
         if self._workspace:
             self._workspace.close()
-        if isinstance(self._program, GpuSlices):
-            with self._program.lock:
-                self._program.whole.drop_graph()
+        if isinstance(self._slices, GpuSlices):
+            with self._slices.lock:
+                self._slices.whole.drop_graph()

@@ -102,7 +102,7 @@ class Call(ExitStack):
         return array
 
     def slices(self, progress: Progress, constants: Collection[int] = (), **traits: bool) -> Slices:
-        """Makes and prepares the programs of the slices. `traits` are the flags of `Settings`."""
+        """Makes and prepares the steps of the slices. `traits` are the flags of `Settings`."""
         request, stream = self._request, self.place.stream
         if self.place.gpu:
             self.place.gpu.refuse_capture(stream, UNPLANNED)

@@ -10,7 +10,7 @@ from plait._core.program import Program
 from plait._einsum.dense.gpu.workspace import HeldWorkspace
 from plait._einsum.parse.signature import scalars_for, signature_of
 from plait._einsum.sparse.lowering.buffers import Buffers
-from plait._einsum.sparse.lowering.program import StepList
+from plait._einsum.sparse.lowering.step_list import StepList
 from plait._einsum.sparse.request import SparseRequest
 from plait._runtime.arrays import Array, Dense, StreamFramework, describe, framework_of, known_framework
 from plait._runtime.arrays.overlap import reach

@@ -64,16 +64,16 @@ class PreparedSparseContraction(Prepared):
             tune = tune and not options.deterministic
             slices = call.slices(progress, constants, kept=True, planned=planned, tune=tune, mutable=mutable)
             place.wait()
-            self.taken_as_finite = {each for steps in slices.programs.values() for each in steps.taken_as_finite}
+            self.taken_as_finite = {each for steps in slices.step_lists.values() for each in steps.taken_as_finite}
             held = [slices, self._constants] if slices.memory.nbytes or constants else []
             self._workspace = HeldWorkspace(place, held) if place.gpu else None
         self.lock, self._fast_calls = fork_safe_lock(), None
         is_whole = slices.slicing.count == 1
         if place.gpu and self._workspace and pool_framework_of(model) and is_whole and _has_one_stream(request, model):
-            (program,), kind = slices.programs.values(), Dense(model.framework, None, *self._out_kind)
-            self._fast_calls = FastCalls(place.gpu, request, program, self._workspace, kind)
+            (lowered,), kind = slices.step_lists.values(), Dense(model.framework, None, *self._out_kind)
+            self._fast_calls = FastCalls(place.gpu, request, lowered, self._workspace, kind)
             if len(variables) == len(given) and model.device == kind.device == request.device:
-                self.fast_call = program.lone_product(model.framework)
+                self.fast_call = lowered.lone_product(model.framework)
         self._prepared: tuple[SparseRequest, Slices] | None = request, slices
         self.title, self._backend, self._explanation = request.title, *_report(request, slices, self.workspace_bytes)
 
@@ -126,7 +126,7 @@ class PreparedSparseContraction(Prepared):
     def workspace_bytes(self) -> int:
         if not (prepared := self._prepared):
             return 0
-        steps = [step for program in prepared[1].programs.values() for step in program.steps]
+        steps = [step for lowered in prepared[1].step_lists.values() for step in lowered.steps]
         return prepared[1].memory.nbytes + sum(step.workspace_bytes for step in steps)
 
     def explain(self) -> str:
@@ -138,8 +138,8 @@ class PreparedSparseContraction(Prepared):
             self._fast_calls = self.fast_call = None
             if self._workspace:
                 self._workspace.close()
-            for program in prepared[1].programs.values() if prepared else []:
-                for step in program.steps:
+            for lowered in prepared[1].step_lists.values() if prepared else []:
+                for step in lowered.steps:
                     step.close()
 
 
@@ -172,7 +172,7 @@ def _own_matrices(
 
 def _report(request: SparseRequest, slices: Slices, nbytes: int) -> tuple[str, list[str]]:
     """Gives the back end with the most flops, and what `explain` says."""
-    steps = [step for step in slices.programs[slices.slicing.extents].steps if step.formula]
+    steps = [step for step in slices.step_lists[slices.slicing.extents].steps if step.formula]
     lines = [
         f"{request.title}: {'sparse ' * request.is_sparse}{request.dtype} on {device_name(request.device)}",
         *summary(slices.order.source, sum(step.flops for step in steps), nbytes, slices.slicing),

@@ -64,7 +64,7 @@ def contract(
             result = call.run(slices, keywords.progress, lambda run: run())
         finally:
             if place.gpu and (place.stream or place.allocator):  # the default stream's pools keep the order themselves
-                patterns = [program.patterns for program in slices.programs.values()]
+                patterns = [lowered.patterns for lowered in slices.step_lists.values()]
                 place.gpu.hold_until_done(slices if place.allocator else patterns, place.stream)
     if key and not kept and (room := _room_to_keep(request, slices)) and (count := _counts.get(key) or 0) >= 0:
         _counts.put(key, (count + 1) % _CALLS_BEFORE_KEEPING)
@@ -110,7 +110,10 @@ def _signature(subscripts: Subscripts, operands: Sequence[Any], keywords: Keywor
 
 def _room_to_keep(request: SparseRequest, slices: Slices) -> float:
     """Gives the bytes that the kept steps of such a call may hold, or 0 if they should not be kept."""
-    storages, steps = {each._view.storage for each in request.matrices if each}, slices.programs[slices.slicing.extents]
+    storages, steps = (
+        {each._view.storage for each in request.matrices if each},
+        slices.step_lists[slices.slicing.extents],
+    )
     if request.is_sparse or slices.slicing.count > 1 or any(each.device != request.device for each in storages):
         return 0
     if request.device == CPU and sum(step.flops for step in steps.steps) > _MOST_FLOPS_ON_HOST:

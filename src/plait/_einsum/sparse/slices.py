@@ -1,4 +1,4 @@
-"""The programs of one contraction: one for each shape of slice, all in the same memory."""
+"""The steps of one contraction: a list for each shape of slice, all in the same memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from plait._einsum.parse.request import pool_framework_of
 from plait._einsum.schedule.slicing import Slicing
 from plait._einsum.sparse.lowering.memory import Memory
 from plait._einsum.sparse.lowering.nodes import Lowering
-from plait._einsum.sparse.lowering.program import StepList
+from plait._einsum.sparse.lowering.step_list import StepList
 from plait._einsum.sparse.lowering.steps import Settings
 from plait._einsum.sparse.order import order_for
 from plait._einsum.sparse.request import SparseRequest
@@ -51,25 +51,25 @@ class Slices:
             free = partial(request.limit, True, pool_framework)
             self.memory = Memory(settings.place, model if pool_framework else None, request.memory_limit, free)
             try:
-                self.programs = {extents: self._lower(arrays, extents) for extents in self.slicing.shapes()}
+                self.step_lists = {extents: self._lower(arrays, extents) for extents in self.slicing.shapes()}
                 break
             except Shortage as shortage:
                 self.slicing = self._thinner(str(shortage))
-        programs = self.programs.values()
-        self.merges_operands = any(program.merges_operands for program in programs)
-        self.merges_result = any(program.merges_result for program in programs)
-        self.writes_in_parts = self.slicing.count > 1 or any(program.writes_in_parts for program in programs)
+        step_lists = self.step_lists.values()
+        self.merges_operands = any(lowered.merges_operands for lowered in step_lists)
+        self.merges_result = any(lowered.merges_result for lowered in step_lists)
+        self.writes_in_parts = self.slicing.count > 1 or any(lowered.writes_in_parts for lowered in step_lists)
 
     def _lower(self, arrays: list[Any], extents: Term) -> StepList:
         request, is_whole = self._request, self.slicing.count == 1
         network = request.network if is_whole else replace(request.network, extents=extents)
         examples = [*arrays] if is_whole else self._cut(arrays, dict.fromkeys(self.slicing.counts, 0), extents)
         is_contiguous = request.is_sparse or arrays[0].flags.c_contiguous
-        program = StepList(
+        lowered = StepList(
             network, examples, widened(request.types.operands), self.memory, self._settings, is_contiguous
         )
-        Lowering(program, network, request.matrices, request.dtype, request.is_sparse).run(self.order, folds=is_whole)
-        return program
+        Lowering(lowered, network, request.matrices, request.dtype, request.is_sparse).run(self.order, folds=is_whole)
+        return lowered
 
     def _thinner(self, reason: str) -> Slicing:
         request, memory, extents = self._request, self.memory, [*self.slicing.extents]
@@ -98,24 +98,24 @@ class Slices:
         return [first, *map(cut, arrays[1:], self._axes[1:])]
 
     def prepare(self, alpha: Any, beta: Any) -> None:
-        for program in self.programs.values():
-            program.prepare(alpha, beta, len(self.programs))
+        for lowered in self.step_lists.values():
+            lowered.prepare(alpha, beta, len(self.step_lists))
 
     def run(self, arrays: list[Any], alpha: Any, beta: Any, stream: int, progress: Progress) -> Any:
         """Runs every slice, and gives the result if it is sparse."""
         slicing, total, gpu = self.slicing, None, self._settings.place.gpu
         if slicing.count == 1:
-            return self.programs[slicing.extents].run(arrays, alpha, beta, stream)
+            return self.step_lists[slicing.extents].run(arrays, alpha, beta, stream)
         with reporting(progress, "contracting slices") as report:
             for done, part in enumerate(slicing):
                 if progress and gpu and not gpu.is_capturing(stream):  # or it would report what is only queued
                     gpu.wait(stream)
                 report(done, slicing.count)
-                given, program = self._cut(arrays, part.starts, part.extents), self.programs[part.extents]
+                given, lowered = self._cut(arrays, part.starts, part.extents), self.step_lists[part.extents]
                 if self._request.is_sparse:
-                    total = program.run([total, *given[1:]], alpha, int(not part.is_first), stream)
+                    total = lowered.run([total, *given[1:]], alpha, int(not part.is_first), stream)
                 else:
-                    program.run(given, alpha, beta if part.is_first else 1, stream)
+                    lowered.run(given, alpha, beta if part.is_first else 1, stream)
             report(slicing.count, slicing.count)
         if total and arrays[0]:  # only now, since `out` may be an operand
             options = self._settings.sparse._replace(backend="auto", stream=stream)

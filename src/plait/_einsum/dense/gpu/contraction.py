@@ -1,4 +1,4 @@
-"""A contraction on a GPU: its programs, one for each layout of the operands, and their workspace."""
+"""A contraction on a GPU: its slices for each layout of the operands, and their workspace."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from plait._runtime.arrays import Dense, StreamFramework
 from plait._runtime.devices import open_gpu
 from plait._runtime.places import Place
 
-_MOST_PROGRAMS = 16
+_MOST_LAYOUTS = 16
 # While a named library lacks room: whether slices allow for its copies, and into how many shares the limit goes.
 _ATTEMPTS = ((False, 1), (True, 1), (True, 4))
 # cuTENSORMg always takes copies, and its workspace can be twenty times their size.
@@ -37,7 +37,7 @@ class GpuContraction(Contraction):
         """Each call borrows a workspace, unless `workspace` is given."""
         super().__init__(request, order, **options)
         self.gpu, self.workspace = open_gpu(request.device), workspace
-        self._programs = BoundedCache[GpuSlices](_MOST_PROGRAMS)
+        self._known = BoundedCache[GpuSlices](_MOST_LAYOUTS)
         self._planned: dict[Any, GpuSlices] = {}  # never evicted: a capture may need it
 
     def route(self, operands: Sequence[Dense], out: Dense | None, plain_scalars: bool, stream: int | None) -> Route:
@@ -49,17 +49,17 @@ class GpuContraction(Contraction):
         if not layouts or not pool_framework:
             return CopyingRoute(self, model_place)
         key = (*layouts, plain_scalars)
-        program, is_provisional = self._planned.get(key) or self._programs.get(key), False
+        slices, is_provisional = self._planned.get(key) or self._known.get(key), False
         if 0 in self.request.network.shape:
-            program = None
-        elif not program:
+            slices = None
+        elif not slices:
             place = Place.on(self.gpu.index, *kinds, stream=stream)
             limit = self.request.limit(bool(out), None if self.workspace else pool_framework)
-            program = self._prepare(layouts, plain_scalars, limit, place, tune_on=None)
-            is_provisional = program.sliced_schedule.slicing.count > 1 and not limit.is_given and not self.workspace
+            slices = self._prepare(layouts, plain_scalars, limit, place, tune_on=None)
+            is_provisional = slices.sliced_schedule.slicing.count > 1 and not limit.is_given and not self.workspace
             if not is_provisional:
-                self._programs.put(key, program)
-        route = DirectRoute(self, program, layouts, kinds, pool_framework, CopyingRoute(self, model_place))
+                self._known.put(key, slices)
+        route = DirectRoute(self, slices, layouts, kinds, pool_framework, CopyingRoute(self, model_place))
         route.is_provisional = is_provisional
         return route
 
@@ -87,27 +87,27 @@ class GpuContraction(Contraction):
             dense.framework.memory_of(dense)[0] for dense in operands if isinstance(dense.framework, StreamFramework)
         ]
         is_tuned = tune and not self.request.network.is_empty and not self.request.devices
-        program = self._prepare(
+        slices = self._prepare(
             layouts, plain_scalars, self.request.limit(bool(out)), place, addresses if is_tuned else None
         )
         while True:
             try:
-                workspace = self.workspace.reserve(program.workspace_bytes, place.stream)
+                workspace = self.workspace.reserve(slices.workspace_bytes, place.stream)
                 break
             except Shortage as shortage:
-                program = self.thinner(program, plain_scalars, place, shortage)
-        self._planned[(*layouts, plain_scalars)] = program
+                slices = self.thinner(slices, plain_scalars, place, shortage)
+        self._planned[(*layouts, plain_scalars)] = slices
         if not self.request.devices:
-            program.whole.make_graph([*addresses, 0, workspace], place.stream)
-        return program
+            slices.whole.make_graph([*addresses, 0, workspace], place.stream)
+        return slices
 
-    def thinner(self, program: GpuSlices, plain_scalars: bool, place: Place, shortage: Shortage) -> GpuSlices:
-        """Gives a program with half the workspace, since a pool may be fragmented, or else raises `shortage`."""
+    def thinner(self, slices: GpuSlices, plain_scalars: bool, place: Place, shortage: Shortage) -> GpuSlices:
+        """Gives slices with half the workspace, since a pool may be fragmented, or else raises `shortage`."""
         may_slice = not (self.request.limit(has_out=True).is_given or self.request.network.is_empty)
-        if may_slice and program.workspace_bytes > _LEAST_WORTH_HALVING:
+        if may_slice and slices.workspace_bytes > _LEAST_WORTH_HALVING:
             with suppress(OutOfMemoryError):
-                half = Limit(program.workspace_bytes // 2, is_given=False)
-                return self._prepare(program.layouts, plain_scalars, half, place, tune_on=None)
+                half = Limit(slices.workspace_bytes // 2, is_given=False)
+                return self._prepare(slices.layouts, plain_scalars, half, place, tune_on=None)
         raise shortage
 
     def _prepare(

@@ -33,7 +33,7 @@ class DirectRoute(Route):
     def __init__(
         self,
         contraction: GpuContraction,
-        program: GpuSlices | None,
+        slices: GpuSlices | None,
         layouts: Sequence[Layout],
         kinds: Sequence[Dense],
         pool_framework: StreamFramework,
@@ -42,9 +42,9 @@ class DirectRoute(Route):
         super().__init__(contraction.request)
         network = contraction.request.network
         self._gpu, self._workspace, self._shape = contraction.gpu, contraction.workspace, network.shape
-        self._contraction, self._program = contraction, program
+        self._contraction, self._slices = contraction, slices
         self._pool_framework, self._copying = pool_framework, copying
-        self._lone_kernel = program.lone_kernel if program and not contraction.constants else None
+        self._lone_kernel = slices.lone_kernel if slices and not contraction.constants else None
         self._kinds, self._mixes_frameworks, leader = kinds, len(kinds) > 1, pool_framework_of(kinds[0])
         assert leader
         self._current_stream = leader.stream_reader(self._gpu)
@@ -67,7 +67,7 @@ class DirectRoute(Route):
         allocator: Allocator | None,
         progress: Progress,
     ) -> Any:
-        gpu, program = self._gpu, self._program
+        gpu, slices = self._gpu, self._slices
         if not gpu.is_current():
             with gpu.made_current():
                 return self(operands, addresses, out, alpha, beta, stream, allocator, progress)
@@ -89,30 +89,30 @@ class DirectRoute(Route):
                 gpu.refuse_capture(own_stream, "a contraction without out=")
             out, address = self._new_result(stream, own_stream)
             addresses.append(address)
-        elif program and self._overlaps(operands, addresses, out, alpha, beta):
+        elif slices and self._overlaps(operands, addresses, out, alpha, beta):
             return self._copying(operands, addresses, out, alpha, beta, own_stream, allocator, progress)
         else:
             self._pool_framework.note_write(out)
-        if program and self._lone_kernel:
-            with program.lock:
+        if slices and self._lone_kernel:
+            with slices.lock:
                 self._lone_kernel.run(addresses, (), alpha, beta, own_stream)
-        elif program:
-            self._run(program, addresses, alpha, beta, Place(gpu, own_stream, allocator), capturing, progress)
+        elif slices:
+            self._run(slices, addresses, alpha, beta, Place(gpu, own_stream, allocator), capturing, progress)
         return out
 
     def as_kernel(self, allocator: Allocator | None) -> GpuKernel:
         """Gives the route of a result with elements for another program, whose owner's lock must guard it."""
 
         def run(addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
-            assert self._program
+            assert self._slices
             place, capturing = Place(self._gpu, stream, allocator), self._gpu.is_capturing(stream)
-            self._run(self._program, [*addresses], alpha, beta, place, capturing, progress=False)
+            self._run(self._slices, [*addresses], alpha, beta, place, capturing, progress=False)
 
         return self._lone_kernel or FunctionKernel(run)
 
     def _run(
         self,
-        program: GpuSlices,
+        slices: GpuSlices,
         addresses: list[int],
         alpha: Factor,
         beta: Factor,
@@ -122,20 +122,20 @@ class DirectRoute(Route):
     ) -> None:
         def queue(workspace: int) -> None:
             addresses.append(workspace)
-            program.run(addresses, alpha, beta, place.stream, capturing, progress)
+            slices.run(addresses, alpha, beta, place.stream, capturing, progress)
 
         try:
             if self._workspace:
-                self._workspace.run(program.workspace_bytes, place.stream, capturing, queue)
-                self._program = program  # a plan keeps what has fitted; a single call may find more memory next time
-            elif program.workspace_bytes:
-                with_borrowed(place, self._pool_framework, program.workspace_bytes, queue)
+                self._workspace.run(slices.workspace_bytes, place.stream, capturing, queue)
+                self._slices = slices  # a plan keeps what has fitted; a single call may find more memory next time
+            elif slices.workspace_bytes:
+                with_borrowed(place, self._pool_framework, slices.workspace_bytes, queue)
             else:
                 queue(0)
             return
         except Shortage as shortage:
-            program = self._contraction.thinner(program, are_plain(alpha, beta), place, shortage)
-        self._run(program, addresses, alpha, beta, place, capturing, progress)
+            slices = self._contraction.thinner(slices, are_plain(alpha, beta), place, shortage)
+        self._run(slices, addresses, alpha, beta, place, capturing, progress)
 
     def _new_result(self, asked_stream: int | None, stream: int) -> tuple[Any, int]:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from plait._einsum.dense.contraction import Contraction, Route
-from plait._einsum.dense.host.program import HostProgram
+from plait._einsum.dense.host.slices import HostSlices
 from plait._einsum.dense.layouts import strides_by_label
 from plait._einsum.parse.progress import Progress
 from plait._einsum.schedule.sliced import NO_LIMIT, for_host
@@ -30,15 +30,15 @@ class HostContraction(Contraction):
             )
         limit = NO_LIMIT if network.is_empty else request.limit(has_out=bool(out))
         sliced_schedule = for_host(network, self.order, values, request.types, bool(out), limit)
-        route = HostRoute(self, HostProgram(sliced_schedule, request.dtype), operands)
+        route = HostRoute(self, HostSlices(sliced_schedule, request.dtype), operands)
         route.is_provisional = sliced_schedule.slicing.count > 1 and not limit.is_given
         return route
 
 
 class HostRoute(Route):
-    def __init__(self, contraction: HostContraction, program: HostProgram, operands: Sequence[Dense]) -> None:
+    def __init__(self, contraction: HostContraction, slices: HostSlices, operands: Sequence[Dense]) -> None:
         super().__init__(contraction.request)
-        self._contraction, self.program = contraction, program
+        self._contraction, self.slices = contraction, slices
         self._model = contraction.model_place(operands)
         self._are_numpy = all(dense.framework is NUMPY for dense in operands)
         self._gives_numpy = contraction.model_at(self._model, [each.source for each in operands]).framework is NUMPY
@@ -59,7 +59,7 @@ class HostRoute(Route):
             if out is not None:
                 self._write(arrays, describe(out, "out"), alpha, beta, progress)
                 return out
-            result = self.program.run(arrays, None, alpha, beta, progress)
+            result = self.slices.run(arrays, None, alpha, beta, progress)
         except MemoryError as error:
             if isinstance(error, PlaitError):
                 raise
@@ -72,7 +72,7 @@ class HostRoute(Route):
     def _write(self, arrays: list[Any], out: Dense, alpha: Factor, beta: Factor, progress: Progress) -> None:
         out.framework.prepare_to_write(out)
         target = out.framework.read(out)
-        self.program.run(arrays, target, alpha, beta, progress)
+        self.slices.run(arrays, target, alpha, beta, progress)
         if out.framework.reads_a_copy(out):
             out.framework.write(out, target)
 

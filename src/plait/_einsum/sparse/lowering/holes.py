@@ -18,7 +18,7 @@ from operator import or_
 import numpy as np
 
 from plait._einsum.sparse.lowering.hole_steps import CopyWithZeros, IfBeta, Put, PutZeros
-from plait._einsum.sparse.lowering.program import StepList, Value
+from plait._einsum.sparse.lowering.step_list import StepList, Value
 from plait._einsum.sparse.lowering.steps import Contract, Gather
 from plait._einsum.sparse.lowering.support import Support
 from plait._execution.sparse_results.call import SparseResultCall
@@ -35,8 +35,8 @@ _COUNT = np.dtype(np.float32)
 
 
 class Holes:
-    def __init__(self, program: StepList, are_everywhere: bool) -> None:
-        self._program, self._memory, self._place = program, program.memory, program.settings.place
+    def __init__(self, lowered: StepList, are_everywhere: bool) -> None:
+        self._lowered, self._memory, self._place = lowered, lowered.memory, lowered.settings.place
         self.are_everywhere = are_everywhere  # then the result is zero
         self._gaps: dict[int, Gaps] = {}
         self._zeroed: dict[int, int] = {}  # for a label, a slot that has zeros in all its holes
@@ -63,12 +63,12 @@ class Holes:
 
     def cleared(self, value: Value, labels: Collection[int]) -> Value:
         """Gives `value` with zeros in its holes along those labels. Only an operand is copied for that."""
-        program = self._program
+        lowered = self._lowered
         for label in self.among(label for label in distinct(value.labels) if label in labels):
             if self._zeroed.get(label) == value.slot:
                 continue
             if len(own := distinct(value.labels)) < len(value.labels):  # an operand's diagonal
-                value = program.contract([value], program.new(own, program.dtype_for(value)))
+                value = lowered.contract([value], lowered.new(own, lowered.dtype_for(value)))
             if value.block is None:
                 value = self._copy_with_zeros(value, label)
             else:
@@ -76,17 +76,17 @@ class Holes:
         return value
 
     def _copy_with_zeros(self, value: Value, label: int) -> Value:
-        program = self._program
-        value = program.relabelled(value, program.in_memory_order(value))
-        copy, zero = program.new(value.labels, value.dtype), program.arrays[program.zeros((), value.dtype).slot]
+        lowered = self._lowered
+        value = lowered.relabelled(value, lowered.in_memory_order(value))
+        copy, zero = lowered.new(value.labels, value.dtype), lowered.arrays[lowered.zeros((), value.dtype).slot]
         step = CopyWithZeros(self._place, value.slot, self._gaps[label], copy.slot, value.labels.index(label), zero)
-        program.add(step, [value.labels], copy.labels)
+        lowered.add(step, [value.labels], copy.labels)
         return copy
 
     def _put_zeros(self, value: Value, label: int, places: Array) -> None:
-        zero = self._program.zeros((), value.dtype)
+        zero = self._lowered.zeros((), value.dtype)
         step = PutZeros(self._place, zero.slot, places, value.slot, value.labels.index(label))
-        self._program.add(step, [value.labels], value.labels)
+        self._lowered.add(step, [value.labels], value.labels)
 
     def entries_in(self, support: Support, labels: Collection[int]) -> Array | None:
         """Marks the entries that lie in a hole along one of those labels, or gives None if no entry does."""
@@ -105,19 +105,19 @@ class Holes:
     def _without(self, value: Value, idle: Array) -> Value:
         assert value.support
         support, places = value.support.without(idle)
-        return self._program.gather(self._program.with_array(value), value.labels[:1], places, support)
+        return self._lowered.gather(self._lowered.with_array(value), value.labels[:1], places, support)
 
     def made_finite(self, matrix: Value, idle: Array) -> Value:
         """Gives `matrix` with no infinity or NaN at the marked entries. Its pattern, and all known of that, stays."""
-        if self._program.stays_finite(matrix):
+        if self._lowered.stays_finite(matrix):
             return matrix
-        if matrix.matrix and self._program.settings.planned:  # a view is copied only when the values change
+        if matrix.matrix and self._lowered.settings.planned:  # a view is copied only when the values change
             assert matrix.support
             with self._memory.allocating(_DOING, len(idle)):
                 rules = self._memory.hold(idle.view(np.uint8) * np.uint8(Rule.ONE))
             view = matrix.matrix._view.selecting(Selection(matrix.support.pattern, rules=rules))
             return replace(matrix, matrix=from_view(view, PlanCache(), ()))
-        matrix = self._program.with_array(matrix)
+        matrix = self._lowered.with_array(matrix)
         with self._memory.allocating(_DOING, 0) as xp:
             places = self._memory.hold(xp.flatnonzero(idle))
         self._put_zeros(matrix, matrix.labels[0], places)
@@ -128,15 +128,15 @@ class Holes:
 
         The product is zero there. If nothing is multiplied later, it is enough that the mask is finite there.
         """
-        program, support = self._program, mask.support
-        if is_last and program.stays_finite(mask):
+        lowered, support = self._lowered, mask.support
+        if is_last and lowered.stays_finite(mask):
             return mask
         assert support and u.support and w.support
         a, b = (
             each.ones(_COUNT) if each.labels[0] == label else each.ones(_COUNT).T
             for each, label in zip((u.support, w.support), support.labels, strict=True)
         )
-        options = program.settings.sparse._replace(backend="auto")
+        options = lowered.settings.sparse._replace(backend="auto")
         counting = SparseResultCall(Masked(support.pattern), (a, b), None, 1, 0, options).computation(options)
         with self._memory.allocating(_DOING, counting.workspace_bytes + 5 * support.count) as xp:
             counting.write_values([], counts := xp.empty(support.count, _COUNT), self._place.stream)
@@ -146,16 +146,16 @@ class Holes:
         return self.made_finite(mask, idle) if is_last else self._without(mask, idle)
 
     def clear_result(self, result: Value, labels: Collection[int]) -> None:
-        """Adds to a finished program the steps that leave beta * out, and no more, in the holes along those labels."""
-        program, place, restoring = self._program, self._place, []
+        """Adds to a finished list the steps that leave beta * out, and no more, in the holes along those labels."""
+        lowered, place, restoring = self._lowered, self._place, []
         for label in self.among(label for label in result.labels if label in labels):
             places, axis = self._gaps[label].places, result.labels.index(label)
             self._put_zeros(result, label, places)
             # The old numbers are set aside, so that the last step can still write straight to the result.
-            part = program.part_of(label, len(places))
+            part = lowered.part_of(label, len(places))
             term = tuple(part if each == label else each for each in result.labels)
-            old = program.new(term, result.dtype, lasts=True)
-            program.steps.insert(0, IfBeta(Gather(place, 0, places, old.slot, axis)))
-            scaling = Contract([program.zeros(term, result.dtype).slot], [term], term, old.slot)
+            old = lowered.new(term, result.dtype, lasts=True)
+            lowered.steps.insert(0, IfBeta(Gather(place, 0, places, old.slot, axis)))
+            scaling = Contract([lowered.zeros(term, result.dtype).slot], [term], term, old.slot)
             restoring += [IfBeta(scaling), IfBeta(Put(place, old.slot, places, 0, axis))]
-        program.steps += restoring
+        lowered.steps += restoring

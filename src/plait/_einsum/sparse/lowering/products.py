@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from plait._core.cost_model import CALL_SECONDS
-from plait._einsum.sparse.lowering.program import StepList, Value
+from plait._einsum.sparse.lowering.step_list import StepList, Value
 from plait._einsum.sparse.lowering.steps import Multiply
 from plait._matrix.matrix import SparseMatrix
 from plait._problems.network import Term
@@ -19,40 +19,40 @@ def takes(goal: Value, *values: Value | SparseMatrix) -> bool:
     return common_dtype([goal.dtype, *(value.dtype for value in values)]) == goal.dtype
 
 
-def multiply(program: StepList, matrix: SparseMatrix, rows: Term, column: int, x: Value, goal: Value | None) -> Value:
+def multiply(lowered: StepList, matrix: SparseMatrix, rows: Term, column: int, x: Value, goal: Value | None) -> Value:
     """Sums `matrix` times `x` over `column`, perhaps into `goal`. Its rows number an array over the labels `rows`."""
-    order = program.in_memory_order(x)
+    order = lowered.in_memory_order(x)
     before, after = order[: order.index(column)], order[order.index(column) + 1 :]
     goal = goal if goal and takes(goal, matrix, x) else None
-    loops = _loop_pays(program, matrix, x, before, column, after)
+    loops = _loop_pays(lowered, matrix, x, before, column, after)
     if loops:
         x_groups, y_groups = [before, (column,), after], [before, rows, after]
     else:
         others = before + after
-        if goal and not program.can_merge(x, [others]):  # it is copied anyway
-            others = tuple(label for label in program.in_memory_order(goal) if label in others)
+        if goal and not lowered.can_merge(x, [others]):  # it is copied anyway
+            others = tuple(label for label in lowered.in_memory_order(goal) if label in others)
         x_groups, y_groups = [(column,), *[others] * bool(others)], [rows, *[others] * bool(others)]
-    source, labels = program.view(x, x_groups), tuple(label for group in y_groups for label in group)
-    if goal and program.can_merge(goal, y_groups) and takes(goal, Value((), program.arrays[source].dtype)):
+    source, labels = lowered.view(x, x_groups), tuple(label for group in y_groups for label in group)
+    if goal and lowered.can_merge(goal, y_groups) and takes(goal, Value((), lowered.arrays[source].dtype)):
         y = goal
-        program.writes_in_parts |= loops
+        lowered.writes_in_parts |= loops
     else:
-        y = program.new(labels, program.dtype_for(x, Value((), matrix.dtype)))
-    width = program.size(after if loops else before + after)
-    if width > 1 and not program.settings.place.gpu:  # SciPy makes its own result, and may convert x
-        program.memory.allow_for(before + after, width * sum(matrix.shape) * sum_dtype(y.dtype).itemsize)
-    flops = 2.0 * matrix.nnz * program.size(before + after)
-    step = Multiply(matrix, source, program.view(y, y_groups), loops)
-    program.add(step, [(*rows, column), x.labels], y.labels, flops, is_last=y is goal)
+        y = lowered.new(labels, lowered.dtype_for(x, Value((), matrix.dtype)))
+    width = lowered.size(after if loops else before + after)
+    if width > 1 and not lowered.settings.place.gpu:  # SciPy makes its own result, and may convert x
+        lowered.memory.allow_for(before + after, width * sum(matrix.shape) * sum_dtype(y.dtype).itemsize)
+    flops = 2.0 * matrix.nnz * lowered.size(before + after)
+    step = Multiply(matrix, source, lowered.view(y, y_groups), loops)
+    lowered.add(step, [(*rows, column), x.labels], y.labels, flops, is_last=y is goal)
     return y
 
 
-def _loop_pays(program: StepList, matrix: SparseMatrix, x: Value, before: Term, column: int, after: Term) -> bool:
+def _loop_pays(lowered: StepList, matrix: SparseMatrix, x: Value, before: Term, column: int, after: Term) -> bool:
     """Says whether a product for each element of `before` pays: it rereads the matrix, but spares two transposes."""
-    count, row_bytes = program.size(before), program.size(after) * x.dtype.itemsize
-    if count < 2 or row_bytes < _SECTOR or not program.can_merge(x, [before, after]):
+    count, row_bytes = lowered.size(before), lowered.size(after) * x.dtype.itemsize
+    if count < 2 or row_bytes < _SECTOR or not lowered.can_merge(x, [before, after]):
         return False
-    gpu = program.settings.place.gpu
+    gpu = lowered.settings.place.gpu
     call_bytes = CALL_SECONDS * gpu.bytes_a_second if gpu else _BYTES_A_CALL_ON_HOST
     looping = count * max(matrix.nnz * (4 + matrix.dtype.itemsize), call_bytes)
     return looping < 2 * count * row_bytes * sum(matrix.shape) + 3 * call_bytes

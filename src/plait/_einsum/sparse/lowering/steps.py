@@ -265,7 +265,7 @@ class Multiply(_Delegating):
         ]
 
     def lone(self, arrays: list[Any], framework: Framework) -> Callable[..., Any] | None:
-        """Works as `PreparedProduct.lone` does. `arrays` has only the program's own."""
+        """Works as `PreparedProduct.lone` does. `arrays` has only the step list's own."""
         return self._plan.lone(framework, arrays[self._source]) if self._plan and not self._loops else None
 
     def _pairs(self, arrays: list[Any]) -> Iterator[tuple[Array, Array]]:

@@ -58,7 +58,7 @@ class StepList:
         self.merges_operands = self.merges_result = self.writes_in_parts = False
 
     def prepare(self, alpha: Any, beta: Any, sharers: int) -> None:
-        """Prepares the steps, runs the constant ones, and drops the examples. `sharers` programs share the memory."""
+        """Prepares the steps, runs the constant ones, and drops the examples. `sharers` lists share the memory."""
         steps, room = [*self.constant_steps, *self.steps], self.memory.room
         if room and self.settings.planned:  # each holds its own
             room = max(room // max(sharers * sum(isinstance(step, Contract | Multiply) for step in steps), 1), 1)

@@ -84,7 +84,7 @@ def _view(axes: Term, term: Term, extents: Sequence[int]) -> Callable[[Array], A
     return lambda array: diagonal(array.reshape(shape))
 
 
-class HostProgram:
+class HostSlices:
     def __init__(self, sliced_schedule: SlicedSchedule, dtype: DType) -> None:
         self.sliced_schedule, self._dtype, self._network = sliced_schedule, dtype, sliced_schedule.schedule.network
         self._sum_dtype, self._scaled_dtype = sliced_schedule.schedule.values[-1].dtype, widened(dtype)

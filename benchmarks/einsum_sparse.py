@@ -13,6 +13,7 @@ checks.
 import statistics
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from tables import ceiling, print_table
@@ -27,6 +28,8 @@ if ON_HOST:
 else:
     import cupy as xp
     from turns import seconds_in_turns
+
+    seconds_on_gpu = partial(seconds_in_turns, rounds=11)  # the host's speed varies, and sets the small cases' times
 
 SOCIAL = ("social", 1 / 16 if ON_HOST else 1.0)
 MATRICES = [SOCIAL, ("mesh", 0.05)] if ON_HOST else [SOCIAL, ("mesh", 1.0), ("mesh", 0.001)]
@@ -153,7 +156,7 @@ def times(name: str, own_cases: Iterator[Case]) -> dict[str, list[float]]:
             out = plan(*dense)
             out = xp.asarray(out) if xp.isscalar(out) else out
             calls = [directly, lambda: plan(*dense, out=out), lambda: plait.einsum(subscripts, *operands)]  # noqa: B023
-            found[subscripts] = (seconds_on_host if ON_HOST else seconds_in_turns)(calls)
+            found[subscripts] = (seconds_on_host if ON_HOST else seconds_on_gpu)(calls)
             expected, *ours = (getattr(result, "values", result) for result in (call() for call in calls))
             if not all(xp.allclose(each, expected, rtol=1e-3) for each in ours):
                 sys.exit(f"{subscripts} is wrong on {name}")

@@ -77,6 +77,13 @@ def test_a_large_product_that_tiles_do_slowly_goes_to_cublas(api, gpu, dtype):
     assert taken(step_for(gpu, dtype)) == "gemm"
 
 
+@pytest.mark.parametrize("memory", [{}, {"MEMORY_CLOCK_RATE": 3_201_000, "GLOBAL_MEMORY_BUS_WIDTH": 6144}])
+def test_a_step_that_is_bound_by_both_bytes_and_products_stays_with_tiles(memory):
+    """The second GPU is an H200, where a library takes half as long again."""
+    step = step_for(attributes_of("H100", **memory), "float64", "ceda,dbe->cba", **dict.fromkeys("abcde", 72))
+    assert not next(iter(STEP_BACKENDS["native"].offers(step))).last_resort
+
+
 @pytest.mark.parametrize("name", GPUS)
 @pytest.mark.parametrize("multiprocessors", [8, 24, 40, 170])
 def test_no_large_product_takes_the_loop(api, name, multiprocessors):

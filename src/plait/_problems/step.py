@@ -108,10 +108,15 @@ class Step(Problem):
         return self.inputs == 2 and bool(self.summed) and bool(self.groups.rows or self.groups.columns)
 
     @property
-    def least_seconds(self) -> float:
-        """The GPU needs this long for the products, or for the bytes. Rules compare their candidates with it."""
+    def least_seconds_of_each(self) -> tuple[float, float]:
+        """The GPU needs this long for the products, and this long for the bytes."""
         nbytes = sum(map(self.bytes_of, range(len(self.tensors))))
-        return max(volume(self.modes) / self.gpu.products_a_second(self.dtype), nbytes / self.gpu.bytes_a_second)
+        return volume(self.modes) / self.gpu.products_a_second(self.dtype), nbytes / self.gpu.bytes_a_second
+
+    @property
+    def least_seconds(self) -> float:
+        """No kernel is faster. Rules compare their candidates with it."""
+        return max(self.least_seconds_of_each)
 
     def swapped(self) -> Step:
         """Gives this step with its two inputs exchanged."""

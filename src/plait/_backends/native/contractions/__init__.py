@@ -39,4 +39,6 @@ def _loop_seconds(step: Step) -> float:
 
 
 def _libraries_win(step: Step, own_seconds: float) -> bool:
-    return step.dtype.name in LIBRARY_CODES and own_seconds > 1.4 * step.least_seconds + SHORTEST_LIBRARY_SECONDS
+    # Where the products and the bytes take about as long, a library hides little of one behind the other.
+    likely_seconds = max(1.4 * step.least_seconds, 0.9 * sum(step.least_seconds_of_each))
+    return step.dtype.name in LIBRARY_CODES and own_seconds > likely_seconds + SHORTEST_LIBRARY_SECONDS

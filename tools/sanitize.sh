@@ -10,8 +10,8 @@ export PLAIT_REQUIRE_GPU=1 PLAIT_TEST_WITHOUT_POOL=1
 for tool in ${*:-memcheck racecheck}; do
     # racecheck reports hazards inside cuSPARSE's own kernels, which are not ours to mend.
     others=$([ "$tool" = memcheck ] || echo --kernel-name-exclude kns=cusparse)
-    compute-sanitizer --tool "$tool" $others --target-processes all --error-exitcode 1 \
-        "$python" -m pytest -q -n 8 --dist worksteal -m gpu -k 'not (test_kernels and cusparse)' \
+    compute-sanitizer --tool "$tool" $others --error-exitcode 1 \
+        "$python" -m pytest -q -m gpu -k 'not (test_kernels and cusparse)' \
         tests/sparse/backends --ignore tests/sparse/backends/test_cusparse.py \
         tests/sparse/test_views.py::test_triangles_of_any_shape \
         tests/sparse/test_spmm.py::test_a_plan_takes_other_layouts tests/sparse/test_multiply.py::test_views \

@@ -55,7 +55,6 @@ def check_convertible(found: DType, dtype: DType) -> None:
 
 
 @cache  # NumPy takes several microseconds
-@cache  # NumPy takes microseconds for it
 def dtype_name(dtype: DType) -> str:
     return str(dtype)
 

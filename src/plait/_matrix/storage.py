@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakSet, WeakValueDictionary
 
@@ -44,6 +44,11 @@ class Storage:
     """
 
     usage: Usage
+    borrowed = False
+    is_result = False  # whether `tensor` is plait's own, and not the user's
+    version = 0  # counts the announced changes of the values
+    _finite_version = -1
+    _checked_signature: object = None  # of the external array, when its memory was last found to be `values`
 
     def __init__(
         self,
@@ -72,18 +77,10 @@ class Storage:
         self.external_values = external_values
         self.tensor_kind = tensor_kind(self.device, external_values)  # if the values are handed out as a tensor
         self.tensor = external_values.source if external_values and self.tensor_kind else None
-        self._checked_signature: object = None  # of that array, when its memory was last found to be `values`
-        self.is_result = False  # whether that tensor is plait's own, and not the user's
-        self.version = 0  # counts the announced changes of the values
-        self._finite_version = -1
         self.changes_externally = bool(external_values)  # unannounced, so that each call must read them anew
         self.borrowed = borrowed
         self._pooled = not place.allocator
-        # The tensors that stand for it in compiled graphs. A backward pass that recomputes has saved one.
-        self.handles: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self.lock = fork_safe_lock()
-        self.followers: WeakSet[Follower] = WeakSet()
-        self._replicas: WeakValueDictionary[int, Storage] = WeakValueDictionary()
         if place.gpu:
             self.usage = place.gpu.new_usage()
             if shared_pattern or borrowed or pattern.is_lent:
@@ -95,9 +92,24 @@ class Storage:
                 self.usage.leave(place.stream)
             self._cancel_free = self.usage.free_after(self, (pattern, values, assembly), self._pooled)
 
+    # Many storages never need these three. Each is made by `setdefault`, so that two threads get the same.
+
+    @cached_property
+    def followers(self) -> WeakSet[Follower]:
+        return vars(self).setdefault("followers", WeakSet())
+
+    @cached_property
+    def handles(self) -> WeakValueDictionary[int, Any]:
+        """Gives the tensors that stand for it in compiled graphs. A backward pass that recomputes has saved one."""
+        return vars(self).setdefault("handles", WeakValueDictionary())
+
+    @cached_property
+    def _replicas(self) -> WeakValueDictionary[int, Storage]:
+        return vars(self).setdefault("_replicas", WeakValueDictionary())
+
     @property
     def nbytes(self) -> int:
-        return int(self.pattern.nbytes + self.values.nbytes)
+        return self.pattern.nbytes + self.nnz * self.dtype.itemsize
 
     def place(self) -> Place:
         return Place.on(self.device, self.external_values)
@@ -119,13 +131,14 @@ class Storage:
     def catch_up(self, used: Storage, stream: int) -> None:
         """Reads values that change externally, before this storage or its replica `used` is used on `stream`."""
         if used is self:
-            return self._check_external_values()
+            return self.check_external_values()
         if used.gpu:
             used.gpu.refuse_capture(stream, "reading the values of a matrix on another device")
         with self.reading(self.place(), "copying a matrix's values to another device"):
             self._stage_replica(used, self.values)()
 
-    def _check_external_values(self) -> None:
+    def check_external_values(self) -> None:
+        """Refuses an external array that is no longer what `values` reads, or that needs a gradient."""
         if not (before := self.external_values) or before.source is None:
             return
         signature = before.framework.signature_of(before.source)
@@ -148,7 +161,7 @@ class Storage:
         """Works like `place.allocating`, in order with changes of the values."""
         with self.lock, place.allocating(doing) as xp:
             if not pattern_only:
-                self._check_external_values()
+                self.check_external_values()
             if self.gpu:
                 self.usage.enter(place.stream)
             try:

@@ -28,8 +28,10 @@ class Part(NamedTuple):
     scale: Scalar
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class View:
+    """A view never changes. It is not frozen only because that would make it four times as slow to make."""
+
     storage: Storage
     shape: tuple[int, int]
     dtype: DType
@@ -58,6 +60,13 @@ class View:
     def conjugate(self) -> View:
         conjugated, scale = self._parts_dtype.kind == "c" and not self.conjugated, self.scale.conjugate()
         return View(self.storage, self.shape, self.dtype, self.transposed, conjugated, scale, self.parts)
+
+    def adjoint(self) -> View:
+        return self.transpose().conjugate()
+
+    def on(self, storage: Any) -> View:
+        """Gives the same view of another storage."""
+        return View(storage, self.shape, self.dtype, self.transposed, self.conjugated, self.scale, self.parts)
 
     def times(self, factor: Any, unrounded: Scalar | None = None) -> View:
         """Gives this view times `factor`. If the factor has lost digits to its type, `unrounded` is its full value."""

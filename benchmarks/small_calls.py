@@ -2,8 +2,12 @@
 
 Target: none takes more than 3 times as long. The matrix is 200 x 200, with about 7 entries a row, so the time is that
 of Python's steps. The calls take turns in short batches, and each figure is the median of its batches.
+
+On a GPU, a new `with_values` and its product take at most 30 us. Each call gets another array of values.
 """
 
+import importlib
+import itertools
 import statistics
 import sys
 
@@ -51,6 +55,26 @@ def microseconds(device: str) -> dict[str, float]:
     return {name: 1e6 * statistics.median(each) for name, each in zip(calls, zip(*rounds, strict=True), strict=True)}
 
 
+def with_new_values(library: str) -> dict[str, float]:
+    """Microseconds for `A.with_values(v) @ x`, on the GPU arrays of CuPy or PyTorch."""
+    xp, stored = importlib.import_module(library), source()
+    if library == "torch":
+        importlib.import_module("torch._dynamo")  # as every optimiser does; from then on a matrix costs more to make
+    on_gpu = xp.asarray if library == "cupy" else lambda array: xp.tensor(array, device="cuda")
+    a, wait, times = plait.matrix(stored, device="cuda"), open_gpu().xp.cuda.Device().synchronize, {}
+    arrays = [on_gpu(scale * stored.data) for scale in range(CALLS)]
+    for name, shape in {"a vector": (SIZE,), f"{COLUMNS} columns": (SIZE, COLUMNS)}.items():
+        x, values = on_gpu(np.ones(shape)), itertools.cycle(arrays)
+
+        def call(x=x, values=values):
+            return a.with_values(next(values)) @ x
+
+        times[f"{library}, {name}"] = 1e6 * statistics.median(batch_seconds(call, wait, CALLS) for _ in range(ROUNDS))
+        for scale in range(3):
+            np.testing.assert_allclose(call().tolist(), scale * stored @ np.ones(shape), atol=1e-12, err_msg=name)
+    return times
+
+
 def main() -> int:
     met = []
     for device in ["cpu", *["cuda"] * (not why_no_gpu())]:
@@ -58,6 +82,9 @@ def main() -> int:
         rows = [[name, f"{each:.1f}", f"{each / times['A @ x']:.2f}"] for name, each in times.items()]
         print_table(["On the CPU" if device == "cpu" else f"On {open_gpu().name}", "us", "Times A @ x"], rows)
         met.append(ceiling(f"The slowest over A @ x, {device}", max(times.values()) / times["A @ x"], 3))
+    for library in [] if why_no_gpu() else ["cupy", "torch"]:
+        for name, each in with_new_values(library).items():
+            met.append(ceiling(f"A new with_values and its product, {name}, us", each, 30))
     return int(not all(met))
 
 

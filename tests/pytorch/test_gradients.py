@@ -289,6 +289,26 @@ def test_the_transpose_is_kept(torch, place, monkeypatch, shape):
     assert len(made) == (place.device != "cpu")  # SciPy reads the rows as columns
 
 
+@real_and_complex
+@pytest.mark.parametrize("name", ["plain", "H", "hermitian lower"])
+@pytest.mark.parametrize("shape", [(6,), (6, 3)])
+def test_a_loop_with_new_values_at_each_step(torch, place, rng, name, shape, dtype):
+    source, (change, on_dense) = solvable(rng, 6, dtype, 0.5), EVERY_VIEW[name]
+    a, losses = place.matrix(source), []
+    for _ in range(4):  # all forward passes come first, so that each backward pass must find its own values
+        source.data[:] = random_values(rng, source.nnz, dtype)
+        values, x = leaf(torch, place, source), leaf(torch, place, random_values(rng, shape, dtype))
+        of_y = leaf(torch, place, random_values(rng, shape, dtype)).detach()
+        losses.append((change(a.with_values(values)) @ x, values, x, of_y, on_dense(source.toarray())))
+    for y, values, x, of_y, dense in losses:
+        of_values, of_x = torch.autograd.grad(y, (values, x), of_y)
+        np.testing.assert_allclose(listed(of_x), dense.conj().T @ listed(of_y), atol=1e-12)
+        # The product is linear in the values, so any others tell their gradient.
+        source.data[:] = random_values(rng, source.nnz, dtype)
+        expected = np.vdot(listed(of_y), on_dense(source.toarray()) @ listed(x))
+        assert np.vdot(listed(of_values), source.data).real == pytest.approx(expected.real)
+
+
 def test_pytorchs_switch_for_repeatable_results(torch, place, monkeypatch):
     seen, checked = [], operations.checked_options
     monkeypatch.setattr(operations, "checked_options", lambda *given: seen.append(checked(*given)) or seen[-1])

@@ -1,9 +1,12 @@
 """A matrix that reads someone else's array at every call."""
 
+import weakref
+
 import numpy as np
 import pytest
 
 import plait
+from plait._execution.call import Call
 from tests.helpers import (
     EVERY_VIEW,
     SMALL,
@@ -130,8 +133,63 @@ def test_a_graph_reads_the_array(cupy, gpu_target):
         assert listed(y) == [13, 6, 19]
 
 
+@pytest.mark.parametrize("name", ["plain", "H", "hermitian lower"])
+@pytest.mark.parametrize("shape", [(30,), (30, 4)])
+def test_matrices_on_one_pattern_each_read_their_own_array(target, rng, name, shape):
+    source, x = solvable(rng, 30, "complex128"), target.array(random_values(rng, shape, "complex128"))
+    a, (change, on_dense), cases = target.matrix(source), EVERY_VIEW[name], []
+    for step, start, dtype in [(1, 0, "complex128"), (1, 1, "complex64"), (-2, 0, "complex128")] * 2:
+        data = target.array(random_values(rng, 2 * source.nnz + 1, dtype))[start:][::step][: source.nnz]
+        source.data[:] = listed(data)
+        cases.append((change(a.with_values(data)), on_dense(source.toarray())))
+    for view, dense in cases * 2:
+        assert_product(target.multiply(view, x), dense, x)
+
+
+@pytest.mark.gpu
+def test_a_pattern_shares_its_products_and_holds_no_array(cupy, monkeypatch):
+    calls, start = [], Call.__init__
+    monkeypatch.setattr(Call, "__init__", lambda *arguments: calls.append(None) or start(*arguments))
+    a, x = plait.matrix(SMALL, device="cuda"), cupy.ones(3)
+    for value in range(5):
+        data = cupy.full(5, float(value))
+        seen = weakref.ref(data)
+        assert listed(a.with_values(data) @ x) == [2 * value, value, 2 * value]
+        del data
+        assert seen() is None
+    assert len(calls) == 2
+    family = weakref.ref(a._view.storage.family)
+    del a
+    assert family() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+def test_matrices_on_one_pattern_on_other_streams_and_in_a_graph(cupy, transposed):
+    a, x, outs = plait.matrix(SMALL, device="cuda"), cupy.ones((3, 2)), [cupy.zeros((3, 2)) for _ in range(7)]
+    streams = [cupy.cuda.Stream.null, *(cupy.cuda.Stream(non_blocking=True) for _ in range(2))]
+    cupy.cuda.Device().synchronize()
+
+    def made(value):
+        b = a.with_values(cupy.full(5, float(value)))
+        return b.T if transposed else b
+
+    for value in range(6):
+        with streams[value // 2]:  # the product must wait for the values, which must outlast it
+            plait.multiply(made(value), x, out=outs[value], stream=streams[value % 3])
+            cupy.full(5, -1.0)
+    kept = made(6)
+    with capturing(cupy) as graphs:
+        plait.multiply(kept, x, out=outs[6])
+    made(7) @ x
+    graphs[0].launch()
+    cupy.cuda.Device().synchronize()
+    assert [listed(each[:, 0]) for each in outs] == [[2 * value, value, 2 * value] for value in range(7)]
+
+
 def test_refusals(place):
     a = place.matrix(SMALL)
+    a.with_values(place.xp.ones(5))  # after which such arrays skip the checks
     with refused(ValueError, r"must have shape \(5,\)"):
         a.with_values(place.xp.ones(4))
     with refused(TypeError, "does not convert"):

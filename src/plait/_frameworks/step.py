@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
+from plait._core.cache import BoundedCache
 from plait._core.operation import Labelled, Operation
 from plait._einsum.operation import Contraction, for_dense_step
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
 from plait._ops.multiply import adjoint_of
-from plait._ops.sampled import sampled_multiply
+from plait._ops.sampled import sampled_multiply, sampled_values
 from plait._problems.network import Term
 
 Options: TypeAlias = dict[str, Any]
@@ -21,12 +22,17 @@ class Saved(Protocol):
     """This is what a backward pass keeps of a matrix."""
 
     is_transposed: bool
+    parts: Hashable  # of its view
+    samplers: BoundedCache[Any] | None  # which outlast the pass
 
     def mask(self) -> SparseMatrix:
         """Gives ones at the view's entries, before its transposition."""
 
     def gradient_of_entries(self, found: SparseMatrix) -> Any:
         """Gives the stored values' gradient. `found` has the view's, at some or all of the mask's entries."""
+
+    def gradient_of_values(self, gradient: Any) -> Any:
+        """Gives the stored values' gradient, from an array with the view's at all of the mask's entries."""
 
 
 class Step(ABC):
@@ -61,6 +67,10 @@ class Step(ABC):
         assert matrix
         u, v = (each[:, None] if each.ndim == 1 else each for each in (u, v))
         u, v = (v.conj(), u.T) if matrix.is_transposed else (u, adjoint_of(v))
+        if matrix.samplers is not None:
+            values = sampled_values(matrix.samplers, matrix.parts, matrix.mask, u, v, self.options)
+            if values is not None:
+                return matrix.gradient_of_values(values)
         return matrix.gradient_of_entries(sampled_multiply(matrix.mask(), u, v, **self.options))
 
     def of_contraction(self, place: int, labels: Term, factors: Sequence[Labelled]) -> Any:

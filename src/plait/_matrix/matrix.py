@@ -12,6 +12,7 @@ import numpy as np
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._matrix import export
 from plait._matrix.building import checks
+from plait._matrix.building.canonical import Assembly
 from plait._matrix.building.foreign import RawMatrix, raw_arrays
 from plait._matrix.building.ingest import ingest
 from plait._matrix.claims import Claim
@@ -19,11 +20,12 @@ from plait._matrix.derived.conversion import converted
 from plait._matrix.handles import Handle
 from plait._matrix.pattern import Pattern, expand
 from plait._matrix.plan_cache import PlanCache
+from plait._matrix.siblings import Family
 from plait._matrix.storage import Storage
 from plait._matrix.view import View
-from plait._runtime.arrays import Array, DType, describe
+from plait._runtime.arrays import Array, Dense, DType, describe
 from plait._runtime.cuda.streams import stream_handle
-from plait._runtime.devices import device_name, resolve_device
+from plait._runtime.devices import device_name, open_gpu, resolve_device
 from plait._runtime.numbers.sparse_types import check_convertible, matrix_dtype
 from plait._runtime.places import Place
 from plait._runtime.pytorch.hook import is_traced, is_watched, needs_gradient, pytorch, untraced
@@ -45,8 +47,18 @@ def matrix(obj: Any, *, device: Any = None, dtype: Any = None, copy: bool = True
     return wrap(view.copy_to(Place.on(target, view.storage.external_values), values_dtype))
 
 
-def wrap(storage: Storage) -> SparseMatrix:
-    return from_view(View.of(storage), PlanCache())
+def wrap(storage: Storage, plans: PlanCache | None = None) -> SparseMatrix:
+    return from_view(View.of(storage), plans or PlanCache())
+
+
+def new_sibling(pattern: Pattern, values: Dense, assembly: Assembly | None = None) -> SparseMatrix | None:
+    """Makes a matrix on checked values that shares its products, or gives None unless a GPU can read them in place."""
+    if not values.is_stream_ordered or not values.address or not pattern.nnz:
+        return None
+    family = Family.of(open_gpu(values.device), pattern)
+    family.admit(values)
+    made = family.sibling(values.source, assembly)
+    return made and wrap(*made)
 
 
 def on_pattern(pattern: Pattern, values: Any, stream: int | None = None) -> SparseMatrix:
@@ -200,8 +212,17 @@ class SparseMatrix:
         """Gives a matrix on this pattern that reads `data` at every call, for values that others update in place."""
         if is_traced() or needs_gradient(data):
             return pytorch().with_values(self, data)
+        return self._with_values(data)
+
+    def _with_values(self, data: Any) -> SparseMatrix:
         storage = self._own_storage("with_values")
+        if storage.family and (made := storage.family.sibling(data, storage.assembly)):
+            return wrap(*made)
         dense = checks.checked_external_values(data, storage.pattern.nnz, storage.device)
+        if sibling := new_sibling(storage.pattern, dense, storage.assembly):
+            storage.usage.share()
+            storage.family = sibling._view.storage.family
+            return sibling
         place = Place.on(storage.device, dense)
         with storage.lock, place.allocating("with_values"):
             values = dense.framework.read(dense)
@@ -312,7 +333,7 @@ class SparseMatrix:
 
     @property
     def H(self) -> SparseMatrix:
-        return self.T.conj()
+        return self._changed("adjoint")
 
     def conj(self) -> SparseMatrix:
         return self._changed("conjugate")

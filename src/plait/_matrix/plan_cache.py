@@ -10,7 +10,8 @@ from plait._matrix.view import View
 from plait._runtime.arrays import known_framework
 from plait._runtime.pytorch.hook import needs_gradient
 
-# Takes (product, the view's scale, (x,), out, alpha, beta, stream), and gives None for the general way.
+# Takes (product, the view's scale, its storage, (x,), out, alpha, beta, stream), and gives None for the general way.
+# Only a shared product needs the storage.
 FastCall: TypeAlias = Callable[..., Any]
 Key: TypeAlias = tuple[Any, ...]
 History: TypeAlias = Any  # a `CallHistory` of auto_plan.py
@@ -31,19 +32,24 @@ def signature_and_address(array: Any) -> tuple[Hashable, int]:
         return None, 0
 
 
-def signature(operation: Hashable, view: View, x: Any, out: Any) -> Key:
-    """Gives what selects a fast call, which checks the rest itself. A vector's dtype is enough."""
+def signature(operation: Hashable, view: View, x: Any, out: Any) -> tuple[Key, int]:
+    """Gives what selects a fast call, and the address of a GPU's x with two axes, of which that says all else.
+
+    Of a vector, the dtype is enough: its fast call checks the rest itself.
+    """
     if getattr(x, "ndim", None) == 1:
-        of_x, of_out = getattr(x, "dtype", None), True if out is None else getattr(out, "dtype", None)
+        of_x, address, of_out = getattr(x, "dtype", None), 0, True if out is None else getattr(out, "dtype", None)
     else:
-        of_x, of_out = signature_and_address(x)[0], True if out is None else signature_and_address(out)[0]
-    return operation, view.transposed, view.conjugated, view.parts, view.dtype, type(x), of_x, of_out
+        (of_x, address), of_out = signature_and_address(x), True if out is None else signature_and_address(out)[0]
+    return (operation, view.transposed, view.conjugated, view.parts, view.dtype, type(x), of_x, of_out), address
 
 
 class PlanCache:
-    def __init__(self) -> None:
+    def __init__(self, shared: PlanCache | None = None) -> None:
+        """A sibling finds in `shared` the products that others on its pattern can use too."""
+        self.shared = shared
         self.histories: dict[Key, History] = {}
-        self.fast_calls: dict[Key, tuple[History, FastCall]] = {}
+        self.fast_calls: dict[Key, tuple[History, FastCall, bool]] = {}
 
     def repeat(
         self,
@@ -56,20 +62,21 @@ class PlanCache:
         stream: int | None = None,
     ) -> Any:
         """Gives the result if a call of this signature has left a fast call, and otherwise None."""
-        if known := self.fast_calls.get(signature(operation, view, x, out)):
-            history, call = known
-            if (
-                history.calls < history.review_at
-                and (result := call(history.current, view.scale, (x,), out, alpha, beta, stream)) is not None
-            ):
-                history.calls += 1
-                return result
+        key, address = signature(operation, view, x, out)
+        if known := (self.shared and self.shared.fast_calls.get(key)) or self.fast_calls.get(key):
+            history, call, by_address = known
+            if history.calls < history.review_at:
+                operands = (address if by_address else x,)
+                result = call(history.current, view.scale, view.storage, operands, out, alpha, beta, stream)
+                if result is not None:
+                    history.calls += 1
+                    return result
         return None
 
-    def add_fast_call(self, key: Key, history: History, call: FastCall) -> None:
+    def add_fast_call(self, key: Key, history: History, call: FastCall, by_address: bool) -> None:
         if len(self.fast_calls) >= _MOST_FAST_CALLS:
             self.fast_calls = {}
-        self.fast_calls[key] = history, call
+        self.fast_calls[key] = history, call, by_address
 
     def remember(self, key: Key, history: History, matrix_bytes: int) -> History:
         history = self.histories.setdefault(key, history)

@@ -22,6 +22,7 @@ from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 
 if TYPE_CHECKING:
+    from plait._matrix.siblings import Family
     from plait._runtime.cuda.ordering import Usage
 
 
@@ -44,6 +45,7 @@ class Storage:
     """
 
     usage: Usage
+    family: Family | None = None  # of the matrices that `with_values` has made on its pattern
     borrowed = False
     is_result = False  # whether `tensor` is plait's own, and not the user's
     version = 0  # counts the announced changes of the values

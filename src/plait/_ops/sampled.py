@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from plait._backends.for_matrices import SPARSE_BACKENDS
+from plait._core.cache import BoundedCache
 from plait._core.operation import Backward, Spec
 from plait._core.options import Options, checked_options
 from plait._errors import InvalidValueError
-from plait._execution.call import Call
 from plait._execution.operands import as_matrices, require_sparse
 from plait._execution.public import public
+from plait._execution.sampled_values import Sampler, sampler_for
 from plait._execution.sparse_results.call import SparseResultCall, SparseResultOperation
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
+from plait._matrix.plan_cache import signature_and_address
 from plait._ops.multiply import adjoint_of, multiply
 from plait._problems.layouts import DenseLayout, layout_of
 from plait._problems.sparse_results import SampledProblem
@@ -63,7 +65,9 @@ class Sampled(SparseResultOperation):
 SAMPLED = Sampled()
 
 
-def _call_for(s: Any, u: Any, v: Any, out: Any, alpha: Any, beta: Any, options: Options, copy: bool) -> Call:
+def _call_for(
+    s: Any, u: Any, v: Any, out: Any, alpha: Any, beta: Any, options: Options, copy: bool
+) -> SparseResultCall:
     require_sparse("sampled_multiply", S=s)
     first, second = describe(u, "U"), describe(v, "V")
     (matrix,) = as_matrices([s], {"U": first, "V": second}, options, copy)
@@ -89,3 +93,22 @@ def sampled_multiply(
     """alpha * u @ v + beta * out, at the stored positions of `s`, whose values play no part."""
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
     return _call_for(s, u, v, out, alpha, beta, options, copy=False).run()
+
+
+def sampled_values(
+    kept: BoundedCache[Sampler], name: Hashable, mask: Callable[[], SparseMatrix], u: Any, v: Any, options: Any
+) -> Any:
+    """Gives the values of `sampled_multiply(mask(), u, v, **options)` by a fast call, or None if it can have none.
+
+    `name` tells this mask from the others whose fast calls are `kept` there.
+    """
+    (of_u, u_address), (of_v, v_address) = signature_and_address(u), signature_and_address(v)
+    if not u_address or not v_address or options.get("device") is not None or options.get("allocator"):
+        return None
+    backend, deterministic = options.get("backend", "auto"), bool(options.get("deterministic"))
+    if not (sampler := kept.get(key := (name, of_u, of_v, backend, deterministic))):
+        s, checked = mask(), checked_options(SPARSE_BACKENDS, backend, None, None, None, deterministic)
+        if not (sampler := sampler_for(_call_for(s, u, v, None, 1, 0, checked, copy=False), s.nnz)):
+            return None
+        kept.put(key, sampler)
+    return sampler(u_address, v_address)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from plait._core.options import DEFAULTS, Options
-from plait._errors import InvalidValueError, PlaitError
+from plait._errors import InvalidValueError, OutOfMemoryError, PlaitError
 from plait._execution.call import Call
 from plait._execution.dense_results.auto_plan import CallHistory, history_from
 from plait._execution.dense_results.fast_call import fast_call_for, from_the_left
@@ -16,8 +16,11 @@ from plait._execution.dense_results.gpu_product import GpuProduct
 from plait._execution.dense_results.operation import DenseResultOperation
 from plait._execution.dense_results.prepared import PreparedProduct
 from plait._execution.dense_results.product import HostProduct, Product
+from plait._execution.dense_results.shared_product import SharedProduct
+from plait._matrix.derived.selection import keeps_transpose
 from plait._matrix.matrix import SparseMatrix
-from plait._matrix.plan_cache import signature
+from plait._matrix.plan_cache import Key, PlanCache, signature
+from plait._matrix.siblings import Sibling
 from plait._problems.dense_results import OperandLayouts
 from plait._problems.layouts import is_column_major, layout_of, packed, shape_of
 from plait._runtime.arrays import Dense
@@ -81,8 +84,8 @@ class DenseResultCall(Call):
         self, place: Place, layouts: OperandLayouts, options: Options, *, tune: bool = False, **traits: bool
     ) -> Product:
         """`traits` are flags of `DenseResultProblem`."""
-        view, elements = self.view, self.view.shape[0] * shape_of(self.x)[1]
-        place.require_memory(elements * layouts.y_dtype.itemsize, f"a result of {elements} elements")
+        view = self.view
+        self._require_memory(place, layouts)
         kind, traits["deterministic"] = GpuProduct if place.gpu else HostProduct, options.deterministic
         with view.storage.lock:  # the values must not change between the kernel's reading and its following them
             storage = view.storage.on(place)
@@ -90,20 +93,48 @@ class DenseResultCall(Call):
             storage.followers.add(product)
             return product
 
-    def run(self) -> Any:
+    def _require_memory(self, place: Place, layouts: OperandLayouts) -> None:
+        elements = self.view.shape[0] * shape_of(self.x)[1]
+        place.require_memory(elements * layouts.y_dtype.itemsize, f"a result of {elements} elements")
+
+    def _history(self, place: Place, layouts: OperandLayouts) -> tuple[CallHistory, PlanCache]:
+        """Finds or starts the history of such calls, and gives the cache that it belongs in too."""
         view, options, cache = self.view, self.options, self.matrices[0]._plans
-        place, layouts = self.place_for(options), self.layouts(planned=False)
+        of_view = view.transposed, view.conjugated, view.parts
+        key = self.operation.problem_type, *of_view, layouts, self.device, options.backend, options.deterministic
+        if not place.allocator and (history := cache.histories.get(key)):
+            return history, cache
+        if cache.shared and self._can_share(place):
+            with suppress(OutOfMemoryError):  # another back end may need less
+                return self._shared_history(cache.shared, key, place, layouts), cache.shared
+        with view.storage.lock:
+            history = history_from(self.product(place, layouts, options), self)
+            return history if place.allocator else cache.remember(key, history, view.storage.nbytes), cache
+
+    def _can_share(self, place: Place) -> bool:
+        """Only plait's own kernels, which `auto` tries first, can be told another address of the values."""
+        is_native = self.options.backend in ("auto", "native") and self.device == self.view.storage.device
+        return is_native and self.operation.shares_products and not place.allocator
+
+    def _shared_history(self, shared: PlanCache, key: Key, place: Place, layouts: OperandLayouts) -> CallHistory:
+        view, sibling = self.view, self.view.storage
+        assert isinstance(sibling, Sibling)
+        key = *key, view.transposed and keeps_transpose(sibling.pattern) and layouts.width == 1
+        if history := shared.histories.get(key):
+            return history
+        self._require_memory(place, layouts)
+        with sibling.lock:
+            stand_in = sibling.stand_in()
+            task = self.operation, view.on(stand_in), stand_in, place, layouts
+            product = SharedProduct(*task, "native", False, deterministic=self.options.deterministic)
+            return shared.remember(key, CallHistory(product), sibling.nbytes)
+
+    def run(self) -> Any:
+        view, place = self.view, self.place_for(self.options)
         capturing = bool(place.gpu and place.gpu.is_capturing(place.stream))
         if capturing:  # nothing may be allocated, and the graph needs a product that the matrix keeps
             place = replace(place, allocator=None)
-        of_view = view.transposed, view.conjugated, view.parts
-        key = self.operation.problem_type, *of_view, layouts, self.device, options.backend, options.deterministic
-        history = None if place.allocator else cache.histories.get(key)
-        if history is None:
-            with view.storage.lock:
-                history = history_from(self.product(place, layouts, options), self)
-                if not place.allocator:
-                    history = cache.remember(key, history, view.storage.nbytes)
+        history, cache = self._history(place, self.layouts(planned=False))
         history.calls += 1
         if history.wants_review(self) and not capturing:
             with view.storage.lock, suppress(PlaitError):  # the first product still works
@@ -112,21 +143,26 @@ class DenseResultCall(Call):
         # A graph would pin the plan, and the user has no way to close it.
         product = history.first if capturing else history.current
         alpha, out = self.operation.with_scale(self.alpha, view.scale), self.out and self.out.source
+        arguments = self.x, self.y, alpha, self.beta, place.stream
         with place.in_order():
-            result = product.run(self.x, self.y, alpha, self.beta, place.stream)
+            if isinstance(product, SharedProduct):
+                result = product.run_on(view.storage, *arguments)
+            else:
+                result = product.run(*arguments)
         history.general_calls = count = history.general_calls + 1
         # One call may be the only one, and some signatures never get a fast call.
         if self._name and (1 < count < _EARLY_CALLS or not count % _EARLY_CALLS) and history.may_skip_reviews(self):
-            self._leave_fast_call(history, out)
+            self._leave_fast_call(cache, history, out)
         return out if self.out else result.T if self.flipped else result
 
-    def _leave_fast_call(self, history: CallHistory, out: Any) -> None:
+    def _leave_fast_call(self, cache: PlanCache, history: CallHistory, out: Any) -> None:
         (matrix,), (x,) = self.matrices, self.dense.values()
-        key = signature(self._name, matrix._view, x.source, out)
-        if key not in matrix._plans.fast_calls:
-            fast = fast_call_for(history.first, self.x, self.y)
-            if fast := from_the_left(fast) if self.flipped else fast:
-                matrix._plans.add_fast_call(key, history, fast)
+        key, address = signature(self._name, matrix._view, x.source, out)
+        by_address = bool(history.first.gpu and address)
+        if key not in cache.fast_calls:
+            fast = fast_call_for(history.first, self.x, self.y, by_address=by_address)
+            if fast := from_the_left(fast, by_address=by_address) if self.flipped else fast:
+                cache.add_fast_call(key, history, fast, by_address)
 
     def prepare(self, tune: bool, mutable: bool) -> PreparedProduct:
         (matrix,), place, layouts = self.matrices, self.place_for(self.options), self.layouts(planned=True)

@@ -29,7 +29,7 @@ _MOST_SIGNATURES = 8
 def fast_call_for(product: Product, x: Dense, y: Dense | None, *, by_address: bool = False) -> FastCall | None:
     """Gives the call for operands like these, which fit the product, if they can have one. It holds none of the three.
 
-    With `by_address`, each x is the address of a contiguous vector on the GPU.
+    With `by_address`, each x is the address of such an array on the GPU, which if it is a vector is contiguous.
     """
     origin, gpu, framework = product.origin, product.gpu, x.framework
     if not origin or x.device != product.device or (y and y.device != x.device):
@@ -51,14 +51,18 @@ def fast_call_for(product: Product, x: Dense, y: Dense | None, *, by_address: bo
     return _on_gpu(product, framework, x, y, by_address)
 
 
-def from_the_left(inner: FastCall | None) -> FastCall | None:
+def from_the_left(inner: FastCall | None, *, by_address: bool = False) -> FastCall | None:
     """Gives the fast call of x @ A for an x with two axes, from that of A.T @ x.T."""
 
-    def call(product: Any, scale: Scalar, operands: Any, out: Any, alpha: Any, beta: Any, stream: int | None) -> Any:
-        for array in operands if out is None else (*operands, out):
-            if signature_and_address(array)[0] is None or array.ndim != 2:
-                return None
-        result = inner and inner(product, scale, (operands[0].T,), None if out is None else out.T, alpha, beta, stream)
+    def call(
+        product: Any, scale: Scalar, storage: Any, operands: Any, out: Any, alpha: Any, beta: Any, stream: Any
+    ) -> Any:
+        if not by_address:  # or the signature has told all of both
+            for array in operands if out is None else (*operands, out):
+                if signature_and_address(array)[0] is None or array.ndim != 2:
+                    return None
+            operands = (operands[0].T,)
+        result = inner and inner(product, scale, storage, operands, None if out is None else out.T, alpha, beta, stream)
         return None if result is None else result.T if out is None else out
 
     return inner and call
@@ -76,7 +80,7 @@ def _on_numpy(first: Product, like: Dense) -> FastCall:
     shape, dtype, y_shape, y_dtype = like.shape, like.dtype, (first.rows, *like.shape[1:]), first.layouts.y_dtype
     is_rounded, catches_up = sum_dtype(y_dtype) != y_dtype, first.must_catch_up
 
-    def call(product: Any, scale: Scalar, operands: Any, out: Any, alpha: Any, beta: Any, stream: int | None) -> Any:
+    def call(product: Any, scale: Scalar, _: Any, operands: Any, out: Any, alpha: Any, beta: Any, stream: Any) -> Any:
         kernel, x = product.kernel, operands[0]
         if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or not kernel:
             return None
@@ -113,7 +117,7 @@ def _on_host(x: Dense, y: Dense | None) -> FastCall:
     """Only single calls take it, so their signature has told all of an array with two axes, and a vector's dtype."""
     shape, y_shape = x.shape, y and y.shape
 
-    def call(product: Any, scale: Scalar, operands: Any, out: Any, alpha: Any, beta: Any, stream: int | None) -> Any:
+    def call(product: Any, scale: Scalar, _: Any, operands: Any, out: Any, alpha: Any, beta: Any, stream: Any) -> Any:
         if needs_gradient(product.tensor, operands[0], out):
             return None
         try:
@@ -166,20 +170,24 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
         y_address, x_strides = framework.address_reader(gpu, rows, y_dtype, writing=True), (x.dtype.itemsize, 0)
     else:
         x_strides, y_strides = strides_of(x), strides_of(y) if y else packed_strides
-        x_address = _address_reader(framework, x_kind, x_strides, writing=False)
+        x_address = int if by_address else _address_reader(framework, x_kind, x_strides, writing=False)
         y_address = _address_reader(framework, y_kind, y_strides, writing=True)
     takes_out = not first.origin.external_values  # which an `out` might overlap
     (x_low, x_end), (y_low, y_end) = _reach(x_kind, x_strides), _reach(y_kind, y_strides)
     new_strides, given_strides = (x_strides, packed_strides), (x_strides, y_strides)
     overlaps_above, overlaps_below = x_low - y_end, x_end - y_low
     current_stream, catches_up, is_plan = framework.stream_reader(gpu), first.must_catch_up, first.outlives_its_owner
-    empty = framework.array_maker(gpu, y_shape[::-1] if by_columns else y_shape, y_dtype)
+    is_shared, empty = first.is_shared, framework.array_maker(gpu, y_shape[::-1] if by_columns else y_shape, y_dtype)
     current_context, context, pending_frees = gpu.current_context, gpu.context_address, gpu.pending_frees
 
-    def call(product: Any, scale: Scalar, operands: Any, out: Any, alpha: Any, beta: Any, stream: int | None) -> Any:
+    def call(
+        product: Any, scale: Scalar, storage: Any, operands: Any, out: Any, alpha: Any, beta: Any, stream: Any
+    ) -> Any:
         source = x_address(operands[0])
-        if not source or pending_frees:
+        if not source:
             return None
+        if pending_frees:
+            gpu.release_pending()
         if type(alpha) is not float or type(beta) is not float:
             alpha, beta = _numbers(product, alpha, beta)
             if alpha is None:
@@ -202,9 +210,10 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
         elif beta or stream is not None or ((stream := current_stream()) and gpu.is_capturing(stream)):
             return None
         if catches_up:
-            if needs_gradient(product.tensor):
+            if needs_gradient(storage.tensor if is_shared else product.tensor):
                 return None
-            product.catch_up(stream)
+            if not is_shared:
+                product.catch_up(stream)
         if out is None:
             try:
                 (out, target), strides = empty(), new_strides
@@ -212,7 +221,10 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
                 return None  # the general way says why
             if by_columns:
                 out = out.T
-        product.queue((source, target), strides, alpha, beta, stream)
+        if is_shared:
+            product.reading(storage, stream, product.queue, (source, target), strides, alpha, beta, stream)
+        else:
+            product.queue((source, target), strides, alpha, beta, stream)
         return out
 
     return call

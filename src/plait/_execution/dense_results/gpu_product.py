@@ -52,11 +52,12 @@ class GpuProduct(Product):
             if self._takes_turns:  # the first run must wait for the filling of the kernel's memory
                 self._order.leave(place.stream, capturing)
 
-    def run(self, x: Dense, y: Dense | None, alpha: Factor, beta: Factor, stream: int | None) -> Any:
+    def run(self, x: Dense, y: Dense | None, alpha: Factor, beta: Factor, stream: int | None, *read: Dense) -> Any:
+        """`read` has any further arrays that the kernel reads, and `y` may overlap."""
         gpu, storage = self._gpu, self._storage
         if not gpu.is_current():
             with gpu.made_current():
-                return self.run(x, y, alpha, beta, stream)
+                return self.run(x, y, alpha, beta, stream, *read)
         if not storage:
             raise closed_plan()
         if gpu.pending_frees:
@@ -65,7 +66,7 @@ class GpuProduct(Product):
             y.framework.prepare_to_write(y)
         elif beta:
             raise missing_out(beta)
-        also_read = [*on_device(alpha=alpha, beta=beta).values()]
+        also_read = [*on_device(alpha=alpha, beta=beta).values(), *read]
         if storage.external_values and storage.external_values.address:  # JAX's has none, and cannot be written
             also_read.append(storage.external_values)
         if stream is None:
@@ -73,7 +74,7 @@ class GpuProduct(Product):
             stream = place.stream
             if place.other_streams:
                 with place.in_order():
-                    return self.run(x, y, alpha, beta, stream)
+                    return self.run(x, y, alpha, beta, stream, *read)
         self.catch_up(stream)
 
         if can_be_read(x):

@@ -25,7 +25,7 @@ class PreparedProduct(OneKernel[Product]):
         self._y_kind = call.shape, call.dtype, (call.y or call.x).device
         fast = fast_call_for(product, call.x, call.y)
         fast = from_the_left(fast) if call.flipped else fast
-        self.fast_call = fast and partial(fast, product, self._scale)
+        self.fast_call = fast and partial(fast, product, self._scale, None)
         self._is_lone = len(call.x.shape) == 1 and not call.view.storage.external_values
         ((self._x_name, self._x_kind),) = self.kinds.items()
 
@@ -51,7 +51,7 @@ class PreparedProduct(OneKernel[Product]):
         assert isinstance(product, GpuProduct)
         if not self._is_lone or not (fast := fast_call_for(product, like, None, by_address=own_x is not None)):
             return None
-        call = partial(fast, product, self._scale)
+        call = partial(fast, product, self._scale, None)
         if own_x is None:
             return call
         product.in_use.append(own_x)

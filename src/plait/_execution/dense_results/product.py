@@ -27,6 +27,7 @@ from plait._runtime.places import Place
 class Product(ABC):
     kernel: Any = None  # None once closed
     claims: tuple[Claim, ...] = ()  # a plan's, on its matrix
+    is_shared = False  # whether it serves several matrices, as `SharedProduct` does
 
     def __init__(
         self,
@@ -51,7 +52,8 @@ class Product(ABC):
         self.outlives_its_owner = False  # once captured, until it is closed
         self._allocator = place.allocator
 
-        parts = DerivedCsr(place, storage.pattern, storage.values, view.steps_of_parts(place, storage))
+        steps = view.steps_of_parts(place, storage)
+        parts = DerivedCsr(place, storage.pattern, storage.values, steps, filled=not self.is_shared)
         self._parts: DerivedCsr | None = parts
         fields = place, parts.pattern, parts.values, view.transposed, view.conjugated, layouts
         traits |= {"changes_externally": view.storage.changes_externally, **operation.own_fields(view)}

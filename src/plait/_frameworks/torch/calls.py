@@ -15,7 +15,7 @@ from plait._execution.operands import is_sparse
 from plait._frameworks.step import Options
 from plait._frameworks.torch import traced
 from plait._frameworks.torch.autograd import run_with_autograd
-from plait._frameworks.torch.saved_matrix import from_values, tensor_on
+from plait._frameworks.torch.saved_matrix import from_values, tensor_on, without_gradients
 from plait._frameworks.torch.tapes import run_tape
 from plait._matrix.matrix import SparseMatrix, matrix
 from plait._runtime.arrays import as_array, describe
@@ -139,8 +139,7 @@ def _as_operand(operand: Any, role: str, options: Options) -> Tensor | SparseMat
 def with_values(owner: SparseMatrix, data: Any) -> SparseMatrix:
     if not is_traced():
         _refuse_transforms()
-        with torch.no_grad():
-            return owner.with_values(data)
+        return without_gradients(owner._with_values, data)
     if isinstance(data, Tensor):
         return traced.with_values(owner, data)
     return traced.outside_the_graph(SparseMatrix.with_values, (owner, data), {})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 from weakref import ref
 
 import torch
@@ -12,12 +13,14 @@ from torch import Tensor
 from plait._errors import InvalidValueError
 from plait._matrix.derived.csr import Step
 from plait._matrix.derived.selection import Rule
-from plait._matrix.matrix import SparseMatrix, from_view, on_pattern
+from plait._matrix.matrix import SparseMatrix, from_view, new_sibling, on_pattern, wrap
 from plait._matrix.pattern import Pattern
+from plait._matrix.siblings import Family
 from plait._ops.add import add
 from plait._runtime.arrays import Array, Dense, describe
 from plait._runtime.devices import device_name
 from plait._runtime.places import Place
+from plait._runtime.pytorch.private import internals
 
 
 @cache
@@ -28,16 +31,31 @@ def tensor_on(device: int) -> Dense:
 
 def in_kind_of(gradient: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A real operand's gradient is the real part."""
+    if gradient.dtype is dtype and gradient.device == device:
+        return gradient
     return (gradient.real if gradient.is_complex() and not dtype.is_complex else gradient).to(device, dtype)
 
 
-def from_values(pattern: Pattern, values: Tensor) -> SparseMatrix:
-    """Gives a matrix whose values keep their gradient."""
-    values = values.resolve_conj().resolve_neg()
-    with torch.no_grad():
-        result = on_pattern(pattern, values)
+def without_gradients(function: Callable[..., SparseMatrix], *arguments: Any) -> SparseMatrix:
+    was_enabled, set_enabled = torch.is_grad_enabled(), internals().set_grad_enabled
+    try:
+        set_enabled(False)
+        return function(*arguments)
+    finally:
+        set_enabled(was_enabled)
+
+
+def from_values(pattern: Pattern, values: Tensor, family: Family | None = None) -> SparseMatrix:
+    """Gives a matrix whose values keep their gradient. `family` is the pattern's, if it is at hand."""
+    result = without_gradients(_on_tensor, pattern, values.resolve_conj().resolve_neg(), family)
     result._view.storage.is_result = True
     return result
+
+
+def _on_tensor(pattern: Pattern, values: Tensor, family: Family | None) -> SparseMatrix:
+    if family and (made := family.sibling(values, None)):
+        return wrap(*made)
+    return new_sibling(pattern, describe(values, "data")) or on_pattern(pattern, values)
 
 
 def values_of(result: SparseMatrix) -> Tensor:
@@ -63,15 +81,17 @@ class SavedMatrix:
         self._pattern, self._device, self._version = storage.pattern, storage.device, storage.version
         self._owner = None if storage.external_values else matrix  # keeps its values alive
         self._storage, self._plans = ref(storage), ref(matrix._plans)
-        self._view = replace(view, storage=None)  # type: ignore[arg-type]
-        self.is_transposed = view.transposed
+        self._view, self._family = view.on(None), storage.family
+        self._is_plain = view.is_plain
+        self.is_transposed, self.parts = view.transposed, view.parts
+        self.samplers = storage.family and storage.family.samplers
         self._snapshot = None
         # No one would see the changes of another library's array.
         if storage.external_values and storage.tensor is None:
             place = Place.on(storage.device, tensor_on(storage.device), storage.external_values)
             with storage.reading(place, "saving a matrix's values"):
                 self._snapshot = _as_tensor(place, storage.values)
-        if storage.gpu:
+        if storage.gpu and not storage.family:  # with one, it has been told already
             storage.usage.share()
 
     def matrix(self, values: Tensor | None) -> SparseMatrix:
@@ -86,9 +106,11 @@ class SavedMatrix:
             values, storage = self._snapshot, None
         if not storage or not products or (values is not None and not _is_same(storage.tensor, values)):
             assert values is not None
-            again = from_values(self._pattern, values)
+            again = from_values(self._pattern, values, self._family)
             storage, products = again._view.storage, again._plans
-        return from_view(replace(self._view, storage=storage), products)
+            if self._is_plain:
+                return again
+        return from_view(self._view.on(storage), products)
 
     def _ones(self, pattern: Pattern) -> SparseMatrix:
         dtype = torch.float32  # it never widens a gradient's type beyond that of its sums
@@ -96,7 +118,7 @@ class SavedMatrix:
 
     def _parts(self) -> tuple[Place, list[Step]]:
         stored = self._ones(self._pattern)._view.storage
-        return (place := stored.place()), replace(self._view, storage=stored).steps_of_parts(place, stored)
+        return (place := stored.place()), self._view.on(stored).steps_of_parts(place, stored)
 
     def mask(self) -> SparseMatrix:
         return self._ones(self._parts()[1][-1].selection.pattern if self._view.parts else self._pattern)
@@ -104,7 +126,10 @@ class SavedMatrix:
     def gradient_of_entries(self, found: SparseMatrix) -> Tensor:
         if found.nnz != (self.mask().nnz if self._view.parts else self._pattern.nnz):
             found = add(found, self.mask(), beta=0)
-        view, gradient = self._view, values_of(found)
+        return self.gradient_of_values(values_of(found))
+
+    def gradient_of_values(self, gradient: Tensor) -> Tensor:
+        view = self._view
         gradient = gradient if view.scale == 1 else gradient * view.scale.conjugate()
         gradient = gradient.conj() if view.conjugated else gradient
         if not view.parts:

@@ -151,7 +151,7 @@ def changed(matrix: SparseMatrix, change: str, arguments: tuple[Any, ...]) -> Sp
 
 def _changed(old: TracedMatrix, change: str, arguments: tuple[Any, ...]) -> TracedMatrix:
     shape, entries, dtype = old._shape, old._entries, old._dtype
-    if change == "transpose":
+    if change in ("transpose", "adjoint"):
         shape = shape[1], shape[0]
     elif change == "part":
         entries = -1

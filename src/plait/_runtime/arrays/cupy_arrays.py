@@ -77,5 +77,7 @@ class CuPy(StreamFramework):
         return lambda: (array := ndarray(shape, dtype), array.data.ptr)
 
     def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:
+        if stream == self._get_current_stream(gpu.index).ptr:
+            return (array := self._ndarray(shape, dtype)), array.data.ptr
         with gpu.on_stream(stream):
             return self.array_maker(gpu, shape, dtype)()

@@ -5,8 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,7 +33,9 @@ class PyTorch(StreamFramework):
         self._torch, self._tensor, own = torch, torch.Tensor, internals()
         self._is_jit_tracing, self._count_modes = own.is_jit_tracing, own.count_modes
         self._is_transformed, self._is_zero, self._forward_level = own.is_transformed, own.is_zero, own.forward_level
-        self.dense_layout = torch.strided
+        self.dense_layout, self._is_grad_enabled = torch.strided, torch.is_grad_enabled
+        self._device, self._raw_stream = cache(partial(torch.device, "cuda")), own.stream_reader
+        self._plain_types = torch.Tensor, torch.nn.Parameter
         # Without this, a backward pass that saved `out` would use its new values without a word.
         self._note_write = torch.autograd.graph.increment_version
         names = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
@@ -90,7 +91,7 @@ class PyTorch(StreamFramework):
         return self._torch.bfloat16 if dtype.kind == "V" else self._from_numpy[dtype]
 
     def signature_of(self, array: Any) -> tuple[Hashable, int]:
-        is_plain = type(array) is self._tensor and not array.requires_grad
+        is_plain = type(array) in self._plain_types and not (array.requires_grad and self._is_grad_enabled())
         if not is_plain or self._forward_level() >= 0 or self._is_jit_tracing() or self._count_modes():
             self.describe(array)
         try:
@@ -156,13 +157,13 @@ class PyTorch(StreamFramework):
         return self._torch.from_numpy(values)
 
     def stream_reader(self, gpu: Gpu) -> Callable[[], int]:
-        return internals().stream_reader(gpu.index)
+        return self._raw_stream(gpu.index)
 
     def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
-        tensor, strided, own_dtype = self._tensor, self._torch.strided, self._own(dtype)
-        device, is_real = self._torch.device("cuda", gpu.index), dtype.kind != "c"
+        plain_types, strided, own_dtype = self._plain_types, self._torch.strided, self._own(dtype)
+        device, is_real = self._device(gpu.index), dtype.kind != "c"
         note_write, forward_level = self._note_write, self._forward_level
-        is_jit_tracing, count_modes = self._is_jit_tracing, self._count_modes
+        is_jit_tracing, count_modes, is_grad_enabled = self._is_jit_tracing, self._count_modes, self._is_grad_enabled
         last: tuple[Callable[[], Any], int] = (lambda: None, 0)
 
         def address_of(array: Any) -> int:
@@ -172,14 +173,14 @@ class PyTorch(StreamFramework):
                 return 0
             # The same tensor on the same memory may have been reshaped in place, but is still on its device.
             if not (seen() is array is not None and array.data_ptr() == address):
-                if type(array) is not tensor or array.layout is not strided or array.device != device or array.is_neg():
+                if type(array) not in plain_types or array.layout is not strided or array.device != device:
                     return 0
-                if array.is_nested or not (address := _address_of(array)):
+                if array.is_neg() or array.is_nested or not (address := _address_of(array)):
                     return 0
                 last = weakref.ref(array), address
-            if array.dtype is not own_dtype or array.numel() != length or array.stride() != (1,) or array.requires_grad:
+            if array.dtype is not own_dtype or array.numel() != length or array.stride() != (1,):
                 return 0
-            if forward_level() >= 0 or (not is_real and array.is_conj()):
+            if (array.requires_grad and is_grad_enabled()) or forward_level() >= 0 or (not is_real and array.is_conj()):
                 return 0
             if writing:
                 note_write(array)
@@ -188,17 +189,17 @@ class PyTorch(StreamFramework):
         return address_of
 
     def array_maker(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> Callable[[], tuple[Any, int]]:
-        empty, own_dtype, device = self._torch.empty, self._own(dtype), self._torch.device("cuda", gpu.index)
+        empty, own_dtype, device = self._torch.empty, self._own(dtype), self._device(gpu.index)
         make = partial(empty, *shape or [()], dtype=own_dtype, device=device)  # it parses numbers faster than a tuple
         return lambda: (tensor := make(), tensor.data_ptr())
 
     def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:
-        cuda, other_stream = self._torch.cuda, None
-        if stream != self.current_stream(gpu):
-            other_stream = cuda.ExternalStream(stream, gpu.index) if stream else cuda.default_stream(gpu.index)
+        cuda, make = self._torch.cuda, self.array_maker(gpu, shape, dtype)
         try:
-            with nullcontext() if other_stream is None else cuda.stream(other_stream):
-                return self.array_maker(gpu, shape, dtype)()
+            if stream == self._raw_stream(gpu.index)():
+                return make()
+            with cuda.stream(cuda.ExternalStream(stream, gpu.index) if stream else cuda.default_stream(gpu.index)):
+                return make()
         except cuda.OutOfMemoryError as error:
             raise MemoryError(str(error).partition(". GPU")[0]) from None
 

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -77,6 +78,26 @@ class Arguments:
         self.address = self._pointers.buffer_info()[0]
 
 
+class MovableArray:
+    """This stands for a vector on the GPU whose address changes between launches. Only `pack` can follow that."""
+
+    def __init__(self, length: int, dtype: np.dtype[Any], stride: int, address: int) -> None:
+        self._length, self.dtype, self.strides, self.address = length, dtype, (stride,), address
+        self.itemsize, self.nbytes = dtype.itemsize, length * dtype.itemsize
+        self.flags = SimpleNamespace(c_contiguous=stride == dtype.itemsize or length == 1)
+        # It tells only the alignment, so that a kernel which keeps it faults, and cannot read an earlier array.
+        self.data = SimpleNamespace(ptr=address % 16 or 16)
+        self.fields: list[tuple[array[int], int]] = []  # of the packed arguments that hold the address
+
+    def __len__(self) -> int:
+        return self._length
+
+    def move_to(self, address: int) -> None:
+        self.address = address
+        for buffer, field in self.fields:
+            buffer[field] = address
+
+
 class Node(NamedTuple):
     """A node is one launch of a kernel, in blocks of `BLOCK` threads, as a graph takes it."""
 
@@ -89,7 +110,7 @@ class Node(NamedTuple):
 def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:
     """Lays out arrays (as their addresses), None (as null), integers, doubles, and lists of those (as structs)."""
     fields: list[int] = []
-    starts = []
+    starts, movable = [], []
     for argument in arguments:
         starts.append(len(fields))
         for value in argument if type(argument) is list else (argument,):
@@ -97,9 +118,15 @@ def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:
                 fields.append(value)
             elif isinstance(value, float):
                 fields += struct.unpack("<q", struct.pack("<d", value))
+            elif type(value) is MovableArray:
+                movable.append((value, len(fields)))
+                fields.append(value.address)
             else:
                 fields.append(0 if value is None else gpu.address(value))
-    return Arguments(fields, starts)
+    packed = Arguments(fields, starts)
+    for value, field in movable:
+        value.fields.append((packed.buffer, field))
+    return packed
 
 
 def launch(gpu: "Gpu", kernel: KernelName, blocks: int, stream: int, *arguments: Any) -> None:

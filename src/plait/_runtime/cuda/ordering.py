@@ -100,6 +100,10 @@ class Usage:
         if self.graphs:
             check(cuda.cuStreamSynchronize(stream))
 
+    def follow_default_stream(self, written: Event) -> None:
+        """Does what `leave_written(0)` would have done when `written` was recorded there."""
+        self._last_write, self.default_stream_used = written, True
+
     def share(self) -> None:
         """Notes that the arrays have got another owner, whose streams this one does not see."""
         self._other_streams_used = True

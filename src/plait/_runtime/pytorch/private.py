@@ -24,15 +24,16 @@ class Internals:
         self.is_jit_tracing, self.count_modes = core._is_tracing, core._len_torch_dispatch_stack
         self.is_transformed, self.is_zero = core._functorch.is_functorch_wrapped_tensor, torch.Tensor._is_zerotensor
         self.are_transforms_active = core._are_functorch_transforms_active
-        self.forward_level = partial(getattr, torch.autograd.forward_ad, "_current_level")  # -1 outside forward mode
+        self.forward_level = partial(vars(torch.autograd.forward_ad).__getitem__, "_current_level")  # or else -1
+        self.set_grad_enabled = core._set_grad_enabled  # `torch.no_grad` takes ten times as long
         self.coo_indices, self.coo_values = torch.Tensor._indices, torch.Tensor._values  # they allow duplicates
         self._recording_modes = core._TorchDispatchModeKey.PROXY, core._TorchDispatchModeKey.FAKE
         self.forward_level()
 
     def is_recording(self) -> bool:
         """Says whether torch.jit.trace, torch.export, make_fx or fake tensors are at work."""
-        modes = (self._core._get_dispatch_mode(mode) for mode in self._recording_modes)
-        return self.is_jit_tracing() or any(mode is not None for mode in modes)
+        (first, second), active = self._recording_modes, self._core._get_dispatch_mode
+        return self.is_jit_tracing() or active(first) is not None or active(second) is not None
 
     def stream_reader(self, device: int) -> Callable[[], int]:
         return partial(self._core._cuda_getCurrentRawStream, device)  # the public call outlasts a launch
@@ -43,7 +44,7 @@ def internals() -> Internals:
     torch = sys.modules["torch"]
     try:
         return Internals(torch)
-    except AttributeError as error:
+    except (AttributeError, KeyError) as error:
         raise InvalidValueError(
             f"PyTorch {torch.__version__} lacks a function that plait needs ({error}); plait is tested with PyTorch "
             "2.11 and 2.13, so install one of those, or a newer plait"

@@ -1,0 +1,39 @@
+"""A product that serves all matrices of `with_values` whose arrays differ only in their address."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from plait._execution.dense_results.gpu_product import GpuProduct
+from plait._matrix.siblings import Sibling
+from plait._runtime.arrays import Dense
+from plait._runtime.numbers.scalars import Factor
+
+
+class SharedProduct(GpuProduct):
+    """It is prepared on a sibling's `stand_in`, and runs only within `reading`."""
+
+    is_shared = True
+    _storage: Sibling
+
+    def run_on(self, sibling: Any, x: Dense, y: Dense | None, alpha: Factor, beta: Factor, stream: int) -> Any:
+        with self._gpu.made_current():
+            return self.reading(sibling, stream, self.run, x, y, alpha, beta, stream, sibling.external_values)
+
+    def reading(self, sibling: Sibling, stream: int, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `work`, which runs this product on `stream`, for the sibling's values. The GPU must be current."""
+        with self._lock:
+            sibling.check_external_values()
+            self._storage.values.move_to(sibling.external_values.address)
+            if not stream and not sibling.own_usage:
+                return work(*arguments)
+            usage = sibling.usage
+            if self._gpu.is_capturing(stream):
+                usage.enter_graph()
+                return work(*arguments)
+            usage.enter(stream)
+            try:
+                return work(*arguments)
+            finally:
+                usage.leave(stream)

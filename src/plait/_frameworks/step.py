@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from plait._core.cache import BoundedCache
@@ -11,6 +11,7 @@ from plait._core.operation import Labelled, Operation
 from plait._einsum.operation import Contraction, for_dense_step
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
+from plait._matrix.view import Part
 from plait._ops.multiply import adjoint_of
 from plait._ops.sampled import sampled_multiply, sampled_values
 from plait._problems.network import Term
@@ -22,7 +23,7 @@ class Saved(Protocol):
     """This is what a backward pass keeps of a matrix."""
 
     is_transposed: bool
-    parts: Hashable  # of its view
+    parts: tuple[Part, ...]  # of its view
     samplers: BoundedCache[Any] | None  # which outlast the pass
 
     def mask(self) -> SparseMatrix:

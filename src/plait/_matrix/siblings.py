@@ -54,7 +54,7 @@ class Family:
 
     @classmethod
     def of(cls, gpu: Gpu, pattern: Pattern) -> Family:
-        return pattern.derive(Place(), cls, lambda: cls(gpu, pattern), keep=False)
+        return pattern.derive(Place(), "family", lambda: cls(gpu, pattern), keep=False)
 
     def admit(self, values: Dense) -> None:
         """Notes that arrays like this one have passed the checks, and that kernels can read them."""
@@ -105,7 +105,7 @@ class Sibling(Storage):
         self.tensor_kind, self.tensor = of_tensors, values.source if of_tensors else None
 
     @cached_property
-    def values(self) -> Array:  # type: ignore[override]
+    def values(self) -> Array:
         found = self.external_values
         if not self.tensor_kind:
             return found.source

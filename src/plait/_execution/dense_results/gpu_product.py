@@ -47,9 +47,10 @@ class GpuProduct(Product):
             assert self.kernel
             self.in_use: list[object] = [self.kernel, self._parts]  # kept until the queued work is done
             rewrites_copies = storage.changes_externally and self.workspace_bytes > 0  # at each run
-            self._takes_turns = self.kernel.exclusive or rewrites_copies
-            self._order = StreamOrder(self, place, self.in_use, self._usage, exclusive=self._takes_turns)
-            if self._takes_turns:  # the first run must wait for the filling of the kernel's memory
+            takes_turns = self.kernel.exclusive or rewrites_copies
+            self._order = StreamOrder(self, place, self.in_use, self._usage, exclusive=takes_turns)
+            self._only_launches = self._has_work and not takes_turns  # on the default stream, which keeps the order
+            if takes_turns:  # the first run must wait for the filling of the kernel's memory
                 self._order.leave(place.stream, capturing)
 
     def run(self, x: Dense, y: Dense | None, alpha: Factor, beta: Factor, stream: int | None, *read: Dense) -> Any:
@@ -159,17 +160,13 @@ class GpuProduct(Product):
         """Calls `GpuKernel.run`, in order with all other uses of the matrix and the kernel."""
         with self._lock:
             kernel, storage = self.kernel, self._storage
-            if not kernel or not storage:
+            if kernel is None or storage is None:
                 raise closed_plan()
+            is_in_order = not stream and self._only_launches and self._usage.default_stream_used
+            if is_in_order and (not storage.changes_externally or self.is_shared):  # it has no copy to refresh
+                return kernel.run(addresses, strides, alpha, beta, 0)
             if not self._has_work:
                 return
-            if (
-                not stream
-                and not self._takes_turns
-                and self._usage.default_stream_used
-                and not storage.changes_externally
-            ):
-                return kernel.run(addresses, strides, alpha, beta, 0)  # the stream itself keeps the order
             capturing = self._gpu.is_capturing(stream)
             if capturing:
                 self.captured = True

@@ -20,7 +20,7 @@ from plait._problems.dense_results import OperandLayouts, SolveProblem
 from plait._runtime.arrays import Array, Dense
 from plait._runtime.devices import device_name
 from plait._runtime.numbers.scalars import missing_out
-from plait._runtime.numbers.sparse_types import sum_dtype
+from plait._runtime.numbers.sparse_types import dtype_name, sum_dtype
 from plait._runtime.places import Place
 
 
@@ -138,8 +138,8 @@ def _title(operation: DenseResultOperation, view: View, place: Place, layouts: O
     width = "" if layouts.width == 1 else f" with {layouts.width} columns"
     return (
         f"{work} on {device_name(place.device)}, where A is {pattern.shape[0]} x {pattern.shape[1]} with "
-        f"{pattern.nnz} {view.storage.dtype} entries, {operand} is {layouts.x_dtype}{width} "
-        f"and the result is {layouts.y_dtype}"
+        f"{pattern.nnz} {dtype_name(view.storage.dtype)} entries, {operand} is {dtype_name(layouts.x_dtype)}{width} "
+        f"and the result is {dtype_name(layouts.y_dtype)}"
     )
 
 

@@ -24,8 +24,6 @@ from plait._runtime.numbers.scalars import NUMBERS, is_scalar
 from plait._runtime.pytorch.hook import is_traced, is_watched, needs_gradient
 from plait._runtime.pytorch.private import internals
 
-# The other options mean the same to the forward pass and to the backward pass.
-_NEVER_RECORDED = ("out", "stream")
 _NEVER_COMPILED = ("device", "devices", "allocator", "progress")
 _HALVES = (torch.float16, torch.bfloat16)
 _HOLDING_INTEGERS = {1: torch.bool, 2: torch.float32, 4: torch.float64, 8: torch.float64}  # by their bytes, as in NumPy
@@ -36,10 +34,11 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
         return traced.outside_the_graph(_untraced_call, (operation, arguments, options), {})
     name = "multiply" if operation.__name__ == "matmul" else operation.__name__
     subscripts, operands = split_arguments(arguments) if name == "einsum" else (None, arguments)
-    rest = {key: value for key, value in options.items() if not _is_left_away(key, value)}
+    rest = {key: value for key, value in options.items() if not _is_left_away(key, value)} if options else {}
     alpha, beta = rest.pop("alpha", 1), rest.pop("beta", int(name == "add"))
     takes_scalars = is_scalar(beta) and (is_scalar(alpha) if name == "add" else beta == 0)
-    is_recorded = takes_scalars and not any(key in rest for key in _NEVER_RECORDED)
+    # The other options mean the same to the forward pass and to the backward pass.
+    is_recorded = takes_scalars and "out" not in rest and "stream" not in rest
 
     if is_traced():
         is_compiled = is_recorded and not any(key in rest for key in _NEVER_COMPILED)

@@ -37,7 +37,7 @@ class PyTorch(StreamFramework):
         self._device, self._raw_stream = cache(partial(torch.device, "cuda")), own.stream_reader
         self._plain_types = torch.Tensor, torch.nn.Parameter
         # Without this, a backward pass that saved `out` would use its new values without a word.
-        self._note_write = torch.autograd.graph.increment_version
+        self._note_writes = own.increment_versions
         names = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
         self._to_numpy = {getattr(torch, name): np.dtype(name) for name in names.split()}
         self._from_numpy = {dtype: own for own, dtype in self._to_numpy.items()}
@@ -136,10 +136,10 @@ class PyTorch(StreamFramework):
             refuse_repeats(dense.shape, strides)
         if dense.device == CPU and dense.source.is_inference() and not self._torch.is_inference_mode_enabled():
             raise InvalidValueError("out was made in inference mode, and cannot be written outside it; clone it")
-        self._note_write(dense.source)
+        self._note_writes((dense.source,))
 
     def note_write(self, array: Any) -> None:
-        self._note_write(array)
+        self._note_writes((array,))
 
     def reads_a_copy(self, dense: Dense) -> bool:
         return dense.source.is_conj() or dense.source.is_neg()
@@ -162,7 +162,7 @@ class PyTorch(StreamFramework):
     def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
         plain_types, strided, own_dtype = self._plain_types, self._torch.strided, self._own(dtype)
         device, is_real = self._device(gpu.index), dtype.kind != "c"
-        note_write, forward_level = self._note_write, self._forward_level
+        note_writes, forward_level = self._note_writes, self._forward_level
         is_jit_tracing, count_modes, is_grad_enabled = self._is_jit_tracing, self._count_modes, self._is_grad_enabled
         last: tuple[Callable[[], Any], int] = (lambda: None, 0)
 
@@ -183,7 +183,7 @@ class PyTorch(StreamFramework):
             if (array.requires_grad and is_grad_enabled()) or forward_level() >= 0 or (not is_real and array.is_conj()):
                 return 0
             if writing:
-                note_write(array)
+                note_writes((array,))
             return address
 
         return address_of

@@ -4,7 +4,7 @@ import math
 import struct
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -44,7 +44,7 @@ def has_c_type(dtype: np.dtype[Any]) -> bool:
 
 @dataclass(frozen=True)
 class KernelName:
-    source: Path
+    source: Path = field(hash=False)  # a path's hash is slow
     function: str
     template_arguments: tuple[np.dtype[Any] | int, ...] = ()
 
@@ -94,8 +94,8 @@ class MovableArray:
 
     def move_to(self, address: int) -> None:
         self.address = address
-        for buffer, field in self.fields:
-            buffer[field] = address
+        for buffer, place in self.fields:
+            buffer[place] = address
 
 
 class Node(NamedTuple):
@@ -114,18 +114,18 @@ def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:
     for argument in arguments:
         starts.append(len(fields))
         for value in argument if type(argument) is list else (argument,):
-            if isinstance(value, int):
-                fields.append(value)
+            if value is None or isinstance(value, int):
+                fields.append(value or 0)
             elif isinstance(value, float):
                 fields += struct.unpack("<q", struct.pack("<d", value))
             elif type(value) is MovableArray:
                 movable.append((value, len(fields)))
                 fields.append(value.address)
             else:
-                fields.append(0 if value is None else gpu.address(value))
+                fields.append(gpu.address(value))
     packed = Arguments(fields, starts)
-    for value, field in movable:
-        value.fields.append((packed.buffer, field))
+    for value, place in movable:
+        value.fields.append((packed.buffer, place))
     return packed
 
 

@@ -29,6 +29,12 @@ class Internals:
         self.coo_indices, self.coo_values = torch.Tensor._indices, torch.Tensor._values  # they allow duplicates
         self._recording_modes = core._TorchDispatchModeKey.PROXY, core._TorchDispatchModeKey.FAKE
         self.forward_level()
+        # It takes a tuple of tensors, which older releases do not. The public function is twice as slow.
+        self.increment_versions = core._increment_version
+        try:
+            self.increment_versions(())
+        except TypeError:
+            self.increment_versions = lambda tensors: core._increment_version(*tensors)
 
     def is_recording(self) -> bool:
         """Says whether torch.jit.trace, torch.export, make_fx or fake tensors are at work."""

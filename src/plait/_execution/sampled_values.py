@@ -2,39 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from plait._execution.sparse_results.call import SparseResultCall
 from plait._execution.sparse_results.gpu_computation import GpuComputation
 from plait._problems.layouts import can_be_read, strides_of
 from plait._runtime.arrays import StreamFramework
 
-# Takes the addresses of U and V, and gives a new array of their kind, or None for the general way.
-Sampler: TypeAlias = Callable[[int, int], Any]
+_LITTLE_MEMORY = 1 << 22
 
 
-def sampler_for(call: SparseResultCall, entries: int) -> Sampler | None:
-    """Gives the sampler for operands with the signatures of the call's, if they can have one. It holds neither."""
-    u, w, gpu = call.dense["U"], call.dense["V"].transposed(), call.place.gpu
-    framework = u.framework
-    if not gpu or not isinstance(framework, StreamFramework) or type(w.framework) is not type(framework):
-        return None
-    if not all(each.device == gpu.index and each.address and can_be_read(each) for each in (u, w)):
-        return None
-    computation = call.computation(call.options)
-    assert isinstance(computation, GpuComputation)
-    run, strides = computation.as_kernel().run, (strides_of(u), strides_of(w), (call.dtype.itemsize, 0))
-    current_stream, empty = framework.stream_reader(gpu), framework.array_maker(gpu, (entries,), call.dtype)
+class Sampler:
+    """A sampler takes the addresses of operands like its call's, and gives a new array of their kind. It holds none."""
 
-    def sample(of_u: int, of_v: int) -> Any:
-        if not gpu.is_current() or gpu.is_capturing(stream := current_stream()):
+    @staticmethod
+    def can_take(call: SparseResultCall) -> bool:
+        (u, v), gpu = call.dense.values(), call.place.gpu
+        if not gpu or not u.is_stream_ordered or type(u.framework) is not type(v.framework):
+            return False
+        return all(each.device == gpu.index and each.address and can_be_read(each) for each in (u, v.transposed()))
+
+    def __init__(self, call: SparseResultCall) -> None:
+        (u, v), gpu, computation = call.dense.values(), call.place.gpu, call.computation(call.options)
+        assert gpu and isinstance(u.framework, StreamFramework) and isinstance(computation, GpuComputation)
+        (mask,) = call.matrices
+        self._gpu, self._run = gpu, computation.as_kernel().run
+        self._strides = strides_of(u), strides_of(v.transposed()), (call.dtype.itemsize, 0)
+        self._current_stream = u.framework.stream_reader(gpu)
+        self._empty = u.framework.array_maker(gpu, (mask.nnz,), call.dtype)
+        self.is_worth_keeping = computation.workspace_bytes <= _LITTLE_MEMORY  # it may have a copy of an operand
+
+    def __call__(self, u: int, v: int) -> Any:
+        """Gives None for the general way, which says why."""
+        if not self._gpu.is_current() or self._gpu.is_capturing(stream := self._current_stream()):
             return None
         try:
-            values, target = empty()
+            values, target = self._empty()
         except (MemoryError, RuntimeError):
-            return None  # the general way says why
-        run((of_u, of_v, target), strides, 1.0, 0.0, stream)
+            return None
+        self._run((u, v, target), self._strides, 1.0, 0.0, stream)
         return values
-
-    return sample

@@ -60,6 +60,10 @@ class Step(ABC):
         """Contracts them so that the result has gradients too."""
 
     @abstractmethod
+    def _resolved(self, array: Any) -> Any:
+        """Gives the array in a form that a kernel can read, if the framework has only noted its conjugation."""
+
+    @abstractmethod
     def _spread(self, array: Any, labels: Term, shape: tuple[int, ...]) -> Any:
         """Broadcasts an array with an axis for each distinct label, and puts it on the diagonals of `labels`."""
 
@@ -69,6 +73,7 @@ class Step(ABC):
         u, v = (each[:, None] if each.ndim == 1 else each for each in (u, v))
         u, v = (v.conj(), u.T) if matrix.is_transposed else (u, adjoint_of(v))
         if matrix.samplers is not None:
+            u, v = self._resolved(u), self._resolved(v)
             values = sampled_values(matrix.samplers, matrix.parts, matrix.mask, u, v, self.options)
             if values is not None:
                 return matrix.gradient_of_values(values)

@@ -12,7 +12,7 @@ from plait._core.options import Options, checked_options
 from plait._errors import InvalidValueError
 from plait._execution.operands import as_matrices, require_sparse
 from plait._execution.public import public
-from plait._execution.sampled_values import Sampler, sampler_for
+from plait._execution.sampled_values import Sampler
 from plait._execution.sparse_results.call import SparseResultCall, SparseResultOperation
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
@@ -107,8 +107,9 @@ def sampled_values(
         return None
     backend, deterministic = options.get("backend", "auto"), bool(options.get("deterministic"))
     if not (sampler := kept.get(key := (name, of_u, of_v, backend, deterministic))):
-        s, checked = mask(), checked_options(SPARSE_BACKENDS, backend, None, None, None, deterministic)
-        if not (sampler := sampler_for(_call_for(s, u, v, None, 1, 0, checked, copy=False), s.nnz)):
+        checked = checked_options(SPARSE_BACKENDS, backend, None, None, None, deterministic)
+        if not Sampler.can_take(call := _call_for(mask(), u, v, None, 1, 0, checked, copy=False)):
             return None
-        kept.put(key, sampler)
+        if (sampler := Sampler(call)).is_worth_keeping:
+            kept.put(key, sampler)
     return sampler(u_address, v_address)

@@ -17,7 +17,6 @@ from plait._execution.dense_results.operation import DenseResultOperation
 from plait._execution.dense_results.prepared import PreparedProduct
 from plait._execution.dense_results.product import HostProduct, Product
 from plait._execution.dense_results.shared_product import SharedProduct
-from plait._matrix.derived.selection import keeps_transpose
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.plan_cache import Key, PlanCache, signature
 from plait._matrix.siblings import Sibling
@@ -119,7 +118,6 @@ class DenseResultCall(Call):
     def _shared_history(self, shared: PlanCache, key: Key, place: Place, layouts: OperandLayouts) -> CallHistory:
         view, sibling = self.view, self.view.storage
         assert isinstance(sibling, Sibling)
-        key = *key, view.transposed and keeps_transpose(sibling.pattern) and layouts.width == 1
         if history := shared.histories.get(key):
             return history
         self._require_memory(place, layouts)

@@ -61,6 +61,9 @@ class TensorStep(Step):
         step = TensorStep(contraction, contraction, options)
         return run_with_autograd(Tape([(step, range(len(operands)))]), operands)
 
+    def _resolved(self, array: Tensor) -> Tensor:
+        return array.resolve_conj()
+
     def _spread(self, array: Tensor, labels: Term, shape: tuple[int, ...]) -> Tensor:
         extents = dict(zip(labels, shape, strict=True))
         array = array.expand(*extents.values())

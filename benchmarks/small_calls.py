@@ -58,8 +58,6 @@ def microseconds(device: str) -> dict[str, float]:
 def with_new_values(library: str) -> dict[str, float]:
     """Microseconds for `A.with_values(v) @ x`, on the GPU arrays of CuPy or PyTorch."""
     xp, stored = importlib.import_module(library), source()
-    if library == "torch":
-        importlib.import_module("torch._dynamo")  # as every optimiser does; from then on a matrix costs more to make
     on_gpu = xp.asarray if library == "cupy" else lambda array: xp.tensor(array, device="cuda")
     a, wait, times = plait.matrix(stored, device="cuda"), open_gpu().xp.cuda.Device().synchronize, {}
     arrays = [on_gpu(scale * stored.data) for scale in range(CALLS)]

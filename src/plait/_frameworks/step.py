@@ -6,13 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from plait._core.cache import BoundedCache
 from plait._core.operation import Labelled, Operation
 from plait._einsum.operation import Contraction, for_dense_step
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
+from plait._matrix.siblings import Family
 from plait._matrix.view import Part
-from plait._ops.multiply import adjoint_of
 from plait._ops.sampled import sampled_multiply, sampled_values
 from plait._problems.network import Term
 
@@ -24,10 +23,13 @@ class Saved(Protocol):
 
     is_transposed: bool
     parts: tuple[Part, ...]  # of its view
-    samplers: BoundedCache[Any] | None  # which outlast the pass
+    family: Family | None
+
+    def entries(self) -> Pattern:
+        """Gives the view's pattern, before its transposition."""
 
     def mask(self) -> SparseMatrix:
-        """Gives ones at the view's entries, before its transposition."""
+        """Gives ones at those entries."""
 
     def gradient_of_entries(self, found: SparseMatrix) -> Any:
         """Gives the stored values' gradient. `found` has the view's, at some or all of the mask's entries."""
@@ -44,16 +46,19 @@ class Step(ABC):
     shapes: list[tuple[int, ...]]
 
     def __init__(self, operation: Operation, function: Callable[..., Any], options: Options) -> None:
-        self.operation, self._function, self._all_options = operation, function, options
-        self.options = {name: value for name, value in options.items() if name not in operation.forward_options}
+        self.operation, self._function, self._all_options, self.options = operation, function, options, options
+        if operation.forward_options:
+            self.options = {name: value for name, value in options.items() if name not in operation.forward_options}
 
     @abstractmethod
     def run(self, operands: Sequence[Any]) -> Any:
         """Gives the result, or its values. Gradients must be off."""
 
     @abstractmethod
-    def gradients(self, saved: Sequence[Any], result: Any, gradient: Any, wanted: Sequence[bool]) -> list[Any]:
-        """`saved` has the arrays that the operation `needs`. A matrix stands as its values."""
+    def gradients(
+        self, saved: Sequence[Any], needed: Sequence[bool], result: Any, gradient: Any, wanted: Sequence[bool]
+    ) -> list[Any]:
+        """`saved` has the arrays that are `needed`, as the operation's `needs` says. A matrix stands as its values."""
 
     @abstractmethod
     def _recorded(self, contraction: Contraction, operands: Sequence[Any], options: Options) -> Any:
@@ -70,14 +75,15 @@ class Step(ABC):
     def of_product(self, place: int, u: Any, v: Any) -> Any:
         matrix = self.matrices[place]
         assert matrix
-        u, v = (each[:, None] if each.ndim == 1 else each for each in (u, v))
-        u, v = (v.conj(), u.T) if matrix.is_transposed else (u, adjoint_of(v))
-        if matrix.samplers is not None:
-            u, v = self._resolved(u), self._resolved(v)
-            values = sampled_values(matrix.samplers, matrix.parts, matrix.mask, u, v, self.options)
+        u, w = self._resolved(u), self._resolved(v.conj())
+        if matrix.is_transposed:
+            u, w = w, u
+        if matrix.family:
+            values = sampled_values(matrix.family, matrix.parts, matrix.entries, u, w, self.options)
             if values is not None:
                 return matrix.gradient_of_values(values)
-        return matrix.gradient_of_entries(sampled_multiply(matrix.mask(), u, v, **self.options))
+        u, w = (each[:, None] if each.ndim == 1 else each for each in (u, w))
+        return matrix.gradient_of_entries(sampled_multiply(matrix.mask(), u, w.T, **self.options))
 
     def of_contraction(self, place: int, labels: Term, factors: Sequence[Labelled]) -> Any:
         if matrix := self.matrices[place]:

@@ -29,7 +29,8 @@ class Tape:
         found: list[Any] = [*[None] * len(values), gradient]
         for step, places in reversed(self.steps):
             if (of_result := found.pop()) is not None:
-                own = step.gradients([values[at] for at in places], result, of_result, [wanted[at] for at in places])
+                operands, own_wanted = [values[at] for at in places], [wanted[at] for at in places]
+                own = step.gradients(operands, step.operation.needs(own_wanted), result, of_result, own_wanted)
                 for place, each in zip(places, own, strict=True):
                     found[place] = each
         return found

@@ -1,15 +1,16 @@
-"""How a graph of `torch.compile`, which passes only tensors and numbers, refers to a matrix."""
+"""How a graph of `torch.compile`, which passes only tensors and numbers, refers to a matrix.
+
+A matrix's *handle* is a tensor with one key, in memory that keeps its view and its plans alive. A bare number would not
+do: the compiler would make a graph for each, and a backward pass would not hold its matrix.
+"""
 
 from __future__ import annotations
 
 import sys
 from array import array
-from contextlib import nullcontext
 from itertools import count
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
-
-from plait._runtime.pytorch.private import when_imported
+from weakref import WeakValueDictionary, ref
 
 
 class _Memory(array):  # type: ignore[type-arg]
@@ -17,41 +18,35 @@ class _Memory(array):  # type: ignore[type-arg]
     held: Any
 
 
-class Handle:
-    """A handle's `tensor` has one key, in memory that keeps `held` alive. It exists once the compiler is imported.
-
-    A bare number would not do: the compiler would make a graph for each, and a backward pass would not hold its matrix.
-    """
-
-    __slots__ = ("__weakref__", "_held", "tensor")
-    _has_compiler = False
-
-    def __init__(self, held: object) -> None:
-        self._held = held
-        if self._has_compiler:
-            self._make_tensor()
-        else:
-            _waiting.add(self)
-
-    def _make_tensor(self) -> None:
-        torch, key = sys.modules["torch"], next(_keys)
-        memory = _by_key[key] = _Memory("q", (key,))
-        memory.held = self._held
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-            self.tensor = torch.frombuffer(memory, dtype=torch.int64)
+_by_key, _keys = WeakValueDictionary[int, _Memory](), count()
+_waiting: set[ref[Any]] = set()  # a `WeakSet` is four times as slow
+_stop_waiting, _are_needed = _waiting.discard, False
 
 
-_waiting, _by_key, _keys = WeakSet[Handle](), WeakValueDictionary[int, _Memory](), count()
+def give_handle(matrix: Any) -> None:
+    """Sets the matrix's `_handle`, now or at `start_giving`. Most programs never compile, and it takes microseconds."""
+    if not _are_needed:
+        _waiting.add(ref(matrix, _stop_waiting))
+        if not _are_needed:  # or another thread has started meanwhile
+            return
+    torch, key = sys.modules["torch"], next(_keys)
+    memory = _by_key[key] = _Memory("q", (key,))
+    memory.held = matrix._view, matrix._plans
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            matrix._handle = torch.frombuffer(memory, dtype=torch.int64)
+    else:
+        matrix._handle = torch.frombuffer(memory, dtype=torch.int64)
 
 
-def held_by(tensor: Any) -> Any:
-    return _by_key[tensor.item()].held
+def start_giving() -> None:
+    global _are_needed
+    _are_needed = True
+    for waiting in _waiting.copy():
+        if (matrix := waiting()) is not None:
+            give_handle(matrix)
+    _waiting.clear()
 
 
-def _give_tensors(tracer: object) -> None:
-    Handle._has_compiler = True
-    while _waiting:
-        _waiting.pop()._make_tensor()
-
-
-when_imported(_give_tensors)
+def held_by(handle: Any) -> Any:
+    return _by_key[handle.item()].held

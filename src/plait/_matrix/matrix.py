@@ -17,7 +17,7 @@ from plait._matrix.building.foreign import RawMatrix, raw_arrays
 from plait._matrix.building.ingest import ingest
 from plait._matrix.claims import Claim
 from plait._matrix.derived.conversion import converted
-from plait._matrix.handles import Handle
+from plait._matrix.handles import give_handle
 from plait._matrix.pattern import Pattern, expand
 from plait._matrix.plan_cache import PlanCache
 from plait._matrix.siblings import Family
@@ -48,7 +48,7 @@ def matrix(obj: Any, *, device: Any = None, dtype: Any = None, copy: bool = True
 
 
 def wrap(storage: Storage, plans: PlanCache | None = None) -> SparseMatrix:
-    return from_view(View.of(storage), plans or PlanCache())
+    return from_view(View(storage, storage.pattern.shape, storage.dtype), plans or PlanCache())
 
 
 def new_sibling(pattern: Pattern, values: Dense, assembly: Assembly | None = None) -> SparseMatrix | None:
@@ -76,8 +76,8 @@ def on_pattern(pattern: Pattern, values: Any, stream: int | None = None) -> Spar
 def from_view(view: View, products: PlanCache, claims: tuple[Claim, ...] | None = None) -> SparseMatrix:
     """Wraps a `View` as a matrix. `claims` are those on the matrix of which it is a view, or None if it is no view."""
     shown = object.__new__(SparseMatrix)
-    shown._view, shown._plans, shown._handle = view, products, Handle((view, products))
-    shown._held_claims, shown._claim = claims, None
+    shown._view, shown._plans, shown._held_claims, shown._claim = view, products, claims, None
+    give_handle(shown)
     return shown
 
 
@@ -99,7 +99,7 @@ class SparseMatrix:
     __slots__ = ("__weakref__", "_claim", "_handle", "_held_claims", "_plans", "_view")
     __array_ufunc__ = None  # so that `x @ A` and `numpy.float64(2) * A` come here
 
-    _handle: Handle
+    _handle: Any
     _view: View
     _plans: PlanCache
     _held_claims: tuple[Claim, ...] | None
@@ -383,7 +383,8 @@ class SparseMatrix:
                 "B = B * factor, or scale the matrix or the array that it reads"
             )
         else:
-            self._view, self._handle = scaled, Handle((scaled, self._plans))
+            self._view = scaled
+            give_handle(self)
         return self
 
     def __neg__(self) -> SparseMatrix:

@@ -10,7 +10,7 @@ from plait._matrix.view import View
 from plait._runtime.arrays import known_framework
 from plait._runtime.pytorch.hook import needs_gradient
 
-# Takes (product, the view's scale, its storage, (x,), out, alpha, beta, stream), and gives None for the general way.
+# Takes ((x,), out, alpha, beta, stream, product, the view's scale, its storage), and gives None for the general way.
 # Only a shared product needs the storage.
 FastCall: TypeAlias = Callable[..., Any]
 Key: TypeAlias = tuple[Any, ...]
@@ -67,7 +67,7 @@ class PlanCache:
             history, call, by_address = known
             if history.calls < history.review_at:
                 operands = (address if by_address else x,)
-                result = call(history.current, view.scale, view.storage, operands, out, alpha, beta, stream)
+                result = call(operands, out, alpha, beta, stream, history.current, view.scale, view.storage)
                 if result is not None:
                     history.calls += 1
                     return result

@@ -47,10 +47,9 @@ class Family:
         self.gpu, self.pattern, self.lock = gpu, pattern, fork_safe_lock()
         self.usage = gpu.new_usage()  # of the pattern and the shared products' memory
         self.usage.share()
+        self.in_order = Assembly(pattern.nnz)
         self.samplers = BoundedCache[Any](_MOST_KINDS)  # for the values' gradients
         self._kinds = BoundedCache[_Kind](_MOST_KINDS)
-        with gpu.made_current():
-            self.last_made = gpu.Event()  # on the default stream, after the values of every sibling made there
 
     @classmethod
     def of(cls, gpu: Gpu, pattern: Pattern) -> Family:
@@ -67,23 +66,18 @@ class Family:
 
     def sibling(self, data: Any, assembly: Assembly | None) -> tuple[Sibling, PlanCache] | None:
         """Gives the storage and the cache of a matrix that reads `data`, or None unless its like has been admitted."""
-        framework = known_framework(type(data))
-        if not isinstance(framework, StreamFramework):
+        if not (framework := known_framework(type(data))):
             return None
-        signature, address = framework.signature_of(data)
+        signature, address = checked = framework.signature_of(data)
         if not (kind := self._kinds.get(signature)):
             return None
-        gpu, (like, of_tensors, current_stream, plans) = self.gpu, kind
-        if not gpu.is_current():
-            with gpu.made_current():
-                return self.sibling(data, assembly)
+        like, of_tensors, current_stream, plans = kind
         values = Dense(framework, data, like.shape, like.dtype, like.device, address, like.strides)
-        sibling = Sibling(self, values, assembly, of_tensors, (signature, address))
+        sibling = Sibling(self, values, assembly or self.in_order, of_tensors, checked)
         if stream := current_stream():
-            gpu.refuse_capture(stream, "with_values")
-            sibling.start_usage().leave_written(stream)
-        else:
-            self.last_made.record(0)
+            with self.gpu.made_current():
+                self.gpu.refuse_capture(stream, "with_values")
+                sibling.start_usage().leave_written(stream)
         return sibling, PlanCache(plans)
 
 
@@ -96,11 +90,11 @@ class Sibling(Storage):
     own_usage: Usage | None = None
 
     def __init__(
-        self, family: Family, values: Dense, assembly: Assembly | None, of_tensors: Dense | None, signature: Hashable
+        self, family: Family, values: Dense, assembly: Assembly, of_tensors: Dense | None, signature: Hashable
     ) -> None:
         self.family, self.gpu, self.pattern, self.lock = family, family.gpu, family.pattern, family.lock
         self.device, self.dtype, self.nnz = values.device, values.dtype, values.shape[0]
-        self.assembly = assembly or Assembly(self.nnz)
+        self.assembly = assembly
         self.external_values, self._checked_signature = values, signature
         self.tensor_kind, self.tensor = of_tensors, values.source if of_tensors else None
 
@@ -116,7 +110,7 @@ class Sibling(Storage):
     def usage(self) -> Usage:  # type: ignore[override]
         with self.lock:
             if not (usage := self.own_usage):
-                (usage := self.start_usage()).follow_default_stream(self.family.last_made)
+                (usage := self.start_usage()).follow_default_stream()
             return usage
 
     def start_usage(self) -> Usage:
@@ -128,7 +122,7 @@ class Sibling(Storage):
     def stand_in(self) -> Sibling:
         """Gives a storage on which to prepare a shared product. It holds neither this one's array nor the family."""
         values = self.external_values
-        stand_in = Sibling(self.family, values, None, None, None)
+        stand_in = Sibling(self.family, values, self.family.in_order, None, None)
         stand_in.values = MovableArray(self.nnz, self.dtype, values.strides[0], values.address)
         stand_in.external_values, stand_in.own_usage = values.stand_in(self.device), self.family.usage
         del stand_in.family

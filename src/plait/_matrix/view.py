@@ -40,10 +40,6 @@ class View:
     scale: Scalar = 1.0
     parts: tuple[Part, ...] = ()
 
-    @classmethod
-    def of(cls, storage: Storage) -> View:
-        return cls(storage, storage.pattern.shape, storage.dtype)
-
     @property
     def is_plain(self) -> bool:
         changed = self.transposed or self.conjugated or self.parts or self.scale != 1
@@ -62,7 +58,7 @@ class View:
         return View(self.storage, self.shape, self.dtype, self.transposed, conjugated, scale, self.parts)
 
     def adjoint(self) -> View:
-        return self.transpose().conjugate()
+        return self.transpose().conjugate() if self.dtype.kind == "c" else self.transpose()
 
     def on(self, storage: Any) -> View:
         """Gives the same view of another storage."""

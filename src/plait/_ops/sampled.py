@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from plait._backends.for_matrices import SPARSE_BACKENDS
-from plait._core.cache import BoundedCache
 from plait._core.operation import Backward, Spec
 from plait._core.options import Options, checked_options
 from plait._errors import InvalidValueError
+from plait._execution.call import Call
 from plait._execution.operands import as_matrices, require_sparse
 from plait._execution.public import public
 from plait._execution.sampled_values import Sampler
@@ -17,12 +17,15 @@ from plait._execution.sparse_results.call import SparseResultCall, SparseResultO
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
 from plait._matrix.plan_cache import signature_and_address
+from plait._matrix.siblings import Family
 from plait._ops.multiply import adjoint_of, multiply
-from plait._problems.layouts import DenseLayout, layout_of
+from plait._problems.layouts import DenseLayout, layout_of, shape_of
 from plait._problems.sparse_results import SampledProblem
-from plait._runtime.arrays import describe
+from plait._runtime.arrays import Dense, describe
 from plait._runtime.memory import Allocator
+from plait._runtime.numbers.halves import FLOAT32
 from plait._runtime.numbers.sparse_types import sampled_dtype
+from plait._runtime.places import Place
 
 
 class Sampled(SparseResultOperation):
@@ -46,10 +49,11 @@ class Sampled(SparseResultOperation):
         return f"U @ V at the entries of {matrices[0]}"
 
     def problem(self, call: SparseResultCall, patterns: list[Pattern], planned: bool) -> SampledProblem:
-        operands = call.dense["U"], call.dense["V"].transposed()
-        u, w = (DenseLayout((each.shape[0], each.shape[1]), each.dtype, layout_of(each)) for each in operands)
-        pattern, deterministic = patterns[0].for_a_result(call.place), call.options.deterministic
-        return SampledProblem(call.place, call.dtype, planned, pattern, u, w, deterministic, title=call.title)
+        operands, pattern = (call.dense["U"], call.dense["V"].transposed()), patterns[0].for_a_result(call.place)
+        u, w = map(_layout, operands)
+        return SampledProblem(
+            call.place, call.dtype, planned, pattern, u, w, call.options.deterministic, title=call.title
+        )
 
     def gradients(
         self, backward: Backward, operands: Sequence[Any], result: Any, gradient: Any, wanted: Sequence[bool]
@@ -65,9 +69,11 @@ class Sampled(SparseResultOperation):
 SAMPLED = Sampled()
 
 
-def _call_for(
-    s: Any, u: Any, v: Any, out: Any, alpha: Any, beta: Any, options: Options, copy: bool
-) -> SparseResultCall:
+def _layout(operand: Dense) -> DenseLayout:
+    return DenseLayout(shape_of(operand), operand.dtype, layout_of(operand))
+
+
+def _call_for(s: Any, u: Any, v: Any, out: Any, alpha: Any, beta: Any, options: Options, copy: bool) -> Call:
     require_sparse("sampled_multiply", S=s)
     first, second = describe(u, "U"), describe(v, "V")
     (matrix,) = as_matrices([s], {"U": first, "V": second}, options, copy)
@@ -95,21 +101,24 @@ def sampled_multiply(
     return _call_for(s, u, v, out, alpha, beta, options, copy=False).run()
 
 
-def sampled_values(
-    kept: BoundedCache[Sampler], name: Hashable, mask: Callable[[], SparseMatrix], u: Any, v: Any, options: Any
-) -> Any:
-    """Gives the values of `sampled_multiply(mask(), u, v, **options)` by a fast call, or None if it can have none.
+def sampled_values(family: Family, name: Hashable, entries: Callable[[], Pattern], u: Any, w: Any, options: Any) -> Any:
+    """Gives u @ w.T at `entries()` by a fast call, or None if it can have none. A vector counts as a column.
 
-    `name` tells this mask from the others whose fast calls are `kept` there.
+    `name` tells these entries from the others whose fast calls the family keeps. `options` have been checked.
     """
-    (of_u, u_address), (of_v, v_address) = signature_and_address(u), signature_and_address(v)
-    if not u_address or not v_address or options.get("device") is not None or options.get("allocator"):
+    (of_u, u_address), (of_w, w_address) = signature_and_address(u), signature_and_address(w)
+    if not u_address or not w_address or "device" in options or "allocator" in options:
         return None
     backend, deterministic = options.get("backend", "auto"), bool(options.get("deterministic"))
-    if not (sampler := kept.get(key := (name, of_u, of_v, backend, deterministic))):
-        checked = checked_options(SPARSE_BACKENDS, backend, None, None, None, deterministic)
-        if not Sampler.can_take(call := _call_for(mask(), u, v, None, 1, 0, checked, copy=False)):
+    sampler: Any = family.samplers.get(key := (name, of_u, of_w, backend, deterministic))
+    if not sampler:
+        first, second, gpu = describe(u, "U"), describe(w, "V"), family.gpu
+        if not Sampler.can_take(gpu.index, first, second) or not (pattern := entries()).nnz:
             return None
-        if (sampler := Sampler(call)).is_worth_keeping:
-            kept.put(key, sampler)
-    return sampler(u_address, v_address)
+        place, dtype = Place.on(gpu.index, first), sampled_dtype(FLOAT32, first.dtype, second.dtype)
+        gpu.refuse_capture(place.stream, "a backward pass")
+        layouts, title = (_layout(first), _layout(second)), f"the gradient of {pattern.nnz} values"
+        problem = SampledProblem(place, dtype, False, pattern, *layouts, deterministic, title=title)
+        if (sampler := Sampler(problem, first, second, backend)).is_worth_keeping:
+            family.samplers.put(key, sampler)
+    return sampler(u_address, w_address)

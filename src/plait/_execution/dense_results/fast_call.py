@@ -55,17 +55,23 @@ def from_the_left(inner: FastCall | None, *, by_address: bool = False) -> FastCa
     """Gives the fast call of x @ A for an x with two axes, from that of A.T @ x.T."""
 
     def call(
-        product: Any, scale: Scalar, storage: Any, operands: Any, out: Any, alpha: Any, beta: Any, stream: Any
+        operands: Any, out: Any, alpha: Any, beta: Any, stream: Any, product: Any, scale: Any, storage: Any
     ) -> Any:
         if not by_address:  # or the signature has told all of both
             for array in operands if out is None else (*operands, out):
                 if signature_and_address(array)[0] is None or array.ndim != 2:
                     return None
             operands = (operands[0].T,)
-        result = inner and inner(product, scale, storage, operands, None if out is None else out.T, alpha, beta, stream)
+        result = inner and inner(operands, None if out is None else out.T, alpha, beta, stream, product, scale, storage)
         return None if result is None else result.T if out is None else out
 
     return inner and call
+
+
+def for_a_plan(call: FastCall, product: Product, scale: Scalar) -> FastCall:
+    """Fixes the last three arguments of a new fast call, as `partial` would at a cost in each call."""
+    call.__defaults__ = product, scale, None
+    return call
 
 
 def _numbers(product: Product, alpha: Any, beta: Any) -> tuple[Any, Any]:
@@ -80,7 +86,7 @@ def _on_numpy(first: Product, like: Dense) -> FastCall:
     shape, dtype, y_shape, y_dtype = like.shape, like.dtype, (first.rows, *like.shape[1:]), first.layouts.y_dtype
     is_rounded, catches_up = sum_dtype(y_dtype) != y_dtype, first.must_catch_up
 
-    def call(product: Any, scale: Scalar, _: Any, operands: Any, out: Any, alpha: Any, beta: Any, stream: Any) -> Any:
+    def call(operands: Any, out: Any, alpha: Any, beta: Any, stream: Any, product: Any, scale: Any, _: Any) -> Any:
         kernel, x = product.kernel, operands[0]
         if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or not kernel:
             return None
@@ -88,7 +94,7 @@ def _on_numpy(first: Product, like: Dense) -> FastCall:
             alpha, beta = _numbers(product, alpha, beta)
             if alpha is None:
                 return None
-        if scale != 1:
+        if scale != 1.0:
             alpha = product.operation.with_scale(alpha, scale)
         if out is None:
             if beta:
@@ -117,7 +123,7 @@ def _on_host(x: Dense, y: Dense | None) -> FastCall:
     """Only single calls take it, so their signature has told all of an array with two axes, and a vector's dtype."""
     shape, y_shape = x.shape, y and y.shape
 
-    def call(product: Any, scale: Scalar, _: Any, operands: Any, out: Any, alpha: Any, beta: Any, stream: Any) -> Any:
+    def call(operands: Any, out: Any, alpha: Any, beta: Any, stream: Any, product: Any, scale: Any, _: Any) -> Any:
         if needs_gradient(product.tensor, operands[0], out):
             return None
         try:
@@ -181,7 +187,7 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
     current_context, context, pending_frees = gpu.current_context, gpu.context_address, gpu.pending_frees
 
     def call(
-        product: Any, scale: Scalar, storage: Any, operands: Any, out: Any, alpha: Any, beta: Any, stream: Any
+        operands: Any, out: Any, alpha: Any, beta: Any, stream: Any, product: Any, scale: Any, storage: Any
     ) -> Any:
         source = x_address(operands[0])
         if not source:
@@ -192,7 +198,7 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
             alpha, beta = _numbers(product, alpha, beta)
             if alpha is None:
                 return None
-        if scale != 1:
+        if scale != 1.0:
             alpha = product.operation.with_scale(alpha, scale)
         try:
             if current_context() != context:
@@ -210,7 +216,7 @@ def _on_gpu(first: Product, framework: StreamFramework, x: Dense, y: Dense | Non
         elif beta or stream is not None or ((stream := current_stream()) and gpu.is_capturing(stream)):
             return None
         if catches_up:
-            if needs_gradient(storage.tensor if is_shared else product.tensor):
+            if (tensor := storage.tensor if is_shared else product.tensor) is not None and needs_gradient(tensor):
                 return None
             if not is_shared:
                 product.catch_up(stream)

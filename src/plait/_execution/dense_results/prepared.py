@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from plait._core.kernel import GpuKernel
 from plait._core.prepared import OneKernel, as_planned
-from plait._execution.dense_results.fast_call import fast_call_for, from_the_left
+from plait._execution.dense_results.fast_call import fast_call_for, for_a_plan, from_the_left
 from plait._execution.dense_results.gpu_product import GpuProduct
 from plait._execution.dense_results.product import Product
 from plait._runtime.arrays import Array, Dense, Framework
@@ -25,7 +24,7 @@ class PreparedProduct(OneKernel[Product]):
         self._y_kind = call.shape, call.dtype, (call.y or call.x).device
         fast = fast_call_for(product, call.x, call.y)
         fast = from_the_left(fast) if call.flipped else fast
-        self.fast_call = fast and partial(fast, product, self._scale, None)
+        self.fast_call = fast and for_a_plan(fast, product, self._scale)
         self._is_lone = len(call.x.shape) == 1 and not call.view.storage.external_values
         ((self._x_name, self._x_kind),) = self.kinds.items()
 
@@ -51,7 +50,7 @@ class PreparedProduct(OneKernel[Product]):
         assert isinstance(product, GpuProduct)
         if not self._is_lone or not (fast := fast_call_for(product, like, None, by_address=own_x is not None)):
             return None
-        call = partial(fast, product, self._scale, None)
+        call = for_a_plan(fast, product, self._scale)
         if own_x is None:
             return call
         product.in_use.append(own_x)

@@ -15,25 +15,26 @@ from plait._frameworks.torch.saved_matrix import SavedMatrix, from_values, in_ki
 from plait._matrix.matrix import SparseMatrix
 from plait._problems.network import Term
 from plait._runtime.arrays.torch_arrays import dropped_gradient
-
-
-def _tensors_of(step: Step, operands: Sequence[Any]) -> list[Tensor | None]:
-    tensors = (each._view.storage.tensor if isinstance(each, SparseMatrix) else each for each in operands)
-    return [None if place in step.operation.pattern_only else each for place, each in enumerate(tensors)]
+from plait._runtime.pytorch.private import internals
 
 
 class TensorStep(Step):
     """An operand is a tensor or a matrix."""
 
     matrices: list[SavedMatrix | None]
+    _kinds: list[tuple[torch.dtype, torch.device] | None]
 
     def run(self, operands: Sequence[Any]) -> Tensor:
-        self.matrices = [
-            SavedMatrix(each) if isinstance(each, SparseMatrix) and place not in self.operation.pattern_only else None
-            for place, each in enumerate(operands)
-        ]
-        self._kinds = [None if each is None else (each.dtype, each.device) for each in _tensors_of(self, operands)]
-        self.shapes = [tuple(each.shape) for each in operands]
+        self.matrices, self.shapes, self._kinds = [], [], []
+        for place, operand in enumerate(operands):
+            tensor, matrix = operand, None
+            if place in self.operation.pattern_only:
+                tensor = None
+            elif isinstance(operand, SparseMatrix):
+                tensor, matrix = operand._view.storage.tensor, SavedMatrix(operand)
+            self.matrices.append(matrix)
+            self.shapes.append(operand.shape)
+            self._kinds.append(None if tensor is None else (tensor.dtype, tensor.device))
         result = self._function(*operands, **self._all_options)
         if not isinstance(result, SparseMatrix):
             return result.detach()  # so that autograd sees no view, which could not be changed in place
@@ -43,10 +44,12 @@ class TensorStep(Step):
             storage.usage.share()
         return values_of(result)
 
-    def gradients(self, saved: Sequence[Any], result: Any, gradient: Tensor, wanted: Sequence[bool]) -> list[Any]:
+    def gradients(
+        self, saved: Sequence[Any], needed: Sequence[bool], result: Any, gradient: Tensor, wanted: Sequence[bool]
+    ) -> list[Any]:
         operands = [
-            None if not needed else matrix.matrix(tensor) if matrix else tensor
-            for matrix, tensor, needed in zip(self.matrices, saved, self.operation.needs(wanted), strict=True)
+            None if not is_needed else matrix.matrix(tensor) if matrix else tensor
+            for matrix, tensor, is_needed in zip(self.matrices, saved, needed, strict=True)
         ]
         # A sum's gradient is one number, broadcast, which the kernels read slowly.
         gradient = gradient.contiguous() if 0 in gradient.stride() else gradient
@@ -77,8 +80,9 @@ class TensorStep(Step):
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, step: Step, operands: Sequence[Any], *tensors: Tensor | None) -> Tensor:
-        context.step, result, wanted = step, step.run(operands), context.needs_input_grad[2:]
-        saved = (each if needed else None for each, needed in zip(tensors, step.operation.needs(wanted), strict=True))
+        result, wanted = step.run(operands), context.needs_input_grad[2:]
+        context.step, context.needed = step, (needed := step.operation.needs(wanted))
+        saved = [each if is_needed else None for each, is_needed in zip(tensors, needed, strict=True)]
         context.save_for_backward(*saved, result if step.operation.needs_result(wanted) else None)
         return result
 
@@ -89,12 +93,24 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         *saved, result = context.saved_tensors
-        return None, None, *context.step.gradients(saved, result, gradient, context.needs_input_grad[2:])
+        return (
+            None,
+            None,
+            *context.step.gradients(saved, context.needed, result, gradient, context.needs_input_grad[2:]),
+        )
+
+
+_record = internals().quick_apply(_Recorded)
 
 
 def run_with_autograd(tape: Tape, operands: Sequence[Any]) -> Any:
     values = [*operands]
     for step, places in tape.steps:
-        own = [values[place] for place in places]
-        values.append(_Recorded.apply(step, own, *_tensors_of(step, own)))
+        own, tensors = [], []
+        for place in places:
+            own.append(operand := values[place])
+            tensors.append(operand._view.storage.tensor if isinstance(operand, SparseMatrix) else operand)
+        for place in step.operation.pattern_only:
+            tensors[place] = None
+        values.append(_record(step, own, *tensors))
     return from_values(tape.last.pattern, values[-1]) if tape.last.pattern else values[-1]

@@ -24,23 +24,26 @@ from plait._runtime.numbers.scalars import NUMBERS, is_scalar
 from plait._runtime.pytorch.hook import is_traced, is_watched, needs_gradient
 from plait._runtime.pytorch.private import internals
 
+_internals = internals()
 _NEVER_COMPILED = ("device", "devices", "allocator", "progress")
+_NUMBER_TYPES = (bool, *NUMBERS)
 _HALVES = (torch.float16, torch.bfloat16)
 _HOLDING_INTEGERS = {1: torch.bool, 2: torch.float32, 4: torch.float64, 8: torch.float64}  # by their bytes, as in NumPy
 
 
 def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Options) -> Any:
-    if is_watched() and not is_traced():
+    is_tracing = is_traced()
+    if not is_tracing and is_watched():
         return traced.outside_the_graph(_untraced_call, (operation, arguments, options), {})
     name = "multiply" if operation.__name__ == "matmul" else operation.__name__
     subscripts, operands = split_arguments(arguments) if name == "einsum" else (None, arguments)
     rest = {key: value for key, value in options.items() if not _is_left_away(key, value)} if options else {}
     alpha, beta = rest.pop("alpha", 1), rest.pop("beta", int(name == "add"))
-    takes_scalars = is_scalar(beta) and (is_scalar(alpha) if name == "add" else beta == 0)
+    takes_scalars = not options or (is_scalar(beta) and (is_scalar(alpha) if name == "add" else beta == 0))
     # The other options mean the same to the forward pass and to the backward pass.
     is_recorded = takes_scalars and "out" not in rest and "stream" not in rest
 
-    if is_traced():
+    if is_tracing:
         is_compiled = is_recorded and not any(key in rest for key in _NEVER_COMPILED)
         if not is_compiled or not traced.can_trace(name, operands, alpha, rest):
             return traced.outside_the_graph(_untraced_call, (operation, arguments, options), {})
@@ -48,8 +51,9 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
         return operation(*arguments, **options)  # which refuses the gradient
     else:
         _refuse_transforms()
-        operands = [_as_operand(each, f"operand {place}", rest) for place, each in enumerate(operands)]
-        alpha = alpha if type(alpha) in (bool, *NUMBERS) or name == "add" else _as_operand(alpha, "alpha", {})
+        if not all(map(_is_operand, operands)):
+            operands = [_as_operand(each, f"operand {place}", rest) for place, each in enumerate(operands)]
+        alpha = alpha if type(alpha) in _NUMBER_TYPES or name == "add" else _as_operand(alpha, "alpha", {})
 
     if name == "add" and len(operands) == 2 and all(isinstance(each, SparseMatrix) for each in operands):
         operands, alpha = [operands[0] * alpha, operands[1] * beta], 1
@@ -74,7 +78,7 @@ def _run(name: str, subscripts: Any, operands: Sequence[Any], options: Options) 
         options = {**options, "deterministic": True}
     if is_traced():
         return traced.call(name, subscripts, operands, options)
-    wanted = [each.requires_grad for each in operands]
+    wanted = [each.requires_grad for each in operands] if name == "einsum" else ()  # only its steps depend on that
     return run_tape(run_with_autograd, name, subscripts, operands, options, wanted)[1]
 
 
@@ -114,13 +118,18 @@ def _untraced_call(operation: Callable[..., Any], arguments: Sequence[Any], opti
 
 
 def _refuse_transforms() -> None:
-    refuse_tracing()
-    if internals().are_transforms_active():
+    if _internals.is_jit_tracing() or _internals.count_modes():
+        refuse_tracing()
+    if _internals.are_transforms_active():
         raise transformed()
 
 
+def _is_operand(operand: Any) -> bool:
+    return isinstance(operand, SparseMatrix) or (isinstance(operand, Tensor) and operand.layout is torch.strided)
+
+
 def _as_operand(operand: Any, role: str, options: Options) -> Tensor | SparseMatrix:
-    if isinstance(operand, SparseMatrix):
+    if _is_operand(operand):
         return operand
     if is_sparse(operand):
         return matrix(operand, device=options.get("device"))  # a copy, which the backward pass can count on

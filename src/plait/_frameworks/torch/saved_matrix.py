@@ -22,6 +22,8 @@ from plait._runtime.devices import device_name
 from plait._runtime.places import Place
 from plait._runtime.pytorch.private import internals
 
+_set_grad_enabled = internals().set_grad_enabled
+
 
 @cache
 def tensor_on(device: int) -> Dense:
@@ -37,17 +39,18 @@ def in_kind_of(gradient: Tensor, dtype: torch.dtype, device: torch.device) -> Te
 
 
 def without_gradients(function: Callable[..., SparseMatrix], *arguments: Any) -> SparseMatrix:
-    was_enabled, set_enabled = torch.is_grad_enabled(), internals().set_grad_enabled
+    if not torch.is_grad_enabled():
+        return function(*arguments)
     try:
-        set_enabled(False)
+        _set_grad_enabled(False)
         return function(*arguments)
     finally:
-        set_enabled(was_enabled)
+        _set_grad_enabled(True)
 
 
 def from_values(pattern: Pattern, values: Tensor, family: Family | None = None) -> SparseMatrix:
     """Gives a matrix whose values keep their gradient. `family` is the pattern's, if it is at hand."""
-    result = without_gradients(_on_tensor, pattern, values.resolve_conj().resolve_neg(), family)
+    result = without_gradients(_on_tensor, pattern, values, family)
     result._view.storage.is_result = True
     return result
 
@@ -55,6 +58,7 @@ def from_values(pattern: Pattern, values: Tensor, family: Family | None = None) 
 def _on_tensor(pattern: Pattern, values: Tensor, family: Family | None) -> SparseMatrix:
     if family and (made := family.sibling(values, None)):
         return wrap(*made)
+    values = values.resolve_conj().resolve_neg()
     return new_sibling(pattern, describe(values, "data")) or on_pattern(pattern, values)
 
 
@@ -81,10 +85,9 @@ class SavedMatrix:
         self._pattern, self._device, self._version = storage.pattern, storage.device, storage.version
         self._owner = None if storage.external_values else matrix  # keeps its values alive
         self._storage, self._plans = ref(storage), ref(matrix._plans)
-        self._view, self._family = view.on(None), storage.family
+        self._view, self.family = view.on(None), storage.family
         self._is_plain = view.is_plain
         self.is_transposed, self.parts = view.transposed, view.parts
-        self.samplers = storage.family and storage.family.samplers
         self._snapshot = None
         # No one would see the changes of another library's array.
         if storage.external_values and storage.tensor is None:
@@ -106,7 +109,7 @@ class SavedMatrix:
             values, storage = self._snapshot, None
         if not storage or not products or (values is not None and not _is_same(storage.tensor, values)):
             assert values is not None
-            again = from_values(self._pattern, values, self._family)
+            again = from_values(self._pattern, values, self.family)
             storage, products = again._view.storage, again._plans
             if self._is_plain:
                 return again
@@ -120,11 +123,14 @@ class SavedMatrix:
         stored = self._ones(self._pattern)._view.storage
         return (place := stored.place()), self._view.on(stored).steps_of_parts(place, stored)
 
+    def entries(self) -> Pattern:
+        return self._parts()[1][-1].selection.pattern if self.parts else self._pattern
+
     def mask(self) -> SparseMatrix:
-        return self._ones(self._parts()[1][-1].selection.pattern if self._view.parts else self._pattern)
+        return self._ones(self.entries())
 
     def gradient_of_entries(self, found: SparseMatrix) -> Tensor:
-        if found.nnz != (self.mask().nnz if self._view.parts else self._pattern.nnz):
+        if found.nnz != self.entries().nnz:
             found = add(found, self.mask(), beta=0)
         return self.gradient_of_values(values_of(found))
 

@@ -98,8 +98,10 @@ def _stored_values(matrix: SparseMatrix) -> Any:
 
 
 def _origin_of(matrix: TracedMatrix) -> Tensor:
+    import plait._frameworks.torch.first_trace  # noqa: F401
+
     origin = matrix._origin
-    return origin._handle.tensor if isinstance(origin, SparseMatrix) else origin
+    return origin._handle if isinstance(origin, SparseMatrix) else origin
 
 
 def _made_real(matrix: TracedMatrix, name: str) -> Any:

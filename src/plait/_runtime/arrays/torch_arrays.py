@@ -101,8 +101,9 @@ class PyTorch(StreamFramework):
             raise
         if address < _BEYOND_ANY_OFFSET and not (address := _address_of(array)):
             self.describe(array)
-        flags = array.is_conj(), array.is_neg(), not address
-        return (self, shape, array.stride(), array.dtype, array.device, address % ALIGNMENT, flags), address
+        dtype = array.dtype
+        flags = dtype.is_complex and array.is_conj(), array.is_neg(), not address
+        return (self, shape, array.stride(), dtype, array.device, address % ALIGNMENT, flags), address
 
     def free_bytes(self, gpu: Gpu) -> int:
         cuda = self._torch.cuda

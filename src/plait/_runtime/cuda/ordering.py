@@ -46,6 +46,11 @@ class Event:
         return bool(cuda.cuEventQuery(self.handle)[0] != cuda.CUresult.CUDA_ERROR_NOT_READY)
 
 
+def _default_stream_is_barred() -> bool:
+    """Says whether touching the default stream would break a blocking stream's capture. This query is safe."""
+    return bool(cuda.cuStreamIsCapturing(0)[0] == cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+
+
 class Usage:
     """This tracks which streams have work on some arrays. Its owner's lock guards it."""
 
@@ -100,9 +105,12 @@ class Usage:
         if self.graphs:
             check(cuda.cuStreamSynchronize(stream))
 
-    def follow_default_stream(self, written: Event) -> None:
-        """Does what `leave_written(0)` would have done when `written` was recorded there."""
-        self._last_write, self.default_stream_used = written, True
+    def follow_default_stream(self) -> None:
+        """Makes up for a `leave_written(0)` that was left out. Other streams will wait for all that is queued there."""
+        self.default_stream_used = True
+        with self.context.made_current():
+            if not _default_stream_is_barred():
+                self.leave_written(0)
 
     def share(self) -> None:
         """Notes that the arrays have got another owner, whose streams this one does not see."""
@@ -149,8 +157,7 @@ class Fence:
     def passed(self, wait: bool = False) -> bool:
         with self._context.made_current(), beside_captures():
             if self._default_stream_unmarked:
-                # Touching the default stream would break a blocking stream's capture; this query says so safely.
-                if cuda.cuStreamIsCapturing(0)[0] == cuda.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT:
+                if _default_stream_is_barred():
                     return False
                 if cuda.cuStreamQuery(0)[0] == cuda.CUresult.CUDA_ERROR_NOT_READY:
                     self._marks.append(Event())

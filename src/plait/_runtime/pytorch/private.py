@@ -38,8 +38,12 @@ class Internals:
 
     def is_recording(self) -> bool:
         """Says whether torch.jit.trace, torch.export, make_fx or fake tensors are at work."""
-        (first, second), active = self._recording_modes, self._core._get_dispatch_mode
-        return self.is_jit_tracing() or active(first) is not None or active(second) is not None
+        modes = (self._core._get_dispatch_mode(mode) for mode in self._recording_modes)
+        return self.is_jit_tracing() or any(mode is not None for mode in modes)
+
+    def quick_apply(self, function: type) -> Callable[..., Any]:
+        """Gives the `apply` of an autograd function without its steps for `torch.func`, which plait refuses."""
+        return vars(self._core._FunctionBase)["apply"].__get__(None, function)
 
     def stream_reader(self, device: int) -> Callable[[], int]:
         return partial(self._core._cuda_getCurrentRawStream, device)  # the public call outlasts a launch

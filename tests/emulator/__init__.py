@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,6 +47,11 @@ class EmulatedGpu(Attributes):
 
     def address(self, array):
         return array.ctypes.data
+
+    def lasting_zeros(self, nbytes):
+        return SimpleNamespace(memory=(memory := np.zeros(nbytes, np.uint8)), ptr=memory.ctypes.data)
+
+    pinned = lasting_zeros
 
     def to_host(self, array):
         return array

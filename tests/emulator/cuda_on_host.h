@@ -18,7 +18,7 @@
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
 struct alignas(16) ulonglong2 { unsigned long long x, y; };
-static struct { unsigned x; } threadIdx, blockIdx, blockDim;
+static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 
 inline char* launch_shared_memory() {
   alignas(16) static char memory[1 << 17];
@@ -108,7 +108,7 @@ void call(void (*kernel)(Parameters...)) { call(kernel, std::index_sequence_for<
 
 // False if some threads wait at a barrier that others never reach.
 UNWATCHED static bool launch(int blocks) {
-  for (blockIdx.x = blocks; blockIdx.x-- > 0;)
+  for (blockIdx.x = gridDim.x = blocks; blockIdx.x-- > 0;)
     if (!run_block()) return false;
   return true;
 }

@@ -11,6 +11,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 import scipy.sparse
 
+from plait._matrix.on_gpu.rows import expand_rows
+from plait._matrix.on_gpu.sorting import sort_entries
 from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place
 
@@ -37,15 +39,14 @@ class Gaps:
         return int(self.places.nbytes + self.mask.nbytes) if self else 0
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # frozen, it would take three times as long to make
 class Pattern:
     shape: tuple[int, int]
     indptr: Array
     indices: Array  # of the same dtype as indptr
     longest_row: int
     is_lent: bool = False  # whether it may be the user's memory, which no result must go on using
-    # What was worked out from this pattern and is still in use, and what it keeps for good.
-    _shared: WeakValueDictionary[Hashable, Any] = field(init=False, default_factory=WeakValueDictionary)
+    # What it keeps for good of what was worked out from it, and, under the key None, all that is still in use.
     kept: dict[Hashable, Any] = field(init=False, default_factory=dict)
 
     @classmethod
@@ -89,14 +90,18 @@ class Pattern:
 
         return self.derive(place, ("gaps", axis), find, keep=True)
 
+    def shared(self, key: Hashable) -> Any:
+        """Gives what `derive` has worked out for that key, or None if no one holds it."""
+        return self.kept[None].get(key) if self.kept else None
+
     def derive(self, place: Place, key: Hashable, work_out: Callable[[], Derived], keep: bool) -> Derived:
         """Gives `work_out`'s result, shared while anyone holds it (with `keep`, the pattern). `work_out` must wait."""
-        derived = self._shared.get(key)
+        derived = self.shared(key)
         if derived is None:
             derived = work_out()
             if place.allocator:
                 return derived  # a workspace, which belongs to one call or plan
-            derived = self._shared.setdefault(key, derived)
+            derived = self.kept.setdefault(None, WeakValueDictionary()).setdefault(key, derived)
         if keep:
             self.kept[key] = derived
         return derived
@@ -137,9 +142,8 @@ class Pattern:
         dtype = self.indices.dtype
         place.require_memory(columns * 2 * dtype.itemsize, f"the transpose of a {rows} x {columns} matrix")
         if place.gpu:
-            order = place.xp.argsort(self.indices, kind="stable").astype(dtype)
-            indptr = compress(place, self.indices[order], columns)
-            return Pattern.of((columns, rows), indptr, expand(place, self.indptr, self.nnz)[order]), order
+            found = sort_entries(place, columns, self.indices, self.indptr, is_compressed=True)
+            return Pattern((columns, rows), found.indptr, found.indices, found.longest_row), found.order
         flipped = self.to_scipy(np.arange(self.nnz, dtype=dtype)).tocsc()
         indptr, indices = (array.astype(dtype, copy=False) for array in (flipped.indptr, flipped.indices))
         return Pattern.of((columns, rows), indptr, indices), flipped.data
@@ -154,10 +158,9 @@ def unused(xp: Any, indices: Array, extent: int) -> Array:
 
 def expand(place: Place, indptr: Array, nnz: int) -> Array:
     """Gives the row of each entry."""
-    xp = place.xp
     if place.gpu:
-        return xp.searchsorted(indptr[1:], xp.arange(nnz, dtype=indptr.dtype), side="right").astype(indptr.dtype)
-    return xp.repeat(xp.arange(len(indptr) - 1, dtype=indptr.dtype), xp.diff(indptr))
+        return expand_rows(place, indptr, nnz)
+    return np.repeat(np.arange(len(indptr) - 1, dtype=indptr.dtype), np.diff(indptr))
 
 
 def cut_rows(ends: Array, most: int) -> list[int]:

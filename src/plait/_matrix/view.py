@@ -9,7 +9,7 @@ from plait._errors import InvalidValueError
 from plait._kernels import kernel
 from plait._matrix.derived.conversion import converted
 from plait._matrix.derived.csr import DerivedCsr, Step
-from plait._matrix.derived.selection import Kind, Selection, select
+from plait._matrix.derived.selection import Kind, Selection, has_transpose, select
 from plait._matrix.pattern import Pattern
 from plait._matrix.storage import Storage
 from plait._runtime.arrays import Array, DType
@@ -132,7 +132,15 @@ class View:
 
     def copy_to(self, place: Place, dtype: DType) -> Storage:
         """Gives a storage at `place` that shares nothing with this view's, and is complete when the call returns."""
-        return (self.storage if self.is_plain else self.materialize(dtype)).copy_to(place, dtype)
+        storage = self.storage
+        is_transposed_here = self.transposed and not self.parts and place.device == storage.device
+        if not is_transposed_here or storage.changes_externally or has_transpose(storage.pattern):
+            return (storage if self.is_plain else self.materialize(dtype)).copy_to(place, dtype)
+        with storage.reading(place, "transposing a matrix"):  # no one else wants the new arrays, so they need no copy
+            pattern, order = storage.pattern.transposed(place)
+            scale = self.scale.conjugate() if self.conjugated else self.scale
+            values = converted(place, storage.values, self.dtype, scale, self.conjugated, order)
+            return Storage(place, pattern, converted(place, values, dtype))
 
     def diagonal(self) -> Array:
         storage, place = self.storage, Place.for_own_result(self.storage.device, self.storage.external_values)

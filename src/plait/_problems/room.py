@@ -32,9 +32,11 @@ class Room:
     def check_patterns(self) -> None:
         """Refuses what the operands' patterns show to be too large, in a pass or two over A's."""
         a, b = self._problem.a, self._problem.b
-        if self._fits(min(a.shape[0], a.nnz) * b.longest_row) or self._fits(self._problem.most_terms):
-            return
-        self.require(fewest_entries(self._problem))
+        bound = min(a.shape[0], a.nnz) * b.longest_row  # of what `fewest_entries` can give
+        if self._place.gpu and self._bytes_for(bound) > _SOON_COUNTED_BYTES:
+            bound = min(bound, self._problem.most_terms)  # there, counting is quicker than asking what is free
+        if not self._fits(bound) and not self._fits(self._problem.most_terms):
+            self.require(fewest_entries(self._problem))
 
     def require(self, entries: int) -> None:
         """Refuses a result that has at least this many entries, if they do not fit."""

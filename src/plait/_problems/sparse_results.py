@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from plait._core.kernel import GpuKernel, HostKernel
+from plait._matrix.on_gpu.rows import count_products
 from plait._matrix.pattern import Pattern
 from plait._problems.base import MatrixProblem
 from plait._problems.layouts import DenseLayout, Shape, packed
@@ -59,6 +60,9 @@ class ProductProblem(SparseResultProblem):
     def most_terms(self) -> int:
         """Gives the number of multiplications, or an upper bound where the limit leaves no room to count them."""
         a, ends, step, total = self.a, self.b.indptr, self.entries_at_a_time, 0
+        if self.place.gpu:
+            with self.place.allocating("counting a product's terms"):
+                return count_products(self.place, a.indices, ends)
         if step < _FEWEST_GATHERED:
             return a.nnz * self.b.longest_row
         for first in range(0, a.nnz, step):

@@ -96,8 +96,17 @@ class UnownedMemory:
 
 
 def Memory(size):
-    assert not size
-    return UnownedMemory(0, 0, None)
+    """Such memory is outside every pool, and is never freed here."""
+    if not size:
+        return UnownedMemory(0, 0, None)
+    with DEVICE.lock:
+        DEVICE.unsafe_call("an allocation")
+        DEVICE.memory.spoil(block := DEVICE.memory.new_block(size))
+    return UnownedMemory(block.address, size, None)
+
+
+def PinnedMemory(size, flags):
+    return Memory(size)
 
 
 class _PooledMemory:
@@ -203,5 +212,6 @@ runtime = SimpleNamespace(
     getDevice=lambda: 0,
     getDeviceCount=lambda: 1,
     memGetInfo=lambda: (_driver.TOTAL_BYTES - MemoryPool.used_by_all, _driver.TOTAL_BYTES),
+    hostAllocPortable=1,
     streamCaptureModeGlobal=GLOBAL,
 )

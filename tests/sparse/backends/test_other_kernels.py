@@ -7,9 +7,11 @@ import pytest
 import scipy.sparse
 
 from plait._backends.native import for_matrices as native
+from plait._backends.shared.matrices import values as product_values
 from plait._einsum.sparse.lowering.hole_steps import copy_with_zeros, zero_rows
 from plait._matrix.derived.csr import DerivedCsr, Step
 from plait._matrix.derived.selection import select
+from plait._matrix.on_gpu.sorting import sort_entries, without_duplicates
 from plait._matrix.pattern import Pattern
 from plait._problems.dense_results import MultiplyProblem, OperandLayouts, SolveProblem
 from plait._problems.layouts import DenseLayout
@@ -139,7 +141,13 @@ def test_sampled_products(rig, rng, index, dtype, depth, planned, layout):
 @widths
 @pytest.mark.parametrize(
     ("first", "second"),
-    [([3, 0, 1500, 0, 9], [0, 4, 1400, 0, 1]), ([0, 0], [2, 0]), ([1] * 1100, [1] * 1100), ([1, 5], [0, 0])],
+    [
+        ([3, 0, 1500, 0, 9], [0, 4, 1400, 0, 1]),
+        ([0, 0], [2, 0]),
+        ([1] * 1100, [1] * 1100),
+        ([1, 5], [0, 0]),
+        ([0] * 2500 + [7], [3] + [0] * 2500),
+    ],
 )
 def test_sums(rig, rng, index, dtype, first, second):
     a, b = (with_row_lengths(rng, lengths, 2000, dtype) for lengths in (first, second))
@@ -153,7 +161,9 @@ PRODUCTS = {
     "a full warp of cursors": ([32, 31, 33, 30], [4] * 40, 60),
     "too many products to merge": ([2, 2, 1], [513, 512, 512], 900),
     "long among short": ([1] * 40 + [90] + [0] * 30, [2, 0, 9] * 30, 3000),
-    "several windows": ([40, 3], [6] * 45, 1_000_000),
+    "hashed, far apart": ([40, 3], [3] * 45, 1_000_000),
+    "several windows": ([40, 3], [9] * 45, 1_000_000),
+    "too many products to hash": ([40, 35, 2], [220] * 40, 240),
     "many products an entry": ([1500], [2] * 1500, 2),
     "all on one entry": ([100, 0, 100], [1] * 100, 1),
     "nearly all rows of B empty": ([40, 1], [0] * 39 + [1], 9),
@@ -162,9 +172,13 @@ PRODUCTS = {
 
 @widths
 @pytest.mark.parametrize("case", PRODUCTS.values(), ids=PRODUCTS)
-@pytest.mark.parametrize("longest_row", [0, 2**15], ids=["atomic", "ordered"])
-def test_products(rig, rng, monkeypatch, index, dtype, case, longest_row):
-    monkeypatch.setattr("plait._backends.shared.matrices.values._LONGEST_ROW_OF_A_WARP", longest_row)
+@pytest.mark.parametrize("way", ["atomic", "by spans", "by rows"])
+def test_products(rig, rng, monkeypatch, index, dtype, case, way):
+    def lanes_a_row(gpu, a, b, c, dtype):
+        return way == "by rows" and (4 if c.longest_row < 30 else 32 * (c.longest_row < 250))
+
+    monkeypatch.setattr(product_values, "_LONGEST_ROW_OF_A_WARP", 0 if way == "atomic" else 2**15)
+    monkeypatch.setattr(product_values, "_lanes_a_row", lanes_a_row)
     a, b = with_row_lengths(rng, case[0], len(case[1]), dtype), with_row_lengths(rng, case[1], case[2], dtype)
     (a_pattern, a_values), (b_pattern, b_values) = rig.take(a, "int32"), rig.take(b, index)
     problem = ProductProblem(rig.place, a.dtype, False, a_pattern, b_pattern, None)
@@ -174,11 +188,47 @@ def test_products(rig, rng, monkeypatch, index, dtype, case, longest_row):
 
 @pytest.mark.parametrize("gap", [262_143, 262_144, 262_145])
 def test_columns_at_the_edge_of_a_window(rig, gap):
-    a = scipy.sparse.csr_array(np.ones((1, 40)))
-    b = scipy.sparse.csr_array((np.ones(40), [7] * 38 + [7 + gap, 7 + 2 * gap], np.arange(41)))
+    a = scipy.sparse.csr_array(np.ones((1, 1100)))  # too long to hash
+    b = scipy.sparse.csr_array((np.ones(1100), [7] * 1098 + [7 + gap, 7 + 2 * gap], np.arange(1101)))
     (a_pattern, a_values), (b_pattern, b_values) = rig.take(a, "int32"), rig.take(b, "int32")
     problem = ProductProblem(rig.place, a.dtype, False, a_pattern, b_pattern, None)
     assert_same(rig.sparse_result(problem, a_values, b_values, 1.0, 0.0), a @ b, a @ b)
+
+
+SORTED = {
+    "nothing": ([0, 0], 5),
+    "short rows with duplicates": ([0, 3, 1, 64, 0, 0, 9] * 30, 40),
+    "one pass more": ([65, 2, 512, 0], 10**6),
+    "rows that take one to three passes, with duplicates": ([5, 513, 70, 2300, 1], 1500),
+    "rows that share a slot": ([3] + [0] * 2047 + [70] + [0] * 2047 + [2], 10**6),
+}
+
+
+@pytest.mark.parametrize("index", ["int32", "int64"])
+@pytest.mark.parametrize(("lengths", "width"), SORTED.values(), ids=SORTED)
+def test_sorting(rig, rng, index, lengths, width):
+    rows = rng.permutation(np.repeat(np.arange(len(lengths)), lengths)).astype(index)
+    columns = rng.integers(width, size=len(rows)).astype(index)
+    found = sort_entries(rig.place, len(lengths), *map(rig.gpu.xp.asarray, (rows, columns)))
+    order = np.lexsort([columns, rows])
+    assert (host(found.order).tolist(), host(found.indices).tolist()) == (order.tolist(), columns[order].tolist())
+    assert (np.diff(host(found.indptr)).tolist(), found.longest_row) == (lengths, max(lengths))
+    keys, firsts = np.unique((rows.astype(int) * width + columns)[order], return_index=True)
+    assert found.has_duplicates == (len(keys) < len(rows))
+    found, starts = without_duplicates(rig.place, found)
+    kept = np.bincount(keys // width, minlength=len(lengths))
+    assert (host(starts).tolist(), host(found.indices).tolist()) == ([*firsts, len(rows)], (keys % width).tolist())
+    assert (np.diff(host(found.indptr)).tolist(), found.longest_row) == (kept.tolist(), kept.max())
+
+
+@pytest.mark.parametrize("index", ["int32", "int64"])
+@pytest.mark.parametrize(("lengths", "width"), [([0, 0], 3), ([0, 4000, 2, 0], 5000), ([2, 0, 3] * 400, 3)])
+def test_transposing(rig, rng, index, lengths, width):
+    matrix = with_row_lengths(rng, lengths, width)
+    (pattern, order), expected = rig.take(matrix, index)[0].transposed(rig.place), matrix.tocsc()
+    assert [host(each).tolist() for each in pattern.csr] == [expected.indptr.tolist(), expected.indices.tolist()]
+    assert matrix.data[host(order)].tolist() == expected.data.tolist()
+    assert pattern.longest_row == np.diff(expected.indptr).max()
 
 
 def test_selected_values(rig, rng):

@@ -12,6 +12,9 @@ from tests.sparse.instances.dtypes import (
     VALUES,
 )
 
+_ON_INDICES = ["running_sum", "measure_rows", "expand_rows", "sum_pattern"]
+_ON_INDICES += ["count_entries", "deal_entries", "merge_runs", "mark_firsts", "keep_firsts"]
+
 INSTANCES = [
     *(kernel("sum_duplicates", index, value) for index in (I32, I64) for value in VALUES),
     *(kernel("select_values", index, value, y) for index in (I32, I64) for value, _, y in PRODUCTS),
@@ -21,9 +24,18 @@ INSTANCES = [
         for index in (I32, I64)
         for value in VALUES
     ),
-    *(kernel(name, index) for name in ("mark_new_entries", "count_sum_rows", "running_sum") for index in (I32, I64)),
-    *(kernel(name, *indices) for name in ("product_pattern", "place_entries") for indices in INDEX_PAIRS),
-    *(kernel("product_scatter", *indices, value) for indices in INDEX_PAIRS for value in VALUES),
+    *(kernel(name, index) for name in _ON_INDICES for index in (I32, I64)),
+    *(
+        kernel(name, *indices)
+        for name in ("product_pattern", "count_products", "check_compressed", "check_coordinates")
+        for indices in INDEX_PAIRS
+    ),
+    *(
+        kernel(name, *indices, value)
+        for name in ("product_scatter", "product_rows")
+        for indices in INDEX_PAIRS
+        for value in VALUES
+    ),
     *(kernel("product_values", *indices, value, longest_span(value)) for indices in INDEX_PAIRS for value in VALUES),
     *(kernel("masked_product", *indices, value) for indices in INDEX_PAIRS for value in VALUES),
     *(kernel("entrywise_product", value, has_b) for value in VALUES for has_b in (0, 1)),

@@ -4,13 +4,16 @@
 //
 //   Merging   A short row gets a group of `lanes` threads, each at the head of one row of B. The least head is the
 //             next column, and all that hold it move on.
+//   Hashing   A row of middling length gets a warp, which sets the columns' bits in a hash table of 32-bit words, and
+//             sorts the words by counting. It gives up if the table fills.
 //   Marking   Any other gets the whole block, which sets the columns' bits in shared memory and reads them in order.
 //             Columns that are too far apart for one window take several.
 //
-// Neither needs global memory for the products, however many they are. Slow when long rows span many windows.
+// None needs global memory for the products, however many they are. Slow when long rows span many windows.
 #include "csr.cuh"
+#include "dealing.cuh"
 
-constexpr int MOST_MERGED_PRODUCTS = 1024;
+constexpr int MOST_MERGED_PRODUCTS = 1024, MOST_HASHED_PRODUCTS = 8192, MOST_HASHED_ROWS_OF_B = 1024;
 constexpr int WINDOW_WORDS = 8192;
 constexpr int64 NO_COLUMN = 0x7fffffffffffffff;
 
@@ -31,9 +34,80 @@ __device__ int merge_row(Csr<Index> b, Index at, Index end, int lanes, OutIndex*
   return count;
 }
 
+// Of the 32 columns from 32 * (key - 1) on, those that a row has. A free slot is all zero.
+template <class Index>
+struct alignas(2 * sizeof(Index)) Hashed {
+  Word<Index> key;
+  unsigned bits;
+};
+
+// Gives -1 if the row is too long for it. `memory` is this warp's part of the window.
 template <class Index, class OutIndex>
-__device__ int64 mark_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* columns) {
-  __shared__ unsigned bits[WINDOW_WORDS];
+__device__ int hash_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* columns, unsigned* memory) {
+  using Key = Word<Index>;
+  constexpr int SLOT_BITS = sizeof(Index) == 4 ? 9 : 8, SLOTS = 1 << SLOT_BITS;
+  static_assert(SLOTS * sizeof(Hashed<Index>) == WINDOW_WORDS / (BLOCK / WARP) * sizeof(unsigned));
+  Hashed<Index>* const table = reinterpret_cast<Hashed<Index>*>(memory);
+  const Index a_start = a.start(row), a_end = a.end(row);
+  if (a_end - a_start > MOST_HASHED_ROWS_OF_B) return -1;
+  __syncwarp();
+#pragma unroll
+  for (int slot = lane_index(); slot < SLOTS; slot += WARP) table[slot] = {};
+  __syncwarp();
+
+  int words = 0, count = 0, all_products = 0;
+  for (Index batch = a_start; batch < a_end; batch += WARP) {
+    Index start = 0, end = 0;
+    if (const Index entry = batch + lane_index(); entry < a_end) start = b.start(a.column(entry)), end = b.end(a.column(entry));
+    const int so_far = warp_running_sum(int(smaller<Index>(end - start, MOST_HASHED_PRODUCTS + 1)));
+    const int products = from_lane(so_far, WARP - 1);
+    if ((all_products += products) > MOST_HASHED_PRODUCTS) return -1;
+    const auto column_of = [&](int product) {
+      const Index at = from_lane(Index(end - so_far), owner_of(product, so_far)) + product;
+      return load_cached_if(product < products, b.indices + at);
+    };
+    Index next = column_of(lane_index());  // loaded a step before it is needed
+    for (int product = lane_index(); product - lane_index() < products; product += WARP) {
+      const Key key = Key(next) / 32 + 1;
+      const unsigned bit = 1u << Key(next) % 32;
+      next = column_of(product + WARP);
+      Key found = key;
+      if (product < products) {
+        unsigned slot = unsigned(key) * 0x9e3779b1u >> (32 - SLOT_BITS);
+        while ((found = atomicCAS(&table[slot].key, Key(0), key)) && found != key) slot = (slot + 1) % SLOTS;
+        count += !(atomicOr(&table[slot].bits, bit) & bit);
+      }
+      if ((words += __popc(__ballot_sync(ALL_LANES, !found))) > SLOTS / 2) return -1;
+    }
+  }
+  if (!columns) return group_sum(count);
+
+  __syncwarp();
+  for (int slot = lane_index(), packed = 0; slot < SLOTS; slot += WARP) {
+    const Hashed<Index> own = table[slot];
+    const unsigned taken = __ballot_sync(ALL_LANES, own.key != 0);
+    __syncwarp();
+    if (own.key) table[packed + __popc(taken & ((1u << lane_index()) - 1))] = own;
+    packed += __popc(taken);
+  }
+  __syncwarp();
+  for (int word = lane_index(); word < words; word += WARP) table[SLOTS / 2 + word] = {table[word].key, unsigned(__popc(table[word].bits))};
+  __syncwarp();
+  for (int word = lane_index(); word < words; word += WARP) {
+    const Hashed<Index> own = table[word];
+    int place = 0;
+#pragma unroll 8
+    for (int other = 0; other < words; ++other) {
+      const Hashed<Index> counted = table[SLOTS / 2 + other];
+      place += counted.key < own.key ? counted.bits : 0;
+    }
+    for (unsigned left = own.bits; left; left &= left - 1) columns[place++] = OutIndex(32 * (own.key - 1) + __ffs(left) - 1);
+  }
+  return 0;
+}
+
+template <class Index, class OutIndex>
+__device__ int64 mark_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* columns, unsigned* bits) {
   const int64 a_start = a.start(row), a_end = a.end(row);
   int64 lowest = NO_COLUMN, highest = 0, products = 0;
   for (int64 entry = a_start + threadIdx.x; entry < a_end; entry += BLOCK) {
@@ -88,7 +162,9 @@ __device__ int64 mark_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* colum
 template <class Index, class OutIndex>
 __global__ void __launch_bounds__(BLOCK)
 product_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int lanes, OutIndex* indptr, OutIndex* indices) {
-  __shared__ bool needs_marking[BLOCK];
+  __shared__ bool is_left[BLOCK];
+  __shared__ Hashed<int64> window[WINDOW_WORDS / 4];
+  unsigned* const bits = reinterpret_cast<unsigned*>(window);
   const int groups = BLOCK / lanes, group = threadIdx.x / lanes, member = threadIdx.x % lanes;
   const int64 first_row = int64(blockIdx.x) * groups, own_row = first_row + group;
   const Index a_start = own_row < rows ? a.start(own_row) : 0, length = own_row < rows ? a.end(own_row) - a_start : 0;
@@ -98,14 +174,27 @@ product_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int lanes, OutIndex* ind
   OutIndex* const columns = indices && length ? indices + indptr[own_row] : nullptr;
   const int merged = merge_row(b, start, merges ? end : start, lanes, columns);
   if (member == 0) {
-    needs_marking[group] = !merges;
+    is_left[group] = !merges;
     if (!indices && merges && own_row < rows) indptr[own_row] = merged;
   }
   if (!__syncthreads_or(!merges)) return;
 
+  bool needs_marking = false;
+  for (int each = threadIdx.x / WARP; each < groups; each += BLOCK / WARP) {
+    if (!is_left[each]) continue;
+    const int64 row = first_row + each;
+    unsigned* const own_bits = bits + threadIdx.x / WARP * (WINDOW_WORDS / (BLOCK / WARP));
+    const int hashed = hash_row(a, b, row, indices ? indices + indptr[row] : nullptr, own_bits);
+    needs_marking |= hashed < 0;
+    if (hashed < 0 || lane_index()) continue;
+    is_left[each] = false;
+    if (!indices) indptr[row] = hashed;
+  }
+  if (!__syncthreads_or(needs_marking)) return;
+
   for (int64 row = first_row; row < first_row + groups; ++row) {
-    if (!needs_marking[row - first_row]) continue;
-    const int64 marked = mark_row(a, b, row, indices ? indices + indptr[row] : nullptr);
+    if (!is_left[row - first_row]) continue;
+    const int64 marked = mark_row(a, b, row, indices ? indices + indptr[row] : nullptr, bits);
     if (!indices && threadIdx.x == 0) indptr[row] = OutIndex(marked);
   }
 }

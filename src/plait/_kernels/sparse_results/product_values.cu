@@ -7,6 +7,7 @@
 // Products for one entry of C take turns in the order of A's columns: repeated runs agree bit for bit.
 // Slow when a few entries of C have most of the products.
 #include "csr.cuh"
+#include "dealing.cuh"
 #include "vectors.cuh"
 
 constexpr int SPAN_BITS = 8;
@@ -21,15 +22,6 @@ __device__ inline int turn_for(int slot, bool active) {
     peers &= is_set ? set : ~set;
   }
   return __popc(peers);
-}
-
-// The first lane whose `running_sum` exceeds `item`.
-__device__ inline int owner_of(int item, int running_sum) {
-  int owner = 0;
-#pragma unroll
-  for (int step = WARP / 2; step > 0; step /= 2)
-    if (__shfl_sync(ALL_LANES, running_sum, owner + step - 1) <= item) owner += step;
-  return owner;
 }
 
 template <class Index, class OutIndex, class Value, int LONGEST_SPAN>

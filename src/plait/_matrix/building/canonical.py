@@ -8,10 +8,13 @@ import numpy as np
 import scipy.sparse
 
 from plait._kernels import kernel
+from plait._matrix.building.foreign import Format
 from plait._matrix.derived.conversion import converted
+from plait._matrix.on_gpu.sorting import sort_entries, without_duplicates
 from plait._matrix.pattern import Pattern, compress, expand
 from plait._runtime.arrays import Array, DType
 from plait._runtime.cuda.launch import blocks_for, launch
+from plait._runtime.cuda.reports import Findings
 from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 
@@ -27,7 +30,7 @@ class Assembly:
     def apply(self, place: Place, data: Array, dtype: DType) -> Array:
         """Gives the canonical values, of `dtype`. They are `data` itself if nothing is to be done."""
         if self.starts is None:
-            return converted(place, data if self.order is None else data[self.order], dtype)
+            return converted(place, data, dtype, order=self.order)
         return converted(place, self._sum_duplicates(place, converted(place, data, sum_dtype(dtype))), dtype)
 
     def _sum_duplicates(self, place: Place, data: Array) -> Array:
@@ -41,38 +44,56 @@ class Assembly:
         return values
 
 
-def from_rows(place: Place, indptr: Array, indices: Array, shape: tuple[int, int]) -> tuple[Pattern, Assembly]:
-    out_of_order = place.xp.zeros(len(indices) + 1, bool)
+def canonical(
+    place: Place, layout: Format, first: Array, second: Array, shape: tuple[int, int], found: Findings | None
+) -> tuple[Pattern, Assembly]:
+    """`first` and `second` are as in `RawMatrix`. On a GPU, `found` is what their check has found."""
+    count = len(second)
+    if layout == "csr" and not (found.unsorted if found else _has_unsorted_rows(first, second)):
+        return Pattern(shape, first, second, found.longest) if found else Pattern.of(shape, first, second), Assembly(
+            count
+        )
+    if layout == "csc" and found:
+        return _sorted_on_gpu(place, second, first, shape, is_compressed=True)
+    listed = first if layout == "coo" else expand(place, first, count)
+    rows, columns = (second, listed) if layout == "csc" else (listed, second)
+    if not (found.unsorted if found else _are_unsorted(rows, columns)):
+        return Pattern.of(shape, compress(place, rows, shape[0]), columns), Assembly(count)
+    return _sorted_on_gpu(place, rows, columns, shape) if found else _sorted_on_host(rows, columns, shape)
+
+
+def _has_unsorted_rows(indptr: Array, indices: Array) -> bool:
+    out_of_order = np.zeros(len(indices) + 1, bool)
     out_of_order[1:-1] = indices[1:] <= indices[:-1]
     out_of_order[indptr] = False
-    if out_of_order.any():
-        return from_coordinates(place, expand(place, indptr, len(indices)), indices, shape)
-    return Pattern.of(shape, indptr, indices), Assembly(len(indices))
+    return bool(out_of_order.any())
 
 
-def from_coordinates(place: Place, rows: Array, columns: Array, shape: tuple[int, int]) -> tuple[Pattern, Assembly]:
-    xp, count = place.xp, len(rows)
-    order = starts = None
-    if count > 1 and not ((rows[1:] > rows[:-1]) | ((rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1]))).all():
-        order = _canonical_order(place, rows, columns, shape)
-        rows, columns = rows[order], columns[order]
-        starts_run = xp.ones(count + 1, bool)
-        starts_run[1:-1] = (rows[1:] != rows[:-1]) | (columns[1:] != columns[:-1])
-        if not starts_run.all():
-            starts = xp.flatnonzero(starts_run).astype(rows.dtype)
-            rows, columns = rows[starts[:-1]], columns[starts[:-1]]
-    return Pattern.of(shape, compress(place, rows, shape[0]), columns), Assembly(count, order, starts)
+def _are_unsorted(rows: Array, columns: Array) -> bool:
+    return not ((rows[1:] > rows[:-1]) | ((rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1]))).all()
 
 
-def _canonical_order(place: Place, rows: Array, columns: Array, shape: tuple[int, int]) -> Array:
-    xp, count, dtype = place.xp, len(rows), rows.dtype
-    if place.gpu:
-        if shape[0] * shape[1] >= 2**63:
-            return xp.lexsort(xp.stack([columns, rows])).astype(dtype)
-        return xp.argsort(rows.astype(np.int64) * shape[1] + columns, kind="stable").astype(dtype)
+def _sorted_on_gpu(
+    place: Place, rows: Array, columns: Array, shape: tuple[int, int], is_compressed: bool = False
+) -> tuple[Pattern, Assembly]:
+    found, starts = sort_entries(place, shape[0], rows, columns, is_compressed), None
+    if found.has_duplicates:
+        found, starts = without_duplicates(place, found)
+    return Pattern(shape, found.indptr, found.indices, found.longest_row), Assembly(len(rows), found.order, starts)
+
+
+def _sorted_on_host(rows: Array, columns: Array, shape: tuple[int, int]) -> tuple[Pattern, Assembly]:
+    count, dtype, starts = len(rows), rows.dtype, None
     # SciPy's conversions are counting sorts, several times faster than argsort: deal to rows, then sort each.
     one_column = (np.arange(count, dtype=dtype), rows, np.array([0, count], dtype))
     dealt = scipy.sparse.csc_array(one_column, shape=(shape[0], 1)).tocsr()
     numbered = scipy.sparse.csr_array((dealt.data, columns[dealt.data], dealt.indptr), shape=shape)
     numbered.sort_indices()
-    return numbered.data
+    order = numbered.data
+    rows, columns = rows[order], columns[order]
+    starts_run = np.ones(count + 1, bool)
+    starts_run[1:-1] = (rows[1:] != rows[:-1]) | (columns[1:] != columns[:-1])
+    if not starts_run.all():
+        starts = np.flatnonzero(starts_run).astype(dtype)
+        rows, columns = rows[starts[:-1]], columns[starts[:-1]]
+    return Pattern.of(shape, compress(Place(), rows, shape[0]), columns), Assembly(count, order, starts)

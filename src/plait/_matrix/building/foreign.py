@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import scipy.sparse
 
@@ -16,10 +15,11 @@ from plait._runtime.numbers.subnormals import is_nonzero
 from plait._runtime.places import Place
 from plait._runtime.pytorch.private import internals
 
+Format: TypeAlias = Literal["csr", "csc", "coo"]
 
-@dataclass(frozen=True)
-class RawMatrix:
-    format: Literal["csr", "csc", "coo"]
+
+class RawMatrix(NamedTuple):
+    format: Format
     first: Any  # indptr, or the rows
     second: Any  # indices, or the columns
     data: Any

@@ -1,11 +1,13 @@
 """From raw arrays to a matrix's storage: check, convert, move, and sort."""
 
-from dataclasses import replace
 from typing import Any
 
-from plait._matrix.building import canonical, checks
+from plait._errors import InvalidValueError
+from plait._matrix.building import checks
+from plait._matrix.building.canonical import canonical
 from plait._matrix.building.foreign import RawMatrix
-from plait._matrix.pattern import expand
+from plait._matrix.on_gpu.checking import take_indices
+from plait._matrix.pattern import Pattern
 from plait._matrix.storage import Storage
 from plait._runtime.arrays import Array, Dense, DType, describe
 from plait._runtime.devices import CPU, resolve_device
@@ -40,34 +42,39 @@ def ingest(
 
     with place.allocating(f"taking in {what}"):
         arrays = place.fetch(first), place.fetch(second)
-        _check_indices(raw, shape, *arrays)
         indices_dtype = index_dtype(*shape, second.shape[0])
-
-        def own(array: Array, dense: Dense, dtype: DType) -> Array:
-            if _must_copy(dense, place, copy) or array.dtype != dtype or not array.flags.c_contiguous:
-                return array.astype(dtype, order="C")
-            return array
-
-        first_indices, second_indices = (
-            (array - 1).astype(indices_dtype, copy=False) if raw.base else own(array, dense, indices_dtype)
-            for array, dense in zip(arrays, (first, second), strict=True)
-        )
-        if raw.format == "csr":
-            pattern, assembly = canonical.from_rows(place, first_indices, second_indices, shape)
-        elif raw.format == "csc":
-            columns = expand(place, first_indices, len(second_indices))
-            pattern, assembly = canonical.from_coordinates(place, second_indices, columns, shape)
+        # Only CSR's first array stays in the matrix.
+        copies = raw.format == "csr" and _must_copy(first, place, copy), _must_copy(second, place, copy)
+        if place.gpu:
+            *indices, found = take_indices(place, raw.format, *arrays, shape, raw.base, indices_dtype, copies)
+            if found.invalid:
+                _check_indices(raw, shape, *arrays)
+                raise InvalidValueError("the matrix's indices changed while they were read")
         else:
-            pattern, assembly = canonical.from_coordinates(place, first_indices, second_indices, shape)
-
-        given_here = [array for array, dense in zip(arrays, (first, second), strict=True) if dense.device == target]
-        if any(kept is array for kept in pattern.csr for array in given_here):
-            pattern = replace(pattern, is_lent=True)
+            _check_indices(raw, shape, *arrays)
+            indices, found = (
+                [
+                    (array - 1).astype(indices_dtype, copy=False) if raw.base else _own(array, indices_dtype, must_copy)
+                    for array, must_copy in zip(arrays, copies, strict=True)
+                ],
+                None,
+            )
+        pattern, assembly = canonical(place, raw.format, indices[0], indices[1], shape, found)
+        if (pattern.indptr is arrays[0] and first.device == target) or (
+            pattern.indices is arrays[1] and second.device == target
+        ):
+            pattern = Pattern(shape, pattern.indptr, pattern.indices, pattern.longest_row, is_lent=True)
 
         given = place.fetch(data)
         if (values := assembly.apply(place, given, values_dtype)) is given:
-            values = own(given, data, values_dtype)
+            values = _own(given, values_dtype, _must_copy(data, place, copy))
         return Storage(place, pattern, values, assembly, borrowed=values is given and data.device == target)
+
+
+def _own(array: Array, dtype: DType, must_copy: bool) -> Array:
+    if array.dtype != dtype or not array.flags.c_contiguous:
+        return array.astype(dtype, order="C")
+    return array.copy() if must_copy else array
 
 
 def _must_copy(dense: Dense, place: Place, copy: bool) -> bool:

@@ -19,17 +19,24 @@ if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
 
 
-def converted(place: Place, values: Array, dtype: DType, scale: Scalar = 1.0, conjugate: bool = False) -> Array:
-    """Converts, scales, then conjugates. Gives `values` itself if nothing is to be done. Call while `allocating`."""
+def converted(
+    place: Place, values: Array, dtype: DType, scale: Scalar = 1.0, conjugate: bool = False, order: Array | None = None
+) -> Array:
+    """Takes the values at `order`, converts, scales, then conjugates. Call while `allocating`.
+
+    It gives `values` itself if nothing is to be done.
+    """
+    if order is not None and not (place.gpu and is_value_type(values.dtype)):
+        values, order = values.take(order), None
     may_flush = place.gpu and values.dtype != dtype and (is_flushed(values.dtype) or is_flushed(dtype))
-    if scale == 1 and not conjugate and not (may_flush and is_value_type(values.dtype)):
-        return values.astype(dtype, copy=False)
+    if order is None and scale == 1 and not conjugate and not (may_flush and is_value_type(values.dtype)):
+        return values if values.dtype == dtype else values.astype(dtype)
     if not place.gpu:
         scaled = scale_in_place(values.astype(sum_dtype(dtype)), scale)
         return (scaled.conj() if conjugate else scaled).astype(dtype, copy=False)
-    result = place.xp.empty(len(values), dtype)
+    result = place.xp.empty(len(values if order is None else order), dtype)
     if len(result):
-        selecting_launch(place.gpu, result, values, None, scale, None, conjugate)(place.stream)
+        selecting_launch(place.gpu, result, values, order, scale, None, conjugate)(place.stream)
     return result
 
 

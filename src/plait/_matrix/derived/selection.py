@@ -54,6 +54,11 @@ def keeps_transpose(source: Pattern) -> bool:
     return ("transpose", False) in source.kept
 
 
+def has_transpose(source: Pattern) -> bool:
+    """Says whether anyone holds the transpose, so that `select` would give it at once."""
+    return source.shared(("transpose", False)) is not None
+
+
 def _work_out(place: Place, source: Pattern, kind: Kind, lower: bool) -> Selection:
     if kind == "transpose":
         return Selection(*source.transposed(place))

@@ -188,6 +188,12 @@ class Gpu(Attributes):
         """Gives host memory with a `ptr`, which every GPU can reach."""
         return cupy.cuda.PinnedMemory(nbytes, cupy.cuda.runtime.hostAllocPortable)
 
+    def lasting_zeros(self, nbytes: int) -> Any:
+        """Gives cleared memory with a `ptr`, which belongs to no pool. Call while `allocating`."""
+        memory = cupy.cuda.Memory(nbytes)
+        self.array_at(memory.ptr, (nbytes,), np.uint8, (1,), memory).fill(0)
+        return memory
+
     def new_stream(self) -> int:
         """Makes a stream that lasts as long as the process."""
         with self.made_current():

@@ -2,73 +2,52 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from plait._backends.shared.matrices.values import ProductValues, SumValues, with_common_indices
 from plait._kernels import kernel
+from plait._matrix.on_gpu.rows import measure_rows, running_sum
 from plait._matrix.pattern import Pattern
 from plait._problems.room import Room
 from plait._problems.sparse_results import ProductProblem, SumProblem
 from plait._runtime.arrays import Array
-from plait._runtime.cuda.launch import BLOCK, WARP, KernelName, blocks_for, lanes_for, launch
+from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for, lanes_for, launch
+from plait._runtime.cuda.reports import Findings, Report
 from plait._runtime.numbers.sparse_types import index_dtype
-from plait._runtime.places import Place
 
-if TYPE_CHECKING:
-    from plait._runtime.cuda.gpu import Gpu
-
-_SUM_SPAN = 4 * BLOCK
+_SUM_TILE = 4 * BLOCK  # as in sum.cu
+# A sum of so few entries gets room for all of them: counting first would take longer than the rest.
+_MOST_UNCOUNTED = 2**19
 _MOST_COLUMNS_TO_MARK = 2**24  # 64 windows
 # A batch of rows between two looks at the running total. It is large, so that the waits cost little.
 _TERMS_A_BATCH, _FEWEST_ROWS_A_BATCH = 2**33, 2**14
 
 
-def _running_sum(gpu: Gpu, stream: int, lengths: Array) -> Array:
-    """Gives `Summary` of running_sum.cu, which starts with the total and the greatest length."""
-    summary, count = gpu.xp.zeros(3 + BLOCK, np.int64), len(lengths) - 1
-    span = max(blocks_for(count, BLOCK), _SUM_SPAN)
-    launch(
-        gpu, kernel("running_sum", lengths.dtype), blocks_for(count, span) or 1, stream, lengths, count, span, summary
-    )
-    return summary
-
-
-def _pattern_for(place: Place, shape: tuple[int, int], lengths: Array) -> Pattern:
-    """Gives a pattern whose indptr is made from `lengths`, which has room for one more. Its indices are unwritten."""
-    assert place.gpu
-    nnz, longest_row = place.gpu.to_host(_running_sum(place.gpu, place.stream, lengths))[:2].tolist()
-    dtype = index_dtype(*shape, nnz)
-    with place.gpu.making_results():
-        return Pattern(shape, lengths.astype(dtype, copy=False), place.xp.empty(nnz, dtype), longest_row)
-
-
 def merged_sum(problem: SumProblem) -> SumValues:
-    gpu = problem.gpu
-    place, shape = problem.place, problem.a.shape
+    gpu, place, shape = problem.gpu, problem.place, problem.a.shape
     if problem.a is problem.b:
         return SumValues(problem, problem.a.for_a_result(place), None, "both have one pattern")
     with place.allocating("finding the pattern of a sum") as xp:
-        a, b = with_common_indices(problem, index_dtype(problem.a.nnz + problem.b.nnz))
-        dtype = a.indices.dtype
+        most = problem.a.nnz + problem.b.nnz
+        a, b = with_common_indices(problem, index_dtype(most))
+        dtype, steps = a.indices.dtype, shape[0] + 1 + most
+        indptr, tiles = place.result(shape[0] + 1, dtype), blocks_for(steps, _SUM_TILE)
 
-        def over_entries(name: KernelName, own: Pattern, other: Pattern, *arguments: object) -> None:
-            share = own.csr, other.csr, shape[0], own.nnz, _SUM_SPAN
-            launch(gpu, name, blocks_for(own.nnz, _SUM_SPAN), place.stream, *share, *arguments)
+        def merge(indices: Array | None, sources: Array | None) -> Findings:
+            report = Report(gpu, place.stream)
+            arguments = a.csr, b.csr, shape[0], steps, indptr, indices, sources, report.fields(tiles)
+            launch(gpu, kernel("sum_pattern", dtype), tiles, place.stream, *arguments)
+            return measure_rows(report, indptr)
 
-        new_before, lengths = xp.empty(b.nnz + 1, dtype), place.result(shape[0] + 1, dtype)
-        over_entries(kernel("mark_new_entries", dtype), b, a, new_before)
-        _running_sum(gpu, place.stream, new_before)
-        rows = a.csr, b.csr, shape[0], new_before, lengths
-        launch(gpu, kernel("count_sum_rows", dtype), blocks_for(shape[0]), place.stream, *rows)
-        pattern = _pattern_for(place, shape, lengths)
-        sources, name = xp.empty(2 * pattern.nnz, dtype), kernel("place_entries", dtype, pattern.indices.dtype)
-        over_entries(name, a, b, False, new_before, pattern.indices, sources)
-        over_entries(name, b, a, True, new_before, pattern.indices, sources)
-        values = SumValues(problem, pattern, sources, "each entry's place by a search")
-        place.wait()
-    return values
+        room = merge(None, None).total if problem.planned or most > _MOST_UNCOUNTED else most
+        indices, sources = place.result(room, dtype), xp.empty(2 * room, dtype)
+        found = merge(indices, sources)
+        pattern = Pattern(shape, indptr, indices[: found.total], found.longest)
+        if dtype != (narrowest := index_dtype(*shape, found.total)):
+            with gpu.making_results():
+                pattern = pattern.with_indices(narrowest)
+            place.wait()
+    return SumValues(problem, pattern, sources, "the pattern by merging")
 
 
 def spans_many_windows(problem: ProductProblem) -> bool:
@@ -85,7 +64,7 @@ def _rows_a_batch(problem: ProductProblem) -> int:
 def sparse_product(problem: ProductProblem) -> ProductValues:
     gpu = problem.gpu
     place, shape = problem.place, problem.shape
-    with place.allocating("finding the pattern of a product"):
+    with place.allocating("finding the pattern of a product") as xp:
         a, b = with_common_indices(problem)
         lanes = lanes_for(min(a.longest_row, 2.5 * a.mean_row), fewest=2)
 
@@ -102,9 +81,13 @@ def sparse_product(problem: ProductProblem) -> ProductValues:
             if end < shape[0]:
                 counted += int(gpu.to_host(lengths[start:end]).sum(dtype=np.int64))
                 room.require(counted)
-        pattern = _pattern_for(place, shape, lengths)
+        running_sum(report := Report(gpu, place.stream), lengths)
+        found = report.read()
+        dtype = index_dtype(*shape, found.total)
+        with gpu.making_results():
+            pattern = Pattern(shape, lengths.astype(dtype, copy=False), xp.empty(found.total, dtype), found.longest)
         if pattern.nnz:
             over_rows(0, shape[0], *pattern.csr)
-        values = ProductValues(problem, a, b, pattern, "the pattern by merging or marking")
+        values = ProductValues(problem, a, b, pattern, "the pattern by merging, hashing or marking")
         place.wait()
     return values

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from plait._backends.shared.matrices.launches import after_scaling, bind, bind_scale
@@ -9,10 +11,15 @@ from plait._kernels import kernel
 from plait._matrix.pattern import Pattern
 from plait._problems.sparse_results import MaskedProblem, ProductProblem, SparseGpuKernel, SumProblem
 from plait._runtime.arrays import Array, DType
-from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for
+from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for, lanes_for
+
+if TYPE_CHECKING:
+    from plait._runtime.cuda.gpu import Gpu
 
 # In product_values.cu each warp walks whole rows of A, at about 20 entries a microsecond.
 _LONGEST_ROW_OF_A_WARP = 2**15
+# In product_rows.cu: the fewest blocks on a multiprocessor, and the steps that a row may take however few the rows.
+_BLOCKS_THAT_SHARE, _SHORT_WALK = 3, 256
 
 
 class SumValues(SparseGpuKernel):
@@ -38,6 +45,16 @@ def with_common_indices(problem: SumProblem | ProductProblem | MaskedProblem, *m
     return problem.a.with_indices(dtype), problem.b.with_indices(dtype)
 
 
+def _lanes_a_row(gpu: Gpu, a: Pattern, b: Pattern, c: Pattern, dtype: DType) -> int:
+    """Gives the size of a group in product_rows.cu, or 0 if the rows are too long or too unlike for that kernel."""
+    row_bytes = (c.longest_row | 1) * (dtype.itemsize + a.indices.itemsize)
+    fewest = BLOCK * row_bytes / (gpu.most_shared_bytes // _BLOCKS_THAT_SHARE)
+    lanes = lanes_for(max(b.mean_row, fewest), fewest=4)
+    longest_walk = a.longest_row * blocks_for(b.longest_row, lanes)
+    is_even = longest_walk <= max(_SHORT_WALK, a.nnz * lanes / gpu.resident_threads)
+    return lanes if fewest <= lanes <= 4 * max(b.mean_row, 1) and is_even else 0
+
+
 class ProductValues(SparseGpuKernel):
     def __init__(self, problem: ProductProblem, a: Pattern, b: Pattern, pattern: Pattern, description: str) -> None:
         """`a` and `b` are the problem's patterns, as `with_common_indices` gives them."""
@@ -50,6 +67,13 @@ class ProductValues(SparseGpuKernel):
             scatter = bind(gpu, kernel("product_scatter", *types), blocks_for(a.nnz), *arguments, a.nnz, is_pair=True)
             self.run = after_scaling(bind_scale(gpu, dtype, (pattern.nnz, 1)), scatter)
             self.description += ", values by atomic adds"
+            return
+        if lanes := _lanes_a_row(gpu, a, b, pattern, dtype):
+            room, groups = pattern.longest_row | 1, BLOCK // lanes  # odd, so that the groups start in different banks
+            name, blocks = kernel("product_rows", *types), blocks_for(pattern.shape[0], groups)
+            shared_bytes = groups * room * (dtype.itemsize + a.indices.itemsize)
+            self.run = bind(gpu, name, blocks, *arguments, lanes, room, is_pair=True, shared_bytes=shared_bytes)
+            self.description += f", values by {lanes} threads a row"
             return
         # A small result is cut finer, so that every warp of the GPU gets some.
         shortest = 1 if a.nnz * b.mean_row > WARP**2 * pattern.nnz else WARP

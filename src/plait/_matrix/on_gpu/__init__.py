@@ -1,0 +1,1 @@
+"""Launches the kernels that check, sort and measure indices. Call each function while `allocating`."""

@@ -1,0 +1,57 @@
+"""Works out where rows lie, by rows.cu."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from plait._kernels import kernel
+from plait._runtime.arrays import Array
+from plait._runtime.cuda.launch import BLOCK, blocks_for, launch
+from plait._runtime.cuda.reports import Findings, Report
+from plait._runtime.places import Place
+
+if TYPE_CHECKING:
+    from plait._runtime.cuda.gpu import Gpu
+
+_TILE = 8 * BLOCK
+
+
+def span_for(gpu: Gpu, entries: int) -> int:
+    """Gives the entries in a block's `Share`. Few entries are cut finer, so that the whole GPU gets some."""
+    return BLOCK * min(entries // gpu.resident_threads + 1, 8)
+
+
+def blocks_to_stride(gpu: Gpu, entries: int) -> int:
+    """Gives the blocks of a kernel whose threads stride through the entries."""
+    return min(blocks_for(entries + 1, 4 * BLOCK), 4 * gpu.resident_threads // BLOCK)
+
+
+def running_sum(report: Report, lengths: Array) -> None:
+    """Turns all but the last of `lengths` into starts, and the last into their total. It reports that and the longest."""
+    tiles = blocks_for(len(lengths), _TILE)
+    arguments = lengths, len(lengths) - 1, report.fields(tiles)
+    launch(report.gpu, kernel("running_sum", lengths.dtype), tiles, report.stream, *arguments)
+
+
+def measure_rows(report: Report, indptr: Array) -> Findings:
+    """Adds the number of entries and the longest row to the report, and reads it."""
+    arguments = indptr, len(indptr) - 1, report.fields()
+    launch(report.gpu, kernel("measure_rows", indptr.dtype), blocks_for(len(indptr), _TILE), report.stream, *arguments)
+    return report.read()
+
+
+def expand_rows(place: Place, indptr: Array, entries: int) -> Array:
+    assert place.gpu
+    rows, span = place.xp.empty(entries, indptr.dtype), span_for(place.gpu, entries)
+    arguments = indptr, len(indptr) - 1, entries, span, rows
+    launch(place.gpu, kernel("expand_rows", indptr.dtype), blocks_for(entries, span), place.stream, *arguments)
+    return rows
+
+
+def count_products(place: Place, named: Array, indptr: Array) -> int:
+    """Gives the sum of the lengths of the rows that are named."""
+    gpu = place.gpu
+    assert gpu
+    name, report = kernel("count_products", named.dtype, indptr.dtype), Report(gpu, place.stream)
+    launch(gpu, name, blocks_to_stride(gpu, len(named)), place.stream, named, len(named), indptr, report.fields())
+    return report.read().total

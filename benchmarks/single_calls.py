@@ -88,7 +88,9 @@ def measure(title: str, cases: dict[str, tuple[Call, Call]]) -> dict[str, list[f
     for name, (ours, theirs) in cases.items():
         check(name, ours(), theirs())
     times = {name: microseconds(*calls) for name, calls in cases.items()}
-    print_table([title, "plait, us", "CuPy, us"], [[name, *(f"{t:,.0f}" for t in pair)] for name, pair in times.items()])
+    print_table(
+        [title, "plait, us", "CuPy, us"], [[name, *(f"{t:,.0f}" for t in pair)] for name, pair in times.items()]
+    )
     return times
 
 

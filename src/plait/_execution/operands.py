@@ -8,10 +8,10 @@ from plait._core.options import Options
 from plait._errors import InvalidTypeError
 from plait._execution.call import work_device
 from plait._matrix.building.foreign import is_foreign_sparse, raw_arrays
-from plait._matrix.building.ingest import data_device, ingest
+from plait._matrix.building.ingest import described, ingest_at
 from plait._matrix.matrix import SparseMatrix, wrap
 from plait._runtime.arrays import Dense, describe
-from plait._runtime.devices import CPU, device_name
+from plait._runtime.devices import CPU
 
 
 def is_sparse(operand: object) -> bool:
@@ -25,24 +25,21 @@ def as_matrices(
 
     With `copy`, the call outlasts them, so it must not share their arrays.
     """
-    if all(isinstance(each, SparseMatrix) for each in operands):
+    raws = {id(each): described(raw_arrays(each)) for each in operands if not isinstance(each, SparseMatrix)}
+    if not raws:
         return operands
-    raws = {id(each): raw_arrays(each) for each in operands if not isinstance(each, SparseMatrix)}
-    devices = [data_device(raws[id(each)]) if id(each) in raws else each._view.storage.device for each in operands]
+    devices = [raws[id(each)].device if id(each) in raws else each._view.storage.device for each in operands]
     work = work_device(options.device, max(devices), dense)
     # On a GPU a kernel writes a dense `out` as it reads the matrix, and `out` may be the matrix's own array.
     # With no dense operand, the work is not on the stream on which the matrix's owner may change it next.
     copy = copy or (work != CPU and (not dense or dense.get("out") is not None))
-    place = options.place(work, *dense.values())
+    place, taken = options.place(work, *dense.values()), {}
     if place.gpu:  # the matrix is read on its own framework's stream, which may not be the one that captures
         place.gpu.refuse_capture(place.stream, "an operation on another library's matrix")
+    for key, raw in raws.items():
+        own = options.place(work, raw.data, raw.second, raw.first)
         # The matrix's owner may change it next on its own stream, which does not wait for the work.
-        arrays = (describe(raw.data, "the matrix's values") for raw in raws.values())
-        copy = copy or any(options.place(work, each).stream != place.stream for each in arrays)
-    taken = {
-        key: wrap(ingest(raw, device_name(work), None, copy, options.stream, options.allocator))
-        for key, raw in raws.items()
-    }
+        taken[key] = wrap(ingest_at(own, raw, None, copy or own.stream != place.stream))
     return [taken.get(id(each), each) for each in operands]
 
 

@@ -46,8 +46,7 @@ class Pattern:
     indices: Array  # of the same dtype as indptr
     longest_row: int
     is_lent: bool = False  # whether it may be the user's memory, which no result must go on using
-    # What it keeps for good of what was worked out from it, and, under the key None, all that is still in use.
-    kept: dict[Hashable, Any] = field(init=False, default_factory=dict)
+    kept: dict[Hashable, Any] = field(init=False, default_factory=dict)  # of what was worked out from it, for good
 
     @classmethod
     def of(cls, shape: tuple[int, int], indptr: Array, indices: Array) -> Pattern:
@@ -92,7 +91,7 @@ class Pattern:
 
     def shared(self, key: Hashable) -> Any:
         """Gives what `derive` has worked out for that key, or None if no one holds it."""
-        return self.kept[None].get(key) if self.kept else None
+        return vars(self).get("_shared", {}).get(key)
 
     def derive(self, place: Place, key: Hashable, work_out: Callable[[], Derived], keep: bool) -> Derived:
         """Gives `work_out`'s result, shared while anyone holds it (with `keep`, the pattern). `work_out` must wait."""
@@ -101,7 +100,8 @@ class Pattern:
             derived = work_out()
             if place.allocator:
                 return derived  # a workspace, which belongs to one call or plan
-            derived = self.kept.setdefault(None, WeakValueDictionary()).setdefault(key, derived)
+            # Most patterns never need the dictionary. By `setdefault`, two threads get the same.
+            derived = vars(self).setdefault("_shared", WeakValueDictionary()).setdefault(key, derived)
         if keep:
             self.kept[key] = derived
         return derived

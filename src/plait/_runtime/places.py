@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait._errors import OutOfMemoryError, PlaitError
-from plait._runtime.arrays import NUMPY, Array, Dense, DType, Framework, StreamFramework
+from plait._runtime.arrays import NUMPY, Array, Dense, DType, StreamFramework
 from plait._runtime.devices import CPU, open_gpu
 from plait._runtime.memory import Allocator, require_host_memory
 
@@ -23,12 +23,13 @@ _NOTHING_TO_DO = nullcontext()
 
 def _current_streams(gpu: Gpu, operands: Iterable[Dense | None]) -> list[int]:
     """Gives the current stream of each framework that has one and an operand on this GPU, in the operands' order."""
-    streams: dict[Framework, int] = {}
+    streams, asked = [], []
     for operand in operands:
-        is_new = operand and operand.device == gpu.index and operand.framework not in streams
-        if is_new and operand and isinstance(operand.framework, StreamFramework):
-            streams[operand.framework] = operand.framework.current_stream(gpu)
-    return [*streams.values()]
+        if operand and (framework := operand.framework) not in asked and operand.device == gpu.index:
+            asked.append(framework)
+            if isinstance(framework, StreamFramework):
+                streams.append(framework.current_stream(gpu))
+    return streams
 
 
 @contextmanager
@@ -41,7 +42,7 @@ def _allocating_on_host(doing: str) -> Iterator[Any]:
         raise OutOfMemoryError(f"{doing} ran out of memory: {error}") from None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # frozen, it would take four times as long to make
 class Place:
     """A place is where work happens: the host (no `gpu`), or a GPU, a stream on it, and the source of its memory."""
 

@@ -13,6 +13,7 @@ from plait._core.prepared import OneKernel, Prepared
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._execution.call import Call, MatrixOperation
 from plait._execution.sparse_results.computation import Computation, HostComputation
+from plait._execution.sparse_results.fast_call import fast_call
 from plait._execution.sparse_results.gpu_computation import GpuComputation
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
@@ -50,7 +51,7 @@ class SparseResultCall(Call):
         self.operation, self.place = operation, self.place_for(options)
         self.views = [each._view for each in self.matrices]
         # A sampled product's values are of its dense operands' kind.
-        kinds = self.dense.values() or (view.storage.tensor_kind for view in self.views)
+        kinds = self.dense.values() or [view.storage.tensor_kind for view in self.views]
         self.tensor_kind = tensor_kind(self.device, *kinds)
 
     def _checked_out(self, out: Any) -> SparseMatrix | None:
@@ -58,15 +59,16 @@ class SparseResultCall(Call):
 
     @property
     def title(self) -> str:
-        views, facts = dict(zip("AB", self.views, strict=False)), []
-        for name, view in views.items():
-            (rows, columns), nnz = view.storage.pattern.shape, view.storage.pattern.nnz
-            facts.append(f"{name} is {rows} x {columns} with {nnz} {dtype_name(view.storage.dtype)} entries")
+        names, facts = [], ""
+        for name, view in zip("AB", self.views, strict=False):
+            storage = view.storage
+            rows, columns = storage.pattern.shape
+            facts += f", {name} is {rows} x {columns} with {storage.nnz} {dtype_name(storage.dtype)} entries"
+            names.append(view.spelled(name))
         for name, each in self.dense.items():
-            facts.append(f"{name} is {each.shape[0]} x {each.shape[1]} and {dtype_name(each.dtype)}")
-        work = self.operation.formula(*(view.spelled(name) for name, view in views.items()))
-        where = f"{', '.join(facts)} and the result is {dtype_name(self.dtype)}"
-        return f"{work} on {device_name(self.device)}, where {where}"
+            facts += f", {name} is {each.shape[0]} x {each.shape[1]} and {dtype_name(each.dtype)}"
+        work = f"{self.operation.formula(*names)} on {device_name(self.device)}"
+        return f"{work}, where{facts[1:]} and the result is {dtype_name(self.dtype)}"
 
     def computation(self, options: Options, *, planned: bool = False, tune: bool = False) -> Computation:
         return (GpuComputation if self.place.gpu else HostComputation)(self, options, planned=planned, tune=tune)
@@ -74,6 +76,8 @@ class SparseResultCall(Call):
     def run(self) -> SparseMatrix:
         if self.beta and self.operation.beta_scales_out and not self.out:  # before the work of finding the pattern
             raise missing_out(self.beta)
+        if result := fast_call(self):
+            return result
         with self.place.in_order():
             computation = self.computation(self.options)
             return computation.run([*self.dense.values()], self.out, self.alpha, self.beta, self.place.stream)

@@ -19,7 +19,7 @@ from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Assembly:
     """An assembly turns values in the order that a matrix was built from into its canonical values."""
 

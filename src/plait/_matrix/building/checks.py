@@ -25,7 +25,7 @@ def checked_shape(shape: Any) -> tuple[int, int]:
 
 
 def check_base(base: object) -> None:
-    if not isinstance(base, Integral) or base not in (0, 1):
+    if not isinstance(base, (int, Integral)) or base not in (0, 1):
         raise InvalidValueError(f"base={base!r} is not an index base; use 0, or 1 for arrays that count from one")
 
 

@@ -28,7 +28,7 @@ class RawMatrix(NamedTuple):
 
 
 def is_foreign_sparse(source: object) -> bool:
-    return scipy.sparse.issparse(source) or _is_cupy_sparse(source) or _is_torch_sparse(source)
+    return _is_cupy_sparse(source) or scipy.sparse.issparse(source) or _is_torch_sparse(source)
 
 
 def raw_arrays(source: Any) -> RawMatrix:

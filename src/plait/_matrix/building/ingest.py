@@ -1,17 +1,16 @@
 """From raw arrays to a matrix's storage: check, convert, move, and sort."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from plait._errors import InvalidValueError
 from plait._matrix.building import checks
 from plait._matrix.building.canonical import canonical
-from plait._matrix.building.foreign import RawMatrix
+from plait._matrix.building.foreign import Format, RawMatrix
 from plait._matrix.on_gpu.checking import take_indices
 from plait._matrix.pattern import Pattern
 from plait._matrix.storage import Storage
 from plait._runtime.arrays import Array, Dense, DType, describe
 from plait._runtime.devices import CPU, resolve_device
-from plait._runtime.memory import Allocator
 from plait._runtime.numbers.sparse_types import index_dtype, matrix_dtype
 from plait._runtime.places import Place
 
@@ -20,23 +19,27 @@ _AXES = ("rows", "columns")
 _BYTES_A_ROW = 24  # indptr, and what building it takes
 
 
-def data_device(raw: RawMatrix) -> int:
-    return max(describe(array, "the matrix's array").device for array in (raw.first, raw.second, raw.data))
+class Described(NamedTuple):
+    """This is a `RawMatrix` of which all but the indices themselves has been checked."""
+
+    format: Format
+    first: Dense
+    second: Dense
+    data: Dense
+    shape: tuple[int, int]
+    base: int
+    device: int  # a GPU, if any of the arrays is on one
 
 
-def ingest(
-    raw: RawMatrix,
-    device: object,
-    dtype: Any,
-    copy: bool,
-    stream: int | None = None,
-    allocator: Allocator | None = None,
-) -> Storage:
-    shape = checks.checked_shape(raw.shape)
-    first, second, data = _described(raw, shape)
-    values_dtype = matrix_dtype(data.dtype, dtype)
-    target = resolve_device(device, max(first.device, second.device, data.device))
-    place = Place.on(target, data, second, first, stream=stream, allocator=allocator)
+def ingest(raw: RawMatrix, device: object, dtype: Any, copy: bool) -> Storage:
+    given = described(raw)
+    place = Place.on(resolve_device(device, given.device), given.data, given.second, given.first)
+    return ingest_at(place, given, dtype, copy)
+
+
+def ingest_at(place: Place, raw: Described, dtype: Any, copy: bool) -> Storage:
+    _, first, second, data, shape, _, _ = raw
+    values_dtype, target = matrix_dtype(data.dtype, dtype), place.device
     what = f"a {shape[0]} x {shape[1]} matrix"
     place.require_memory(shape[0] * _BYTES_A_ROW, what)
 
@@ -48,10 +51,10 @@ def ingest(
         if place.gpu:
             *indices, found = take_indices(place, raw.format, *arrays, shape, raw.base, indices_dtype, copies)
             if found.invalid:
-                _check_indices(raw, shape, *arrays)
+                _check_indices(raw, *arrays)
                 raise InvalidValueError("the matrix's indices changed while they were read")
         else:
-            _check_indices(raw, shape, *arrays)
+            _check_indices(raw, *arrays)
             indices, found = (
                 [
                     (array - 1).astype(indices_dtype, copy=False) if raw.base else _own(array, indices_dtype, must_copy)
@@ -84,7 +87,8 @@ def _must_copy(dense: Dense, place: Place, copy: bool) -> bool:
     return copy or (place.device != CPU and not dense.is_stream_ordered)
 
 
-def _described(raw: RawMatrix, shape: tuple[int, int]) -> tuple[Dense, Dense, Dense]:
+def described(raw: RawMatrix) -> Described:
+    shape = checks.checked_shape(raw.shape)
     checks.check_base(raw.base)
     first_name, second_name = _NAMES[raw.format]
     first, second, data = describe(raw.first, first_name), describe(raw.second, second_name), describe(raw.data, "data")
@@ -96,11 +100,11 @@ def _described(raw: RawMatrix, shape: tuple[int, int]) -> tuple[Dense, Dense, De
     else:
         axis = int(raw.format == "csc")
         checks.check_length(first, first_name, shape[axis] + 1, f"one more than the {shape[axis]} {_AXES[axis]}")
-    return first, second, data
+    return Described(raw.format, first, second, data, shape, raw.base, max(first.device, second.device, data.device))
 
 
-def _check_indices(raw: RawMatrix, shape: tuple[int, int], first: Array, second: Array) -> None:
-    first_name, second_name = _NAMES[raw.format]
+def _check_indices(raw: Described, first: Array, second: Array) -> None:
+    shape, (first_name, second_name) = raw.shape, _NAMES[raw.format]
     if raw.format == "coo":
         checks.check_range(first, first_name, shape[0], "rows", raw.base)
     else:

@@ -32,6 +32,7 @@ from plait._runtime.memory import Allocator, allocate_aligned, format_bytes
 _STATIC_SHARED_BYTES = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
 _MOST_SHARED_BYTES = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _usual_allocator: ContextVar[Allocator | None] = ContextVar("usual_allocator", default=None)  # while a user's stands in
+_NOTHING_TO_DO = nullcontext()
 
 
 def current_index() -> int:
@@ -46,6 +47,29 @@ class _ForeignStream:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self._handle
+
+
+class _Allocating(beside_captures):
+    """This is `Gpu.allocating` once CuPy's work goes to the right place. A generator would take thrice as long."""
+
+    __slots__ = ("_doing", "_gpu", "_stream")
+
+    def __init__(self, gpu: Gpu, stream: int, doing: str) -> None:
+        self._gpu, self._stream, self._doing = gpu, stream, doing
+
+    def __enter__(self) -> Any:
+        if self._stream:
+            self._gpu.refuse_capture(self._stream, self._doing)
+        if ordering.pending_frees:
+            ordering.release_pending()
+        beside_captures.__enter__(self)
+        return cupy
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:  # type: ignore[override]
+        beside_captures.__exit__(self)
+        if isinstance(error, MemoryError) and not isinstance(error, PlaitError):
+            ordering.release_pending(wait=True)
+            raise self._gpu.out_of_memory(self._doing, error) from None
 
 
 class Gpu(Attributes):
@@ -82,23 +106,22 @@ class Gpu(Attributes):
     def current_stream(self) -> int:
         return int(cupy.cuda.get_current_stream(self.index).ptr)
 
-    @contextmanager
-    def allocating(self, stream: int, doing: str, allocator: Allocator | None = None) -> Iterator[Any]:
+    def allocating(self, stream: int, doing: str, allocator: Allocator | None = None) -> AbstractContextManager[Any]:
         """Sends CuPy's work to this GPU and `stream`, and its allocations to `allocator`.
 
         Whatever allocates or waits runs in here, and so is refused during a capture.
         """
+        if allocator or not self.is_current() or stream != self.current_stream():
+            return self._allocating_elsewhere(stream, doing, allocator)
+        return _Allocating(self, stream, doing)
+
+    @contextmanager
+    def _allocating_elsewhere(self, stream: int, doing: str, allocator: Allocator | None) -> Iterator[Any]:
         with self.made_current(), beside_captures():
             self.refuse_capture(stream, doing)
-            with self.on_stream(stream), self._allocating_from(allocator, stream) if allocator else nullcontext():
-                ordering.release_pending()
-                try:
-                    yield cupy
-                except MemoryError as error:
-                    if isinstance(error, PlaitError):
-                        raise
-                    ordering.release_pending(wait=True)
-                    raise self.out_of_memory(doing, error) from None
+            source = self._allocating_from(allocator, stream) if allocator else _NOTHING_TO_DO
+            with self.on_stream(stream), source, _Allocating(self, stream, doing):
+                yield cupy
 
     @contextmanager
     def _allocating_from(self, allocator: Allocator, stream: int) -> Iterator[None]:
@@ -114,7 +137,7 @@ class Gpu(Attributes):
     def making_results(self) -> AbstractContextManager[None]:
         """Suspends the user's allocator within `allocating`, since a result is not workspace."""
         usual = _usual_allocator.get()
-        return cupy.cuda.using_allocator(usual) if usual else nullcontext()
+        return cupy.cuda.using_allocator(usual) if usual else _NOTHING_TO_DO
 
     def refuse_capture(self, stream: int, doing: str) -> None:
         if is_capturing(stream):
@@ -131,7 +154,7 @@ class Gpu(Attributes):
 
     def on_stream(self, stream: int) -> AbstractContextManager[None]:
         """Sends CuPy's work to `stream`."""
-        return nullcontext() if stream == self.current_stream() else self._cupy_stream(stream)
+        return _NOTHING_TO_DO if stream == self.current_stream() else self._cupy_stream(stream)
 
     @contextmanager
     def _cupy_stream(self, stream: int) -> Iterator[None]:
@@ -219,7 +242,7 @@ class Gpu(Attributes):
             check(cuda.cuCtxSynchronize())
 
     def address(self, array: Any) -> int:
-        return int(array.data.ptr)
+        return array.data.ptr  # type: ignore[no-any-return]
 
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
         return array.get()

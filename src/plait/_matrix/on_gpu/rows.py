@@ -27,7 +27,7 @@ def blocks_to_stride(gpu: Gpu, entries: int) -> int:
 
 
 def running_sum(report: Report, lengths: Array) -> None:
-    """Turns all but the last of `lengths` into starts, and the last into their total. It reports that and the longest."""
+    """Turns all but the last of `lengths` into starts, and the last into the end. It reports that and the longest."""
     tiles = blocks_for(len(lengths), _TILE)
     arguments = lengths, len(lengths) - 1, report.fields(tiles)
     launch(report.gpu, kernel("running_sum", lengths.dtype), tiles, report.stream, *arguments)

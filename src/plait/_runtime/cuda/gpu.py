@@ -242,7 +242,7 @@ class Gpu(Attributes):
             check(cuda.cuCtxSynchronize())
 
     def address(self, array: Any) -> int:
-        return array.data.ptr  # type: ignore[no-any-return]
+        return array.data.ptr
 
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
         return array.get()

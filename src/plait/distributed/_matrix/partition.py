@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._matrix.building.foreign import raw_arrays
-from plait._matrix.building.ingest import data_device, ingest
+from plait._matrix.building.ingest import described, ingest
 from plait._matrix.matrix import SparseMatrix, matrix
 from plait._matrix.storage import Storage
 from plait._runtime.numbers.halves import common_dtype
@@ -69,7 +69,7 @@ def _storage_of(team: Team, rows: Any, device: Any, dtype: Any) -> Storage:
     if isinstance(rows, SparseMatrix):
         return matrix(rows, device=team.device_for(device, rows._view.storage.device), dtype=dtype)._view.storage
     raw = raw_arrays(rows)
-    return ingest(raw, team.device_for(device, data_device(raw)), dtype, copy=False)
+    return ingest(raw, team.device_for(device, described(raw).device), dtype, copy=False)
 
 
 def _converted(storage: Storage, dtype: Any) -> Storage:

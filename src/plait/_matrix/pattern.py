@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import scipy.sparse
 
+from plait._matrix.derived.conversion import converted
 from plait._matrix.on_gpu.rows import expand_rows
 from plait._matrix.on_gpu.sorting import sort_entries
 from plait._runtime.arrays import Array, DType
@@ -136,17 +137,24 @@ class Pattern:
         wrapped.has_canonical_format = True
         return wrapped
 
-    def transposed(self, place: Place) -> tuple[Pattern, Array]:
-        """Gives the transpose's pattern, and where each of its entries stands in this one."""
+    def transposed(self, place: Place, values: Array | None = None) -> tuple[Pattern, Array]:
+        """Gives the transpose's pattern, and where each of its entries stands in this one. Call while `allocating`.
+
+        Given contiguous `values`, it gives those in the transpose's order instead.
+        """
         rows, columns = self.shape
         dtype = self.indices.dtype
         place.require_memory(columns * 2 * dtype.itemsize, f"the transpose of a {rows} x {columns} matrix")
         if place.gpu:
-            found = sort_entries(place, columns, self.indices, self.indptr, is_compressed=True)
-            return Pattern((columns, rows), found.indptr, found.indices, found.longest_row), found.order
-        flipped = self.to_scipy(np.arange(self.nnz, dtype=dtype)).tocsc()
-        indptr, indices = (array.astype(dtype, copy=False) for array in (flipped.indptr, flipped.indices))
-        return Pattern.of((columns, rows), indptr, indices), flipped.data
+            found = sort_entries(place, (columns, rows), self.indices, self.indptr, True, values)
+            pattern, order = Pattern((columns, rows), found.indptr, found.indices, found.longest_row), found.order
+            if found.values is not None:
+                return pattern, found.values
+        else:
+            flipped = self.to_scipy(np.arange(self.nnz, dtype=dtype)).tocsc()
+            indptr, indices = (array.astype(dtype, copy=False) for array in (flipped.indptr, flipped.indices))
+            pattern, order = Pattern.of((columns, rows), indptr, indices), flipped.data
+        return pattern, order if values is None else converted(place, values, values.dtype, order=order)
 
 
 def unused(xp: Any, indices: Array, extent: int) -> Array:

@@ -137,9 +137,9 @@ class View:
         if not is_transposed_here or storage.changes_externally or has_transpose(storage.pattern):
             return (storage if self.is_plain else self.materialize(dtype)).copy_to(place, dtype)
         with storage.reading(place, "transposing a matrix"):  # no one else wants the new arrays, so they need no copy
-            pattern, order = storage.pattern.transposed(place)
+            pattern, values = storage.pattern.transposed(place, storage.values)
             scale = self.scale.conjugate() if self.conjugated else self.scale
-            values = converted(place, storage.values, self.dtype, scale, self.conjugated, order)
+            values = converted(place, values, self.dtype, scale, self.conjugated)
             return Storage(place, pattern, converted(place, values, dtype))
 
     def diagonal(self) -> Array:

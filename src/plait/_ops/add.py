@@ -7,12 +7,13 @@ from typing import Any
 
 from plait._backends.for_matrices import SPARSE_BACKENDS
 from plait._core.operation import Backward
-from plait._core.options import Options, checked_options
+from plait._core.options import DEFAULTS, Options, checked_options
 from plait._errors import InvalidValueError
 from plait._execution.call import Call
 from plait._execution.operands import as_matrices, require_sparse
 from plait._execution.public import public
 from plait._execution.sparse_results.call import SparseResultCall, SparseResultOperation
+from plait._execution.sparse_results.fast_call import fast_sum
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
 from plait._problems.sparse_results import (
@@ -75,4 +76,6 @@ def add(
 ) -> SparseMatrix:
     """alpha * a + beta * b, on the union of the two patterns, whatever cancels."""
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
+    if out is None and options is DEFAULTS and (result := fast_sum(a, b, alpha, beta)):
+        return result
     return _call_for(a, b, out, alpha, beta, options, copy=False).run()

@@ -11,6 +11,7 @@ from plait._core.options import DEFAULTS, Options, checked_memory_limit, checked
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._execution.call import Call
 from plait._execution.dense_results.call import DenseResultCall, repeated
+from plait._execution.dense_results.foreign import foreign_product
 from plait._execution.dense_results.operation import DenseResultOperation
 from plait._execution.operands import as_matrices, dense_out, is_sparse
 from plait._execution.public import public
@@ -146,6 +147,9 @@ def multiply(
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
     operation, matrix, dense = (MULTIPLY, a, x) if type(a) is SparseMatrix else (MULTIPLY_FROM_LEFT, x, a)
     if memory_limit is None and (result := repeated(operation, matrix, dense, out, alpha, beta, options)) is not None:
+        return result
+    is_plain = out is None and memory_limit is None and options is DEFAULTS
+    if is_plain and (result := foreign_product(a, x, alpha, beta)) is not None:
         return result
     return _call_for(a, x, out, alpha, beta, memory_limit, options, copy=False).run()
 

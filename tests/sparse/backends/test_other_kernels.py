@@ -7,10 +7,12 @@ import pytest
 import scipy.sparse
 
 from plait._backends.native import for_matrices as native
+from plait._backends.native.sparse_results.sums import merge
 from plait._backends.shared.matrices import values as product_values
 from plait._einsum.sparse.lowering.hole_steps import copy_with_zeros, zero_rows
 from plait._matrix.derived.csr import DerivedCsr, Step
 from plait._matrix.derived.selection import select
+from plait._matrix.on_gpu.checking import take_indices
 from plait._matrix.on_gpu.sorting import sort_entries, without_duplicates
 from plait._matrix.pattern import Pattern
 from plait._problems.dense_results import MultiplyProblem, OperandLayouts, SolveProblem
@@ -146,14 +148,23 @@ def test_sampled_products(rig, rng, index, dtype, depth, planned, layout):
         ([0, 0], [2, 0]),
         ([1] * 1100, [1] * 1100),
         ([1, 5], [0, 0]),
-        ([0] * 2500 + [7], [3] + [0] * 2500),
+        ([0] * 4500 + [7], [3] + [0] * 4500),
+        ([9, 4000, 3], [2037, 3000, 0]),
+        ([1000, 1], [1047, 1]),
     ],
 )
 def test_sums(rig, rng, index, dtype, first, second):
-    a, b = (with_row_lengths(rng, lengths, 2000, dtype) for lengths in (first, second))
+    a, b = (with_row_lengths(rng, lengths, 4100, dtype) for lengths in (first, second))
     (a_pattern, a_values), (b_pattern, b_values) = rig.take(a, index), rig.take(b, "int32")
     problem = SumProblem(rig.place, a.dtype, False, a_pattern, b_pattern)
-    assert_same(rig.sparse_result(problem, a_values, b_values, 2.0, -0.5), 2 * a - 0.5 * b, 2 * abs(a) + abs(b))
+    assert_same(
+        found := rig.sparse_result(problem, a_values, b_values, 2.0, -0.5), 2 * a - 0.5 * b, 2 * abs(a) + abs(b)
+    )
+    pattern, values = merge(rig.place, a_pattern, b_pattern, a.dtype, (a_values, b_values, 2.0, -0.5), planned=True)
+    assert pattern.longest_row == found.count_nonzero(axis=1).max()
+    assert [host(each).tolist() for each in (*pattern.csr, values)] == [
+        each.tolist() for each in (found.indptr, found.indices, found.data)
+    ]
 
 
 PRODUCTS = {
@@ -195,6 +206,41 @@ def test_columns_at_the_edge_of_a_window(rig, gap):
     assert_same(rig.sparse_result(problem, a_values, b_values, 1.0, 0.0), a @ b, a @ b)
 
 
+@pytest.mark.parametrize(
+    ("layout", "first", "second", "expected"),
+    [
+        ("csr", [1, 3, 3, 5], [2, 3, 1, 3], "sorted"),
+        ("csr", [1, 1, 5, 5], [1, 2, 3, 3], "unsorted"),
+        ("csr", [1, 3, 3, 5], [3, 2, 1, 3], "unsorted"),
+        ("csr", [1, 3, 3, 5], [2, 3, 1, 4], "invalid"),
+        ("csr", [1, 3, 3, 5], [0, 3, 1, 3], "invalid"),
+        ("csr", [2, 3, 3, 5], [2, 3, 1, 3], "invalid"),
+        ("csr", [1, 3, 3, 4], [2, 3, 1, 3], "invalid"),
+        ("csr", [1, 4, 3, 5], [2, 3, 1, 3], "invalid"),
+        ("csr", [1, 2**40, 2**41, 5], [2, 3, 1, 3], "invalid"),
+        ("coo", [1, 1, 3], [2, 3, 1], "sorted"),
+        ("coo", [1, 1, 3], [2, 2, 1], "unsorted"),
+        ("coo", [1, 3, 2], [2, 2, 3], "unsorted"),
+        ("coo", [1, 2**32 + 1, 3], [2, 3, 1], "invalid"),
+        ("coo", [1, 1, 3], [2, 3, -(2**63)], "invalid"),
+    ],
+)
+def test_checking_indices_that_count_from_one(rig, layout, first, second, expected):
+    given = (rig.gpu.xp.asarray(np.array(each, "int64")) for each in (first, second))
+    *taken, found = take_indices(rig.place, layout, *given, (3, 3), 1, np.dtype("int32"), (False, False))
+    assert ("invalid" if found.invalid else "unsorted" if found.unsorted else "sorted") == expected
+    if not found.invalid:
+        assert [(host(each) + 1).tolist() for each in taken] == [first, second]
+        assert layout == "coo" or found.longest == np.diff(first).max()
+
+
+def take_radix_sort(monkeypatch, wanted):
+    """Makes the rule for large matrices choose it wherever there is a long row."""
+    if wanted:
+        for name in ("_FEWEST_FOR_RADIX", "_MOST_PASSES_BY_ROWS", "_MOST_PASSES_BY_BOTH"):
+            monkeypatch.setattr(f"plait._matrix.on_gpu.sorting.{name}", 0)
+
+
 SORTED = {
     "nothing": ([0, 0], 5),
     "short rows with duplicates": ([0, 3, 1, 64, 0, 0, 9] * 30, 40),
@@ -206,29 +252,37 @@ SORTED = {
 
 @pytest.mark.parametrize("index", ["int32", "int64"])
 @pytest.mark.parametrize(("lengths", "width"), SORTED.values(), ids=SORTED)
-def test_sorting(rig, rng, index, lengths, width):
+@pytest.mark.parametrize("by_radix", [False, True])
+def test_sorting(rig, rng, monkeypatch, index, lengths, width, by_radix):
+    take_radix_sort(monkeypatch, by_radix)
     rows = rng.permutation(np.repeat(np.arange(len(lengths)), lengths)).astype(index)
     columns = rng.integers(width, size=len(rows)).astype(index)
-    found = sort_entries(rig.place, len(lengths), *map(rig.gpu.xp.asarray, (rows, columns)))
+    found = sort_entries(rig.place, (len(lengths), width), *map(rig.gpu.xp.asarray, (rows, columns)))
     order = np.lexsort([columns, rows])
     assert (host(found.order).tolist(), host(found.indices).tolist()) == (order.tolist(), columns[order].tolist())
     assert (np.diff(host(found.indptr)).tolist(), found.longest_row) == (lengths, max(lengths))
     keys, firsts = np.unique((rows.astype(int) * width + columns)[order], return_index=True)
-    assert found.has_duplicates == (len(keys) < len(rows))
+    assert by_radix or found.may_have_duplicates == (len(keys) < len(rows))
     found, starts = without_duplicates(rig.place, found)
     kept = np.bincount(keys // width, minlength=len(lengths))
-    assert (host(starts).tolist(), host(found.indices).tolist()) == ([*firsts, len(rows)], (keys % width).tolist())
+    assert starts is None if len(keys) == len(rows) else host(starts).tolist() == [*firsts, len(rows)]
+    assert host(found.indices).tolist() == (keys % width).tolist()
     assert (np.diff(host(found.indptr)).tolist(), found.longest_row) == (kept.tolist(), kept.max())
 
 
 @pytest.mark.parametrize("index", ["int32", "int64"])
 @pytest.mark.parametrize(("lengths", "width"), [([0, 0], 3), ([0, 4000, 2, 0], 5000), ([2, 0, 3] * 400, 3)])
-def test_transposing(rig, rng, index, lengths, width):
+@pytest.mark.parametrize("by_radix", [False, True])
+def test_transposing(rig, rng, monkeypatch, index, lengths, width, by_radix):
+    take_radix_sort(monkeypatch, by_radix)
     matrix = with_row_lengths(rng, lengths, width)
     (pattern, order), expected = rig.take(matrix, index)[0].transposed(rig.place), matrix.tocsc()
     assert [host(each).tolist() for each in pattern.csr] == [expected.indptr.tolist(), expected.indices.tolist()]
     assert matrix.data[host(order)].tolist() == expected.data.tolist()
     assert pattern.longest_row == np.diff(expected.indptr).max()
+    for dtype in ("float16", "float32", "float64", "complex128")[: 1 if pattern.longest_row > 64 else 4]:
+        values = rig.take(matrix, index)[0].transposed(rig.place, rig.gpu.xp.asarray(matrix.data.astype(dtype)))[1]
+        assert host(values).tolist() == expected.data.astype(dtype).tolist()
 
 
 def test_selected_values(rig, rng):

@@ -7,8 +7,9 @@ from typing import Any
 from plait._backends.native.products.offers import for_a_vector, for_several_columns
 from plait._backends.native.solve import Solve
 from plait._backends.native.sparse_results.on_pattern import Entrywise, Masked
-from plait._backends.native.sparse_results.patterns import merged_sum, spans_many_windows, sparse_product
+from plait._backends.native.sparse_results.patterns import spans_many_windows, sparse_product
 from plait._backends.native.sparse_results.sampled import Sampled
+from plait._backends.native.sparse_results.sums import merged_sum
 from plait._backends.shared.matrices.empty import unless_empty
 from plait._core.choice import Backend, Candidate, Declined, Offers, only
 from plait._problems.dense_results import MultiplyProblem, SolveProblem

@@ -1,48 +1,95 @@
-"""The commonest single call on a GPU: plain matrices give a new one. Nothing outlasts it, so it keeps no order."""
+"""The commonest single calls on a GPU, where two plain matrices give a new one. Each gives None for any other call.
+
+Their kernels read the matrices' own values and do not outlast the call, so they need no `Computation`.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
+from plait._backends.native.sparse_results.sums import merge
+from plait._errors import OutOfMemoryError
 from plait._execution.choice import kernel_for
 from plait._matrix.matrix import SparseMatrix, wrap
+from plait._matrix.pattern import Pattern
 from plait._matrix.storage import Storage
+from plait._runtime.arrays import Array
 from plait._runtime.numbers.halves import is_half
+from plait._runtime.numbers.scalars import is_plain_real
+from plait._runtime.places import Place
 
 if TYPE_CHECKING:
     from plait._execution.sparse_results.call import SparseResultCall
 
 
+def fast_sum(left: Any, right: Any, alpha: Any, beta: Any) -> SparseMatrix | None:
+    """Gives a sum under the default options, whose pattern and values one launch finds together."""
+    if not is_plain_real(alpha) or not is_plain_real(beta) or not (storages := _plain_storages(left, right)):
+        return None
+    a, b = storages
+    if a.pattern is b.pattern or a.pattern.shape != b.pattern.shape:
+        return None
+    assert a.gpu
+    place, scalars = Place(a.gpu, a.gpu.current_stream()), (float(alpha), float(beta))
+
+    def compute() -> tuple[Pattern, Array]:
+        return merge(place, a.pattern, b.pattern, a.dtype, (a.values, b.values, *scalars), False)
+
+    try:
+        return _new_matrix(place, a, b, compute, queued=False)
+    except OutOfMemoryError:
+        return None  # another back end may need less
+
+
 def fast_call(call: SparseResultCall) -> SparseMatrix | None:
-    """Gives the result if the kernel can read two matrices' values as they are, and otherwise None."""
     place, dtype, options = call.place, call.dtype, call.options
     gpu, stream = place.gpu, place.stream
-    if not gpu or call.out or call.dense or place.allocator or len(call.views) != 2 or is_half(dtype):
+    if not gpu or call.out or call.dense or place.allocator or len(call.matrices) != 2:
         return None
-    for view in call.views:
-        if not view.is_plain or view.dtype != dtype or view.storage.gpu is not gpu or view.storage.changes_externally:
-            return None
-    a, b = call.views[0].storage, call.views[1].storage
+    if not (storages := _plain_storages(*call.matrices)) or storages[0].gpu is not gpu or storages[0].dtype != dtype:
+        return None
+    a, b = storages
+
+    def compute() -> tuple[Pattern, Array]:
+        problem = call.operation.problem(call, [a.pattern, b.pattern], False)
+        kernel, _ = kernel_for(problem, options.backend, tune=False, deterministic=options.deterministic)
+        values = place.result(kernel.pattern.nnz, dtype)
+        if len(values):
+            addresses = gpu.address(a.values), gpu.address(b.values), gpu.address(values)
+            kernel.run(addresses, [(dtype.itemsize, 0)] * 3, call.alpha, call.beta, stream)
+            if stream:  # or its memory is reused in the order of the default stream
+                gpu.hold_until_done(kernel, stream)
+        return kernel.pattern, values
+
+    return _new_matrix(place, a, b, compute, queued=True)
+
+
+def _plain_storages(left: Any, right: Any) -> tuple[Storage, Storage] | None:
+    """Gives both matrices' storages if one kernel can read their values as they are."""
+    if type(left) is not SparseMatrix or type(right) is not SparseMatrix:
+        return None
+    a, b = left._view.storage, right._view.storage
+    if not a.gpu or a.gpu is not b.gpu or a.dtype != b.dtype or a.changes_externally or b.changes_externally:
+        return None
+    return (a, b) if left._view.is_plain and right._view.is_plain and not is_half(a.dtype) else None
+
+
+def _new_matrix(
+    place: Place, a: Storage, b: Storage, compute: Callable[[], tuple[Pattern, Array]], queued: bool
+) -> SparseMatrix:
     first, second = (a.lock, b.lock) if id(a.lock) < id(b.lock) else (b.lock, a.lock)  # as in `locked`
     with first, second, place.allocating("an operation that gives a sparse matrix"):
-        a.usage.enter(stream)
-        b.usage.enter(stream)
+        a.usage.enter(place.stream)
+        b.usage.enter(place.stream)
         try:
-            problem = call.operation.problem(call, [a.pattern, b.pattern], False)
-            kernel, _ = kernel_for(problem, options.backend, tune=False, deterministic=options.deterministic)
-            pattern = kernel.pattern
-            values = place.result(pattern.nnz, dtype)
-            if pattern.nnz:
-                addresses = gpu.address(a.values), gpu.address(b.values), gpu.address(values)
-                kernel.run(addresses, [(dtype.itemsize, 0)] * 3, call.alpha, call.beta, stream)
-                if stream:  # or its memory is reused in the order of the default stream
-                    gpu.hold_until_done(kernel, stream)
+            pattern, values = compute()
         finally:
-            a.usage.leave(stream)
-            b.usage.leave(stream)
+            a.usage.leave(place.stream)
+            b.usage.leave(place.stream)
         if is_shared := pattern is a.pattern or pattern is b.pattern:
             a.usage.share()
             b.usage.share()
-        result = Storage(place, pattern, values, queued=True, shared_pattern=is_shared)
-    result.tensor_kind = call.tensor_kind
+        result = Storage(place, pattern, values, queued=queued, shared_pattern=is_shared)
+    result.tensor_kind = a.tensor_kind or b.tensor_kind
     return wrap(result)

@@ -3,26 +3,36 @@
 #include "csr.cuh"
 #include "report.cuh"
 
-constexpr int ITEMS = 8;  // as in rows.py
+constexpr int ITEMS = 16;  // as in rows.py
+constexpr int LONG_ROW = 512;  // a longer one takes sort.cu three passes or more
 
-// Turns `count` lengths into the `count` + 1 places where each starts and the last ends, in place.
+// Turns `count` lengths into the `count` + 1 places where each starts and the last ends, in place. They are aligned.
 template <class Index>
 __global__ void __launch_bounds__(BLOCK) running_sum(Index* lengths, int64 count, Report report) {
+  struct alignas(16) Items { Index each[ITEMS]; } items;
   const int64 tile = report.take_tile(), first = (tile * BLOCK + threadIdx.x) * ITEMS;
-  Index length[ITEMS], longest = 0;
-  int64 own = 0, of_tile;
+  const bool is_whole = first + ITEMS <= count;
+  if (is_whole) items = *reinterpret_cast<const Items*>(lengths + first);
+  int64 own = 0, in_long_rows = 0, of_tile;
+  Index longest = 0;
 #pragma unroll
-  for (int item = 0; item < ITEMS; ++item) length[item] = first + item < count ? lengths[first + item] : 0;
-#pragma unroll
-  for (int item = 0; item < ITEMS; ++item) own += length[item], longest = larger(longest, length[item]);
+  for (int item = 0; item < ITEMS; ++item) {
+    Index& length = items.each[item];
+    if (!is_whole) length = first + item < count ? lengths[first + item] : 0;
+    own += length, in_long_rows += length > LONG_ROW ? length : 0, longest = larger(longest, length);
+  }
   int64 start = block_running_sum(own, of_tile) - own;
   start += report.sum_before(tile, of_tile);
 #pragma unroll
-  for (int item = 0; item < ITEMS; start += length[item++]) {
-    if (first + item <= count) lengths[first + item] = Index(start);
-    if (first + item == count) report.on_host[TOTAL] = start;
+  for (int item = 0; item < ITEMS; ++item) {
+    if (!is_whole && first + item <= count) lengths[first + item] = Index(start);
+    if (!is_whole && first + item == count) report.on_host[TOTAL] = start;
+    const Index length = items.each[item];
+    items.each[item] = Index(start), start += length;
   }
+  if (is_whole) *reinterpret_cast<Items*>(lengths + first) = items;
   report.keep_greatest(LONGEST, longest);
+  if (__syncthreads_or(in_long_rows != 0)) report.add(IN_LONG_ROWS, in_long_rows);
   report.close();
 }
 
@@ -34,7 +44,6 @@ __global__ void __launch_bounds__(BLOCK) measure_rows(const Index* indptr, int64
     const int64 row = (int64(blockIdx.x) * ITEMS + item) * BLOCK + threadIdx.x;
     if (row < rows) longest = larger<Index>(longest, indptr[row + 1] - indptr[row]);
   }
-  if (thread_index() == 0) report.on_host[TOTAL] = indptr[rows];
   report.keep_greatest(LONGEST, longest);
   report.close();
 }

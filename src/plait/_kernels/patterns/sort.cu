@@ -2,8 +2,8 @@
 //
 //   count_entries   counts each row's entries, and gives each a rank in its row, in whatever order they come.
 //   deal_entries    puts each entry into its row, once a running sum has said where that starts.
-//   merge_runs      sorts within the rows. An entry's new place is the number of smaller ones, which it counts in the
-//                   first pass and finds by searching the neighbouring sorted runs in each later one.
+//   sort_runs       sorts runs of FIRST_RUN entries within each row: an entry counts the smaller ones.
+//   merge_runs      makes the runs of long rows WAYS times as long: an entry searches the neighbouring runs.
 //
 // No two entries compare equal, so the result does not depend on the ranks. A thread has one entry at a time, so no
 // row length unbalances the work, and only long rows take several passes. Slow when the rows come in random order
@@ -64,15 +64,24 @@ struct Arrays {
   Index *columns, *sources;
   Entry<Index>* spare;
 
-  static __device__ bool is_in_spare(int64 length, int64 run) {
+  // Of a row whose next pass leaves sorted runs of `merged` entries.
+  static __device__ bool is_in_spare(Index length, int64 merged) {
     bool odd = true;
-    for (run *= run == 1 ? FIRST_RUN : WAYS; run < length; run *= WAYS) odd = !odd;
+    for (; merged < length; merged *= WAYS) odd = !odd;
     return odd;
   }
 
   __device__ void put(bool in_spare, Index place, Entry<Index> entry) const {
     if (in_spare) spare[place] = entry;
     else columns[place] = entry.column, sources[place] = entry.source;
+  }
+
+  __device__ Index column(bool in_spare, Index place) const {
+    return load_cached(in_spare ? &spare[place].column : columns + place);
+  }
+
+  __device__ Index source(bool in_spare, Index place) const {
+    return load_cached(in_spare ? &spare[place].source : sources + place);
   }
 };
 
@@ -83,65 +92,109 @@ deal_entries(const Index* rows, const Index* columns, const Index* column_starts
              const Index* ranks, const Index* indptr, Arrays<Index> arrays) {
   const Csr<Index> input{column_starts, rows}, output{indptr, nullptr};
   const Share<Index> share(input, columns ? 0 : width, entries, span);
-#pragma unroll 2
-  for (int64 entry = share.first + threadIdx.x; entry < share.end; entry += BLOCK) {
+  for (Index entry = share.first + threadIdx.x; entry < share.end; entry += BLOCK) {
     const Index row = load_streamed(rows + entry), rank = load_streamed(ranks + entry);
-    const Index start = output.start(row), length = output.end(row) - start;
-    const Index column = columns ? load_streamed(columns + entry) : input.row_among(entry, share.first_row, share.last_row);
-    arrays.put(arrays.is_in_spare(length, 1), start + rank, {column, Index(entry)});
+    const Index column =
+        columns ? load_streamed(columns + entry) : input.row_among(entry, share.first_row, share.last_row);
+    const Index start = output.start(row);
+    arrays.put(arrays.is_in_spare(output.end(row) - start, FIRST_RUN), start + rank, {column, entry});
   }
 }
 
-// Within each row, runs of `run` entries are sorted. Afterwards those of FIRST_RUN, or of WAYS times as many, are.
+// Values of any type that follow their entries, which saves a launch if no row needs `merge_runs`.
+struct Cargo {
+  const void* from;
+  void* to;
+  int64 bytes;  // of a value; 0 if there are none
+
+  template <int BYTES>
+  __device__ void move_if(int64 source, int64 place) const {
+    using Value = typename WordOf<BYTES>::Type;
+    if (bytes == BYTES) static_cast<Value*>(to)[place] = load_cached(static_cast<const Value*>(from) + source);
+  }
+
+  __device__ void move(int64 source, int64 place) const {
+    move_if<2>(source, place), move_if<4>(source, place), move_if<8>(source, place), move_if<16>(source, place);
+  }
+};
+
+template <class Index>
+__global__ void __launch_bounds__(BLOCK)
+sort_runs(const Index* indptr, int64 rows, int64 entries, int span, Arrays<Index> arrays, Cargo cargo, Report report) {
+  __shared__ Index around[FIRST_RUN + SLOTS + FIRST_RUN];  // the columns of this share and its neighbourhood
+  const Csr<Index> csr{indptr, nullptr};
+  const Share<Index> share(csr, rows, entries, span);
+  const Index offset = share.first - FIRST_RUN;
+  struct { Index source, first; bool in_spare; unsigned char length; } own[ITEMS];
+#pragma unroll
+  for (int item = 0; item < ITEMS; ++item) {
+    const Index at = share.first + item * BLOCK + threadIdx.x;
+    if (at >= share.end) break;
+    const Index row = csr.row_among(at, share.first_row, share.last_row), start = csr.start(row), end = csr.end(row);
+    const Index first = start + ((at - start) & -FIRST_RUN), last = smaller<Index>(first + FIRST_RUN, end);
+    const bool in_spare = arrays.is_in_spare(end - start, FIRST_RUN);
+    around[at - offset] = arrays.column(in_spare, at);
+    own[item] = {arrays.source(in_spare, at), first, in_spare, static_cast<unsigned char>(last - first)};
+  }
+  if (threadIdx.x < 2 * FIRST_RUN) {  // only the first and the last row can reach beyond the share
+    const bool is_before = threadIdx.x < FIRST_RUN;
+    const Index row = is_before ? share.first_row : share.last_row, start = csr.start(row), end = csr.end(row);
+    const Index at = (is_before ? offset : share.end - FIRST_RUN) + Index(threadIdx.x);
+    if (start <= at && at < end) around[at - offset] = arrays.column(arrays.is_in_spare(end - start, FIRST_RUN), at);
+  }
+  __syncthreads();
+
+  bool repeats = false;
+#pragma unroll
+  for (int item = 0; item < ITEMS; ++item) {
+    const Index at = share.first + item * BLOCK + threadIdx.x;
+    if (at >= share.end) break;
+    auto& [source, first, in_spare, length] = own[item];
+    const Index column = around[at - offset], *const run = around + (first - offset);
+    int less = 0, equal = 0;
+#pragma unroll 2
+    for (int other = 0; other < length; ++other) less += run[other] < column, equal += run[other] == column;
+    repeats |= equal > 1;
+#pragma unroll 1
+    for (int other = 0; equal > 1 && other < length; ++other)
+      less += run[other] == column && arrays.source(in_spare, first + other) < source;
+    arrays.put(!in_spare, first += less, {column, source});
+  }
+#pragma unroll
+  for (int item = 0; item < ITEMS; ++item)
+    if (share.first + item * BLOCK + threadIdx.x < share.end) cargo.move(own[item].source, own[item].first);
+  report.flag(DUPLICATES, repeats);
+}
+
+// Within each row, runs of `run` entries are sorted. Afterwards runs of WAYS times as many are.
 template <class Index>
 __global__ void __launch_bounds__(BLOCK)
 merge_runs(const Index* indptr, int64 rows, int64 entries, int span, int64 run, Arrays<Index> arrays, Report report) {
   const Csr<Index> csr{indptr, nullptr};
   const Share<Index> share(csr, rows, entries, span);
-  if (run > 1) {  // most blocks have no long row, and one probe in each run finds any
-    const Index probe = Index(smaller<int64>(share.first + threadIdx.x * run, share.end - 1));
-    const Index row = csr.row_among(probe, share.first_row, share.last_row);
-    if (!__syncthreads_or(csr.end(row) - csr.start(row) > run)) return;
-  }
-  bool repeats = false;
-  for (int64 at = share.first + threadIdx.x; at < share.end; at += BLOCK) {
-    const Index row = csr.row_among(at, share.first_row, share.last_row), start = csr.start(row), end = csr.end(row);
-    if (run > 1 && end - start <= run) continue;
-    const bool in_spare = arrays.is_in_spare(end - start, run);
-    const Index* const columns = in_spare ? &arrays.spare->column : arrays.columns;
-    const Index* const sources = in_spare ? &arrays.spare->source : arrays.sources;
-    const auto read = [&](const Index* field, Index place) { return load_cached(field + (int64(place) << in_spare)); };
-    const Entry<Index> own{read(columns, Index(at)), read(sources, Index(at))};
-    const auto is_before = [&](Index other) {
-      const Index column = read(columns, other);
-      if (column != own.column || other == at) return column < own.column;
-      repeats = true;
-      return read(sources, other) < own.source;
-    };
+  // Most blocks have no long row, and one probe in each run finds any.
+  const Index probe = Index(smaller<int64>(share.first + threadIdx.x * run, share.end - 1));
+  const Index probed = csr.row_among(probe, share.first_row, share.last_row);
+  if (!__syncthreads_or(csr.end(probed) - csr.start(probed) > run)) return;
 
-    const int64 merged = run == 1 ? FIRST_RUN : run * WAYS, first = start + ((at - start) & -merged);
-    const Index last = Index(smaller<int64>(first + merged, end));
+  bool repeats = false;
+  for (Index at = share.first + threadIdx.x; at < share.end; at += BLOCK) {
+    const Index row = csr.row_among(at, share.first_row, share.last_row), start = csr.start(row), end = csr.end(row);
+    if (end - start <= run) continue;
+    const bool in_spare = arrays.is_in_spare(end - start, run * WAYS);
+    const Entry<Index> own{arrays.column(in_spare, at), arrays.source(in_spare, at)};
+    const int64 first = start + ((at - start) & -(run * WAYS)), last = smaller<int64>(first + run * WAYS, end);
     Index place = Index(first);
-    if (run == 1) {
-      int equal = 0;
-#pragma unroll 4
-      for (Index other = Index(first); other < last; ++other) {
-        const Index column = read(columns, other);
-        place += column < own.column, equal += column == own.column;
+    for (int64 begin = first; begin < last; begin += run) {
+      Index low = Index(begin), high = Index(smaller(begin + run, last));
+      if (low <= at && at < high) low = high = at;
+      while (low < high) {
+        const Index middle = low + ((high - low) >> 1), column = arrays.column(in_spare, middle);
+        repeats |= column == own.column;
+        if (column == own.column ? arrays.source(in_spare, middle) < own.source : column < own.column) low = middle + 1;
+        else high = middle;
       }
-      if (equal > 1)
-        for (Index other = Index(first); other < last; ++other) place += read(columns, other) == own.column && is_before(other);
-    } else {
-      for (int64 begin = first; begin < last; begin += run) {
-        Index low = Index(begin), high = Index(smaller<int64>(begin + run, last));
-        if (low <= at && at < high) low = high = Index(at);
-        while (low < high) {
-          const Index middle = low + (high - low) / 2;
-          if (is_before(middle)) low = middle + 1;
-          else high = middle;
-        }
-        place += low - Index(begin);
-      }
+      place += low - Index(begin);
     }
     arrays.put(!in_spare, place, own);
   }

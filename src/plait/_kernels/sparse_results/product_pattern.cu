@@ -18,16 +18,20 @@ constexpr int WINDOW_WORDS = 8192;
 constexpr int64 NO_COLUMN = 0x7fffffffffffffff;
 
 // `columns` is null when counting. A group with no row passes an empty range.
-template <class Index, class OutIndex>
+// The size of a group becomes a constant, which unrolls the search for the least.
+template <int LANES = WARP, class Index, class OutIndex>
 __device__ int merge_row(Csr<Index> b, Index at, Index end, int lanes, OutIndex* columns) {
+  if constexpr (LANES > 2)
+    if (lanes < LANES) return merge_row<LANES / 2>(b, at, end, lanes, columns);
   constexpr Index ENDED = Index(NO_COLUMN >> (64 - 8 * sizeof(Index)));
   const auto advance = [&] { return at < end ? b.column(at++) : ENDED; };
+  const bool writes = columns && threadIdx.x % LANES == 0;
   Index head = advance(), next = advance();  // loaded a step before it is needed
   int count = 0;
   while (__ballot_sync(ALL_LANES, head != ENDED)) {
-    const Index least = warp_min(head, lanes);
+    const Index least = warp_min(head, LANES);
     if (least == ENDED) continue;
-    if (columns && threadIdx.x % lanes == 0) columns[count] = least;
+    if (writes) columns[count] = least;
     ++count;
     if (head == least) head = next, next = advance();
   }
@@ -165,7 +169,7 @@ product_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int lanes, OutIndex* ind
   __shared__ bool is_left[BLOCK];
   __shared__ Hashed<int64> window[WINDOW_WORDS / 4];
   unsigned* const bits = reinterpret_cast<unsigned*>(window);
-  const int groups = BLOCK / lanes, group = threadIdx.x / lanes, member = threadIdx.x % lanes;
+  const int shift = __ffs(lanes) - 1, groups = BLOCK >> shift, group = threadIdx.x >> shift, member = threadIdx.x & (lanes - 1);
   const int64 first_row = int64(blockIdx.x) * groups, own_row = first_row + group;
   const Index a_start = own_row < rows ? a.start(own_row) : 0, length = own_row < rows ? a.end(own_row) - a_start : 0;
   Index start = 0, end = 0;

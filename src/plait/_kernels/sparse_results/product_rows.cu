@@ -25,7 +25,8 @@ template <class Index, class OutIndex, class Value>
 __global__ void __launch_bounds__(BLOCK)
 product_rows(Pair<Value, Value, Value> operands, Csr<Index> a, Csr<Index> b, Csr<OutIndex> c, int64 rows, int lanes,
              int room) {
-  const int groups = BLOCK / lanes, group = threadIdx.x / lanes, member = threadIdx.x & (lanes - 1);
+  const int shift = __ffs(lanes) - 1, groups = BLOCK >> shift, group = threadIdx.x >> shift;
+  const int member = threadIdx.x & (lanes - 1);
   Value* const all_sums = reinterpret_cast<Value*>(launch_shared_memory());
   Value* const sums = all_sums + group * room;
   Index* const columns = reinterpret_cast<Index*>(all_sums + groups * room) + group * room;

@@ -7,7 +7,7 @@
 #include "report.cuh"
 #include "vectors.cuh"
 
-constexpr int STEPS = 4, TILE = STEPS * BLOCK;  // as in patterns.py
+constexpr int STEPS = 8, TILE = STEPS * BLOCK;  // as in sums.py
 
 // An entry's place in A and in B, or -1.
 template <class Index>
@@ -15,13 +15,27 @@ struct alignas(2 * sizeof(Index)) Sources {
   Index in_a, in_b;
 };
 
-// Without `indices`, it writes only `indptr`.
-template <class Index>
+template <class Value>
+__device__ Value sum_of(Complex<double> alpha, const Value* of_a, Complex<double> beta, const Value* of_b) {
+  const Value sum = of_a ? scaled(alpha, load_cached(of_a), Value{}) : Value{};
+  return of_b ? scaled(beta, load_cached(of_b), sum) : sum;
+}
+
+template <class Value>
+struct Terms {
+  const Value *a, *b;
+  Value* sums;
+  double alpha, beta;
+};
+
+// It writes `indptr`, and unless `indices` is null those too, with either the `sources` or the sums of `terms`.
+template <class Index, class Value>
 __global__ void __launch_bounds__(BLOCK)
-sum_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int64 steps, Index* indptr, Index* indices, Sources<Index>* sources,
-            Report report) {
+merge_sum(Csr<Index> a, Csr<Index> b, int64 rows, int64 steps, Index* indptr, Index* indices, Sources<Index>* sources,
+          Terms<Value> terms, Report report) {
   __shared__ int64 rows_begun[2];
-  __shared__ Index a_starts[TILE + 2], b_starts[TILE + 2];
+  __shared__ Sources<Index> pairs[TILE + 2];  // where the tile's rows start, and in the end its entries' sources
+  __shared__ unsigned short row_places[TILE + 2];
   const int64 tile = report.take_tile(), first = tile * TILE + threadIdx.x * STEPS;
   if (threadIdx.x < 2 * WARP) {
     const int side = threadIdx.x / WARP;
@@ -33,57 +47,80 @@ sum_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int64 steps, Index* indptr, 
   const int64 first_row = rows_begun[0] - 1;
   const int own_rows = int(rows_begun[1] - first_row);
   for (int row = threadIdx.x; row <= own_rows; row += BLOCK)
-    a_starts[row] = a.start(smaller(first_row + row, rows)), b_starts[row] = b.start(smaller(first_row + row, rows));
+    pairs[row] = {a.start(smaller(first_row + row, rows)), b.start(smaller(first_row + row, rows))};
   __syncthreads();
 
-  const auto step_of = [&](int row) { return first_row + row + a_starts[row] + b_starts[row]; };
+  const auto step_of = [&](int row) { return first_row + row + pairs[row].in_a + pairs[row].in_b; };
+  const int first_started = step_of(0) < tile * TILE;
   int row = -1;  // the last that starts before this thread's steps
   for (int high = own_rows - 1; row < high;) {
-    const int middle = (row + high + 1) / 2;
+    const int middle = (row + high + 1) >> 1;
     if (step_of(middle) < first) row = middle;
     else high = middle - 1;
   }
-  Index a_end = a_starts[row + 1], b_end = b_starts[row + 1], in_a = a_end, in_b = b_end, last_of_a = -1;
+  Sources<Index> end = pairs[row + 1], at = end;
+  Index last_of_a = -1;
   if (row >= 0 && first < steps) {
-    const Index a_start = a_starts[row], both = Index(first - first_row - row - 1);  // in_a + in_b
-    in_a = larger<Index>(a_start, both - b_end);
-    for (Index high = smaller<Index>(a_end, both - b_starts[row]); in_a < high;) {
-      const Index middle = in_a + (high - in_a) / 2;
-      if (a.column(middle) <= b.column(both - 1 - middle)) in_a = middle + 1;
+    const Index a_start = pairs[row].in_a, both = Index(first - first_row - row - 1);  // at.in_a + at.in_b
+    at.in_a = larger<Index>(a_start, both - end.in_b);
+    for (Index high = smaller<Index>(end.in_a, both - pairs[row].in_b); at.in_a < high;) {
+      const Index middle = at.in_a + ((high - at.in_a) >> 1);
+      if (a.column(middle) <= b.column(both - 1 - middle)) at.in_a = middle + 1;
       else high = middle;
     }
-    in_b = both - in_a;
-    if (in_a > a_start) last_of_a = a.column(in_a - 1);
+    at.in_b = both - at.in_a;
+    if (at.in_a > a_start) last_of_a = a.column(at.in_a - 1);
   }
 
-  Index column[STEPS];  // or -1, for a step that gives no entry
   Sources<Index> source[STEPS];
-  int started[STEPS], own = 0, of_tile;
+  unsigned gives = 0, starts = 0;  // a bit for each step that gives an entry, or starts a row
+  const int own_steps = int(smaller<int64>(steps - first, STEPS));
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
-    column[step] = started[step] = -1;
-    if (first + step >= steps) continue;
-    const Index of_a = in_a < a_end ? a.column(in_a) : -1, of_b = in_b < b_end ? b.column(in_b) : -1;
+    if (step >= own_steps) break;
+    const Index of_a = at.in_a < end.in_a ? a.column(at.in_a) : -1, of_b = at.in_b < end.in_b ? b.column(at.in_b) : -1;
     if (of_a < 0 && of_b < 0) {
-      started[step] = ++row, last_of_a = -1;
-      a_end = a_starts[row + 1], b_end = b_starts[row + 1];
+      starts |= 1 << step, last_of_a = -1, end = pairs[row + 1 + __popc(starts)];
     } else if (Word<Index>(of_a) <= Word<Index>(of_b)) {
-      column[step] = last_of_a = of_a, source[step] = {in_a++, of_a == of_b ? in_b : -1};
+      gives |= 1 << step, last_of_a = of_a, source[step] = {at.in_a++, of_a == of_b ? at.in_b : -1};
     } else {
-      column[step] = of_b == last_of_a ? -1 : of_b, source[step] = {-1, in_b++};
+      gives |= (of_b != last_of_a) << step, source[step] = {-1, at.in_b++};
     }
-    own += column[step] >= 0;
   }
-  int64 place = block_running_sum(own, of_tile) - own;
-  place += report.sum_before(tile, of_tile);
+  int count, place = block_running_sum(__popc(gives), count) - __popc(gives);
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
-    if (started[step] >= 0) indptr[first_row + started[step]] = Index(place);
-    if (column[step] < 0) continue;
-    if (indices) indices[place] = column[step], sources[place] = source[step];
-    ++place;
+    if (starts >> step & 1) row_places[++row] = place;
+    if (gives >> step & 1) pairs[place++] = source[step];
   }
+  const int64 before = report.sum_before(tile, count);
+
+  // The length of a row that started in an earlier tile needs that tile's note of where its last row starts.
+  int64 longest = 0;
+  if (threadIdx.x == 0 && first_started < own_rows) {
+    report.post(report.NOTE, tile, before + row_places[own_rows - 1]);
+    if (const int64 ended = first_row + first_started - 1; ended >= 0)
+      longest = before + row_places[first_started] -
+                report.posted(report.NOTE, (ended + a.start(ended) + b.start(ended)) / TILE);
+    if (first_row + own_rows > rows) report.on_host[TOTAL] = before + count;
+  }
+  for (int row = first_started + threadIdx.x; row < own_rows; row += BLOCK) {
+    indptr[first_row + row] = Index(before + row_places[row]);
+    if (row > first_started) longest = larger<int64>(longest, row_places[row] - row_places[row - 1]);
+  }
+  report.keep_greatest(LONGEST, longest);
   report.close();
+
+  if (!indices) return;
+#pragma unroll 4
+  for (int entry = threadIdx.x; entry < count; entry += BLOCK) {
+    const auto [in_a, in_b] = pairs[entry];
+    indices[before + entry] = load_cached(in_a < 0 ? b.indices + in_b : a.indices + in_a);
+    if (sources) sources[before + entry] = pairs[entry];
+    else
+      terms.sums[before + entry] = sum_of({terms.alpha, 0}, in_a < 0 ? nullptr : terms.a + in_a, {terms.beta, 0},
+                                          in_b < 0 ? nullptr : terms.b + in_b);
+  }
 }
 
 // With no `sources`, all three have one pattern.
@@ -95,8 +132,6 @@ sum_values(Pair<Value, Value, Value> operands, const Index* sources, int64 entri
   const int64 in_a = sources ? load_streamed(sources + 2 * entry) : entry;
   const int64 in_b = sources ? load_streamed(sources + 2 * entry + 1) : entry;
   const Vectors<Value, Value>& vectors = operands.vectors;
-  Value sum{};
-  if (in_a >= 0) sum = vectors.times_alpha(vectors.x.at(in_a));
-  if (in_b >= 0) sum = scaled(vectors.beta.value(), operands.second.at(in_b), sum);
-  *vectors.y_at(entry) = sum;
+  *vectors.y_at(entry) = sum_of(vectors.alpha.value(), in_a < 0 ? nullptr : vectors.x.address(in_a),
+                                vectors.beta.value(), in_b < 0 ? nullptr : operands.second.address(in_b));
 }

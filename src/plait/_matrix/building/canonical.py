@@ -76,8 +76,8 @@ def _are_unsorted(rows: Array, columns: Array) -> bool:
 def _sorted_on_gpu(
     place: Place, rows: Array, columns: Array, shape: tuple[int, int], is_compressed: bool = False
 ) -> tuple[Pattern, Assembly]:
-    found, starts = sort_entries(place, shape[0], rows, columns, is_compressed), None
-    if found.has_duplicates:
+    found, starts = sort_entries(place, shape, rows, columns, is_compressed), None
+    if found.may_have_duplicates:
         found, starts = without_duplicates(place, found)
     return Pattern(shape, found.indptr, found.indices, found.longest_row), Assembly(len(rows), found.order, starts)
 

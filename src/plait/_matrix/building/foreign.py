@@ -48,6 +48,14 @@ def raw_arrays(source: Any) -> RawMatrix:
     return _from_dense(source)
 
 
+def csr_arrays(source: Any) -> RawMatrix | None:
+    """Gives the arrays of a CSR matrix of CuPy, or of PyTorch on a GPU, and None for anything else."""
+    if _is_cupy_sparse(source):
+        return raw_arrays(source) if source.format == "csr" else None
+    is_csr = _is_torch_sparse(source) and source.is_cuda and source.layout is sys.modules["torch"].sparse_csr
+    return raw_arrays(source) if is_csr else None
+
+
 def _is_cupy_sparse(source: object) -> bool:
     module = sys.modules.get("cupyx.scipy.sparse")
     return module is not None and module.issparse(source)

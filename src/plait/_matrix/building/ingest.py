@@ -48,6 +48,14 @@ def ingest_at(place: Place, raw: Described, dtype: Any, copy: bool) -> Storage:
         indices_dtype = index_dtype(*shape, second.shape[0])
         # Only CSR's first array stays in the matrix.
         copies = raw.format == "csr" and _must_copy(first, place, copy), _must_copy(second, place, copy)
+        own = given = place.fetch(data)
+        if (
+            (copies_values := _must_copy(data, place, copy))
+            and place.gpu
+            and raw.format == "csr"
+            and data.dtype == values_dtype
+        ):
+            own = given.copy()  # now, so that the check's wait covers it: CSR is nearly always in order
         if place.gpu:
             *indices, found = take_indices(place, raw.format, *arrays, shape, raw.base, indices_dtype, copies)
             if found.invalid:
@@ -68,9 +76,8 @@ def ingest_at(place: Place, raw: Described, dtype: Any, copy: bool) -> Storage:
         ):
             pattern = Pattern(shape, pattern.indptr, pattern.indices, pattern.longest_row, is_lent=True)
 
-        given = place.fetch(data)
-        if (values := assembly.apply(place, given, values_dtype)) is given:
-            values = _own(given, values_dtype, _must_copy(data, place, copy))
+        if (values := assembly.apply(place, own, values_dtype)) is given:
+            values = _own(given, values_dtype, copies_values)
         return Storage(place, pattern, values, assembly, borrowed=values is given and data.device == target)
 
 

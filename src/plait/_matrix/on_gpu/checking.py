@@ -9,7 +9,7 @@ from plait._runtime.cuda.launch import launch
 from plait._runtime.cuda.reports import Findings, Report
 from plait._runtime.places import Place
 
-_READ_AS_THEY_ARE = np.dtype(np.int32), np.dtype(np.int64)
+READ_AS_THEY_ARE = np.dtype(np.int32), np.dtype(np.int64)
 
 
 def take_indices(
@@ -29,7 +29,7 @@ def take_indices(
     gpu, count = place.gpu, len(second)
     assert gpu
     # An unsigned index that wraps becomes negative, and so is still refused.
-    read_as = first.dtype if first.dtype == second.dtype and first.dtype in _READ_AS_THEY_ARE else _READ_AS_THEY_ARE[1]
+    read_as = first.dtype if first.dtype == second.dtype and first.dtype in READ_AS_THEY_ARE else READ_AS_THEY_ARE[1]
     extents = shape if layout == "coo" else (count + 1, shape[layout == "csr"])
     taken, fields = [], []
     for given, extent, must_copy in zip((first, second), extents, copies, strict=True):

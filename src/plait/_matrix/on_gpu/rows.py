@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from plait._kernels import kernel
 from plait._runtime.arrays import Array
 from plait._runtime.cuda.launch import BLOCK, blocks_for, launch
-from plait._runtime.cuda.reports import Findings, Report
+from plait._runtime.cuda.reports import Report
 from plait._runtime.places import Place
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
 
-_TILE = 8 * BLOCK
+_TILE = 16 * BLOCK
 
 
 def span_for(gpu: Gpu, entries: int) -> int:
@@ -33,11 +33,10 @@ def running_sum(report: Report, lengths: Array) -> None:
     launch(report.gpu, kernel("running_sum", lengths.dtype), tiles, report.stream, *arguments)
 
 
-def measure_rows(report: Report, indptr: Array) -> Findings:
-    """Adds the number of entries and the longest row to the report, and reads it."""
-    arguments = indptr, len(indptr) - 1, report.fields()
-    launch(report.gpu, kernel("measure_rows", indptr.dtype), blocks_for(len(indptr), _TILE), report.stream, *arguments)
-    return report.read()
+def longest_row(gpu: Gpu, stream: int, indptr: Array) -> int:
+    name, report = kernel("measure_rows", indptr.dtype), Report(gpu, stream)
+    launch(gpu, name, blocks_for(len(indptr), _TILE), stream, indptr, len(indptr) - 1, report.fields())
+    return report.read().longest
 
 
 def expand_rows(place: Place, indptr: Array, entries: int) -> Array:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import cupy
@@ -74,6 +75,7 @@ class _Allocating(beside_captures):
 
 class Gpu(Attributes):
     xp: Any = cupy
+    address: Callable[[Any], int] = staticmethod(attrgetter("data.ptr"))  # of an array
     Event = ordering.Event
     is_capturing = staticmethod(is_capturing)
     current_context = staticmethod(cupy.cuda.driver.ctxGetCurrent)  # the quicker binding; it raises in a forked child
@@ -240,9 +242,6 @@ class Gpu(Attributes):
     def wait_for_all_streams(self) -> None:
         with self.made_current():
             check(cuda.cuCtxSynchronize())
-
-    def address(self, array: Any) -> int:
-        return array.data.ptr
 
     def to_host(self, array: Any) -> np.ndarray[Any, Any]:
         return array.get()

@@ -48,6 +48,9 @@ class KernelName:
     function: str
     template_arguments: tuple[np.dtype[Any] | int, ...] = ()
 
+    def __hash__(self) -> int:
+        return hash((self.function, self.template_arguments))  # the path's takes longer than all the rest
+
     @property
     def instance(self) -> str:
         arguments = [str(each) if isinstance(each, int) else _C_TYPES[each.name] for each in self.template_arguments]
@@ -109,20 +112,26 @@ class Node(NamedTuple):
 
 def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:
     """Lays out arrays (as their addresses), None (as null), integers, doubles, and lists of those (as structs)."""
-    fields: list[int] = []
+    fields: list[Any] = []
     starts, movable = [], []
     for argument in arguments:
         starts.append(len(fields))
-        for value in argument if type(argument) is list else (argument,):
-            if value is None or isinstance(value, int):
-                fields.append(value or 0)
-            elif isinstance(value, float):
-                fields += struct.unpack("<q", struct.pack("<d", value))
-            elif type(value) is MovableArray:
-                movable.append((value, len(fields)))
-                fields.append(value.address)
-            else:
-                fields.append(gpu.address(value))
+        if type(argument) is list:
+            fields += argument
+        else:
+            fields.append(argument)
+    for place, value in enumerate(fields):
+        if (kind := type(value)) is int or kind is bool:
+            continue
+        if value is None:
+            fields[place] = 0
+        elif kind is MovableArray:
+            movable.append((value, place))
+            fields[place] = value.address
+        elif not isinstance(value, (int, float)):
+            fields[place] = gpu.address(value)
+        elif isinstance(value, float):
+            (fields[place],) = struct.unpack("<q", struct.pack("<d", value))
     packed = Arguments(fields, starts)
     for value, place in movable:
         value.fields.append((packed.buffer, place))

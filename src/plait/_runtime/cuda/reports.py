@@ -18,6 +18,7 @@ class Findings(NamedTuple):
 
     total: int
     longest: int
+    in_long_rows: int
     invalid: int
     unsorted: int
     duplicates: int
@@ -25,8 +26,8 @@ class Findings(NamedTuple):
 
 _FINDINGS = struct.Struct(f"<{len(Findings._fields)}q")
 _NOTHING_FOUND = bytes(_FINDINGS.size)
-_OWN_TILES = 4096
-_TALLY_BYTES = _FINDINGS.size + 8 * (2 + _OWN_TILES)
+_OWN_TILES = 2048
+_TALLY_BYTES = _FINDINGS.size + 8 * (2 + 2 * _OWN_TILES)
 
 
 class _Memory:
@@ -49,7 +50,7 @@ class Report:
     Only reading frees its memory for another report, so a kernel whose caller was interrupted can spoil none.
     """
 
-    __slots__ = ("_memory", "_sums", "gpu", "stream")
+    __slots__ = ("_memory", "_posts", "gpu", "stream")
 
     def __init__(self, gpu: Gpu, stream: int) -> None:
         self.gpu, self.stream = gpu, stream
@@ -63,8 +64,8 @@ class Report:
         """Gives the argument for one launch, in which that many tiles call `sum_before`."""
         if tiles <= _OWN_TILES:
             return self._memory.fields
-        self._sums = self.gpu.xp.zeros(tiles, np.uint64)
-        return [*self._memory.fields[:2], self._sums]
+        self._posts = self.gpu.xp.zeros(2 * tiles, np.uint64)
+        return [*self._memory.fields[:2], self._posts]
 
     def read(self) -> Findings:
         """Waits for the stream, and gives what its kernels have found."""

@@ -72,6 +72,11 @@ def scaled_dtype(dtype: DType, *scalars: Any) -> DType:
     return scaled
 
 
+def is_plain_real(value: object) -> bool:
+    """Says whether it is a real number of Python's that needs no check, and changes no result's type."""
+    return type(value) is float or (type(value) is int and -(2**63) < value < 2**63)
+
+
 def factor_of(value: Any, name: str) -> Factor:
     if type(value) is float or (type(value) is int and -(2**63) < value < 2**63):
         return value

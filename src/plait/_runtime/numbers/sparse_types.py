@@ -12,10 +12,11 @@ from plait._runtime.numbers.scalars import VALUE_NAMES, is_value_type
 
 # Short of 2^31, since kernels, cuSPARSE's too, round counts up to whole tiles.
 _MOST_IN_INT32 = 2**31 - 2**20
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
 def index_dtype(*counts: int) -> DType:
-    return np.dtype(np.int32 if max(counts) <= _MOST_IN_INT32 else np.int64)
+    return _INT32 if max(counts) <= _MOST_IN_INT32 else _INT64
 
 
 def matrix_dtype(found: DType, asked: Any) -> DType:

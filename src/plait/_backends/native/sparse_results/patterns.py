@@ -1,53 +1,23 @@
-"""The patterns of a sum (sum.cu) and of a product (product_pattern.cu)."""
+"""The pattern of a product, by product_pattern.cu."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from plait._backends.shared.matrices.values import ProductValues, SumValues, with_common_indices
+from plait._backends.shared.matrices.values import ProductValues, with_common_indices
 from plait._kernels import kernel
-from plait._matrix.on_gpu.rows import measure_rows, running_sum
+from plait._matrix.on_gpu.rows import running_sum
 from plait._matrix.pattern import Pattern
 from plait._problems.room import Room
-from plait._problems.sparse_results import ProductProblem, SumProblem
+from plait._problems.sparse_results import ProductProblem
 from plait._runtime.arrays import Array
 from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for, lanes_for, launch
-from plait._runtime.cuda.reports import Findings, Report
+from plait._runtime.cuda.reports import Report
 from plait._runtime.numbers.sparse_types import index_dtype
 
-_SUM_TILE = 4 * BLOCK  # as in sum.cu
-# A sum of so few entries gets room for all of them: counting first would take longer than the rest.
-_MOST_UNCOUNTED = 2**19
 _MOST_COLUMNS_TO_MARK = 2**24  # 64 windows
 # A batch of rows between two looks at the running total. It is large, so that the waits cost little.
 _TERMS_A_BATCH, _FEWEST_ROWS_A_BATCH = 2**33, 2**14
-
-
-def merged_sum(problem: SumProblem) -> SumValues:
-    gpu, place, shape = problem.gpu, problem.place, problem.a.shape
-    if problem.a is problem.b:
-        return SumValues(problem, problem.a.for_a_result(place), None, "both have one pattern")
-    with place.allocating("finding the pattern of a sum") as xp:
-        most = problem.a.nnz + problem.b.nnz
-        a, b = with_common_indices(problem, index_dtype(most))
-        dtype, steps = a.indices.dtype, shape[0] + 1 + most
-        indptr, tiles = place.result(shape[0] + 1, dtype), blocks_for(steps, _SUM_TILE)
-
-        def merge(indices: Array | None, sources: Array | None) -> Findings:
-            report = Report(gpu, place.stream)
-            arguments = a.csr, b.csr, shape[0], steps, indptr, indices, sources, report.fields(tiles)
-            launch(gpu, kernel("sum_pattern", dtype), tiles, place.stream, *arguments)
-            return measure_rows(report, indptr)
-
-        room = merge(None, None).total if problem.planned or most > _MOST_UNCOUNTED else most
-        indices, sources = place.result(room, dtype), xp.empty(2 * room, dtype)
-        found = merge(indices, sources)
-        pattern = Pattern(shape, indptr, indices[: found.total], found.longest)
-        if dtype != (narrowest := index_dtype(*shape, found.total)):
-            with gpu.making_results():
-                pattern = pattern.with_indices(narrowest)
-            place.wait()
-    return SumValues(problem, pattern, sources, "the pattern by merging")
 
 
 def spans_many_windows(problem: ProductProblem) -> bool:

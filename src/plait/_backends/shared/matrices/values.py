@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
 
 # In product_values.cu each warp walks whole rows of A, at about 20 entries a microsecond.
 _LONGEST_ROW_OF_A_WARP = 2**15
-# In product_rows.cu: the fewest blocks on a multiprocessor, and the steps that a row may take however few the rows.
-_BLOCKS_THAT_SHARE, _SHORT_WALK = 3, 256
+# In product_rows.cu: the fewest blocks on a multiprocessor, and the steps that any row may take, and that the rows of
+# a regular matrix may take, however few they are.
+_BLOCKS_THAT_SHARE, _SHORT_WALK, _LONG_WALK = 3, 32, 256
 
 
 class SumValues(SparseGpuKernel):
@@ -51,7 +53,8 @@ def _lanes_a_row(gpu: Gpu, a: Pattern, b: Pattern, c: Pattern, dtype: DType) -> 
     fewest = BLOCK * row_bytes / (gpu.most_shared_bytes // _BLOCKS_THAT_SHARE)
     lanes = lanes_for(max(b.mean_row, fewest), fewest=4)
     longest_walk = a.longest_row * blocks_for(b.longest_row, lanes)
-    is_even = longest_walk <= max(_SHORT_WALK, a.nnz * lanes / gpu.resident_threads)
+    allowed = min(max(6 * a.mean_row * math.ceil(b.mean_row / lanes), _SHORT_WALK), _LONG_WALK)
+    is_even = longest_walk <= max(allowed, a.nnz * lanes / gpu.resident_threads)
     return lanes if fewest <= lanes <= 4 * max(b.mean_row, 1) and is_even else 0
 
 

@@ -1,4 +1,4 @@
-"""The commonest single calls on a GPU, where two plain matrices give a new one. Each gives None for any other call.
+"""The commonest single calls, where two plain matrices give a new one. Each gives None for any other call.
 
 Their kernels read the matrices' own values and do not outlast the call, so they need no `Computation`.
 """
@@ -22,38 +22,48 @@ from plait._runtime.places import Place
 if TYPE_CHECKING:
     from plait._execution.sparse_results.call import SparseResultCall
 
+_DOING = "an operation that gives a sparse matrix"
+
 
 def fast_sum(left: Any, right: Any, alpha: Any, beta: Any) -> SparseMatrix | None:
-    """Gives a sum under the default options, whose pattern and values one launch finds together."""
+    """Gives a sum on a GPU under the default options, whose pattern and values one launch finds together."""
     if not is_plain_real(alpha) or not is_plain_real(beta) or not (storages := _plain_storages(left, right)):
         return None
     a, b = storages
-    if a.pattern is b.pattern or a.pattern.shape != b.pattern.shape:
+    if not a.gpu or a.pattern is b.pattern or a.pattern.shape != b.pattern.shape:
         return None
-    assert a.gpu
     place, scalars = Place(a.gpu, a.gpu.current_stream()), (float(alpha), float(beta))
 
     def compute() -> tuple[Pattern, Array]:
         return merge(place, a.pattern, b.pattern, a.dtype, (a.values, b.values, *scalars), False)
 
     try:
-        return _new_matrix(place, a, b, compute, queued=False)
+        return _on_gpu(place, a, b, compute, queued=False)
     except OutOfMemoryError:
         return None  # another back end may need less
 
 
 def fast_call(call: SparseResultCall) -> SparseMatrix | None:
+    """Gives the result of any operation on two matrices."""
     place, dtype, options = call.place, call.dtype, call.options
     gpu, stream = place.gpu, place.stream
-    if not gpu or call.out or call.dense or place.allocator or len(call.matrices) != 2:
+    if call.out or call.dense or place.allocator or len(call.matrices) != 2:
         return None
     if not (storages := _plain_storages(*call.matrices)) or storages[0].gpu is not gpu or storages[0].dtype != dtype:
         return None
     a, b = storages
 
-    def compute() -> tuple[Pattern, Array]:
+    def choose() -> Any:
         problem = call.operation.problem(call, [a.pattern, b.pattern], False)
-        kernel, _ = kernel_for(problem, options.backend, tune=False, deterministic=options.deterministic)
+        return kernel_for(problem, options.backend, tune=False, deterministic=options.deterministic)[0]
+
+    if not gpu:  # new values replace the old array, so no lock is needed
+        with place.allocating(_DOING):
+            values = (kernel := choose()).run([a.values, b.values], None, call.alpha, call.beta)
+            return _wrapped(Storage(place, kernel.pattern, values.astype(dtype, copy=False)), a, b)
+
+    def compute() -> tuple[Pattern, Array]:
+        kernel = choose()
         values = place.result(kernel.pattern.nnz, dtype)
         if len(values):
             addresses = gpu.address(a.values), gpu.address(b.values), gpu.address(values)
@@ -62,7 +72,7 @@ def fast_call(call: SparseResultCall) -> SparseMatrix | None:
                 gpu.hold_until_done(kernel, stream)
         return kernel.pattern, values
 
-    return _new_matrix(place, a, b, compute, queued=True)
+    return _on_gpu(place, a, b, compute, queued=True)
 
 
 def _plain_storages(left: Any, right: Any) -> tuple[Storage, Storage] | None:
@@ -70,16 +80,16 @@ def _plain_storages(left: Any, right: Any) -> tuple[Storage, Storage] | None:
     if type(left) is not SparseMatrix or type(right) is not SparseMatrix:
         return None
     a, b = left._view.storage, right._view.storage
-    if not a.gpu or a.gpu is not b.gpu or a.dtype != b.dtype or a.changes_externally or b.changes_externally:
+    if a.gpu is not b.gpu or a.dtype != b.dtype or a.changes_externally or b.changes_externally:
         return None
     return (a, b) if left._view.is_plain and right._view.is_plain and not is_half(a.dtype) else None
 
 
-def _new_matrix(
+def _on_gpu(
     place: Place, a: Storage, b: Storage, compute: Callable[[], tuple[Pattern, Array]], queued: bool
 ) -> SparseMatrix:
     first, second = (a.lock, b.lock) if id(a.lock) < id(b.lock) else (b.lock, a.lock)  # as in `locked`
-    with first, second, place.allocating("an operation that gives a sparse matrix"):
+    with first, second, place.allocating(_DOING):
         a.usage.enter(place.stream)
         b.usage.enter(place.stream)
         try:
@@ -90,6 +100,9 @@ def _new_matrix(
         if is_shared := pattern is a.pattern or pattern is b.pattern:
             a.usage.share()
             b.usage.share()
-        result = Storage(place, pattern, values, queued=queued, shared_pattern=is_shared)
+        return _wrapped(Storage(place, pattern, values, queued=queued, shared_pattern=is_shared), a, b)
+
+
+def _wrapped(result: Storage, a: Storage, b: Storage) -> SparseMatrix:
     result.tensor_kind = a.tensor_kind or b.tensor_kind
     return wrap(result)

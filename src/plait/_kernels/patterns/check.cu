@@ -21,7 +21,8 @@ struct Indices {
 // No entry needs to know its row: the rows are sorted if the columns fail to rise only where a row starts.
 template <class Given, class Index>
 __global__ void __launch_bounds__(BLOCK)
-check_compressed(Indices<Given, Index> starts, Indices<Given, Index> columns, int64 rows, int64 entries, Report report) {
+check_compressed(Indices<Given, Index> starts, Indices<Given, Index> columns, int64 rows, int64 entries,
+                 Report report) {
   const int64 threads = int64(gridDim.x) * BLOCK;
   int64 longest = 0, falls = 0;
   bool invalid = false;

@@ -59,7 +59,8 @@ expand_rows(const Index* indptr, int64 rows, int64 entries, int span, Index* row
 
 // Reports the number of products: for each entry of A, the length of the row of B that it names.
 template <class Index, class BIndex>
-__global__ void __launch_bounds__(BLOCK) count_products(const Index* named, int64 entries, const BIndex* indptr, Report report) {
+__global__ void __launch_bounds__(BLOCK)
+count_products(const Index* named, int64 entries, const BIndex* indptr, Report report) {
   int64 products = 0;
 #pragma unroll 4
   for (int64 entry = thread_index(); entry < entries; entry += int64(gridDim.x) * BLOCK)

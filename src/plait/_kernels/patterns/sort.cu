@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(BLOCK) count_entries(const Index* rows, int64 
   __syncthreads();
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item)
-    if (row[item] != FREE) ranks[first + item * BLOCK] = Index(rank[item] + (is_local[item] ? owners[row[item] % SLOTS] : 0));
+    if (row[item] != FREE)
+      ranks[first + item * BLOCK] = Index(rank[item] + (is_local[item] ? owners[row[item] % SLOTS] : 0));
 }
 
 template <class Index>
@@ -203,7 +204,8 @@ merge_runs(const Index* indptr, int64 rows, int64 entries, int span, int64 run, 
 
 // Of sorted entries, marks the first at each position of the matrix.
 template <class Index>
-__global__ void __launch_bounds__(BLOCK) mark_firsts(Csr<Index> csr, int64 rows, int64 entries, int span, Index* is_first) {
+__global__ void __launch_bounds__(BLOCK)
+mark_firsts(Csr<Index> csr, int64 rows, int64 entries, int span, Index* is_first) {
   const Share<Index> share(csr, rows, entries, span);
   for (int64 at = share.first + threadIdx.x; at < share.end; at += BLOCK)
     is_first[at] = !at || csr.column(at) != csr.column(at - 1) ||
@@ -213,7 +215,8 @@ __global__ void __launch_bounds__(BLOCK) mark_firsts(Csr<Index> csr, int64 rows,
 // `before` is the running sum of those marks. One thread an entry and a row, and one more. `indptr` changes in place.
 template <class Index>
 __global__ void __launch_bounds__(BLOCK)
-keep_firsts(Index* indptr, const Index* columns, int64 rows, int64 entries, const Index* before, Index* kept, Index* starts) {
+keep_firsts(Index* indptr, const Index* columns, int64 rows, int64 entries, const Index* before, Index* kept,
+            Index* starts) {
   const int64 at = thread_index();
   if (at <= rows) indptr[at] = before[indptr[at]];
   if (at == entries) starts[before[at]] = Index(at);

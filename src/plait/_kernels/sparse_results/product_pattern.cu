@@ -62,7 +62,8 @@ __device__ int hash_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* columns
   int words = 0, count = 0, all_products = 0;
   for (Index batch = a_start; batch < a_end; batch += WARP) {
     Index start = 0, end = 0;
-    if (const Index entry = batch + lane_index(); entry < a_end) start = b.start(a.column(entry)), end = b.end(a.column(entry));
+    if (const Index entry = batch + lane_index(); entry < a_end)
+      start = b.start(a.column(entry)), end = b.end(a.column(entry));
     const int so_far = warp_running_sum(int(smaller<Index>(end - start, MOST_HASHED_PRODUCTS + 1)));
     const int products = from_lane(so_far, WARP - 1);
     if ((all_products += products) > MOST_HASHED_PRODUCTS) return -1;
@@ -95,7 +96,8 @@ __device__ int hash_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* columns
     packed += __popc(taken);
   }
   __syncwarp();
-  for (int word = lane_index(); word < words; word += WARP) table[SLOTS / 2 + word] = {table[word].key, unsigned(__popc(table[word].bits))};
+  for (int word = lane_index(); word < words; word += WARP)
+    table[SLOTS / 2 + word] = {table[word].key, unsigned(__popc(table[word].bits))};
   __syncwarp();
   for (int word = lane_index(); word < words; word += WARP) {
     const Hashed<Index> own = table[word];
@@ -105,7 +107,8 @@ __device__ int hash_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* columns
       const Hashed<Index> counted = table[SLOTS / 2 + other];
       place += counted.key < own.key ? counted.bits : 0;
     }
-    for (unsigned left = own.bits; left; left &= left - 1) columns[place++] = OutIndex(32 * (own.key - 1) + __ffs(left) - 1);
+    for (unsigned left = own.bits; left; left &= left - 1)
+      columns[place++] = OutIndex(32 * (own.key - 1) + __ffs(left) - 1);
   }
   return 0;
 }
@@ -169,7 +172,8 @@ product_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int lanes, OutIndex* ind
   __shared__ bool is_left[BLOCK];
   __shared__ Hashed<int64> window[WINDOW_WORDS / 4];
   unsigned* const bits = reinterpret_cast<unsigned*>(window);
-  const int shift = __ffs(lanes) - 1, groups = BLOCK >> shift, group = threadIdx.x >> shift, member = threadIdx.x & (lanes - 1);
+  const int shift = __ffs(lanes) - 1, groups = BLOCK >> shift, group = threadIdx.x >> shift;
+  const int member = threadIdx.x & (lanes - 1);
   const int64 first_row = int64(blockIdx.x) * groups, own_row = first_row + group;
   const Index a_start = own_row < rows ? a.start(own_row) : 0, length = own_row < rows ? a.end(own_row) - a_start : 0;
   Index start = 0, end = 0;

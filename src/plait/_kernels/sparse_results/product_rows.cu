@@ -34,7 +34,8 @@ product_rows(Pair<Value, Value, Value> operands, Csr<Index> a, Csr<Index> b, Csr
   const OutIndex first = row < rows ? c.start(row) : 0;
   const int length = row < rows ? int(c.end(row) - first) : 0, leader = lane_index() - member;
   const Index a_start = row < rows ? a.start(row) : 0, a_end = row < rows ? a.end(row) : 0;
-  for (int slot = member; slot < length; slot += lanes) sums[slot] = Value{}, columns[slot] = Index(c.column(first + slot));
+  for (int slot = member; slot < length; slot += lanes)
+    sums[slot] = Value{}, columns[slot] = Index(c.column(first + slot));
   __syncwarp();
 
   for (Index batch = a_start; __ballot_sync(ALL_LANES, batch < a_end); batch += lanes) {

@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 import plait
 from plait._backends.native.sparse_results import patterns as native
 from plait._backends.scipy import product as on_host
+from plait._backends.threads import pool, sparse_product
 from plait._matrix.pattern import Pattern
 from plait._problems import room
 from plait._problems.sparse_results import ProductProblem
 from plait._runtime.devices import open_gpu
 from plait._runtime.places import Place
+from tests.conftest import needs_numba
 from tests.helpers import both_ways, host, listed, random_sparse, refused
 
 
@@ -108,13 +110,16 @@ def test_the_bounds_on_a_gpu(gpu):
 
 
 @pytest.mark.parametrize("empty_rows", [0, 100_000], ids=["even", "most rows of B empty"])
-def test_the_host_stops_counting_once_the_total_is_too_large(leave_free, empty_rows):
+@pytest.mark.parametrize("backend", ["scipy", pytest.param("threads", marks=needs_numba)])
+def test_the_host_stops_counting_once_the_total_is_too_large(leave_free, monkeypatch, backend, empty_rows):
     a, b = many_short_rows(5000, 20_000)
     a.resize(5000, 20 + empty_rows)
     b.resize(20 + empty_rows, 20_000)
     leave_free(12 * 6_000_000)
+    monkeypatch.setattr(sparse_product, "_TERMS_A_RUN", 100_000)
+    monkeypatch.setattr(pool, "thread_count", lambda: 2)
     with pytest.raises(MemoryError) as caught:
-        plait.matrix(a) @ plait.matrix(b)
+        plait.multiply(a, b, backend=backend)
     assert 6_000_000 < entries_in(caught) < 8_000_000
 
 

@@ -38,7 +38,8 @@ class Add(SparseResultOperation):
         return " + ".join(matrices)
 
     def problem(self, call: SparseResultCall, patterns: list[Pattern], planned: bool) -> SumProblem:
-        return SumProblem(call.place, sum_dtype(call.dtype), planned, *patterns, title=call.title)
+        (a, b), deterministic = patterns, call.options.deterministic
+        return SumProblem(call.place, sum_dtype(call.dtype), planned, a, b, deterministic, title=call.title)
 
     def needs(self, wanted: Sequence[bool]) -> list[bool]:
         return [False, False]

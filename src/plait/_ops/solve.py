@@ -27,7 +27,7 @@ class Solve(Multiply):
     """A y = alpha b. Its shapes are those of a product with the inverse."""
 
     name, dense_names = "triangular_solve", ("b",)
-    problem_type, improves_in_loops, shares_products = SolveProblem, False, False
+    problem_type, shares_products = SolveProblem, False
 
     def check(self, operands: Sequence[Any]) -> None:
         view, b = operands[0]._view, operands[1]

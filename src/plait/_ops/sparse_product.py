@@ -21,8 +21,8 @@ class SparseProduct(SparseResultOperation):
     forward_options = ("memory_limit",)
     scales_operands = True  # the unscaled product may overflow where the scaled one does not
 
-    def __init__(self, memory_limit: int | None = None) -> None:
-        self._memory_limit = memory_limit
+    def __init__(self, memory_limit: int | None = None, *, single_call: bool = False) -> None:
+        self._memory_limit, self._single_call = memory_limit, single_call
 
     def check(self, operands: Sequence[Any]) -> None:
         a, b = operands
@@ -40,7 +40,7 @@ class SparseProduct(SparseResultOperation):
         return " @ ".join(matrices)
 
     def problem(self, call: SparseResultCall, patterns: list[Pattern], planned: bool) -> ProductProblem:
-        (a, b), traits = patterns, (self._memory_limit, call.options.deterministic)
+        (a, b), traits = patterns, (self._memory_limit, call.options.deterministic, self._single_call)
         problem = ProductProblem(call.place, sum_dtype(call.dtype), planned, a, b, *traits, title=call.title)
         Room(problem, with_values=not planned and not call.out).check_patterns()
         return problem

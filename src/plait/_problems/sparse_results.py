@@ -34,6 +34,17 @@ class SumProblem(SparseResultProblem):
 
     a: Pattern
     b: Pattern
+    deterministic: bool = False
+
+    @property
+    def has_one_pattern(self) -> bool:
+        """Says whether A and B store the same entries. It is only for the host."""
+        a, b = self.a, self.b
+        if a is b or (a.nnz, a.longest_row) != (b.nnz, b.longest_row):
+            return a is b
+        return all(
+            (own[:most] == other[:most]).all() for most in (64, None) for own, other in zip(a.csr, b.csr, strict=True)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +57,7 @@ class ProductProblem(SparseResultProblem):
     b: Pattern
     memory_limit: int | None  # of the workspace
     deterministic: bool = False
+    single_call: bool = False  # whether it is `planned` only for a single call's sake, which no compilation may delay
 
     @property
     def shape(self) -> Shape:

@@ -24,7 +24,6 @@ from tests.helpers import (
     Target,
     assert_product,
     random_values,
-    refused,
     run_python,
     with_row_lengths,
 )
@@ -32,18 +31,6 @@ from tests.helpers import (
 pytest.importorskip("numba")
 THREADS = Target("threads")
 SKEWED = [0, 0, 3000, 1, 0, 513, 512, 2999, *[0] * 700, *[7, 0, 17, 40] * 300, 3000]
-
-
-@pytest.fixture
-def cores(monkeypatch):
-    """Sets the number of threads, whatever the machine has and however small the work."""
-    monkeypatch.setattr(pool, "_WORK_A_THREAD", 1)
-
-    def use(count):
-        monkeypatch.setattr(pool, "thread_count", lambda: count)
-
-    use(5)
-    return use
 
 
 def workers():
@@ -201,14 +188,3 @@ def test_a_bad_cache_only_costs_time(tmp_path, monkeypatch, fault):
         (tmp_path / "cache").touch()
     assert code._load(pool.SERVE)
     assert fault == "unwritable" or file.stat().st_size > len(whole) - 9
-
-
-def test_what_it_lacks_is_declined():
-    a = plait.matrix(SMALL)
-    for operation, operands in [
-        (plait.add, [a, a]),
-        (plait.multiply, [a, a]),
-        (plait.triangular_solve, [a.triangle("lower"), SMALL_X]),
-    ]:
-        with refused(ValueError, "threads: declined: it has no"):
-            operation(*operands, backend="threads")

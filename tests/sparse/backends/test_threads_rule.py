@@ -4,11 +4,14 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import plait
 from plait._backends.threads import code, payoff
+from plait._backends.threads.sparse_product import SparseProduct
+from plait._backends.threads.sum import Sum
 from plait._bench.matrices import stencil27
-from tests.helpers import SMALL, SMALL_X, assert_product, random_values, refused, run_python
+from tests.helpers import SMALL, SMALL_X, assert_product, assert_solution, random_values, refused, run_python
 
 pytest.importorskip("numba")
 
@@ -47,6 +50,12 @@ for _ in range(20):
     a @ numpy.ones(1000)
 plait.sampled_multiply(a, numpy.ones((1000, 2)), numpy.ones((2, 1000)))
 plait.plan(plait.multiply, plait.matrix(numpy.eye(50)), numpy.ones(50))
+b, small = plait.matrix(numpy.ones((100, 100))), plait.matrix(numpy.eye(50))
+a + a, b @ b, plait.einsum("ij,jk,kl->il", b, b, b)
+for _ in range(20):
+    plait.triangular_solve(a.triangle("lower"), numpy.ones(1000))
+plait.plan(plait.add, small, small), plait.plan(plait.multiply, small, small)
+plait.plan(plait.triangular_solve, small.triangle("lower"), numpy.ones(50))
 print({"numba", "llvmlite"} & {*sys.modules})
 """
     assert run_python(program).strip() == "set()"
@@ -102,6 +111,33 @@ def test_repeated_sampling_moves_to_them(a, monkeypatch):
     for call in range(15):  # noqa: B007
         assert (plait.sampled_multiply(a, u, u.T).values == 4).all()
     assert 0 not in runs and 14 in runs
+
+
+@pytest.mark.parametrize(("operation", "kernel"), [(plait.add, Sum), (plait.multiply, SparseProduct)])
+def test_repeated_sums_and_sparse_products_move_to_them(monkeypatch, operation, kernel):
+    a, runs, compute = stencil27(np, 0.001), [], kernel.run
+    monkeypatch.setattr(kernel, "run", lambda *given: runs.append(call) or compute(*given))
+    for call in range(150 if operation is plait.add else 10):  # noqa: B007
+        operation(a, a)
+    assert 0 not in runs and call in runs
+    monkeypatch.setattr(payoff, "is_loaded", lambda instance: True)
+    runs.clear()
+    operation(a, a, deterministic=True)
+    assert not runs and plait.plan(operation, *[plait.matrix(SMALL)] * 2).backend == "threads"
+
+
+def test_a_loop_of_solves_moves_to_them_and_follows_new_values(a, rng):
+    source = scipy.sparse.tril(a.to_scipy(), format="csr") + 30 * scipy.sparse.eye_array(a.shape[0])
+    lower, b, used = plait.matrix(source), random_values(rng, a.shape[0]), []
+    for _ in range(400):
+        plait.triangular_solve(lower.triangle("lower"), b)
+        used += in_use(lower)
+    assert (used[20], used[-1]) == ("scipy", "threads")
+    lower.set_values(2 * source.data)
+    assert_solution(plait.triangular_solve(lower.triangle("lower"), b), 2 * source, b)
+    lower.set_values(0 * source.data)
+    with refused(ValueError, "row 0.*is zero"):
+        plait.triangular_solve(lower.triangle("lower"), b)
 
 
 def test_a_plan_compiles_only_for_large_work(a, monkeypatch):

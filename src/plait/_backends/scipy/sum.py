@@ -13,10 +13,6 @@ from plait._runtime.numbers.scalars import Scalar, scale_in_place
 from plait._runtime.numbers.sparse_types import index_dtype
 
 
-def _are_equal(a: Pattern, b: Pattern) -> bool:
-    return a is b or (a.nnz == b.nnz and all(np.array_equal(*pair) for pair in zip(a.csr, b.csr, strict=True)))
-
-
 def _rows_of(pattern: Pattern, rows: Array) -> Pattern:
     indptr = np.zeros(len(rows) + 1, pattern.indptr.dtype)
     np.cumsum(lengths := pattern.indptr[rows + 1] - pattern.indptr[rows], out=indptr[1:])
@@ -40,7 +36,7 @@ class Sum(SparseHostKernel):
     def __init__(self, problem: SumProblem) -> None:
         dtype = index_dtype(*problem.a.shape, problem.a.nnz + problem.b.nnz)
         self._a, self._b = a, b = problem.a.with_indices(dtype), problem.b.with_indices(dtype)
-        self._are_equal = _are_equal(a, b)
+        self._are_equal = problem.has_one_pattern
         self._places: tuple[Array, ...] = ()
         if self._are_equal:
             self.pattern = problem.a.for_a_result(problem.place)

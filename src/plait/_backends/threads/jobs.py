@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from typing import NamedTuple, TypeAlias, get_args
 
@@ -65,7 +66,77 @@ class CopyJob(NamedTuple):
     columns_a_task: int
 
 
-Job: TypeAlias = ProductJob | SampledJob | CopyJob
+class SolveJob(NamedTuple):
+    """x = inverse(T) x, where T is the stored triangle or its transpose. The rows of x are contiguous."""
+
+    indptr: Array
+    indices: Array
+    values: Array
+    x: Array
+    rows: int
+    x_stride: int
+    width: int
+    stored_lower: int
+    transposed: int
+    imaginary_sign: float  # of the values
+
+
+class SumJob(NamedTuple):
+    """This finds the pattern of A + B, or the values of alpha A + beta B, or both. `stage` says which."""
+
+    tasks: Array
+    a_indptr: Array
+    a_indices: Array
+    b_indptr: Array
+    b_indices: Array
+    sources: Array  # for each entry of the result: 1 if A stores it, plus 2 if B does
+    indptr: Array
+    indices: Array
+    a_values: Array
+    b_values: Array
+    values: Array
+    rows: int
+    task_count: int
+    stage: int
+    are_equal: int  # whether the patterns are, so that there are no sources
+    alpha_real: float
+    beta_real: float
+
+
+class SparseProductJob(NamedTuple):
+    """This finds the pattern of A B, or the values of alpha A B, or both. `stage` says which."""
+
+    tasks: Array
+    a_indptr: Array
+    a_indices: Array
+    b_indptr: Array
+    b_indices: Array
+    # Each thread has a part of the next five. Its words and bytes must start as 0.
+    marks: Array  # for each column, the last row that had it
+    found: Array  # a row's columns, unsorted
+    words: Array  # a line for its state, and from the next line on the sort's words
+    used: Array  # the sort's bytes
+    sums: Array
+    known: Array  # a byte for each row of B, on how it compares with the one above
+    indptr: Array
+    indices: Array
+    a_values: Array
+    b_values: Array
+    values: Array
+    rows: int
+    task_count: int
+    row_step: int  # of a sample
+    room: int  # for the result's entries
+    part: int  # the elements of a thread's marks, and of its sums
+    part_of_found: int
+    part_of_words: int  # and of `used`
+    stage: int
+    terms_a_run: int  # of a thread, after which it begins no other task
+    sort: int  # the address of that kernel
+    alpha_real: float
+
+
+Job: TypeAlias = ProductJob | SampledJob | CopyJob | SolveJob | SumJob | SparseProductJob
 
 
 class Instance(NamedTuple):
@@ -83,10 +154,16 @@ def float_fields(kind: type[Job]) -> list[str]:
     return [field for field in kind._fields if field.endswith(("_real", "_imag", "_sign"))]
 
 
+def _address(array: Array) -> int:
+    """Reads the address after the object's header, as NumPy's `PyArray_DATA` does. `ctypes.data` is far slower."""
+    return _word_at(id(array) + object.__basicsize__).value
+
+
 def packed(job: Job) -> bytes:
-    return _LAYOUTS[type(job)].pack(*[each.ctypes.data if type(each) is np.ndarray else each for each in job])
+    return _LAYOUTS[type(job)].pack(*[_address(each) if isinstance(each, np.ndarray) else each for each in job])
 
 
+_word_at = ctypes.c_int64.from_address
 _LAYOUTS = {
     kind: struct.Struct("".join("d" if field in float_fields(kind) else "q" for field in kind._fields))
     for kind in get_args(Job)

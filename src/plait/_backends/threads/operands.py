@@ -7,6 +7,7 @@ import numpy as np
 from plait._backends.threads import pool
 from plait._backends.threads.code import address_of
 from plait._backends.threads.jobs import CopyJob, Instance
+from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array, DType
 
 _COPY = Instance("copy")
@@ -53,7 +54,11 @@ def copy(source: Array, target: Array) -> None:
     down = _TILE_ELEMENTS // across
     places = source.ctypes.data, *source.strides, target.ctypes.data, *target.strides
     job = CopyJob._make((*places, rows, columns, source.itemsize, down, across))
-    pool.run(address_of(_COPY), job, -(-rows // down) * -(-columns // across), source.size)
+    pool.run(address_of(_COPY), job, -(-rows // down) * -(-columns // across), pool.threads_for(source.size))
+
+
+def plain_csr(pattern: Pattern, dtype: DType) -> tuple[Array, Array]:
+    return plain(pattern.indptr, dtype), plain(pattern.indices, dtype)
 
 
 def plain(array: Array, dtype: DType | None = None) -> Array:

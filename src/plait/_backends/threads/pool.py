@@ -88,17 +88,22 @@ _team: _Team | None = None
 _turn = threading.RLock()  # callers take turns, since each uses all the cores
 
 
-def run(function: int, job: Job, tasks: int, work: int) -> None:
-    """Calls the function on each task, and returns when all are done. `work` is in entries times a vector."""
+def threads_for(work: int) -> int:
+    """Says how many threads the work is worth. It is measured in entries of a product with a vector."""
+    wanted = work // _WORK_A_THREAD
+    return 1 if wanted < 2 else min(wanted, thread_count())
+
+
+def run(function: int, job: Job, tasks: int, threads: int) -> None:
+    """Calls the function with the job, each task's number and that of its thread, and returns when all are done."""
     global _team
-    wanted = min(work // _WORK_A_THREAD, tasks)
-    if wanted < 2 or (allowed := thread_count()) < 2:
+    if (threads := min(threads, tasks)) < 2:
         return _lead()(0, function, packed(job), tasks, 1)
     with _turn:
-        if not _team or _team.size < allowed:
+        if not _team or _team.size < threads:
             _dismiss()
-            _team = _Team(allowed)
-        _team.grow(threads := min(wanted, allowed))
+            _team = _Team(max(threads, thread_count()))
+        _team.grow(threads)
         _team.run(function, packed(job), tasks, threads)
 
 

@@ -46,7 +46,7 @@ class Multiply(HostKernel):
         order = selection.order if through_order else ()
         indices = (operands.plain(each, self._pattern.indices.dtype) for each in (*self._pattern.csr, order))
         self._arrays = [self._tasks.table, *indices]
-        self._addresses = [array.ctypes.data for array in self._arrays]  # which takes a microsecond each
+        self._addresses = [array.ctypes.data for array in self._arrays]
         self._order_bytes = selection.nbytes if through_order else 0
 
     @property
@@ -81,7 +81,7 @@ class Multiply(HostKernel):
             nnz, operands.row_stride(x), operands.row_stride(y), width,
             self._sign, alpha.real, alpha.imag, beta.real, beta.imag,
         ))  # fmt: skip
-        pool.run(self._function, job, len(tasks.table), (nnz + len(y)) * (1 + width // 4))
+        pool.run(self._function, job, len(tasks.table), pool.threads_for((nnz + len(y)) * (1 + width // 4)))
         if tasks.pieces:
             with np.errstate(all="ignore"):  # as in the other rows
                 sums = scale_in_place(np.add.reduceat(pieces, tasks.first_pieces), alpha)

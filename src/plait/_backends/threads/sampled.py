@@ -42,5 +42,5 @@ class Sampled(SparseHostKernel):
             table, indptr, indices, values, u, w,
             nnz, operands.row_stride(u), operands.row_stride(w), depth, alpha.real, alpha.imag,
         )  # fmt: skip
-        pool.run(self._function, job, len(table), nnz * (2 + depth // 4))
+        pool.run(self._function, job, len(table), pool.threads_for(nnz * (2 + depth // 4)))
         return values

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from plait._backends.threads import board
 from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array
 from plait._runtime.places import Place
@@ -52,3 +53,12 @@ def _cut(pattern: Pattern) -> Tasks:
     piece = np.where(is_piece, np.cumsum(is_piece) - 1, -1)
     table = np.stack([cuts[run], cuts[run + 1], low, high, piece], axis=1, dtype=np.int64)
     return Tasks(table, long_rows, piece[is_piece & (within == 0)], int(is_piece.sum()))
+
+
+def number_entries(table: Array) -> tuple[int, int]:
+    """Gives each task of a sparse result its start, from the counts. It returns the entries and the longest row."""
+    if len(table) == 1:
+        return table.item(board.ENTRIES), table.item(board.LONGEST_ROW)
+    ends = table[:, board.ENTRIES].cumsum()
+    table[1:, board.START] = ends[:-1]
+    return int(ends[-1]), int(table[:, board.LONGEST_ROW].max())

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 from plait._backends.threads.code import why_no_numba
 from plait._backends.threads.payoff import Work, start_is_repaid
 from plait._backends.threads.products import instance_for
+from plait._backends.threads.solve import solve_instance
 from plait._core.cost_model import FIRST_PRODUCT_SHARE, SHORTEST_KERNEL_SECONDS
 from plait._execution.dense_results.product import HostProduct, Product
 from plait._matrix.derived.selection import keeps_transpose
 from plait._matrix.view import View
+from plait._problems.dense_results import SolveProblem
 from plait._problems.layouts import shape_of
 from plait._runtime.memory import available_host_bytes
 from plait._runtime.places import Place
@@ -122,7 +124,7 @@ class _HostHistory(CallHistory):
             self._reviewed, self.review_at = self.calls, self.calls + _CALLS_BETWEEN_REVIEWS
         self._missed.seconds += missed
         self._missed_by_this_matrix += missed
-        if not missed or not start_is_repaid(self._instance, missed) or self._missed.seconds < self._cost:
+        if not missed or not start_is_repaid((self._instance,), missed) or self._missed.seconds < self._cost:
             return
         if self._missed_by_this_matrix < _PREPARING_SECONDS:  # which the pattern's other matrices do not share
             return
@@ -141,9 +143,32 @@ class _HostHistory(CallHistory):
         self.calls = self._reviewed = 0
 
 
+class _HostSolveHistory(CallHistory):
+    """A loop of solves on the host moves on to the threads' kernel. It needs no copy, so the first is dropped."""
+
+    def __init__(self, first: HostProduct, call: DenseResultCall) -> None:
+        super().__init__(first)
+        self._triangle = first.parts.pattern
+        self._instances = (solve_instance(self._triangle.indices.dtype, first.parts.values.dtype, call.dtype),)
+        self._prepares = call.view.storage.changes_externally  # at each call
+        if first.choice.backend != "threads":
+            self.review_at = _CALLS_BETWEEN_REVIEWS
+
+    def review(self, call: DenseResultCall, place: Place) -> None:
+        self.review_at = self.calls + _CALLS_BETWEEN_REVIEWS
+        missed = Work.of_solve(self._triangle, shape_of(call.x)[1], self._prepares).saved_seconds()
+        if start_is_repaid(self._instances, _CALLS_BETWEEN_REVIEWS * missed):
+            self.review_at = 2 * self.calls  # should this fail
+            product = call.product(place, self.first.layouts, call.options._replace(backend="threads"))
+            self.first, self.current, self.review_at = product, product, math.inf
+
+
 def history_from(first: Product, call: DenseResultCall) -> CallHistory:
-    if not call.operation.improves_in_loops or call.options.deterministic:
+    is_solve, options = call.operation.problem_type is SolveProblem, call.options
+    if options.deterministic:
         return CallHistory(first)
     if not isinstance(first, HostProduct):
-        return CallHistory(first) if call.view.storage.external_values else _GpuHistory(first, call.view)
-    return _HostHistory(first, call) if call.options.backend == "auto" and not why_no_numba() else CallHistory(first)
+        return CallHistory(first) if is_solve or call.view.storage.external_values else _GpuHistory(first, call.view)
+    if options.backend != "auto" or why_no_numba():
+        return CallHistory(first)
+    return _HostSolveHistory(first, call) if is_solve else _HostHistory(first, call)

@@ -14,7 +14,6 @@ class DenseResultOperation(MatrixOperation):
     name: str  # in the signatures of its fast calls
     problem_type: type[DenseResultProblem]
     from_left = False  # whether the dense operand comes first, so that the kernel gets all three transposed
-    improves_in_loops = True  # whether a loop of single calls may move on to a better kernel
     shares_products = True  # whether its preparation is the same for all values, so that siblings can share it
 
     @abstractmethod

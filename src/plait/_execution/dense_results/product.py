@@ -158,7 +158,8 @@ class HostProduct(Product):
             raise closed_plan()
         if storage.changes_externally:
             storage.catch_up(storage, 0)
-            if self.workspace_bytes or parts.values is not storage.values:  # or the kernel reads the array itself
+            # Otherwise the kernel reads the array itself, and nothing need be checked.
+            if self._diagonal or self.workspace_bytes or parts.values is not storage.values:
                 with storage.lock:
                     self.stage(storage.values, Place())()
         self._refuse_singular()

@@ -8,7 +8,7 @@ from plait._backends.threads.kernels.lanes import load, store, zeros
 from plait._backends.threads.kernels.machine import inlined, pointer_to
 
 
-def copy(jobs: Any, number: int) -> None:
+def copy(jobs: Any, number: int, thread: int) -> None:
     job = jobs[0]
     words = pointer_to(job.source, np.uint32)
     if job.itemsize == 4:

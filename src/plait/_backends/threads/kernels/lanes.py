@@ -73,8 +73,125 @@ def store(typing: Any, pointer: Any, lanes: Any) -> Any:
 
 
 @instruction
+def load_number(typing: Any, pointer: Any) -> Any:
+    """Gives the real or complex number there, as one lane or two."""
+    number = pointer.dtype
+    lanes = Lanes(number.underlying_float, 2) if isinstance(number, types.Complex) else Lanes(number, 1)
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.load(builder.bitcast(given[0], context.get_value_type(lanes).as_pointer()), align=lanes.itemsize)
+
+    return lanes(pointer), emit
+
+
+def _first_lanes(context: Any, builder: Any, count: Any, lanes: Lanes) -> Any:
+    numbers = Lanes(types.int64, lanes.count)
+    each = ir.Constant(context.get_value_type(numbers), [*range(lanes.count)])
+    return builder.icmp_signed("<", each, _spread(context, builder, count, types.int64, numbers))
+
+
+def _call_intrinsic(builder: Any, name: str, lanes: Lanes, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [each.type for each in arguments])
+    suffix = f"v{lanes.count}{lanes.dtype.name[0]}{lanes.dtype.bitwidth}"
+    return builder.call(declared(builder.module, kind, name.format(suffix)), arguments)
+
+
+@instruction
+def load_first(typing: Any, pointer: Any, count: Any, like: Any) -> Any:
+    """Loads at most `count` lanes, and gives -1 for the others. One number's lanes are always loaded whole."""
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        vector = given[2].type
+        place = builder.bitcast(given[0], vector.as_pointer())
+        if like.count <= 2:
+            return builder.load(place, align=like.itemsize)
+        rest = INT32(like.itemsize), _first_lanes(context, builder, given[1], like), ir.Constant(vector, -1)
+        return _call_intrinsic(builder, "llvm.masked.load.{}.p0", like, vector, place, *rest)
+
+    return like(pointer, types.int64, like), emit
+
+
+@instruction
+def store_first(typing: Any, pointer: Any, count: Any, lanes: Any) -> Any:
+    """Stores the lanes that `load_first` would load."""
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        place = builder.bitcast(given[0], given[2].type.as_pointer())
+        if lanes.count <= 2:
+            builder.store(given[2], place, align=lanes.itemsize)
+        else:
+            rest = INT32(lanes.itemsize), _first_lanes(context, builder, given[1], lanes)
+            _call_intrinsic(builder, "llvm.masked.store.{}.p0", lanes, ir.VoidType(), given[2], place, *rest)
+
+    return types.void(pointer, types.int64, lanes), emit
+
+
+@instruction
+def kept_if(typing: Any, flag: Any, lanes: Any) -> Any:
+    """Gives the lanes if the flag is 1, and zeros if it is 0, whatever they hold and with no branch."""
+    bits = Lanes(types.Integer.from_bitwidth(lanes.dtype.bitwidth), lanes.count)
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        mask = _spread(context, builder, builder.neg(given[0]), types.int64, bits)
+        return builder.bitcast(builder.and_(mask, builder.bitcast(given[1], mask.type)), given[1].type)
+
+    return lanes(types.int64, lanes), emit
+
+
+@instruction
+def count_below(typing: Any, lanes: Any, limit: Any) -> Any:
+    """Counts the integer lanes that are below the limit."""
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        below = builder.icmp_signed("<", given[0], _spread(context, builder, given[1], limit, lanes))
+        return builder.zext(builder.ctpop(builder.bitcast(below, ir.IntType(lanes.count))), ir.IntType(64))
+
+    return types.int64(lanes, limit), emit
+
+
+@instruction
+def holds(typing: Any, lanes: Any, value: Any) -> Any:
+    """Says whether any of the integer lanes has that value."""
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        equal = builder.icmp_signed("==", given[0], _spread(context, builder, given[1], value, lanes))
+        return builder.icmp_signed("!=", builder.bitcast(equal, ir.IntType(lanes.count)), ir.IntType(lanes.count)(0))
+
+    return types.boolean(lanes, value), emit
+
+
+@instruction
+def nonzero_bits(typing: Any, lanes: Any) -> Any:
+    """Gives a word with a bit for each of 64 integer lanes that is not 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.bitcast(builder.icmp_signed("!=", given[0], ir.Constant(given[0].type, None)), ir.IntType(64))
+
+    return types.int64(lanes), emit
+
+
+@instruction
+def largest(typing: Any, like: Any) -> Any:
+    """Gives the largest integer in each lane."""
+    return like(like), lambda context, *_: ir.Constant(context.get_value_type(like), [like.dtype.maxval] * like.count)
+
+
+@instruction
 def add(typing: Any, first: Any, second: Any) -> Any:
     return first(first, second), lambda context, builder, _, given: builder.fadd(*given)
+
+
+@instruction
+def subtract(typing: Any, first: Any, second: Any) -> Any:
+    return first(first, second), lambda context, builder, _, given: builder.fsub(*given)
+
+
+@instruction
+def divided(typing: Any, lanes: Any, divisor: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.fdiv(given[0], _spread(context, builder, given[1], divisor, lanes))
+
+    return lanes(lanes, divisor), emit
 
 
 @instruction
@@ -90,9 +207,8 @@ def add_product(typing: Any, sums: Any, factor: Any, lanes: Any) -> Any:
     """sums + factor * lanes, fused where the processor can. The factor is lanes, or one real."""
 
     def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        vector, name = given[0].type, f"llvm.fmuladd.v{lanes.count}f{lanes.dtype.bitwidth}"
-        function = declared(builder.module, ir.FunctionType(vector, [vector] * 3), name)
-        return builder.call(function, [_spread(context, builder, given[1], factor, lanes), given[2], given[0]])
+        factors = _spread(context, builder, given[1], factor, lanes)
+        return _call_intrinsic(builder, "llvm.fmuladd.{}", lanes, factors.type, factors, given[2], given[0])
 
     return lanes(sums, factor, lanes), emit
 

@@ -76,6 +76,41 @@ def looked_up(typing: Any, order: Any, index: Any) -> Any:
 
 
 @instruction
+def keep_loops_plain(typing: Any) -> Any:
+    """Stops LLVM from unrolling and vectorising this kernel's loops, which slows short rows and the compilation."""
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        builder.function.attributes.add("optsize")
+        builder.function.attributes.add("noinline")  # into Numba's wrapper, which lacks the other attribute
+
+    return types.void(), emit
+
+
+@instruction
+def lowest_bit(typing: Any, word: Any) -> Any:
+    """Gives the place of the lowest set bit of a word that is not 0."""
+    return types.int64(types.int64), lambda _, builder, __, given: builder.cttz(given[0], ir.IntType(1)(1))
+
+
+@instruction
+def count_bits(typing: Any, word: Any) -> Any:
+    return types.int64(types.int64), lambda _, builder, __, given: builder.ctpop(given[0])
+
+
+@instruction
+def either(typing: Any, condition: Any, first: Any, second: Any) -> Any:
+    """Gives `first if condition else second` with no branch, for a condition that the processor cannot predict."""
+    kind = typing.unify_types(first, second)
+
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        chosen = builder.select(*given)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return kind(types.boolean, kind, kind), emit
+
+
+@instruction
 def prefetch(typing: Any, pointer: Any, byte: Any) -> Any:
     """Of any address, valid or not."""
 
@@ -131,11 +166,12 @@ def replace_if(typing: Any, pointer: Any, old: Any, new: Any) -> Any:
 
 
 @instruction
-def call(typing: Any, function: Any, first: Any, second: Any) -> Any:
-    """A C function of at most two integers or pointers, whose result is of no interest."""
+def call(typing: Any, function: Any, arguments: Any) -> Any:
+    """Calls the C function at an address with a tuple of int64s and pointers, and ignores its result."""
 
     def emit(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_INT64, _INT64])
-        builder.call(builder.inttoptr(given[0], kind.as_pointer()), given[1:])
+        values = cgutils.unpack_tuple(builder, given[1])
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in values])
+        builder.call(builder.inttoptr(given[0], kind.as_pointer()), values)
 
-    return types.void(types.int64, types.int64, types.int64), emit
+    return types.void(types.int64, arguments), emit

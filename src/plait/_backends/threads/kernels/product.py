@@ -29,7 +29,7 @@ _BYTES_AHEAD = 4096  # of the values, for a narrow x: the processor does not loo
 _SHORTEST_UNROLLED = 16  # the row from which narrow sums go in four chains, since each add waits for the one before
 
 
-def product(jobs: Any, number: int) -> None:
+def product(jobs: Any, number: int, thread: int) -> None:
     job = jobs[0]
     task = at(job.tasks, 5 * number)
     first, last, start, high, piece = task[0], task[1], task[2], task[3], task[4]

@@ -23,7 +23,7 @@ _ENTRIES_AHEAD = 16  # whose rows of W are fetched early
 _MOST_BYTES_AHEAD = 256  # of each; the processor follows on from there
 
 
-def sampled(jobs: Any, number: int) -> None:
+def sampled(jobs: Any, number: int, thread: int) -> None:
     job = jobs[0]
     task = at(job.tasks, 5 * number)
     first, last, start, high = task[0], task[1], task[2], task[3]

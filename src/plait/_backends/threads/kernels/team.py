@@ -44,7 +44,7 @@ def lead(board: Any, function: int, job: int, tasks: int, threads: int) -> None:
     """Without a function, it dismisses the workers. One thread needs no board."""
     if threads == 1:
         for task in range(tasks):
-            call(function, job, task)
+            call(function, (job, task, 0))
         return
     board[FUNCTION], board[JOB], board[THREADS] = function, job, threads
     for thread in range(threads):
@@ -53,12 +53,12 @@ def lead(board: Any, function: int, job: int, tasks: int, threads: int) -> None:
     for thread in range(1, threads):
         line = _line(board, thread)
         if exchange(at(line, STATE), INVITED if function else DISMISSED) == ASLEEP:
-            call(board[RELEASE], line[LOCK], 0)
+            call(board[RELEASE], (line[LOCK],))
     _work(board, 0)
     for thread in range(1, threads):
         state = at(_line(board, thread), STATE)
         if not replace_if(state, INVITED, IDLE) and _stays(state, WORKING) and replace_if(state, WORKING, AWAITED):
-            call(board[ACQUIRE], _line(board, 0)[LOCK], 1)
+            call(board[ACQUIRE], (_line(board, 0)[LOCK], 1))
 
 
 def serve(board: Any, thread: int) -> None:
@@ -66,11 +66,11 @@ def serve(board: Any, thread: int) -> None:
     state = at(line, STATE)
     while peek(state) != DISMISSED:
         if _stays(state, IDLE) and replace_if(state, IDLE, ASLEEP):
-            call(board[ACQUIRE], line[LOCK], 1)
+            call(board[ACQUIRE], (line[LOCK], 1))
         elif replace_if(state, INVITED, WORKING):
             _work(board, thread)
             if exchange(state, IDLE) == AWAITED:
-                call(board[RELEASE], _line(board, 0)[LOCK], 0)
+                call(board[RELEASE], (_line(board, 0)[LOCK],))
 
 
 @inlined
@@ -96,4 +96,4 @@ def _work(board: Any, thread: int) -> None:
         while peek(next_task) < end:
             task = count_up(next_task)
             if task < end:
-                call(function, job, task)
+                call(function, (job, task, thread))

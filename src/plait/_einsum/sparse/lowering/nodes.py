@@ -136,7 +136,8 @@ class Lowering:
         (inner,) = set(a.support.labels) - node.labels
         row, column = (next(label for label in each.labels if label != inner) for each in (a.support, b.support))
         left, right = lowered.matrix_of(a, row), lowered.matrix_of(b, inner)
-        call = SparseResultCall(SparseProduct(self._memory.room), (left, right), None, 1, 0, self._options)
+        product = SparseProduct(self._memory.room, single_call=not lowered.settings.planned)
+        call = SparseResultCall(product, (left, right), None, 1, 0, self._options)
         title, inputs = "a product of two sparse matrices", [(row, inner), (inner, column)]
         flops = 2.0 * a.support.count * b.support.count / max(lowered.extents[inner], 1)
         if is_result:

@@ -6,6 +6,8 @@ import numpy as np
 import opt_einsum
 
 import plait
+from plait._core.cache import BoundedCache
+from plait._einsum.dense.single import call, preparation
 from tests.helpers import host, random_values
 
 
@@ -48,6 +50,13 @@ class Contractor:
             return self.einsum(subscripts, *operands, **options)
         with self.plan(subscripts, *operands, **options) as plan:
             return plan(*operands, out=options.get("out"))
+
+
+def forget_contractions(monkeypatch, capacity=1024):
+    """Gives single calls empty caches, until the test ends."""
+    for name in ("_prepared", "_outlined", "_expressions", "contractions"):
+        monkeypatch.setattr(call, name, BoundedCache(capacity))
+    monkeypatch.setattr(preparation, "contractions", call.contractions)
 
 
 def operands_for(rng, subscripts, extents, dtype="float64"):

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait._core.cache import BoundedCache
-from plait._einsum.dense import call as dense
+from plait._einsum.dense.single import call as dense
 from tests.helpers import Tracking, capturing, host, keep_busy, listed, pool_forbidden, random_values, refused
 from tests.tensor.helpers import assert_einsum, chain, grid, operands_for, scrambled
 
@@ -139,20 +138,13 @@ def test_deterministic_runs_agree_bit_for_bit(contractor, rng):
     assert len({host(run).tobytes() for run in runs}) == 1
 
 
-def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(dense, "_routes", BoundedCache(4))
-    for length in range(1, 10):
-        assert plait.einsum("i->", np.ones(length)) == length
-    assert len(dense._routes) == 4
-
-
 def test_a_repeated_call_prepares_nothing(anywhere, operands, monkeypatch):
-    plait.einsum(NETWORK, *anywhere.arrays(*operands))
-    monkeypatch.delattr(dense, "describe_all")
+    plait.einsum(NETWORK, *anywhere.arrays(*operands), deterministic=True)
+    monkeypatch.delattr(dense, "Preparation")
     for _ in range(5):  # on a GPU, the later ones replay a graph
         operands = [each * 2 for each in operands]
         arrays = anywhere.arrays(*operands)
-        assert_einsum(plait.einsum(NETWORK, *arrays), NETWORK, *operands)
+        assert_einsum(plait.einsum(NETWORK, *arrays, deterministic=True), NETWORK, *operands)
 
 
 def test_threads_share_a_plan_and_the_cache(contractor, operands):

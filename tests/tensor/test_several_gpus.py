@@ -11,11 +11,10 @@ import plait
 from plait._backends import cutensormg
 from plait._backends.cutensormg import team
 from plait._backends.cutensormg.blocks import cut
-from plait._einsum.dense import call as dense
 from plait._runtime.devices import all_gpus
 from tests.helpers import DTYPES, Tracking, both_ways, capturing, host, keep_busy, random_values, refused
 from tests.tensor import test_expressions, test_plan, test_reports, test_types
-from tests.tensor.helpers import Contractor, assert_einsum, operands_for
+from tests.tensor.helpers import Contractor, assert_einsum, forget_contractions, operands_for
 
 # The tests that every back end takes, but for those of graphs, repeatable bits, small limits and cuTENSOR's handle.
 for module in (test_expressions, test_plan, test_reports, test_types):
@@ -89,8 +88,7 @@ def test_a_gpu_other_than_the_operands_takes_its_memory_from_its_pool(contractor
 
     others = team.Team([Gpu(0)])  # plait takes a second object for another GPU
     monkeypatch.setattr(cutensormg, "open_team", lambda devices: others)
-    for cache in ("_routes", "_contractions"):
-        monkeypatch.setattr(dense, cache, dense.BoundedCache(4))
+    forget_contractions(monkeypatch)
     subscripts, allocator = "ab,bc,cd->da", Tracking(cupy)
     operands = operands_for(rng, subscripts, 301)
     arrays, stream = contractor.arrays(*operands), cupy.cuda.Stream(non_blocking=True)

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 from plait._core.plan import LocalPlan, Plan, planned_by
-from plait._einsum.dense.call import contract
 from plait._einsum.dense.prepared import PreparedContraction
+from plait._einsum.dense.single.call import contract
 from plait._einsum.parse.expression import split_arguments
 from plait._einsum.parse.keywords import Keywords
 from plait._einsum.parse.progress import Progress

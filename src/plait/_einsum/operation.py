@@ -7,7 +7,7 @@ from typing import Any
 
 from plait._backends.for_contractions import TENSOR_BACKENDS
 from plait._core.operation import Backward, Operation, Spec
-from plait._einsum.dense import call as dense
+from plait._einsum.dense.single import call as dense
 from plait._einsum.parse.expression import wiring_of
 from plait._einsum.parse.keywords import Keywords
 from plait._einsum.sparse import single as sparse

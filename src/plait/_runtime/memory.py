@@ -30,11 +30,15 @@ def available_host_bytes() -> int:
     return int(min(psutil.virtual_memory().available, unused_memory_quota()))
 
 
+def fits_on_host(needed: float) -> bool:
+    return needed <= _ALWAYS_FITS or needed <= available_host_bytes()
+
+
 def require_host_memory(needed: int, what: str) -> None:
     """Refuses now what the system would otherwise grant, and then kill the process for using."""
-    if needed > _ALWAYS_FITS and needed > (available := available_host_bytes()):
+    if not fits_on_host(needed):
         raise OutOfMemoryError(
-            f"{what} needs {format_bytes(needed)} of memory, but {format_bytes(available)} is available"
+            f"{what} needs {format_bytes(needed)} of memory, but {format_bytes(available_host_bytes())} is available"
         )
 
 

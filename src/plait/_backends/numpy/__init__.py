@@ -1,4 +1,4 @@
-"""NumPy's kernels for the steps of a contraction on the CPU."""
+"""NumPy's kernels for the steps of a contraction on the CPU. A step's extents choose a kernel, which takes any."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from plait._core.choice import Candidate, Offers
 from plait._errors import InvalidValueError
 from plait._problems.host_step import HostStep, HostStepKernel
 from plait._problems.network import Term, distinct, size_of
+from plait._problems.sizes import picker
 from plait._runtime.arrays import Array, DType
 from plait._runtime.numbers.scalars import Scalar
 
@@ -78,8 +79,8 @@ class _MatrixProduct(HostStepKernel):
         self._copied, self._has_batches, self._has_sum = copied(summed), bool(batches), bool(summed)
         self._sizes = [size_of(labels, extents) for labels in (rows, columns, summed)]
         self.term = (*batches, *rows, *columns)
-        self._shape = [extents[label] for label in self.term]
-        self._matrices_shape = [*([size_of(batches, extents)] if batches else []), *self._sizes[:2]]
+        axes = [*terms[0], *terms[1]]
+        self._shape_of = picker([axes.index(label) for label in self.term])
         self._groups = (left, batches, rows, summed, extents), (right, batches, summed, columns, extents)
 
     @cached_property
@@ -96,13 +97,13 @@ class _MatrixProduct(HostStepKernel):
 
     def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
         (a, b), (as_left, as_right) = inputs, self._views
-        matrices = (as_left(b), as_right(a)) if self._swapped else (as_left(a), as_right(b))
+        left, right = (as_left(b), as_right(a)) if self._swapped else (as_left(a), as_right(b))
         if out is None:
-            return np.matmul(*matrices).reshape(self._shape)
+            return np.matmul(left, right).reshape(self._shape_of(a.shape + b.shape))
         if out.flags.c_contiguous:
-            np.matmul(*matrices, out=out.reshape(self._matrices_shape))
+            np.matmul(left, right, out=out.reshape(*left.shape[:-1], -1))
         else:
-            out[...] = np.matmul(*matrices).reshape(self._shape)
+            out[...] = np.matmul(left, right).reshape(out.shape)
         return out
 
 
@@ -127,13 +128,16 @@ def _as_matrices(
     if can_turn and _inner_loop(last, term, extents) < min(_inner_loop(other, term, extents), _SHORT_LOOP):
         transposed = not transposed
     groups = [*([batches] if batches else []), *((columns, rows) if transposed else (rows, columns))]
-    axes, shape = (
-        [term.index(label) for group in groups for label in group],
-        [size_of(each, extents) for each in groups],
-    )
+    axes = [term.index(label) for group in groups for label in group]
+    cut = len(axes) - len(groups[-1])
+    outer, inner = slice(len(batches), cut), slice(cut, None)
 
     def arranged(array: Array) -> Array:
-        matrices = array.transpose(axes).reshape(shape)
+        shape = (array := array.transpose(axes)).shape
+        if batches:
+            matrices = array.reshape(-1, math.prod(shape[outer]), math.prod(shape[inner]))
+        else:
+            matrices = array.reshape(-1, math.prod(shape[inner]))
         if matrices.strides[-1] != matrices.itemsize or matrices.strides[-2] <= 0:  # matmul would not call BLAS
             matrices = np.ascontiguousarray(matrices)
         return matrices.mT if transposed else matrices

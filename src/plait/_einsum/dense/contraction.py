@@ -44,7 +44,10 @@ class Route(ABC):
         allocator: Allocator | None,
         progress: Progress,
     ) -> Any:
-        """Runs one call. `addresses` are those of the operands and of any `out`; the route may change the list."""
+        """Runs one call. `addresses` are those of the operands and of any `out`; the route may change the list.
+
+        An outline's route may give `NotImplemented` instead, having changed nothing.
+        """
 
 
 class Contraction(ABC):

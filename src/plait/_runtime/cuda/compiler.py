@@ -9,8 +9,11 @@ from cuda.bindings import nvrtc
 from plait._errors import DeviceError
 from plait._runtime.cuda.launch import SHARED_HEADERS, KernelName
 from plait._runtime.devices import cuda_major, load_library
+from plait._runtime.host.allowance import require_time
 from plait._runtime.host.disk_cache import read_cached, write_cached
 from plait.toolchain._compat.policy import OLDEST_ARCHITECTURE
+
+COMPILING_SECONDS = 0.3  # for one kernel
 
 
 @cache
@@ -31,6 +34,7 @@ def cubin_for(kernel: KernelName, architecture: int) -> tuple[bytes, bytes]:
     key = _sources(kernel.source), kernel.instance, _options(architecture), nvrtc.nvrtcVersion()[1:]
     record = read_cached(key)
     if record is None:
+        require_time(COMPILING_SECONDS)
         record = b"\0".join(compile_kernel(kernel, architecture))
         write_cached(key, record)
     name, _, cubin = record.partition(b"\0")

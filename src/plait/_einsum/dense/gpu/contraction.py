@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from plait._core.cache import BoundedCache
@@ -16,7 +17,7 @@ from plait._einsum.dense.gpu.tuning import Tuner
 from plait._einsum.dense.gpu.workspace import HeldWorkspace, Shortage
 from plait._einsum.dense.layouts import Layout, gpu_layout, packed_layout
 from plait._einsum.order.tree import Order
-from plait._einsum.parse.request import Request, pool_framework_of
+from plait._einsum.parse.request import Request, model_of, pool_framework_of
 from plait._einsum.schedule.sliced import NO_LIMIT, Limit, for_gpu
 from plait._errors import OutOfMemoryError
 from plait._problems.step import Tensor
@@ -55,7 +56,7 @@ class GpuContraction(Contraction):
         elif not slices:
             place = Place.on(self.gpu.index, *kinds, stream=stream)
             limit = self.request.limit(bool(out), None if self.workspace else pool_framework)
-            slices = self._prepare(layouts, plain_scalars, limit, place, tune_on=None)
+            slices = self._prepare(layouts, plain_scalars, limit, place)
             is_provisional = slices.sliced_schedule.slicing.count > 1 and not limit.is_given and not self.workspace
             if not is_provisional:
                 self._known.put(key, slices)
@@ -83,13 +84,10 @@ class GpuContraction(Contraction):
         """Prepares all that a call on operands like these needs. Kernels must be able to read them in place."""
         layouts = self.layouts(operands, out) or self.layouts(operands, None)
         assert layouts and self.workspace
-        addresses = [
-            dense.framework.memory_of(dense)[0] for dense in operands if isinstance(dense.framework, StreamFramework)
-        ]
+        addresses = _addresses_of(operands)
         is_tuned = tune and not self.request.network.is_empty and not self.request.devices
-        slices = self._prepare(
-            layouts, plain_scalars, self.request.limit(bool(out)), place, addresses if is_tuned else None
-        )
+        tuner_for = partial(Tuner, place, addresses, framework=None) if is_tuned else None
+        slices = self._prepare(layouts, plain_scalars, self.request.limit(bool(out)), place, tuner_for)
         while True:
             try:
                 workspace = self.workspace.reserve(slices.workspace_bytes, place.stream)
@@ -101,17 +99,32 @@ class GpuContraction(Contraction):
             slices.whole.make_graph([*addresses, 0, workspace], place.stream)
         return slices
 
+    def tune(self, operands: Sequence[Dense], out: Dense | None, plain_scalars: bool, place: Place) -> None:
+        """Times the candidates for single calls on operands like these, which kernels can read in place."""
+        layouts, framework = self.layouts(operands, out), pool_framework_of(out or model_of(operands))
+        assert layouts
+        limit = self.request.limit(bool(out), framework)
+        tuner_for = partial(Tuner, place, _addresses_of(operands), framework=framework)
+        slices = self._prepare(layouts, plain_scalars, limit, place, tuner_for)
+        if slices.sliced_schedule.slicing.count == 1 or limit.is_given:
+            self._known.put((*layouts, plain_scalars), slices)
+
     def thinner(self, slices: GpuSlices, plain_scalars: bool, place: Place, shortage: Shortage) -> GpuSlices:
         """Gives slices with half the workspace, since a pool may be fragmented, or else raises `shortage`."""
         may_slice = not (self.request.limit(has_out=True).is_given or self.request.network.is_empty)
         if may_slice and slices.workspace_bytes > _LEAST_WORTH_HALVING:
             with suppress(OutOfMemoryError):
                 half = Limit(slices.workspace_bytes // 2, is_given=False)
-                return self._prepare(slices.layouts, plain_scalars, half, place, tune_on=None)
+                return self._prepare(slices.layouts, plain_scalars, half, place)
         raise shortage
 
     def _prepare(
-        self, layouts: Sequence[Layout], plain_scalars: bool, limit: Limit, place: Place, tune_on: Sequence[int] | None
+        self,
+        layouts: Sequence[Layout],
+        plain_scalars: bool,
+        limit: Limit,
+        place: Place,
+        tuner_for: Callable[[int], Tuner] | None = None,
     ) -> GpuSlices:
         request, network, order = self.request, self.request.network, self.order
         values = [layout.value for layout in layouts[:-1]]
@@ -133,16 +146,20 @@ class GpuContraction(Contraction):
                     break
                 lowering = Lowering(self.gpu, sliced_schedule, layouts, request, limit.nbytes)
                 try:
-                    timer = _timer(place, tune_on, lowering.arena.nbytes) if tune_on else None
+                    timer = _timer(tuner_for, lowering.arena.nbytes) if tuner_for else None
                     return GpuSlices(self.gpu, sliced_schedule, layouts, lowering.run(timer))
                 except OutOfMemoryError as error:
                     failure, timer = str(error), None
         raise OutOfMemoryError(f"{request.title} does not fit {limit}: {failure}")
 
 
-def _timer(place: Place, operands: Sequence[int], workspace_bytes: int) -> Timer | None:
+def _addresses_of(operands: Sequence[Dense]) -> list[int]:
+    return [each.framework.memory_of(each)[0] for each in operands if isinstance(each.framework, StreamFramework)]
+
+
+def _timer(tuner_for: Callable[[int], Tuner], workspace_bytes: int) -> Timer | None:
     """Gives a timer of kernels, or None if its workspace does not fit, so that the steps are chosen by rule."""
     try:
-        return Tuner(place, operands, workspace_bytes).timer
+        return tuner_for(workspace_bytes).timer
     except Shortage:
         return None

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait._backends.for_contractions import NETWORK_BACKENDS, STEP_BACKENDS
 from plait._core.choice import Choice, choose
+from plait._core.cost_model import SHORTEST_LIBRARY_SECONDS
 from plait._core.kernel import GpuKernel, Strides
 from plait._core.program import Launch, Slot
 from plait._einsum.dense.layouts import Layout, packed_layout
@@ -18,8 +20,9 @@ from plait._einsum.schedule.arena import Need, arrange
 from plait._einsum.schedule.report import StageReport
 from plait._einsum.schedule.sliced import SlicedSchedule, intermediates_arena
 from plait._einsum.schedule.stages import Stage
-from plait._errors import DeviceError
+from plait._errors import DeviceError, PlaitError
 from plait._problems.step import Mode, Step, rounded_up
+from plait._runtime.host.allowance import OutOfTime
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
@@ -36,7 +39,7 @@ class Chosen(GpuKernel):
     """This holds a stage's kernel. A library may refuse a step only as it runs, so it can fall back on plait's own."""
 
     def __init__(self, step: Step, kernel: GpuKernel, choice: Choice, may_fall_back: bool) -> None:
-        self._step, self._first, self._kernel, self._choice = step, kernel, kernel, choice
+        self.step, self._first, self._kernel, self._choice = step, kernel, kernel, choice
         self.scratch_bytes = kernel.scratch_bytes
         self._may_fall_back = may_fall_back and not kernel.has_nodes
 
@@ -50,9 +53,9 @@ class Chosen(GpuKernel):
                 return self._first.run(addresses, strides, alpha, beta, stream)
             except DeviceError as error:
                 failure = f"{self._choice.backend} {self._choice.name}: failed when it ran: {error}"
-            self._kernel, choice = choose(replace(self._step, room=0), STEP_BACKENDS, "native")
+            self._kernel, choice = choose(replace(self.step, room=0), STEP_BACKENDS, "native")
             self._choice = replace(choice, notes=(failure, *choice.notes))
-        self._kernel.run(addresses[: len(self._step.tensors)], strides, alpha, beta, stream)
+        self._kernel.run(addresses[: len(self.step.tensors)], strides, alpha, beta, stream)
 
     def add_to_graph(
         self, graph: Graph, after: Sequence[int], addresses: Sequence[int], strides: Sequence[Strides]
@@ -79,6 +82,13 @@ class _Placing(NamedTuple):
 
 SecondsOf = Callable[[GpuKernel], float]
 Timer = Callable[[Step, Sequence[Slot]], SecondsOf | None]
+
+
+def modes_of(labels: Sequence[int], layouts: Sequence[Layout], extents: Sequence[int]) -> tuple[Mode, ...]:
+    strides = [dict(layout.strides) for layout in layouts]
+    return tuple(
+        Mode(extents[label], tuple(each.get(label, 0) for each in strides)) for label in labels if extents[label] != 1
+    )
 
 
 class Lowering:
@@ -123,12 +133,7 @@ class Lowering:
 
     def _kernel(self, stage: Stage, extents: tuple[int, ...], timer: Timer | None) -> Chosen:
         layouts = [self._layout(value) for value in (*stage.inputs, stage.result)]
-        strides = [dict(layout.strides) for layout in layouts]
-        modes = tuple(
-            Mode(extents[label], tuple(each.get(label, 0) for each in strides))
-            for label in self._schedule.labels_of(stage)
-            if extents[label] != 1
-        )
+        modes = modes_of(self._schedule.labels_of(stage), layouts, extents)
         order = self._sliced.order
         path = order.path if self._backend in NETWORK_BACKENDS and order.is_given else None
         room = max(self._limit - rounded_up(self.arena.nbytes, _POOL_BLOCK), 0)
@@ -156,7 +161,14 @@ class Lowering:
             return choose(step, NETWORK_BACKENDS, backend)
         if backend not in ("auto", "native") and not step.has_reuse:  # plait runs it if the library declines
             return choose(step, {name: STEP_BACKENDS[name] for name in (backend, "native")}, "auto")
-        return choose(step, STEP_BACKENDS, backend, seconds_of=timer() if timer else None)
+        try:
+            return choose(step, STEP_BACKENDS, backend, seconds_of=timer() if timer else None)
+        except OutOfTime:  # a kernel must be compiled first, which a library spares a long step until it is tuned
+            is_long = backend == "auto" and not timer and step.least_seconds > 2 * SHORTEST_LIBRARY_SECONDS
+            for library in ("cublas", "cutensor") * is_long:
+                with suppress(OutOfTime, PlaitError):
+                    return choose(step, STEP_BACKENDS, library)
+            raise
 
     def _layout(self, value: int) -> Layout:
         if value not in self._given:

@@ -42,7 +42,7 @@ class DirectRoute(Route):
         super().__init__(contraction.request)
         network = contraction.request.network
         self._gpu, self._workspace, self._shape = contraction.gpu, contraction.workspace, network.shape
-        self._contraction, self._slices = contraction, slices
+        self._contraction, self.slices = contraction, slices
         self._pool_framework, self._copying = pool_framework, copying
         self._lone_kernel = slices.lone_kernel if slices and not contraction.constants else None
         self._kinds, self._mixes_frameworks, leader = kinds, len(kinds) > 1, pool_framework_of(kinds[0])
@@ -67,7 +67,7 @@ class DirectRoute(Route):
         allocator: Allocator | None,
         progress: Progress,
     ) -> Any:
-        gpu, slices = self._gpu, self._slices
+        gpu, slices = self._gpu, self.slices
         if not gpu.is_current():
             with gpu.made_current():
                 return self(operands, addresses, out, alpha, beta, stream, allocator, progress)
@@ -104,9 +104,9 @@ class DirectRoute(Route):
         """Gives the route of a result with elements for another program, whose owner's lock must guard it."""
 
         def run(addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
-            assert self._slices
+            assert self.slices
             place, capturing = Place(self._gpu, stream, allocator), self._gpu.is_capturing(stream)
-            self._run(self._slices, [*addresses], alpha, beta, place, capturing, progress=False)
+            self._run(self.slices, [*addresses], alpha, beta, place, capturing, progress=False)
 
         return self._lone_kernel or FunctionKernel(run)
 
@@ -127,7 +127,7 @@ class DirectRoute(Route):
         try:
             if self._workspace:
                 self._workspace.run(slices.workspace_bytes, place.stream, capturing, queue)
-                self._slices = slices  # a plan keeps what has fitted; a single call may find more memory next time
+                self.slices = slices  # a plan keeps what has fitted; a single call may find more memory next time
             elif slices.workspace_bytes:
                 with_borrowed(place, self._pool_framework, slices.workspace_bytes, queue)
             else:

@@ -50,6 +50,11 @@ class GpuSlices:
     def reports(self) -> list[StageReport]:
         return [stage.report for stage in self._stages]
 
+    @property
+    def least_seconds(self) -> list[float]:
+        """Gives the least time of each stage, on one slice."""
+        return [stage.step.least_seconds for stage in self._stages]
+
     def run(
         self, buffers: list[int], alpha: Factor, beta: Factor, stream: int, capturing: bool, progress: Progress
     ) -> None:

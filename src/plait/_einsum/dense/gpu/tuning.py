@@ -17,17 +17,28 @@ from plait._einsum.dense.gpu.lowering import RESULT
 from plait._einsum.dense.gpu.workspace import allocate
 from plait._errors import DeviceError, OutOfMemoryError
 from plait._problems.step import OUTPUT, Step
+from plait._runtime.arrays import StreamFramework
 from plait._runtime.places import Place
 
 _SHORT_SECONDS = 2e-4  # below this, the host's time would hide the GPU's, so a graph of several runs is timed
 _LONG_SECONDS = 5e-3
 _RUNS_IN_GRAPH = 10
+_RUNS_OF_ALL, _BUILDING_SECONDS = 80, 0.01  # of a step's candidates; the former in runs of the fastest
+
+
+def tuning_seconds(least_seconds: Sequence[float]) -> float:
+    """Estimates the time of tuning steps that each take at least so long, once their kernels are compiled."""
+    runs = [_RUNS_OF_ALL * (_RUNS_IN_GRAPH if seconds < _SHORT_SECONDS else 1) for seconds in least_seconds]
+    return sum(_BUILDING_SECONDS + count * seconds for count, seconds in zip(runs, least_seconds, strict=True))
 
 
 class Tuner:
-    def __init__(self, place: Place, operands: Sequence[int], workspace_bytes: int) -> None:
-        self._place, self._operands = place, operands
-        self._workspace, self._workspace_memory = allocate(place, workspace_bytes)
+    def __init__(
+        self, place: Place, operands: Sequence[int], workspace_bytes: int, framework: StreamFramework | None
+    ) -> None:
+        """A loop of single calls passes the `framework` that gives its memory. Unlike a plan, it captures nothing."""
+        self._place, self._operands, self._framework = place, operands, framework
+        self._workspace, self._workspace_memory = allocate(place, workspace_bytes, framework)
         self._scratch, self._scratch_memory, self._scratch_bytes = 0, None, 0
 
     def timer(self, step: Step, slots: Sequence[Slot]) -> Callable[[GpuKernel], float] | None:
@@ -38,7 +49,7 @@ class Tuner:
             if nbytes > step.room or any(mode.strides[OUTPUT] < 0 for mode in step.modes):
                 return None
             try:
-                result, memory = allocate(replace(self._place, allocator=None), nbytes)
+                result, memory = allocate(replace(self._place, allocator=None), nbytes, self._framework)
             except OutOfMemoryError:
                 return None
         return partial(self._seconds, addresses_of(slots, [*self._operands, result, self._workspace]), memory)
@@ -51,13 +62,15 @@ class Tuner:
         assert place.gpu
         if kernel.scratch_bytes > self._scratch_bytes:
             self._scratch_memory, self._scratch_bytes = None, 0
-            self._scratch, self._scratch_memory = allocate(place, kernel.scratch_bytes)
+            self._scratch, self._scratch_memory = allocate(place, kernel.scratch_bytes, self._framework)
             self._scratch_bytes = kernel.scratch_bytes
         addresses = [*addresses, self._scratch] if kernel.scratch_bytes else addresses
         call, runs = partial(kernel.run, addresses, (), 1, 0, place.stream), 1
         batch_seconds(call, place.wait, 1)
         seconds = batch_seconds(call, place.wait, 1)
-        if seconds < _SHORT_SECONDS:
+        if seconds < _SHORT_SECONDS and self._framework and not kernel.has_nodes:
+            seconds = min(batch_seconds(call, place.wait, 2 * _RUNS_IN_GRAPH) for _ in range(2))
+        elif seconds < _SHORT_SECONDS:
             graph = Graph(place.gpu)
             with suppress(DeviceError):  # a library's call that allocates enters no graph, and is timed as it is
                 for run in range(_RUNS_IN_GRAPH):

@@ -22,35 +22,35 @@ class Shortage(OutOfMemoryError):
     """A workspace cannot be allocated, and nothing has been written yet. Thinner slices may still fit."""
 
 
-def allocate(place: Place, nbytes: int) -> tuple[int, Any]:
-    """Gives an address aligned for any library, and its memory's owner, which the stream's work may outlast."""
+def allocate(place: Place, nbytes: int, framework: StreamFramework | None = None) -> tuple[int, Any]:
+    """Gives an address aligned for any library, and its memory's owner, which the stream's work may outlast.
+
+    A single call passes its operands' `framework`, so that two pools do not compete.
+    """
+    gpu, doing = place.gpu, "allocating a contraction's workspace"
+    assert gpu
     if not nbytes:
         return 0, None
     try:
-        with place.allocating("allocating a contraction's workspace") as xp:
+        if framework and not place.allocator:
+            gpu.refuse_capture(place.stream, doing)
+            memory, address = framework.empty(gpu, (nbytes,), BYTE, place.stream)
+            return address, memory
+        with place.allocating(doing) as xp:
             memory = xp.empty(nbytes + SCRATCH_ALIGNMENT * bool(place.allocator), BYTE)  # pools align to it anyway
-    except OutOfMemoryError as error:
-        raise Shortage(str(error)) from None
+    except MemoryError as error:
+        raise Shortage(str(error if isinstance(error, OutOfMemoryError) else gpu.out_of_memory(doing, error))) from None
     return rounded_up(memory.data.ptr), memory
 
 
 def with_borrowed(place: Place, framework: StreamFramework, nbytes: int, queue: Callable[[int], None]) -> None:
-    """Calls `queue` with a workspace's address, from the operands' framework so that two pools do not compete."""
-    gpu, doing = place.gpu, "a contraction that needs a workspace"
-    assert gpu
-    if place.allocator:
-        address, memory = allocate(place, nbytes)
-    else:
-        gpu.refuse_capture(place.stream, doing)
-        try:
-            memory, address = framework.empty(gpu, (nbytes,), BYTE, place.stream)
-        except MemoryError as error:
-            raise Shortage(str(gpu.out_of_memory(doing, error))) from None
+    """Calls `queue` with a workspace's address."""
+    address, memory = allocate(place, nbytes, framework)
     try:
         queue(address)
     finally:
-        if place.allocator:
-            gpu.hold_until_done(memory, place.stream)
+        if place.gpu and place.allocator:
+            place.gpu.hold_until_done(memory, place.stream)
 
 
 class HeldWorkspace:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from plait._runtime.numbers.scalars import scale_in_place
 
 
 class _Pass:
-    """A pass runs the stages on slices of one shape."""
+    """A pass runs the stages on slices of one shape, or of any with the same axes of extent 1."""
 
     def __init__(self, sliced_schedule: SlicedSchedule, extents: tuple[int, ...]) -> None:
         schedule, network = sliced_schedule.schedule, sliced_schedule.schedule.network
@@ -43,7 +44,9 @@ class _Pass:
             )
             self.descriptions.append(choice.name)
         self._axes = [terms[-1].index(label) for label in network.output if extents[label] != 1]
-        self._shape = [1 if label == UNIT else extents[label] for label in network.output_axes]
+        self._with_units = tuple(
+            None if label == UNIT or extents[label] == 1 else slice(None) for label in network.output_axes
+        )
         self._is_in_order = terms[-1] == network.output_axes
         self._as_result = _view(network.output_axes, terms[-1], extents)
 
@@ -60,7 +63,7 @@ class _Pass:
             run([values[value] for value in inputs], self._as_result(out) if self._as_result else out, 1, 0)
             return out
         result = np.asarray(values[-1])
-        return result if self._is_in_order else result.transpose(self._axes).reshape(self._shape)
+        return result if self._is_in_order else result.transpose(self._axes)[*self._with_units, ...]
 
 
 def _conjugating(run: Callable[..., Array]) -> Callable[..., Array]:
@@ -76,12 +79,12 @@ def _view(axes: Term, term: Term, extents: Sequence[int]) -> Callable[[Array], A
     if axes == term:
         return None
     long = tuple(label for label in axes if label != UNIT and extents[label] != 1)
-    shape = [extents[label] for label in long]
+    units = tuple(axis for axis, label in enumerate(axes) if label not in long)
     if long == distinct(long):
         order = [long.index(label) for label in term]
-        return lambda array: array.reshape(shape).transpose(order)
+        return (lambda array: array.squeeze(units).transpose(order)) if units else methodcaller("transpose", order)
     diagonal = partial(np.einsum, subscripts_of([long], term))
-    return lambda array: diagonal(array.reshape(shape))
+    return lambda array: diagonal(array.squeeze(units))
 
 
 class HostSlices:

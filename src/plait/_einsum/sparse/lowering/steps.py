@@ -13,8 +13,8 @@ from plait._core.kernel import Strides
 from plait._core.options import Options
 from plait._core.prepared import Prepared
 from plait._core.program import Launch
-from plait._einsum.dense.call import contract
 from plait._einsum.dense.prepared import PreparedContraction
+from plait._einsum.dense.single.call import contract
 from plait._einsum.parse.keywords import Keywords
 from plait._einsum.sparse.lowering.buffers import Buffers
 from plait._execution.dense_results.call import DenseResultCall, repeated

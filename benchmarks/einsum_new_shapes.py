@@ -27,7 +27,8 @@ import plait
 SHAPES, MANY_SHAPES, WARM_UP = 150, 5000, 2
 FIXED = {"s": 2, "t": 2, "u": 2, "v": 2, "x": 5, "y": 5, "z": 5}  # the other extents are from 40 to 200
 TWO, FIVE = "asb,btc->astc", "astb,axc,xyus,yzvt,bzd->cuvd"
-MOST = {TWO: 1.5, "asb,axc->xcsb": 1.5, "axcb,bxd->dca": 1.5, "sab,sab->sa": 1.5, FIVE: 1.0}
+LARGE = "axcb,bxd->dca"  # which would take the CPU a minute
+MOST = {TWO: 1.5, "asb,axc->xcsb": 1.5, LARGE: 1.5, "sab,sab->sa": 1.5, FIVE: 1.0}
 DTYPES = ["float64", "complex128", "float32", "complex64", "bfloat16"]
 
 
@@ -42,7 +43,7 @@ class Host:
     peer = staticmethod(opt_einsum.contract)
 
     def __init__(self, dtype: str) -> None:
-        self.dtype, self._values = dtype, np.random.default_rng(0).random(200**3 * 5).astype(dtype)
+        self.dtype, self._values = dtype, np.random.default_rng(0).random(200**2 * 5).astype(dtype)
 
     def operands(self, shapes: list[list[int]]) -> tuple[list[Any], list[Any]]:
         arrays = [self._values[: np.prod(shape)].reshape(shape) for shape in shapes]
@@ -103,13 +104,14 @@ def main() -> int:
     parser.add_argument("--cpu", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    most = {each: 1.0 for each in MOST if each != LARGE} if options.cpu else MOST
     if options.cpu:
         places: dict[str, Any] = {dtype: Host(dtype) for dtype in DTYPES[:4:3]}
     else:
         places = {dtype: Gpu(dtype, as_cupy=False) for dtype in DTYPES} | {"float64, CuPy": Gpu("float64", True)}
-    rows, worst = [], dict.fromkeys(MOST, 0.0)
+    rows, worst = [], dict.fromkeys(most, 0.0)
     for seed, (name, place) in enumerate(places.items(), 100 * options.seed):
-        for subscripts in MOST:
+        for subscripts in most:
             own, peer = measure(place, subscripts, SHAPES, seed)
             worst[subscripts] = max(worst[subscripts], sum(own) / sum(peer))
             figures = [
@@ -119,7 +121,7 @@ def main() -> int:
     print_table(
         ["Expression", "Type", "Mean, us", "Median", "Slowest", "Peer's mean", "Median", "Slowest", "Ratio"], rows
     )
-    met = [ceiling(subscripts, worst[subscripts], 1.0 if options.cpu else MOST[subscripts]) for subscripts in MOST]
+    met = [ceiling(subscripts, worst[subscripts], most[subscripts]) for subscripts in most]
 
     before = psutil.Process().memory_info().rss
     own, _ = measure(places["float64"], TWO, MANY_SHAPES, seed=99)

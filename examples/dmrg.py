@@ -26,14 +26,14 @@ def site_operator() -> np.ndarray:
     return operator
 
 
-def lowest(apply: plait.Plan, start: Any, xp: Any, most_steps: int = 20) -> tuple[float, Any]:
+def lowest(hamiltonian: tuple[Any, ...], start: Any, xp: Any, most_steps: int = 20) -> tuple[float, Any]:
     """The lowest eigenvalue and its vector, by a few steps of the Lanczos method."""
     basis, vector = xp.empty((most_steps, start.size)), start.ravel().copy()
     diagonal, norms = [], [float(xp.linalg.norm(vector))]
     while len(diagonal) < most_steps and norms[-1] > 1e-10:
         known = basis[: len(diagonal) + 1]
         known[-1] = vector / norms[-1]
-        apply(known[-1].reshape(start.shape), out=vector.reshape(start.shape))
+        plait.einsum(HAMILTONIAN, known[-1].reshape(start.shape), *hamiltonian, out=vector.reshape(start.shape))
         diagonal.append(float(known[-1] @ vector))
         for _ in range(2):  # once is not enough to keep the basis orthogonal
             plait.einsum("ki,kj,j->i", known, known, vector, out=vector, alpha=-1, beta=1)
@@ -65,9 +65,7 @@ def ground_energy(spins: int, most_states: int, xp: Any = np, sweeps: int = 3) -
     steps = [(site, True) for site in range(spins - 1)] + [(site, False) for site in range(spins - 2, -1, -1)]
     for site, rightwards in steps * sweeps:
         pair = plait.einsum("asb,btc->astc", sites[site], sites[site + 1])
-        fixed = left[site], operator, operator, right[site + 2]
-        with plait.plan(plait.einsum, HAMILTONIAN, pair, *fixed, constants=[1, 2, 3, 4], tune=False) as apply:
-            energy, pair = lowest(apply, pair, xp)
+        energy, pair = lowest((left[site], operator, operator, right[site + 2]), pair, xp)
         first, second = sites[site : site + 2] = split(pair, most_states, rightwards, xp)
         if rightwards:
             left[site + 1] = plait.einsum(GROW_LEFT, left[site], first, operator, first)

@@ -167,6 +167,14 @@ def test_nothing_is_compiled_before_the_calls_have_taken_as_long(cupy, monkeypat
 
 
 @pytest.mark.gpu
+def test_a_first_call_that_would_lose_much_time_is_prepared(cupy, rng, monkeypatch):
+    monkeypatch.setattr(gpu_outline, "lost_seconds", lambda step: [(1.0, 1)])
+    operands = operands_for(rng, "ab,bc->ac", 3)
+    assert_einsum(plait.einsum("ab,bc->ac", *map(cupy.asarray, operands)), "ab,bc->ac", *operands)
+    assert (len(call._prepared), len(call._outlined)) == (1, 0)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("calls_before", [1, 20])
 def test_a_capture_gets_a_prepared_route_and_is_never_tuned(cupy, rng, tunings, calls_before):
     operands = operands_for(rng, "abc,dbe->edca", 3)

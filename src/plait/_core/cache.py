@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 from plait._runtime.host.interrupts import fork_safe_lock
@@ -26,8 +25,10 @@ class BoundedCache(Generic[Entry]):
         with self._lock:
             self._entries[key] = entry
             while len(self._entries) > self._capacity:
-                with suppress(RuntimeError, StopIteration):  # `discard` came between
-                    self.discard(next(iter(self._entries)))
+                try:  # noqa: SIM105, since `suppress` would double the time
+                    del self._entries[next(iter(self._entries))]
+                except (RuntimeError, StopIteration, KeyError):  # `discard` came between
+                    pass
 
     def discard(self, key: Hashable) -> None:
         self._entries.pop(key, None)  # with no lock, so that a finaliser may call it

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,8 +12,27 @@ from plait._backends.cublas.gemm import as_gemm, cheapest_copies
 from plait._core.kernel import FunctionKernel, GpuKernel
 from plait._errors import DeviceError
 from plait._problems.sizes import Sizes
-from plait._problems.step import Step
+from plait._problems.step import Step, rounded_up, volume
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, sum_dtype
+from plait._runtime.numbers.halves import is_half
+
+_TILE = 64, 32, 16  # rows, columns and terms, to which cuBLAS pads a product
+_SECONDS_A_TERM = 2e-8  # of one block
+
+
+def lost_seconds(step: Step) -> list[tuple[float, int]]:
+    """Estimates how much longer than it need a product takes, as weights and the sizes that they multiply."""
+    rows, columns, terms, batches = map(volume, step.groups)
+    padded = [
+        rounded_up(length, tile) if length > 1 else 1
+        for length, tile in zip((max(rows, columns), min(rows, columns), terms), _TILE, strict=True)
+    ]
+    excess = math.prod(padded) / (rows * columns * terms) - 1
+    losses = [(excess / step.gpu.products_a_second(step.dtype), volume(step.modes))]
+    has_few_tiles = batches * padded[0] * padded[1] < step.gpu.multiprocessors * _TILE[0] * _TILE[1]
+    if has_few_tiles and (batches > 1 or is_half(step.dtype)):  # it cuts no such sum into parts
+        losses.append((_SECONDS_A_TERM, terms))
+    return losses
 
 
 def resizable_gemm(step: Step) -> tuple[dict[int, list[int]], Callable[[Step, Sizes], GpuKernel]] | None:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait._backends.for_contractions import NETWORK_BACKENDS, STEP_BACKENDS
 from plait._core.choice import Choice, choose
-from plait._core.cost_model import SHORTEST_LIBRARY_SECONDS
 from plait._core.kernel import GpuKernel, Strides
 from plait._core.program import Launch, Slot
 from plait._einsum.dense.layouts import Layout, packed_layout
@@ -20,9 +18,8 @@ from plait._einsum.schedule.arena import Need, arrange
 from plait._einsum.schedule.report import StageReport
 from plait._einsum.schedule.sliced import SlicedSchedule, intermediates_arena
 from plait._einsum.schedule.stages import Stage
-from plait._errors import DeviceError, PlaitError
+from plait._errors import DeviceError
 from plait._problems.step import Mode, Step, rounded_up
-from plait._runtime.host.allowance import OutOfTime
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
@@ -161,14 +158,7 @@ class Lowering:
             return choose(step, NETWORK_BACKENDS, backend)
         if backend not in ("auto", "native") and not step.has_reuse:  # plait runs it if the library declines
             return choose(step, {name: STEP_BACKENDS[name] for name in (backend, "native")}, "auto")
-        try:
-            return choose(step, STEP_BACKENDS, backend, seconds_of=timer() if timer else None)
-        except OutOfTime:  # a kernel must be compiled first, which a library spares a long step until it is tuned
-            is_long = backend == "auto" and not timer and step.least_seconds > 2 * SHORTEST_LIBRARY_SECONDS
-            for library in ("cublas", "cutensor") * is_long:
-                with suppress(OutOfTime, PlaitError):
-                    return choose(step, STEP_BACKENDS, library)
-            raise
+        return choose(step, STEP_BACKENDS, backend, seconds_of=timer() if timer else None)
 
     def _layout(self, value: int) -> Layout:
         if value not in self._given:

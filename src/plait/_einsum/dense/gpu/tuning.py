@@ -23,6 +23,7 @@ from plait._runtime.places import Place
 _SHORT_SECONDS = 2e-4  # below this, the host's time would hide the GPU's, so a graph of several runs is timed
 _LONG_SECONDS = 5e-3
 _RUNS_IN_GRAPH = 10
+_HOPELESS = 3  # times the best so far. A library can take hundreds of times as long, so that is not timed again.
 _RUNS_OF_ALL, _BUILDING_SECONDS = 80, 0.01  # of a step's candidates; the former in runs of the fastest
 
 
@@ -40,6 +41,7 @@ class Tuner:
         self._place, self._operands, self._framework = place, operands, framework
         self._workspace, self._workspace_memory = allocate(place, workspace_bytes, framework)
         self._scratch, self._scratch_memory, self._scratch_bytes = 0, None, 0
+        self._best_seconds = math.inf  # of one run with its wait, among the candidates for the latest step
 
     def timer(self, step: Step, slots: Sequence[Slot]) -> Callable[[GpuKernel], float] | None:
         """Gives a function that times a kernel, or None, to choose by rule, if no stand-in result can be made."""
@@ -52,6 +54,7 @@ class Tuner:
                 result, memory = allocate(replace(self._place, allocator=None), nbytes, self._framework)
             except OutOfMemoryError:
                 return None
+        self._best_seconds = math.inf
         return partial(self._seconds, addresses_of(slots, [*self._operands, result, self._workspace]), memory)
 
     def _seconds(self, addresses: Sequence[int], result_memory: Any, kernel: GpuKernel) -> float:
@@ -68,6 +71,9 @@ class Tuner:
         call, runs = partial(kernel.run, addresses, (), 1, 0, place.stream), 1
         batch_seconds(call, place.wait, 1)
         seconds = batch_seconds(call, place.wait, 1)
+        self._best_seconds = min(self._best_seconds, seconds)
+        if seconds > max(_HOPELESS * self._best_seconds, _SHORT_SECONDS):
+            return seconds
         if seconds < _SHORT_SECONDS and self._framework and not kernel.has_nodes:
             seconds = min(batch_seconds(call, place.wait, 2 * _RUNS_IN_GRAPH) for _ in range(2))
         elif seconds < _SHORT_SECONDS:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from operator import le
 from typing import Any, NamedTuple, cast
 
-from plait._backends.cublas.resizable import resizable_gemm
+from plait._backends.cublas.resizable import lost_seconds, resizable_gemm
 from plait._backends.shared.contractions.copies import copy_step, packed
 from plait._backends.shared.contractions.strided import MOST_MODES, Strided, modes_for
 from plait._core.cost_model import CALL_SECONDS, COPYING_SHARE, SHORTEST_LIBRARY_SECONDS
@@ -23,16 +23,17 @@ from plait._einsum.dense.single.outline import Outline
 from plait._einsum.dense.single.shapes import Shapes
 from plait._einsum.parse.progress import Progress
 from plait._einsum.schedule.sliced import NO_LIMIT, for_gpu
+from plait._einsum.schedule.stages import Schedule
 from plait._problems.network import UNIT
 from plait._problems.sizes import Picker, picker
-from plait._problems.step import SCRATCH_ALIGNMENT, Step, rounded_up, volume
+from plait._problems.step import SCRATCH_ALIGNMENT, Step, volume
 from plait._runtime.arrays import StreamFramework
 from plait._runtime.memory import Allocator
 from plait._runtime.numbers.scalars import Factor
 
 # Up to these, one launch of strided.cu is quicker than cuBLAS with copies. Beyond the third, it is too slow to take.
 _FEW_PRODUCTS, _FEW_TERMS, _MOST_TERMS = 1 << 21, 1 << 9, 1 << 13
-_TILE = 32, 32, 8  # rows, columns and terms, to which cuBLAS pads a product
+_MOST_LOST = 0.3
 _SHARE_OF_MEMORY = 1 / 64  # for the workspace, in which no space is reused
 _MOST_ELEMENTS = 2**31 - 2**20
 
@@ -66,26 +67,8 @@ class GpuOutline(Outline):
         values = [layout.value for layout in layouts[:-1]]
         schedule = for_gpu(network, contraction.order, values, request.types, "cublas", NO_LIMIT).schedule
         self._first_buffer, self._buffers = len(layouts), list[tuple[int, int]]()  # element sizes and counts
-        self._losses: list[tuple[float, int]] = []
-
-        open_layouts = [packed_layout(value.term, shapes.extents, value.dtype) for value in schedule.values]
-        buffers = {value: value for value in range(len(values))} | {len(open_layouts) - 1: len(values)}
-        for value, axes, strides, layout in zip(
-            buffers, [*network.axes, network.output_axes], shapes.strides, layouts, strict=False
-        ):
-            pairs = [(label, stride) for label, stride in zip(axes, strides, strict=True) if label != UNIT]
-            open_layouts[value] = Layout(tuple(pairs), layout.tensor)
-        for value, (term, dtype, _) in enumerate(schedule.values):
-            if value not in buffers:
-                buffers[value] = self._new_buffer(dtype.itemsize, self._volume(term))
-
-        self.stages = []
-        for stage in schedule.stages:
-            own = [open_layouts[value] for value in (*stage.inputs, stage.result)]
-            modes = modes_of(schedule.labels_of(stage), own, shapes.extents)
-            step = Step(gpu, modes, tuple(layout.tensor for layout in own), room=0)
-            slots = [buffers[value] for value in (*stage.inputs, stage.result)]
-            self.stages.append(self._stage(step, slots, stage is schedule.stages[-1]))
+        self._losses: list[tuple[float, int]] = []  # seconds beyond the least, as weights and sizes
+        self._stages = [*self._lower(schedule, layouts)]
 
         sizes, (products, tensors) = shapes.sizes, self._products_and_elements(schedule)
         # Only the last stage writes to `out`, so only what that reads must not overlap it.
@@ -96,15 +79,35 @@ class GpuOutline(Outline):
             if len(shapes.spans) > len(values)
         ]
         self.pick_shape = sizes.picker(1 if label == UNIT else shapes.extents[label] for label in network.output_axes)
-        self._pick_largest = sizes.picker([*shapes.spans, *(count for _, count in [*tensors, *self._buffers])])
+        self._pick_largest = sizes.picker([*shapes.spans, *(count for _, count in tensors + self._buffers)])
         self._itemsizes = [(itemsize, sizes.place_of(count)) for itemsize, count in self._buffers]
+
         rate = gpu.products_a_second(schedule.values[schedule.stages[0].result].dtype)
-        self.seconds = self._weighted_sum(
-            [*((1 / rate, each) for each in products), *((size / gpu.bytes_a_second, n) for size, n in tensors)]
-        )
-        self._lost_seconds = self._weighted_sum(self._losses)
-        launches = sum(len(stage.large or stage.small) for stage in self.stages)
+        work = [*((1 / rate, each) for each in products), *((size / gpu.bytes_a_second, n) for size, n in tensors)]
+        self.seconds, self._lost_seconds = self._weighted_sum(work), self._weighted_sum(self._losses)
+        launches = sum(len(stage.large or stage.small) for stage in self._stages)
         self.host_seconds = CALL_SECONDS + launches * SHORTEST_LIBRARY_SECONDS
+        least, lost = (sum(weight * size for weight, size in terms) for terms in (work, self._losses))
+        self.is_poor = lost > max(2 * self.host_seconds, _MOST_LOST * least)  # for the call that it was made for
+
+    def _lower(self, schedule: Schedule, given: Sequence[Layout]) -> Iterator[_Stage]:
+        network, shapes, result = schedule.network, self.shapes, len(schedule.values) - 1
+        places = {value: value for value in range(len(network.axes))} | {result: len(network.axes)}
+        layouts = [packed_layout(value.term, shapes.extents, value.dtype) for value in schedule.values]
+        # With no `out` there are no strides for the result, which stays packed.
+        for value, axes, strides, layout in zip(
+            places, [*network.axes, network.output_axes], shapes.strides, given, strict=False
+        ):
+            pairs = [(label, stride) for label, stride in zip(axes, strides, strict=True) if label != UNIT]
+            layouts[value] = Layout(tuple(pairs), layout.tensor)
+        for value, (term, dtype, _) in enumerate(schedule.values):
+            if value not in places:
+                places[value] = self._new_buffer(dtype.itemsize, self._volume(term))
+        for stage in schedule.stages:
+            values = (*stage.inputs, stage.result)
+            modes = modes_of(schedule.labels_of(stage), [layouts[value] for value in values], shapes.extents)
+            step = Step(self.gpu, modes, tuple(layouts[value].tensor for value in values), room=0)
+            yield self._stage(step, [places[value] for value in values], is_scaled=stage.result == result)
 
     def _new_buffer(self, itemsize: int, count: int) -> int:
         self._buffers.append((itemsize, count))
@@ -117,7 +120,7 @@ class GpuOutline(Outline):
 
     def _stage(self, step: Step, slots: list[int], is_scaled: bool) -> _Stage:
         sizes, gemm = self.shapes.sizes, resizable_gemm(step) if step.inputs == 2 and step.summed else None
-        pick, products = sizes.picker([volume(step.modes), volume(step.summed)]), volume(step.modes)
+        pick = sizes.picker([volume(step.modes), volume(step.summed)])
         most_products = _FEW_PRODUCTS if step.has_reuse else math.inf
         if not gemm:
             return _Stage([self._strided(step, slots, is_scaled)], [], pick, (most_products, _MOST_TERMS))
@@ -132,16 +135,16 @@ class GpuOutline(Outline):
         large.append(_Launch(build(inner, sizes).run, picker(staged), is_scaled and step.inputs not in copies))
         if step.inputs in copies:
             large.append(self._strided(copy_step(step, inner, step.inputs), [staged[-1], slots[-1]], is_scaled))
-        lengths = zip(map(volume, step.groups), _TILE, strict=False)
-        padding = math.prod(rounded_up(length, tile) / length for length, tile in lengths if length > 1)
-        self._losses.append(((padding - 1) / self.gpu.products_a_second(step.dtype), products))
+        self._losses += lost_seconds(step)
         is_plain = step.has_reuse and not copies
         small = large if is_plain else [self._strided(step, slots, is_scaled)]
         return _Stage(small, large, pick, (most_products, _FEW_TERMS))
 
     def route_for(self, sizes: list[int]) -> Route | None:
+        if max(self._pick_largest(sizes)) > _MOST_ELEMENTS:
+            return None
         launches = []
-        for small, large, pick, most in self.stages:
+        for small, large, pick, most in self._stages:
             if not (own := small if small is large or all(map(le, pick(sizes), most)) else large):
                 return None
             launches += own
@@ -154,9 +157,7 @@ class GpuOutline(Outline):
             offsets = [*accumulate(nbytes, initial=0)]
             if offsets[-1] > _SHARE_OF_MEMORY * self.gpu.total_bytes:
                 return None
-        return (
-            OutlinedRoute(self, sizes, launches, offsets) if max(self._pick_largest(sizes)) < _MOST_ELEMENTS else None
-        )
+        return OutlinedRoute(self, sizes, launches, offsets)
 
     def saving(self, sizes: list[int], seconds: float) -> tuple[float, float]:
         lost = self._lost_seconds(sizes)

@@ -60,7 +60,10 @@ class Expression:
             history.note_prepared()
         elif is_first:  # most expressions keep their extents, so the first need not repay its route
             assert isinstance(outline, GpuOutline)
-            history.review_after(0 if history.seconds > 2 * outline.host_seconds else 1)
+            if outline.is_poor:
+                history.prepare(call)
+            else:
+                history.review_after(0 if history.seconds > 2 * outline.host_seconds else 1)
         return history
 
     def _best_for(self, kinds: Sequence[Any]) -> tuple[float, Outline, list[int]] | None:
@@ -105,7 +108,7 @@ class History:
         if not slices or route.request.deterministic or route.request.devices or route.request.network.is_empty:
             return self.review_after(math.inf)
         self.seconds = max(sum(slices.least_seconds) * slices.sliced_schedule.slicing.count, CALL_SECONDS)
-        return self.review_after(tuning_seconds(slices.least_seconds) // self.seconds)
+        return self.review_after(tuning_seconds(slices.least_seconds) // self.seconds + 1)
 
     def prepare(self, call: Preparation) -> None:
         """Gives the calls a route of their own, however long that takes."""

@@ -126,9 +126,9 @@ def test_out_may_be_an_operand(anywhere, any_size, rng, subscripts, place):
 
 def test_extents_that_never_recur_take_bounded_memory_and_spare_the_others(anywhere, monkeypatch, preparations):
     forget_contractions(monkeypatch, capacity=4)
-    for length in [2, 2, *range(3, 20), 2]:
+    for length in [*sorted([*range(2, 20)] * 2), 2]:
         assert float(plait.einsum("i->", anywhere.xp.ones(length))) == length
-    assert (len(call._prepared), len(call._outlined)) == (1, 4)
+    assert (len(call._prepared), len(call._outlined), len(call._seen_once)) == (1, 4, 4)
     assert len(preparations) == 1 + anywhere.on_gpu
 
 

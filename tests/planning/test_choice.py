@@ -3,6 +3,7 @@ import pytest
 from plait._core.choice import Backend, Candidate, Declined, choose
 from plait._core.problem import Problem
 from plait._errors import OutOfMemoryError
+from plait._runtime.host.allowance import OutOfTime, allowing, require_time
 from tests.helpers import refused
 
 
@@ -62,3 +63,13 @@ def test_a_repeatable_choice_never_depends_on_free_memory():
 def test_a_named_back_end_raises_with_its_reason(name, kind, why):
     with refused(kind, why):
         choose(Task(), BACKENDS, name)
+
+
+def test_a_candidate_with_no_time_to_compile_is_left_out_of_tuning_but_stops_the_rule():
+    backends = {"own": backend(Candidate("new", lambda: require_time(100) or 1.0), Candidate("old", lambda: 2.0))}
+    with allowing(10) as allowance:
+        assert choose(Task(), backends, "auto", seconds_of=float)[1].notes[0] == "own new: not compiled yet"
+        assert allowance.lacked == 100
+        with pytest.raises(OutOfTime):
+            choose(Task(), backends, "auto")
+    assert choose(Task(), backends, "auto")[1].name == "new"

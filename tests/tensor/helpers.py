@@ -54,7 +54,7 @@ class Contractor:
 
 def forget_contractions(monkeypatch, capacity=1024):
     """Gives single calls empty caches, until the test ends."""
-    for name in ("_prepared", "_outlined", "_expressions", "contractions"):
+    for name in ("_prepared", "_outlined", "_seen_once", "_expressions", "contractions"):
         monkeypatch.setattr(call, name, BoundedCache(capacity))
     monkeypatch.setattr(preparation, "contractions", call.contractions)
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from plait._core.problem import Problem
 from plait._errors import InvalidValueError, OutOfMemoryError, PlaitError
+from plait._runtime.host.allowance import OutOfTime
 
 Kernel = TypeVar("Kernel")
 
@@ -99,6 +100,11 @@ def choose(
         try:
             kernel = offer.build()
             seconds = seconds_of(kernel) if seconds_of else 0.0
+        except OutOfTime:
+            if not seconds_of:  # by rule, the next candidate may be far worse
+                raise
+            notes.append(f"{label}: not compiled yet")
+            continue
         except (OutOfMemoryError, RuntimeError) as error:
             if not isinstance(error, PlaitError) or repeatable:
                 raise

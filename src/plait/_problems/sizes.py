@@ -63,8 +63,8 @@ class Sizes:
             self._places[variables] = self._zero + 1 + len(self._products)
         return self._places[variables]
 
-    def compute(self, variables: Iterable[int]) -> list[int]:
-        sizes = [*variables, 0, 1]
+    def complete(self, sizes: list[int]) -> None:
+        """Extends a list of one call's variables to all its sizes."""
+        sizes += 0, 1
         for first, second in self._products:
             sizes.append(sizes[first] * sizes[second])
-        return sizes

@@ -1,30 +1,35 @@
 """Lets optional work stop before a slow step, such as a compilation, that it has no time for."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-
-_deadline = ContextVar("deadline", default=math.inf)
+from dataclasses import dataclass
 
 
 class OutOfTime(Exception):
-    """The next step would take `seconds`, which is more than is left. It is no `PlaitError`, so that none hides it."""
+    """The next step would take longer than is left. This is no `PlaitError`, so that no fallback hides it."""
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+
+@dataclass
+class Allowance:
+    deadline: float
+    lacked: float = 0.0  # the seconds of the latest step that it refused
+
+
+_current = ContextVar[Allowance | None]("allowance", default=None)
 
 
 @contextmanager
-def allowing(seconds: float) -> Iterator[None]:
-    token = _deadline.set(time.monotonic() + seconds)
+def allowing(seconds: float) -> Iterator[Allowance]:
+    token = _current.set(allowance := Allowance(time.monotonic() + seconds))
     try:
-        yield
+        yield allowance
     finally:
-        _deadline.reset(token)
+        _current.reset(token)
 
 
 def require_time(seconds: float) -> None:
-    if time.monotonic() + seconds > _deadline.get():
-        raise OutOfTime(seconds)
+    if (allowance := _current.get()) and time.monotonic() + seconds > allowance.deadline:
+        allowance.lacked = seconds
+        raise OutOfTime

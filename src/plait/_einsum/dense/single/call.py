@@ -19,6 +19,7 @@ from plait._runtime.devices import CPU, checked_gpus, resolve_device
 
 # Apart, so that extents which never recur do not push out those that do.
 _prepared, _outlined = BoundedCache[History](1024), BoundedCache[History](1024)
+_seen_once = BoundedCache[bool](1024)  # by the key's hash, since keeping a history would slow a call by a quarter
 _expressions = BoundedCache[Expression](1024)
 
 
@@ -71,13 +72,17 @@ def contract(subscripts: Subscripts, operands: Sequence[Any], keywords: Keywords
 
 def _start(key: tuple[Any, ...], subscripts: Subscripts, operands: Sequence[Any], keywords: Keywords) -> History:
     kinds = key[1:]
-    common = (key[0], *[(kind[0], len(kind[1]), kind[3:]) for kind in kinds])  # all but the extents and the strides
+    common = key[:1]  # all but the extents and the strides
+    for kind in kinds:
+        common += (kind[0], len(kind[1])) + kind[3:]  # noqa: RUF005, since it is quicker than unpacking
     if not (expression := _expressions.get(common)):
         _expressions.put(common, expression := Expression())
-    if history := expression.outlined(kinds):
+    if not (history := expression.outlined(kinds)):
+        _keep(key, history := expression.start(Preparation(subscripts, operands, keywords), kinds))
+    elif _seen_once.get(hashed := hash(key)):
         _outlined.put(key, history)
     else:
-        _keep(key, history := expression.start(Preparation(subscripts, operands, keywords), kinds))
+        _seen_once.put(hashed, True)
     return history
 
 

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
-from operator import le
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from plait._backends.cublas.resizable import lost_seconds, resizable_gemm
 from plait._backends.shared.contractions.copies import copy_step, packed
 from plait._backends.shared.contractions.strided import MOST_MODES, Strided, modes_for
 from plait._core.cost_model import CALL_SECONDS, COPYING_SHARE, SHORTEST_LIBRARY_SECONDS
-from plait._core.kernel import Run
 from plait._einsum.dense.contraction import Route
 from plait._einsum.dense.gpu.contraction import GpuContraction
 from plait._einsum.dense.gpu.lowering import modes_of
@@ -33,7 +30,7 @@ from plait._runtime.numbers.scalars import Factor
 
 # Up to these, one launch of strided.cu is quicker than cuBLAS with copies. Beyond the third, it is too slow to take.
 _FEW_PRODUCTS, _FEW_TERMS, _MOST_TERMS = 1 << 21, 1 << 9, 1 << 13
-_MOST_LOST = 0.3
+_MOST_LOST, _LEAST_SAVED = 0.3, 0.25  # shares of a call's time
 _SHARE_OF_MEMORY = 1 / 64  # for the workspace, in which no space is reused
 _MOST_ELEMENTS = 2**31 - 2**20
 
@@ -43,7 +40,7 @@ class TooManyModes(Exception):
 
 
 class _Launch(NamedTuple):
-    run: Run
+    run: Callable[..., None]  # as a kernel's, with the call's sizes for its strides
     pick: Picker  # its addresses, from those of the operands, the result and the workspace's buffers
     is_scaled: bool
 
@@ -51,8 +48,10 @@ class _Launch(NamedTuple):
 class _Stage(NamedTuple):
     small: list[_Launch]
     large: list[_Launch]  # empty if only a route of its own can take a large call
-    pick: Picker  # the sizes that tell the two apart
-    most: tuple[float, ...]
+    products: int  # its place among the sizes
+    most_products: float  # of a small call
+    terms: int
+    most_terms: int
 
 
 class GpuOutline(Outline):
@@ -81,14 +80,16 @@ class GpuOutline(Outline):
         self.pick_shape = sizes.picker(1 if label == UNIT else shapes.extents[label] for label in network.output_axes)
         self._pick_largest = sizes.picker([*shapes.spans, *(count for _, count in tensors + self._buffers)])
         self._itemsizes = [(itemsize, sizes.place_of(count)) for itemsize, count in self._buffers]
+        self._most_bytes = _SHARE_OF_MEMORY * gpu.total_bytes
 
         rate = gpu.products_a_second(schedule.values[schedule.stages[0].result].dtype)
         work = [*((1 / rate, each) for each in products), *((size / gpu.bytes_a_second, n) for size, n in tensors)]
-        self.seconds, self._lost_seconds = self._weighted_sum(work), self._weighted_sum(self._losses)
+        self.seconds = self._weighted_sum(work + self._losses)
         launches = sum(len(stage.large or stage.small) for stage in self._stages)
         self.host_seconds = CALL_SECONDS + launches * SHORTEST_LIBRARY_SECONDS
         least, lost = (sum(weight * size for weight, size in terms) for terms in (work, self._losses))
         self.is_poor = lost > max(2 * self.host_seconds, _MOST_LOST * least)  # for the call that it was made for
+        self.saved_share = max(lost / max(least + lost, self.host_seconds), _LEAST_SAVED)
 
     def _lower(self, schedule: Schedule, given: Sequence[Layout]) -> Iterator[_Stage]:
         network, shapes, result = schedule.network, self.shapes, len(schedule.values) - 1
@@ -120,10 +121,10 @@ class GpuOutline(Outline):
 
     def _stage(self, step: Step, slots: list[int], is_scaled: bool) -> _Stage:
         sizes, gemm = self.shapes.sizes, resizable_gemm(step) if step.inputs == 2 and step.summed else None
-        pick = sizes.picker([volume(step.modes), volume(step.summed)])
+        products, terms = sizes.place_of(volume(step.modes)), sizes.place_of(volume(step.summed))
         most_products = _FEW_PRODUCTS if step.has_reuse else math.inf
         if not gemm:
-            return _Stage([self._strided(step, slots, is_scaled)], [], pick, (most_products, _MOST_TERMS))
+            return _Stage([self._strided(step, slots, is_scaled)], [], products, most_products, terms, _MOST_TERMS)
         copies, build = gemm
         inner, staged, large = packed(step, copies), [*slots], []
         for tensor in copies:
@@ -138,39 +139,33 @@ class GpuOutline(Outline):
         self._losses += lost_seconds(step)
         is_plain = step.has_reuse and not copies
         small = large if is_plain else [self._strided(step, slots, is_scaled)]
-        return _Stage(small, large, pick, (most_products, _FEW_TERMS))
+        return _Stage(small, large, products, most_products, terms, _FEW_TERMS)
 
     def route_for(self, sizes: list[int]) -> Route | None:
         if max(self._pick_largest(sizes)) > _MOST_ELEMENTS:
             return None
         launches = []
-        for small, large, pick, most in self._stages:
-            if not (own := small if small is large or all(map(le, pick(sizes), most)) else large):
+        for small, large, products, most_products, terms, most_terms in self._stages:
+            if not (own := small if sizes[products] <= most_products and sizes[terms] <= most_terms else large):
                 return None
             launches += own
-        offsets = []
-        if self._itemsizes:
-            nbytes = [
-                itemsize * sizes[place] + -(itemsize * sizes[place]) % SCRATCH_ALIGNMENT
-                for itemsize, place in self._itemsizes
-            ]
-            offsets = [*accumulate(nbytes, initial=0)]
-            if offsets[-1] > _SHARE_OF_MEMORY * self.gpu.total_bytes:
-                return None
-        return OutlinedRoute(self, sizes, launches, offsets)
-
-    def saving(self, sizes: list[int], seconds: float) -> tuple[float, float]:
-        lost = self._lost_seconds(sizes)
-        seconds = max(seconds + lost, self.host_seconds)
-        return seconds, max(lost, seconds / 4)
+        offsets, end = [], 0
+        for itemsize, count in self._itemsizes:
+            offsets.append(end)
+            end += (itemsize * sizes[count] + SCRATCH_ALIGNMENT - 1) & -SCRATCH_ALIGNMENT
+        if end > self._most_bytes:
+            return None
+        return OutlinedRoute(self, sizes, launches, offsets, end)
 
 
 class OutlinedRoute(Route):
     """This route leaves a call to a prepared one if it is captured, overwrites what it reads, or lacks memory."""
 
-    def __init__(self, outline: GpuOutline, sizes: list[int], launches: list[_Launch], offsets: list[int]) -> None:
-        """`offsets` are those of the workspace's buffers and of its end."""
-        self.request = outline.request
+    def __init__(
+        self, outline: GpuOutline, sizes: list[int], launches: list[_Launch], offsets: list[int], nbytes: int
+    ) -> None:
+        """`offsets` are those of the buffers in a workspace of `nbytes`."""
+        self.request, self._nbytes = outline.request, nbytes
         self._outline, self._sizes, self._launches, self._offsets = outline, sizes, launches, offsets
 
     def __call__(
@@ -184,7 +179,7 @@ class OutlinedRoute(Route):
         allocator: Allocator | None,
         progress: Progress,
     ) -> Any:
-        outline, sizes = self._outline, cast(Any, self._sizes)  # the kernels take them as their strides
+        outline, sizes = self._outline, self._sizes
         gpu, framework = outline.gpu, outline.framework
         if not gpu.is_current():
             with gpu.made_current():
@@ -205,7 +200,7 @@ class OutlinedRoute(Route):
             else:
                 framework.note_write(out)
             if self._offsets:
-                _memory, start = framework.empty(gpu, (self._offsets[-1],), BYTE, own_stream)
+                _memory, start = framework.empty(gpu, (self._nbytes,), BYTE, own_stream)
                 addresses = [*addresses, *[start + offset for offset in self._offsets]]
         except MemoryError:
             return NotImplemented

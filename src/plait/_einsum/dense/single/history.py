@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from plait._core.cost_model import CALL_SECONDS
@@ -27,6 +28,7 @@ _MOST_OUTLINES = 6
 # The work between two outlines, in the time of making one. It doubles whenever the new one has no new order.
 _LEAST_WORK, _MOST_WORK = 4, 64
 _CALLS_AFTER_CAPTURE = 16
+_MOST_UNDERESTIMATE = 4  # of a call's time. Any more on the clock is taken to be other work.
 
 
 class Expression:
@@ -46,8 +48,9 @@ class Expression:
         self._work_seconds += seconds
         if not (route := outline.route_for(sizes)):
             return None
-        seconds, saving = outline.saving(sizes, seconds)
-        return History(self, route, seconds, self.preparing_seconds // saving)
+        if seconds < outline.host_seconds:
+            seconds = outline.host_seconds
+        return History(self, route, seconds, self.preparing_seconds // (outline.saved_share * seconds))
 
     def start(self, call: Preparation, kinds: Sequence[Any]) -> History:
         """Starts the history of a signature that no outline suits."""
@@ -68,7 +71,7 @@ class Expression:
 
     def _best_for(self, kinds: Sequence[Any]) -> tuple[float, Outline, list[int]] | None:
         """Gives the quickest outline that fits, with its time and the sizes, unless the work has repaid another."""
-        numbers, best, is_near = numbers_of(kinds) if self.outlines else (), None, False
+        numbers, best, is_near = numbers_of(kinds) if self.outlines else [], None, False
         for outline in self.outlines:
             if sizes := outline.shapes.sizes_for(numbers):
                 seconds = outline.seconds(sizes)
@@ -80,7 +83,7 @@ class Expression:
                     break
         return best if is_near else None
 
-    def _add(self, new: Outline, numbers: tuple[int, ...]) -> None:
+    def _add(self, new: Outline, numbers: list[int]) -> None:
         others = [each for each in self.outlines if each.path != new.path or not each.shapes.sizes_for(numbers)]
         if len(others) < len(self.outlines):
             self._work_between_outlines = min(2 * self._work_between_outlines, _MOST_WORK)
@@ -92,15 +95,17 @@ class Expression:
 class History:
     """A history holds the route of the calls with one signature, and counts them down to the next review."""
 
-    __slots__ = ("_calls", "_expression", "calls_to_review", "is_prepared", "route", "seconds")
+    __slots__ = ("_calls", "_expression", "_since", "calls_to_review", "is_prepared", "route", "seconds")
 
     def __init__(self, expression: Expression, route: Route, seconds: float, calls: float) -> None:
         """`seconds` is the time of one call."""
         self._expression, self.route, self.seconds, self.is_prepared = expression, route, seconds, False
         self._calls = self.calls_to_review = calls
+        self._since = math.inf
 
     def review_after(self, calls: float) -> None:
         self._calls = self.calls_to_review = calls
+        self._since = time.monotonic()
 
     def note_prepared(self) -> None:
         self.is_prepared, route = True, self.route
@@ -118,22 +123,23 @@ class History:
     def review(self, call: Preparation) -> None:
         """Takes the next better route, as far as the time of the expression's calls pays for its kernels."""
         expression, start, calls = self._expression, time.monotonic(), self._calls
-        expression.unspent_seconds += calls * self.seconds
+        seconds = min(max((start - self._since) / max(calls, 1), self.seconds), _MOST_UNDERESTIMATE * self.seconds)
+        expression.unspent_seconds += calls * seconds
         if call.is_captured:
-            return self.review_after(_CALLS_AFTER_CAPTURE)
+            self.review_after(_CALLS_AFTER_CAPTURE)
+            return
         self.review_after(2 * calls + 1)  # should this fail, and so that other threads go on meanwhile
-        try:
-            with allowing(expression.unspent_seconds):
-                route = call.tuned_route() if self.is_prepared else call.route()
-        except OutOfTime as lack:
-            taken = time.monotonic() - start
-            self.review_after(max(lack.seconds + 2 * taken - expression.unspent_seconds, taken) // self.seconds + 1)
-            return None
-        except PlaitError:  # the route that it has still works
-            return None
-        finally:
-            expression.unspent_seconds -= time.monotonic() - start
-        if not route.is_provisional:
+        route = None
+        # After an error, the route that it has still works.
+        with allowing(expression.unspent_seconds) as allowance, suppress(OutOfTime, PlaitError):
+            route = call.tuned_route() if self.is_prepared else call.route()
+        taken = time.monotonic() - start
+        expression.unspent_seconds -= taken
+        if route and not route.is_provisional:
             self.route = route
-            return self.review_after(math.inf) if self.is_prepared else self.note_prepared()
-        return None
+            if self.is_prepared:
+                self.review_after(math.inf)
+            else:
+                self.note_prepared()
+        if allowance.lacked:
+            self.review_after(max(allowance.lacked + taken - expression.unspent_seconds, taken) // seconds + 1)

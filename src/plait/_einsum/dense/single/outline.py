@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from operator import mul
 
 from plait._einsum.dense.contraction import Contraction, Route
 from plait._einsum.dense.host.contraction import HostRoute
@@ -19,7 +19,9 @@ _NEAR = 1.5  # extents that differ by less have much the same best steps
 class Outline(ABC):
     """An outline is made for one call. It gives the right result for any that fits its `shapes`."""
 
-    seconds: Callable[[Sequence[int]], float]  # estimates the work of a call from its sizes, without Python's part
+    seconds: Callable[[Sequence[int]], float]  # estimates the work of a call from its sizes
+    host_seconds = 0.0  # the least that a call takes
+    saved_share: float  # of a call's time, by a route of its own
 
     def __init__(self, contraction: Contraction, shapes: Shapes) -> None:
         self.request, self.path, self.shapes = contraction.request, contraction.order.path, shapes
@@ -27,10 +29,6 @@ class Outline(ABC):
     @abstractmethod
     def route_for(self, sizes: list[int]) -> Route | None:
         """Gives the route of a call, or None if the call is too large for one that is not its own."""
-
-    @abstractmethod
-    def saving(self, sizes: list[int], seconds: float) -> tuple[float, float]:
-        """Estimates the whole time of a call whose work takes `seconds`, and what a route of its own may save."""
 
     def is_near(self, sizes: Sequence[int]) -> bool:
         pairs = zip(self.request.network.extents, sizes, strict=False)
@@ -41,9 +39,18 @@ class Outline(ABC):
 
     def _weighted_sum(self, terms: Iterable[tuple[float, int]]) -> Callable[[Sequence[int]], float]:
         """Gives a function of a call's sizes that adds each term's weight times its size."""
-        pairs = [*terms]
-        weights, pick = [weight for weight, _ in pairs], self.shapes.sizes.picker(size for _, size in pairs)
-        return lambda sizes: sum(map(mul, weights, pick(sizes)))
+        weights = defaultdict[int, float](float)
+        for weight, size in terms:
+            weights[self.shapes.sizes.place_of(size)] += weight
+        pairs = [*weights.items()]
+
+        def weighted_sum(sizes: Sequence[int]) -> float:
+            total = 0.0
+            for place, weight in pairs:
+                total += weight * sizes[place]
+            return total
+
+        return weighted_sum
 
     def _products_and_elements(self, schedule: Schedule) -> tuple[list[int], list[tuple[int, int]]]:
         """Gives the products of each stage with two inputs, and each tensor's element size and count for each use."""
@@ -56,6 +63,8 @@ class Outline(ABC):
 class HostOutline(Outline):
     """The CPU's kernels read their sizes from the arrays, so one call's route serves the others as it is."""
 
+    saved_share = 1 / 32
+
     def __init__(self, contraction: Contraction, shapes: Shapes, route: HostRoute) -> None:
         super().__init__(contraction, shapes)
         self._route, machine = route, contraction.order.machine
@@ -67,6 +76,3 @@ class HostOutline(Outline):
 
     def route_for(self, sizes: list[int]) -> Route | None:
         return self._route if fits_on_host(2 * self._most_bytes(sizes)) else None  # with a copy of each tensor
-
-    def saving(self, sizes: list[int], seconds: float) -> tuple[float, float]:
-        return seconds, seconds / 32

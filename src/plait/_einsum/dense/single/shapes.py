@@ -16,11 +16,12 @@ class IrregularStrides(Exception):
     """An array is reversed or overlaps itself."""
 
 
-def numbers_of(kinds: Sequence[Any]) -> tuple[int, ...]:
+def numbers_of(kinds: Sequence[Any]) -> list[int]:
     """Gives each array's shape and strides in turn, from its signature."""
-    numbers: tuple[int, ...] = ()
+    numbers: list[int] = []
     for kind in kinds:
-        numbers = (*numbers, *kind[1], *kind[2])
+        numbers += kind[1]
+        numbers += kind[2]
     return numbers
 
 
@@ -73,14 +74,16 @@ class Shapes:
         self.strides.append(strides)
         self.spans.append(reach)
 
-    def sizes_for(self, numbers: tuple[int, ...]) -> list[int] | None:
+    def sizes_for(self, numbers: list[int]) -> list[int] | None:
         """Gives the sizes of a call with these numbers, or None if it is not of this kind or has no products."""
         if 0 in (extents := self._pick_extents(numbers)):
             return None
-        gaps = [numbers[place] // unit for place, unit in self._gaps] if self._gaps else ()
-        sizes = self.sizes.compute((*extents, *self._units, *gaps))
+        sizes = [*extents, *self._units]
+        for place, unit in self._gaps:
+            sizes.append(numbers[place] // unit)
+        self.sizes.complete(sizes)
         if self._pick_given(numbers) != self._pick_expected(sizes):
             return None
-        if gaps and not all(map(ge, *(pick(sizes) for pick in self._pick_bounds))):
+        if self._gaps and not all(map(ge, *(pick(sizes) for pick in self._pick_bounds))):
             return None
         return sizes

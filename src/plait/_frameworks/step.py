@@ -65,8 +65,8 @@ class Step(ABC):
         """Contracts them so that the result has gradients too."""
 
     @abstractmethod
-    def _resolved(self, array: Any) -> Any:
-        """Gives the array in a form that a kernel can read, if the framework has only noted its conjugation."""
+    def _resolved(self, array: Any, conjugate: bool) -> Any:
+        """Gives the array or its conjugate so that a kernel can read it: a framework may only note a conjugation."""
 
     @abstractmethod
     def _spread(self, array: Any, labels: Term, shape: tuple[int, ...]) -> Any:
@@ -75,7 +75,7 @@ class Step(ABC):
     def of_product(self, place: int, u: Any, v: Any) -> Any:
         matrix = self.matrices[place]
         assert matrix
-        u, w = self._resolved(u), self._resolved(v.conj())
+        u, w = self._resolved(u, conjugate=False), self._resolved(v, conjugate=True)
         if matrix.is_transposed:
             u, w = w, u
         if matrix.family:

@@ -82,9 +82,9 @@ def from_view(view: View, products: PlanCache, claims: tuple[Claim, ...] | None 
 
 
 def _matmul(left: Any, right: Any) -> Any:
-    from plait._ops.multiply import matmul  # not at the top, since the operations make matrices
+    import plait._ops.multiply as operations  # not at the top, since they make matrices
 
-    return matmul(left, right)
+    return operations.matmul(left, right)
 
 
 def _add(a: Any, b: Any, **beta: int) -> SparseMatrix:

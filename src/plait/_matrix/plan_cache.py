@@ -24,7 +24,8 @@ _MOST_FAST_CALLS = 64
 
 def signature_and_address(array: Any) -> tuple[Hashable, int]:
     """Works as `Framework.signature_of` does, but gives (None, 0) for what only the general way can take or refuse."""
-    if not (framework := known_framework(type(array))) or needs_gradient(array):
+    framework = known_framework(type(array))
+    if not framework or (getattr(array, "requires_grad", False) and needs_gradient(array)):
         return None, 0
     try:
         return framework.signature_of(array)
@@ -62,7 +63,11 @@ class PlanCache:
         stream: int | None = None,
     ) -> Any:
         """Gives the result if a call of this signature has left a fast call, and otherwise None."""
-        key, address = signature(operation, view, x, out)
+        if out is None and getattr(x, "ndim", None) == 1:  # `A @ x` is spared the call of `signature`
+            of_x, address = getattr(x, "dtype", None), 0
+            key = operation, view.transposed, view.conjugated, view.parts, view.dtype, type(x), of_x, True
+        else:
+            key, address = signature(operation, view, x, out)
         if known := (self.shared and self.shared.fast_calls.get(key)) or self.fast_calls.get(key):
             history, call, by_address = known
             if history.calls < history.review_at:

@@ -17,6 +17,8 @@ from plait._problems.network import Term
 from plait._runtime.arrays.torch_arrays import dropped_gradient
 from plait._runtime.pytorch.private import internals
 
+_is_view = internals().is_view
+
 
 class TensorStep(Step):
     """An operand is a tensor or a matrix."""
@@ -37,7 +39,7 @@ class TensorStep(Step):
             self._kinds.append(None if tensor is None else (tensor.dtype, tensor.device))
         result = self._function(*operands, **self._all_options)
         if not isinstance(result, SparseMatrix):
-            return result.detach()  # so that autograd sees no view, which could not be changed in place
+            return result.detach() if _is_view(result) else result  # a view could not be changed in place
         storage = result._view.storage
         self.pattern = storage.pattern
         if storage.gpu:
@@ -64,8 +66,8 @@ class TensorStep(Step):
         step = TensorStep(contraction, contraction, options)
         return run_with_autograd(Tape([(step, range(len(operands)))]), operands)
 
-    def _resolved(self, array: Tensor) -> Tensor:
-        return array.resolve_conj()
+    def _resolved(self, array: Tensor, conjugate: bool) -> Tensor:
+        return (array.conj() if conjugate else array).resolve_conj() if array.dtype.is_complex else array
 
     def _spread(self, array: Tensor, labels: Term, shape: tuple[int, ...]) -> Tensor:
         extents = dict(zip(labels, shape, strict=True))

@@ -35,6 +35,7 @@ class PyTorch(StreamFramework):
         self._is_transformed, self._is_zero, self._forward_level = own.is_transformed, own.is_zero, own.forward_level
         self.dense_layout, self._is_grad_enabled = torch.strided, torch.is_grad_enabled
         self._device, self._raw_stream = cache(partial(torch.device, "cuda")), own.stream_reader
+        self._models: dict[tuple[int, DType], Any] = {}  # an empty tensor for each GPU and dtype
         self._plain_types = torch.Tensor, torch.nn.Parameter
         # Without this, a backward pass that saved `out` would use its new values without a word.
         self._note_writes = own.increment_versions
@@ -190,8 +191,11 @@ class PyTorch(StreamFramework):
         return address_of
 
     def array_maker(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> Callable[[], tuple[Any, int]]:
-        empty, own_dtype, device = self._torch.empty, self._own(dtype), self._device(gpu.index)
-        make = partial(empty, *shape or [()], dtype=own_dtype, device=device)  # it parses numbers faster than a tuple
+        if (model := self._models.get((gpu.index, dtype))) is None:
+            model = self._torch.empty(0, dtype=self._own(dtype), device=self._device(gpu.index))
+            if type(model) is self._tensor and not self._is_transformed(model):  # as it may be under a mode
+                self._models[gpu.index, dtype] = model
+        make = partial(model.new_empty, *shape or [()])  # it parses numbers faster than a tuple, and has no keywords
         return lambda: (tensor := make(), tensor.data_ptr())
 
     def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:

@@ -30,10 +30,17 @@ def bind(gpu: Gpu, name: KernelName, blocks: int, *arguments: Any, is_pair: bool
     packed = pack(gpu, [[0] * ((_VECTORS.size + _SECOND.size * is_pair) // 8), *arguments])
     launch, buffer, write = gpu.launcher(name, blocks, packed, **block), packed.buffer, _REAL_VECTORS.pack_into
 
+    written_strides = written_alpha = written_beta = None
+
     def run(addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
-        (x, y), ((x_down, x_across), (y_down, y_across)) = addresses, strides
+        nonlocal written_strides, written_alpha, written_beta
+        if strides is written_strides and alpha is written_alpha and beta is written_beta:  # as in most loops
+            buffer[0], buffer[3] = addresses
+            return launch(stream)
+        (x, y), ((x_down, x_across), (y_down, y_across)), written_strides = addresses, strides, None
         if type(alpha) in _REALS and type(beta) in _REALS:
             write(buffer, 0, x, x_down, x_across, y, y_down, y_across, alpha, beta)
+            written_alpha, written_beta, written_strides = alpha, beta, strides if type(strides) is tuple else None
         else:
             scalars = *factor_fields(alpha), *factor_fields(beta)
             _VECTORS.pack_into(buffer, 0, x, x_down, x_across, y, y_down, y_across, *scalars)

@@ -51,7 +51,7 @@ def foreign(request, cupy):
     return of_torch, lambda array: torch.as_tensor(array, device="cuda")
 
 
-@pytest.mark.filterwarnings("ignore:Sparse CSR tensor")
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor", "ignore:Sparse invariant checks")
 @pytest.mark.parametrize("width", [(), (1,), (5,)])
 def test_a_foreign_matrix_may_change_in_any_way_between_calls(cupy, foreign, rng, width):
     (make, array), shape = foreign, (100, 6000)
@@ -90,6 +90,9 @@ def test_fast_calls_give_the_bits_of_plans(rng, dtype):
     assert arrays_of(plait.add(a, b, alpha=0.3, beta=-7)) == arrays_of(
         plait.plan(plait.add, a, b, alpha=0.3, beta=-7)()
     )
+    for left, right in (0.1 * a, b / 3), (1j * a, b), (a.conj(), np.float64(2) * b):
+        assert arrays_of(left - right) == arrays_of(plait.plan(plait.add, left, right, beta=-1)())
+        assert arrays_of(left @ right) == arrays_of(plait.plan(plait.multiply, left, right, tune=False)())
     assert arrays_of(a @ b) == arrays_of(plait.plan(plait.multiply, a, b, tune=False)())
 
 

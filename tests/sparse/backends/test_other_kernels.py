@@ -169,8 +169,8 @@ def test_sums(rig, rng, index, dtype, first, second):
 
 PRODUCTS = {
     "merged": ([2, 0, 3, 4, 1] * 20, [3, 0, 5, 1] * 10, 50),
-    "a full warp of cursors": ([32, 31, 33, 30], [4] * 40, 60),
-    "too many products to merge": ([2, 2, 1], [513, 512, 512], 900),
+    "a full warp of cursors": ([32, 31, 33, 30, 32], [4] * 40, 60),
+    "too many products to merge": ([2, 2, 1], [1025, 1024, 1024], 1500),
     "long among short": ([1] * 40 + [90] + [0] * 30, [2, 0, 9] * 30, 3000),
     "hashed, far apart": ([40, 3], [3] * 45, 1_000_000),
     "several windows": ([40, 3], [9] * 45, 1_000_000),

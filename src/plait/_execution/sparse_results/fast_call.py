@@ -30,9 +30,10 @@ def fast_sum(left: Any, right: Any, alpha: Any, beta: Any) -> SparseMatrix | Non
     if not is_plain_real(alpha) or not is_plain_real(beta) or not (storages := _plain_storages(left, right)):
         return None
     a, b = storages
-    if not a.gpu or a.pattern is b.pattern or a.pattern.shape != b.pattern.shape:
+    a_scale, b_scale = left._view.scale, right._view.scale
+    if not a.gpu or a.pattern is b.pattern or a.pattern.shape != b.pattern.shape or a_scale.imag or b_scale.imag:
         return None
-    place, scalars = Place(a.gpu, a.gpu.current_stream()), (float(alpha), float(beta))
+    place, scalars = Place(a.gpu, a.gpu.current_stream()), (float(alpha * a_scale.real), float(beta * b_scale.real))
 
     def compute() -> tuple[Pattern, Array]:
         return merge(place, a.pattern, b.pattern, a.dtype, (a.values, b.values, *scalars), False)
@@ -47,7 +48,7 @@ def fast_call(call: SparseResultCall) -> SparseMatrix | None:
     """Gives the result of any operation on two matrices."""
     place, dtype, options = call.place, call.dtype, call.options
     gpu, stream = place.gpu, place.stream
-    if call.out or call.dense or place.allocator or len(call.matrices) != 2:
+    if call.out or call.dense or place.allocator or [view.scale for view in call.views] != [1, 1]:
         return None
     if not (storages := _plain_storages(*call.matrices)) or storages[0].gpu is not gpu or storages[0].dtype != dtype:
         return None
@@ -76,13 +77,14 @@ def fast_call(call: SparseResultCall) -> SparseMatrix | None:
 
 
 def _plain_storages(left: Any, right: Any) -> tuple[Storage, Storage] | None:
-    """Gives both matrices' storages if one kernel can read their values as they are."""
+    """Gives both matrices' storages if one kernel can read their values as they are, but for their scales."""
     if type(left) is not SparseMatrix or type(right) is not SparseMatrix:
         return None
     a, b = left._view.storage, right._view.storage
-    if a.gpu is not b.gpu or a.dtype != b.dtype or a.changes_externally or b.changes_externally:
-        return None
-    return (a, b) if left._view.is_plain and right._view.is_plain and not is_half(a.dtype) else None
+    for view in left._view, right._view:
+        if view.transposed or view.conjugated or view.parts or view.storage.changes_externally or view.dtype != a.dtype:
+            return None
+    return (a, b) if a.gpu is b.gpu and a.dtype == b.dtype and not is_half(a.dtype) else None
 
 
 def _on_gpu(

@@ -1,5 +1,6 @@
 // Checks a user's indices in one pass, finds whether they are in canonical order, and copies them if there is a
 // target. It only tells that something is wrong; checks.py then finds what. No index is used before it is checked.
+#include "cargo.cuh"
 #include "report.cuh"
 
 template <class Given, class Index>
@@ -22,13 +23,15 @@ struct Indices {
 template <class Given, class Index>
 __global__ void __launch_bounds__(BLOCK)
 check_compressed(Indices<Given, Index> starts, Indices<Given, Index> columns, int64 rows, int64 entries,
-                 Report report) {
+                 Cargo cargo, Report report) {
   const int64 threads = int64(gridDim.x) * BLOCK;
   int64 longest = 0, falls = 0;
   bool invalid = false;
 #pragma unroll 4
-  for (int64 entry = thread_index(); entry < entries; entry += threads)
+  for (int64 entry = thread_index(); entry < entries; entry += threads) {
     falls += columns.take(entry, invalid) <= (entry ? columns.at(entry - 1) : -1);
+    cargo.move(entry, entry);
+  }
   for (int64 row = thread_index(); row <= rows; row += threads) {
     const int64 start = starts.take(row, invalid), end = row < rows ? starts.at(row + 1) : entries;
     invalid |= start > end || (row == 0 && start != 0) || (row == rows && start != entries);

@@ -8,8 +8,10 @@
 // No two entries compare equal, so the result does not depend on the ranks. A thread has one entry at a time, so no
 // row length unbalances the work, and only long rows take several passes. Slow when the rows come in random order
 // and their entries outgrow the cache.
+#include "cargo.cuh"
 #include "csr.cuh"
 #include "report.cuh"
+#include "resident.cuh"
 
 constexpr int ITEMS = 8, FIRST_RUN = 64, WAYS = 8;  // as in sorting.py
 constexpr int SLOTS = ITEMS * BLOCK;
@@ -102,25 +104,9 @@ deal_entries(const Index* rows, const Index* columns, const Index* column_starts
   }
 }
 
-// Values of any type that follow their entries, which saves a launch if no row needs `merge_runs`.
-struct Cargo {
-  const void* from;
-  void* to;
-  int64 bytes;  // of a value; 0 if there are none
-
-  template <int BYTES>
-  __device__ void move_if(int64 source, int64 place) const {
-    using Value = typename WordOf<BYTES>::Type;
-    if (bytes == BYTES) static_cast<Value*>(to)[place] = load_cached(static_cast<const Value*>(from) + source);
-  }
-
-  __device__ void move(int64 source, int64 place) const {
-    move_if<2>(source, place), move_if<4>(source, place), move_if<8>(source, place), move_if<16>(source, place);
-  }
-};
-
+// The cargo is in order if no row needs `merge_runs`.
 template <class Index>
-__global__ void __launch_bounds__(BLOCK)
+__global__ void __launch_bounds__(BLOCK, resident_blocks(BLOCK, 24 / sizeof(Index)))
 sort_runs(const Index* indptr, int64 rows, int64 entries, int span, Arrays<Index> arrays, Cargo cargo, Report report) {
   __shared__ Index around[FIRST_RUN + SLOTS + FIRST_RUN];  // the columns of this share and its neighbourhood
   const Csr<Index> csr{indptr, nullptr};

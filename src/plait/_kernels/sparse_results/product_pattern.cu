@@ -12,8 +12,10 @@
 // None needs global memory for the products, however many they are. Slow when long rows span many windows.
 #include "csr.cuh"
 #include "dealing.cuh"
+#include "resident.cuh"
 
-constexpr int MOST_MERGED_PRODUCTS = 1024, MOST_HASHED_PRODUCTS = 8192, MOST_HASHED_ROWS_OF_B = 1024;
+constexpr int MOST_MERGING_WORK = 4096;  // products times lanes, from which on hashing is faster
+constexpr int MOST_HASHED_PRODUCTS = 8192, MOST_HASHED_ROWS_OF_B = 1024;
 constexpr int WINDOW_WORDS = 8192;
 constexpr int64 NO_COLUMN = 0x7fffffffffffffff;
 
@@ -76,18 +78,21 @@ __device__ int hash_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* columns
       const Key key = Key(next) / 32 + 1;
       const unsigned bit = 1u << Key(next) % 32;
       next = column_of(product + WARP);
-      Key found = key;
-      if (product < products) {
-        unsigned slot = unsigned(key) * 0x9e3779b1u >> (32 - SLOT_BITS);
-        while ((found = atomicCAS(&table[slot].key, Key(0), key)) && found != key) slot = (slot + 1) % SLOTS;
-        count += !(atomicOr(&table[slot].bits, bit) & bit);
-      }
-      if ((words += __popc(__ballot_sync(ALL_LANES, !found))) > SLOTS / 2) return -1;
+      // Most columns are there already, and reading costs far less than atomics that meet.
+      unsigned slot = unsigned(key) * 0x9e3779b1u >> (32 - SLOT_BITS);
+      Hashed<Index> found{key, bit};
+      if (product < products)
+        while ((found = table[slot]).key && found.key != key) slot = (slot + 1) % SLOTS;
+      __syncwarp();
+      if (!found.key)
+        while ((found.key = atomicCAS(&table[slot].key, Key(0), key)) && found.key != key) slot = (slot + 1) % SLOTS;
+      if (!(found.bits & bit)) count += !(atomicOr(&table[slot].bits, bit) & bit);
+      __syncwarp();
+      if ((words += __popc(__ballot_sync(ALL_LANES, !found.key))) > SLOTS / 2) return -1;
     }
   }
   if (!columns) return group_sum(count);
 
-  __syncwarp();
   for (int slot = lane_index(), packed = 0; slot < SLOTS; slot += WARP) {
     const Hashed<Index> own = table[slot];
     const unsigned taken = __ballot_sync(ALL_LANES, own.key != 0);
@@ -167,7 +172,7 @@ __device__ int64 mark_row(Csr<Index> a, Csr<Index> b, int64 row, OutIndex* colum
 
 // Counting, with no `indices`, puts each row's length in `indptr[row]`. Writing reads their running sum there.
 template <class Index, class OutIndex>
-__global__ void __launch_bounds__(BLOCK)
+__global__ void __launch_bounds__(BLOCK, resident_blocks(BLOCK, 24 / sizeof(Index)))
 product_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int lanes, OutIndex* indptr, OutIndex* indices) {
   __shared__ bool is_left[BLOCK];
   __shared__ Hashed<int64> window[WINDOW_WORDS / 4];
@@ -178,7 +183,7 @@ product_pattern(Csr<Index> a, Csr<Index> b, int64 rows, int lanes, OutIndex* ind
   const Index a_start = own_row < rows ? a.start(own_row) : 0, length = own_row < rows ? a.end(own_row) - a_start : 0;
   Index start = 0, end = 0;
   if (member < length) start = b.start(a.column(a_start + member)), end = b.end(a.column(a_start + member));
-  const bool merges = group_sum(int64(end - start), lanes) <= MOST_MERGED_PRODUCTS && length <= lanes;
+  const bool merges = group_sum(int64(end - start), lanes) * lanes <= MOST_MERGING_WORK && length <= lanes;
   OutIndex* const columns = indices && length ? indices + indptr[own_row] : nullptr;
   const int merged = merge_row(b, start, merges ? end : start, lanes, columns);
   if (member == 0) {

@@ -5,9 +5,8 @@
 // ones unbalance it. An entry's place in C is the number of earlier steps that gave one.
 #include "csr.cuh"
 #include "report.cuh"
+#include "resident.cuh"
 #include "vectors.cuh"
-
-constexpr int STEPS = 8, TILE = STEPS * BLOCK;  // as in sums.py
 
 // An entry's place in A and in B, or -1.
 template <class Index>
@@ -28,15 +27,16 @@ struct Terms {
   double alpha, beta;
 };
 
-// It writes `indptr`, and unless `indices` is null those too, with either the `sources` or the sums of `terms`.
-template <class Index, class Value>
-__global__ void __launch_bounds__(BLOCK)
+// Without `indptr` it only counts the entries. With it, it writes either the `sources` or the sums of `terms`.
+template <class Index, class Value, int STEPS>
+__global__ void __launch_bounds__(BLOCK, resident_blocks(BLOCK, 24 / sizeof(Index)))
 merge_sum(Csr<Index> a, Csr<Index> b, int64 rows, int64 steps, Index* indptr, Index* indices, Sources<Index>* sources,
           Terms<Value> terms, Report report) {
+  constexpr int TILE = STEPS * BLOCK;
   __shared__ int64 rows_begun[2];
   __shared__ Sources<Index> pairs[TILE + 2];  // where the tile's rows start, and in the end its entries' sources
   __shared__ unsigned short row_places[TILE + 2];
-  const int64 tile = report.take_tile(), first = tile * TILE + threadIdx.x * STEPS;
+  const int64 tile = indptr ? report.take_tile() : blockIdx.x, first = tile * TILE + threadIdx.x * STEPS;
   if (threadIdx.x < 2 * WARP) {
     const int side = threadIdx.x / WARP;
     const auto step_of = [&](int64 row) { return row + a.start(row) + b.start(row); };
@@ -87,6 +87,8 @@ merge_sum(Csr<Index> a, Csr<Index> b, int64 rows, int64 steps, Index* indptr, In
       gives |= (of_b != last_of_a) << step, source[step] = {-1, at.in_b++};
     }
   }
+  if (!indptr) return report.add(TOTAL, __popc(gives)), report.close();
+
   int count, place = block_running_sum(__popc(gives), count) - __popc(gives);
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
@@ -111,7 +113,6 @@ merge_sum(Csr<Index> a, Csr<Index> b, int64 rows, int64 steps, Index* indptr, In
   report.keep_greatest(LONGEST, longest);
   report.close();
 
-  if (!indices) return;
 #pragma unroll 4
   for (int entry = threadIdx.x; entry < count; entry += BLOCK) {
     const auto [in_a, in_b] = pairs[entry];

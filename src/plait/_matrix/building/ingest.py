@@ -44,39 +44,30 @@ def ingest_at(place: Place, raw: Described, dtype: Any, copy: bool) -> Storage:
     place.require_memory(shape[0] * _BYTES_A_ROW, what)
 
     with place.allocating(f"taking in {what}"):
-        arrays = place.fetch(first), place.fetch(second)
-        indices_dtype = index_dtype(*shape, second.shape[0])
+        arrays, given = (place.fetch(first), place.fetch(second)), place.fetch(data)
+        index, is_csr = index_dtype(*shape, second.shape[0]), raw.format == "csr"
         # Only CSR's first array stays in the matrix.
-        copies = raw.format == "csr" and _must_copy(first, place, copy), _must_copy(second, place, copy)
-        own = given = place.fetch(data)
-        if (
-            (copies_values := _must_copy(data, place, copy))
-            and place.gpu
-            and raw.format == "csr"
-            and data.dtype == values_dtype
-        ):
-            own = given.copy()  # now, so that the check's wait covers it: CSR is nearly always in order
+        copies = is_csr and _must_copy(first, place, copy), _must_copy(second, place, copy)
+        values, copies_values, found, cargo = given, _must_copy(data, place, copy), None, None
         if place.gpu:
-            *indices, found = take_indices(place, raw.format, *arrays, shape, raw.base, indices_dtype, copies)
+            if is_csr and copies_values and data.dtype == values_dtype and given.flags.c_contiguous:
+                values = place.xp.empty(data.shape, values_dtype)  # at once, since CSR is nearly always in order
+                cargo = given, values
+            *indices, found = take_indices(place, raw.format, *arrays, shape, raw.base, index, copies, cargo)
             if found.invalid:
                 _check_indices(raw, *arrays)
                 raise InvalidValueError("the matrix's indices changed while they were read")
         else:
             _check_indices(raw, *arrays)
-            indices, found = (
-                [
-                    (array - 1).astype(indices_dtype, copy=False) if raw.base else _own(array, indices_dtype, must_copy)
-                    for array, must_copy in zip(arrays, copies, strict=True)
-                ],
-                None,
-            )
+            indices = [
+                (array - 1).astype(index, copy=False) if raw.base else _own(array, index, must_copy)
+                for array, must_copy in zip(arrays, copies, strict=True)
+            ]
         pattern, assembly = canonical(place, raw.format, indices[0], indices[1], shape, found)
-        if (pattern.indptr is arrays[0] and first.device == target) or (
-            pattern.indices is arrays[1] and second.device == target
-        ):
+        is_first_lent = pattern.indptr is arrays[0] and first.device == target
+        if is_first_lent or (pattern.indices is arrays[1] and second.device == target):
             pattern = Pattern(shape, pattern.indptr, pattern.indices, pattern.longest_row, is_lent=True)
-
-        if (values := assembly.apply(place, own, values_dtype)) is given:
+        if (values := assembly.apply(place, values, values_dtype)) is given:
             values = _own(given, values_dtype, copies_values)
         return Storage(place, pattern, values, assembly, borrowed=values is given and data.device == target)
 

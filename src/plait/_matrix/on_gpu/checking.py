@@ -21,10 +21,12 @@ def take_indices(
     base: int,
     dtype: DType,
     copies: tuple[bool, bool],
+    cargo: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array, Findings]:
     """Gives the arrays of a `RawMatrix` as contiguous ones of `dtype` that count from 0, and what their check found.
 
-    `copies` says which of them must not be the given array itself.
+    `copies` says which of them must not be the given array itself. Of CSR, it also copies the first array of `cargo`,
+    which is contiguous, into the second.
     """
     gpu, count = place.gpu, len(second)
     assert gpu
@@ -38,8 +40,10 @@ def take_indices(
         copy = gpu.xp.empty(len(given), dtype) if must_copy or base or read_as != dtype else None
         taken.append(given if copy is None else copy)
         fields.append([given, copy, int(base), extent])
-    name, sizes = ("check_coordinates", [count]) if layout == "coo" else ("check_compressed", [len(first) - 1, count])
-    blocks = blocks_to_stride(gpu, max(sizes))
-    report = Report(gpu, place.stream)
-    launch(gpu, kernel(name, read_as, dtype), blocks, place.stream, *fields, *sizes, report.fields())
+    blocks, report = blocks_to_stride(gpu, max(len(first), count)), Report(gpu, place.stream)
+    if layout == "coo":
+        launch(gpu, kernel("check_coordinates", read_as, dtype), blocks, place.stream, *fields, count, report.fields())
+    else:
+        arguments = len(first) - 1, count, [*cargo, cargo[0].dtype.itemsize] if cargo else [0, 0, 0], report.fields()
+        launch(gpu, kernel("check_compressed", read_as, dtype), blocks, place.stream, *fields, *arguments)
     return taken[0], taken[1], report.read()

@@ -14,7 +14,7 @@ from plait._runtime.cuda.reports import Findings, Report
 from plait._runtime.numbers.sparse_types import index_dtype
 from plait._runtime.places import Place
 
-_TILE = 8 * BLOCK
+_FEW_STEPS, _MANY_STEPS = 2, 8  # of a thread: few, unless the GPU would then be full several times over
 # A single sum of so few entries gets room for all of them, since counting them first would add a quarter to its time.
 _MOST_UNCOUNTED = 2**19
 _NO_TERMS = [0] * 5
@@ -43,22 +43,23 @@ def merge(
         a, b = a.with_indices(index), b.with_indices(index)
     with gpu.making_results():
         indptr, steps = gpu.xp.empty(shape[0] + 1, index), shape[0] + 1 + most
-    name, tiles = kernel("merge_sum", index, dtype), blocks_for(steps, _TILE)
+    own_steps = _FEW_STEPS if steps < 4 * gpu.resident_threads else _MANY_STEPS
+    name, tiles = kernel("merge_sum", index, dtype, own_steps), blocks_for(steps, own_steps * BLOCK)
 
     def run(*outputs: Any) -> Findings:
         report = Report(gpu, stream)
-        launch(gpu, name, tiles, stream, a.csr, b.csr, shape[0], steps, indptr, *outputs, report.fields(tiles))
+        launch(gpu, name, tiles, stream, a.csr, b.csr, shape[0], steps, *outputs, report.fields(tiles))
         return report.read()
 
-    room = run(None, None, _NO_TERMS).total if planned or most > _MOST_UNCOUNTED else most
+    room = run(None, None, None, _NO_TERMS).total if planned or most > _MOST_UNCOUNTED else most
     with gpu.making_results():
         indices = gpu.xp.empty(room, index)
     if terms:
         made = gpu.xp.empty(room, dtype)
-        found = run(indices, None, [terms[0], terms[1], made, terms[2], terms[3]])
+        found = run(indptr, indices, None, [terms[0], terms[1], made, terms[2], terms[3]])
         made = made[: found.total]
     else:
-        found = run(indices, made := gpu.xp.empty(2 * room, index), _NO_TERMS)
+        found = run(indptr, indices, made := gpu.xp.empty(2 * room, index), _NO_TERMS)
     pattern = Pattern(shape, indptr, indices[: found.total], found.longest)
     if index.itemsize > 4:
         with gpu.making_results():

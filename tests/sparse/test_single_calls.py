@@ -96,6 +96,24 @@ def test_fast_calls_give_the_bits_of_plans(rng, dtype):
     assert arrays_of(a @ b) == arrays_of(plait.plan(plait.multiply, a, b, tune=False)())
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [3000, 2**33])
+def test_sums_and_products_of_each_type(rng, dtype, width):
+    def listed(rows, columns, count):
+        indices = rng.integers(rows, size=count), rng.integers(3000, size=count) * (columns // 3000)
+        return scipy.sparse.coo_array((rng.integers(1, 9, count).astype(dtype), indices), (rows, columns)).tocsr()
+
+    first, second, left = listed(3000, width, 20_000), listed(3000, width, 30_000), listed(100, 3000, 3000)
+    a, b, r = (plait.matrix(each, device="cuda") for each in (first, second, left))
+    assert_equals(a + 2 * b, first + 2 * second)
+    assert_equals(plait.add(a, b, backend="native"), first + second)
+    product = (
+        left @ scipy.sparse.csr_array((first.data, first.indices // (width // 3000), first.indptr))
+    ).sorted_indices()
+    spread = product.data, product.indices.astype(int) * (width // 3000), product.indptr
+    assert_equals(plait.multiply(r, a, backend="native"), scipy.sparse.csr_array(spread, (100, width)))
+
+
 def test_fast_calls_wait_for_new_values_on_another_stream(cupy, rng):
     first, second = (random_sparse(rng, (40, 40)).sign() for _ in range(2))
     a, b = (plait.matrix(each, device="cuda") for each in (first, second))

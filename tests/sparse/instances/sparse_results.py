@@ -20,7 +20,7 @@ INSTANCES = [
     *(kernel("select_values", index, value, y) for index in (I32, I64) for value, _, y in PRODUCTS),
     *(
         kernel(name, index, value)
-        for name in ("read_diagonal", "sum_values")
+        for name in ("read_diagonal", "sum_values", "merge_sum")
         for index in (I32, I64)
         for value in VALUES
     ),
@@ -39,7 +39,6 @@ INSTANCES = [
     *(kernel("product_values", *indices, value, longest_span(value)) for indices in INDEX_PAIRS for value in VALUES),
     *(kernel("masked_product", *indices, value) for indices in INDEX_PAIRS for value in VALUES),
     *(kernel("entrywise_product", value, has_b) for value in VALUES for has_b in (0, 1)),
-    *(kernel("merge_sum", index, value, steps) for index in (I32, I64) for value in VALUES for steps in (2, 8)),
     *(kernel("zero_rows", word, 4) for word in (U8, C128)),
     kernel("copy_with_zeros", C128, 8),
 ]

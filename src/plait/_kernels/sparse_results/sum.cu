@@ -5,20 +5,15 @@
 // ones unbalance it. An entry's place in C is the number of earlier steps that gave one.
 #include "csr.cuh"
 #include "report.cuh"
-#include "resident.cuh"
 #include "vectors.cuh"
+
+constexpr int STEPS = 8, TILE = STEPS * BLOCK;  // as in sums.py
 
 // An entry's place in A and in B, or -1.
 template <class Index>
 struct alignas(2 * sizeof(Index)) Sources {
   Index in_a, in_b;
 };
-
-template <class Value>
-__device__ Value sum_of(Complex<double> alpha, const Value* of_a, Complex<double> beta, const Value* of_b) {
-  const Value sum = of_a ? scaled(alpha, load_cached(of_a), Value{}) : Value{};
-  return of_b ? scaled(beta, load_cached(of_b), sum) : sum;
-}
 
 template <class Value>
 struct Terms {
@@ -28,11 +23,10 @@ struct Terms {
 };
 
 // Without `indptr` it only counts the entries. With it, it writes either the `sources` or the sums of `terms`.
-template <class Index, class Value, int STEPS>
-__global__ void __launch_bounds__(BLOCK, resident_blocks(BLOCK, 24 / sizeof(Index)))
+template <class Index, class Value>
+__global__ void __launch_bounds__(BLOCK)
 merge_sum(Csr<Index> a, Csr<Index> b, int64 rows, int64 steps, Index* indptr, Index* indices, Sources<Index>* sources,
           Terms<Value> terms, Report report) {
-  constexpr int TILE = STEPS * BLOCK;
   __shared__ int64 rows_begun[2];
   __shared__ Sources<Index> pairs[TILE + 2];  // where the tile's rows start, and in the end its entries' sources
   __shared__ unsigned short row_places[TILE + 2];
@@ -117,10 +111,14 @@ merge_sum(Csr<Index> a, Csr<Index> b, int64 rows, int64 steps, Index* indptr, In
   for (int entry = threadIdx.x; entry < count; entry += BLOCK) {
     const auto [in_a, in_b] = pairs[entry];
     indices[before + entry] = load_cached(in_a < 0 ? b.indices + in_b : a.indices + in_a);
-    if (sources) sources[before + entry] = pairs[entry];
-    else
-      terms.sums[before + entry] = sum_of({terms.alpha, 0}, in_a < 0 ? nullptr : terms.a + in_a, {terms.beta, 0},
-                                          in_b < 0 ? nullptr : terms.b + in_b);
+    if (sources) {
+      sources[before + entry] = pairs[entry];
+      continue;
+    }
+    Value sum{};  // by the same steps as in `sum_values`, and so with the same bits
+    if (in_a >= 0) sum = scaled(Complex<double>{terms.alpha, 0}, load_cached(terms.a + in_a), sum);
+    if (in_b >= 0) sum = scaled(Complex<double>{terms.beta, 0}, load_cached(terms.b + in_b), sum);
+    terms.sums[before + entry] = sum;
   }
 }
 
@@ -133,6 +131,8 @@ sum_values(Pair<Value, Value, Value> operands, const Index* sources, int64 entri
   const int64 in_a = sources ? load_streamed(sources + 2 * entry) : entry;
   const int64 in_b = sources ? load_streamed(sources + 2 * entry + 1) : entry;
   const Vectors<Value, Value>& vectors = operands.vectors;
-  *vectors.y_at(entry) = sum_of(vectors.alpha.value(), in_a < 0 ? nullptr : vectors.x.address(in_a),
-                                vectors.beta.value(), in_b < 0 ? nullptr : operands.second.address(in_b));
+  Value sum{};
+  if (in_a >= 0) sum = vectors.times_alpha(vectors.x.at(in_a));
+  if (in_b >= 0) sum = scaled(vectors.beta.value(), operands.second.at(in_b), sum);
+  *vectors.y_at(entry) = sum;
 }

@@ -14,7 +14,7 @@ from plait._runtime.cuda.reports import Findings, Report
 from plait._runtime.numbers.sparse_types import index_dtype
 from plait._runtime.places import Place
 
-_FEW_STEPS, _MANY_STEPS = 2, 8  # of a thread: few, unless the GPU would then be full several times over
+_TILE = 8 * BLOCK
 # A single sum of so few entries gets room for all of them, since counting them first would add a quarter to its time.
 _MOST_UNCOUNTED = 2**19
 _NO_TERMS = [0] * 5
@@ -43,8 +43,7 @@ def merge(
         a, b = a.with_indices(index), b.with_indices(index)
     with gpu.making_results():
         indptr, steps = gpu.xp.empty(shape[0] + 1, index), shape[0] + 1 + most
-    own_steps = _FEW_STEPS if steps < 4 * gpu.resident_threads else _MANY_STEPS
-    name, tiles = kernel("merge_sum", index, dtype, own_steps), blocks_for(steps, own_steps * BLOCK)
+    name, tiles = kernel("merge_sum", index, dtype), blocks_for(steps, _TILE)
 
     def run(*outputs: Any) -> Findings:
         report = Report(gpu, stream)

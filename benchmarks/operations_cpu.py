@@ -3,7 +3,8 @@
 Target: with the `threads` extra, none is slower than SciPy's on one core, as a single call or as a plan. SciPy's sum
 drops the entries that cancel and its product is unsorted, so plait does more for the same result.
 
-A single sum or product of small matrices misses the target: the call's Python alone takes longer than all of SciPy's.
+A single product of small matrices misses the target by a little. With a thousand entries, its Python takes longer than
+its kernel; with rows of some tens of scattered entries, sorting them takes what the kernel gains elsewhere.
 
 With `--without-numba` it times every operation on the `scipy` back end instead, which has no target. Other arguments
 name the operations to time, such as `add`.
@@ -61,6 +62,9 @@ def contender(backend: str, planned: bool, threads: int) -> Contender:
     def prepare(case: Case, cleanup) -> Prepared:
         function, operands = type(case).function, case.operands
         call = partial(function, *operands, backend=backend)
+        if backend == "threads":  # once they are loaded, a user's plain call takes them
+            call()
+            call = case.one_call()
         os.environ["NUMBA_NUM_THREADS"] = count = str(threads)
         if planned:  # with no `out`, as SciPy has none
             plan = cleanup.enter_context(plait.plan(function, *operands, backend=backend))

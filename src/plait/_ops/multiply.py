@@ -16,6 +16,7 @@ from plait._execution.dense_results.operation import DenseResultOperation
 from plait._execution.operands import as_matrices, dense_out, is_sparse
 from plait._execution.public import public
 from plait._execution.sparse_results.call import SparseResultCall
+from plait._execution.sparse_results.fast_call import fast_product
 from plait._matrix.derived.selection import keeps_transpose, select
 from plait._matrix.matrix import SparseMatrix
 from plait._ops.sparse_product import SparseProduct
@@ -151,10 +152,13 @@ def multiply(
     is_plain = out is None and memory_limit is None and options is DEFAULTS
     if is_plain and (result := foreign_product(a, x, alpha, beta)) is not None:
         return result
+    is_unscaled = type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
+    if is_plain and is_unscaled and (result := fast_product(a, x)):
+        return result
     return _call_for(a, x, out, alpha, beta, memory_limit, options, copy=False).run()
 
 
 @differentiable
 def matmul(left: Any, right: Any) -> Any:
     """The operator @ comes here when it finds no fast call."""
-    return _call_for(left, right, None, 1, 0, None, DEFAULTS, copy=False).run()
+    return fast_product(left, right) or _call_for(left, right, None, 1, 0, None, DEFAULTS, copy=False).run()

@@ -42,9 +42,8 @@ class SumProblem(SparseResultProblem):
         a, b = self.a, self.b
         if a is b or (a.nnz, a.longest_row) != (b.nnz, b.longest_row):
             return a is b
-        return all(
-            (own[:most] == other[:most]).all() for most in (64, None) for own, other in zip(a.csr, b.csr, strict=True)
-        )
+        starts_alike = a.indices[:64].tobytes() == b.indices[:64].astype(a.indices.dtype, copy=False).tobytes()
+        return starts_alike and np.array_equal(a.indptr, b.indptr) and np.array_equal(a.indices, b.indices)
 
 
 @dataclass(frozen=True, eq=False)

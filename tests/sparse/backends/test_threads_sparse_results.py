@@ -151,6 +151,20 @@ def test_a_limit_leaves_fewer_threads_or_refuses(cores, rng, planned):
         THREADS.run(planned, plait.multiply, a, a, memory_limit=100_000)
 
 
+def test_plain_calls_take_loaded_kernels_with_no_choice(rng, monkeypatch):
+    first, second = (with_row_lengths(rng, [3] * 20, 20) for _ in range(2))
+    a, b = plait.matrix(first), plait.matrix(second)
+    THREADS.run(False, plait.add, a, b), THREADS.run(False, plait.multiply, a, b)
+    assert_exactly((2 * a) @ -b, plait.multiply, 2 * first, -second)
+    assert_exactly(2 * a - 3 * b, plait.add, 2 * first, -3 * second)
+    assert_exactly(a + 1j * b, plait.add, first, 1j * second)
+    monkeypatch.setattr("plait._execution.choice.choose", None)
+    assert_exactly(a - b, plait.add, first, -second)
+    assert_exactly(a + a, plait.add, first, first)
+    assert_exactly(a @ b, plait.multiply, first, second)
+    assert_exactly(plait.multiply(b, a), plait.multiply, second, first)
+
+
 @both_ways
 @pytest.mark.parametrize("operation", [plait.add, plait.multiply])
 def test_strided_values_and_complex_factors(cores, rng, planned, operation):

@@ -54,17 +54,17 @@ def was_compiled(instance: Instance) -> bool:
 
 
 def address_of(instance: Instance) -> int:
-    if instance not in _addresses:
+    if not (address := _addresses.get(instance)):
         with _lock:
             try:
-                _addresses[instance] = _addresses.get(instance) or _load(instance)
+                _addresses[instance] = address = _addresses.get(instance) or _load(instance)
             except Exception as error:  # releases that do not fit each other fail in every way, SystemError included
                 _failures.append(
                     f"Numba does not work here: {error}. plait needs Numba 0.61 or later, with the llvmlite that it "
                     "asks for; try `pip install --upgrade numba llvmlite`"
                 )
                 raise DeviceError(_failures[-1]) from None
-    return _addresses[instance]
+    return address
 
 
 def _load(instance: Instance) -> int:

@@ -154,16 +154,13 @@ def float_fields(kind: type[Job]) -> list[str]:
     return [field for field in kind._fields if field.endswith(("_real", "_imag", "_sign"))]
 
 
-def _address(array: Array) -> int:
-    """Reads the address after the object's header, as NumPy's `PyArray_DATA` does. `ctypes.data` is far slower."""
-    return _word_at(id(array) + object.__basicsize__).value
-
-
 def packed(job: Job) -> bytes:
-    return _LAYOUTS[type(job)].pack(*[_address(each) if isinstance(each, np.ndarray) else each for each in job])
+    """An array's address follows its object's header, where NumPy's `PyArray_DATA` reads it. `ctypes` is far slower."""
+    fields = [_word_at(id(each) + _HEADER).value if isinstance(each, _ARRAY) else each for each in job]
+    return _LAYOUTS[type(job)].pack(*fields)
 
 
-_word_at = ctypes.c_int64.from_address
+_ARRAY, _HEADER, _word_at = np.ndarray, object.__basicsize__, ctypes.c_int64.from_address
 _LAYOUTS = {
     kind: struct.Struct("".join("d" if field in float_fields(kind) else "q" for field in kind._fields))
     for kind in get_args(Job)

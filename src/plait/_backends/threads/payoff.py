@@ -72,9 +72,13 @@ class Work(NamedTuple):
         return self.seconds * min(max(1 - (1 - self.gain_on_one_core) / threads, 0), _MOST_GAIN)
 
 
+def are_loaded(instances: Instances) -> bool:
+    return all(map(is_loaded, instances))
+
+
 def start_is_repaid(instances: Instances, missed_seconds: float) -> bool:
     """Adds that time to what earlier calls on any matrix have missed, and says whether the total repays the start."""
-    if all(map(is_loaded, instances)):
+    if are_loaded(instances):
         return True
     _missed_seconds[instances] = total = _missed_seconds[instances] + missed_seconds
     return total >= _COMPILING_SECONDS or (total >= _LOADING_SECONDS and all(map(was_compiled, instances)))
@@ -85,7 +89,7 @@ def why_not(work: Work, instances: Instances, planned: bool, deterministic: bool
     if deterministic:
         always_pays = planned and work.is_large and work.gain_on_one_core >= 0
         return "" if always_pays else "under deterministic=True it is taken only for a large plan that cannot lose"
-    if work.wins_at_any_size and all(map(is_loaded, instances)):
+    if work.wins_at_any_size and are_loaded(instances):
         return ""
     if not (saved := work.saved_seconds()):
         return "it has too few cores to gain" if work.is_worth_sharing else "it would gain nothing on so little work"

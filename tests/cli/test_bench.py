@@ -45,7 +45,7 @@ def test_every_operation(place, rng, tmp_path, file, operation):
     solves = operation in ("spsv", "spsm")
     assert ("left out: a solve needs a square matrix" in run.stderr) == solves
     ours = [result for result in results if result["is_plait"]]
-    contenders = (2 if place.device == "cpu" else 4) + (operation in ("spmv", "spmm", "sddmm"))
+    contenders = 3 if place.device == "cpu" else 5
     assert len(ours) == contenders * (1 if solves else 2)
     assert all(result["operation"] == operation and result["correct"] and result["speedup"] for result in ours)
 

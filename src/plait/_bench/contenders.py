@@ -102,7 +102,7 @@ def _planned_by(backend: str, on_gpu: bool) -> Contender:
 
 def everyone(kind: type[Case], on_gpu: bool) -> list[Contender]:
     names = [*(SPARSE_BACKENDS if on_gpu else HOST_BACKENDS)]
-    if not issubclass(kind, Spmv | Sddmm) or not importlib.util.find_spec("numba"):
+    if not importlib.util.find_spec("numba"):
         names.remove("threads")
     if kind in (Add, Spgemm):  # the back ends differ in finding the pattern, which a plan has done
         ours = [*map(one_call_by, names), replace(PLAN, name="plait, values only")]

@@ -30,7 +30,7 @@ GRAPHS = "social", "mesh"
 IDENTITY_ROWS = 110_000
 WARM_UP_STEPS = 100  # `A @ x` builds its plans within these
 SMALL_ROWS, SMALL_ENTRIES = 2708, 13_264  # as in Cora, with its loops
-SMALL_WIDTHS = (), (16,), (128,)
+SMALL_WIDTHS = (), (128,)
 
 
 def training_steps(name: str) -> list[float]:

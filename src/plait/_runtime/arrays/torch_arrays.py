@@ -164,7 +164,7 @@ class PyTorch(StreamFramework):
     def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
         plain_types, strided, own_dtype = self._plain_types, self._torch.strided, self._own(dtype)
         device, is_real = self._device(gpu.index), dtype.kind != "c"
-        note_writes, forward_level = self._note_writes, self._forward_level
+        note_writes, forward, level = self._note_writes, internals().forward_state, internals().level_name
         is_jit_tracing, count_modes, is_grad_enabled = self._is_jit_tracing, self._count_modes, self._is_grad_enabled
         last: tuple[Callable[[], Any], int] = (lambda: None, 0)
 
@@ -182,7 +182,7 @@ class PyTorch(StreamFramework):
                 last = weakref.ref(array), address
             if array.dtype is not own_dtype or array.numel() != length or array.stride() != (1,):
                 return 0
-            if (array.requires_grad and is_grad_enabled()) or forward_level() >= 0 or (not is_real and array.is_conj()):
+            if (array.requires_grad and is_grad_enabled()) or forward[level] >= 0 or (not is_real and array.is_conj()):
                 return 0
             if writing:
                 note_writes((array,))

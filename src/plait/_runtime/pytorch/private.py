@@ -24,7 +24,9 @@ class Internals:
         self.is_jit_tracing, self.count_modes = core._is_tracing, core._len_torch_dispatch_stack
         self.is_transformed, self.is_zero = core._functorch.is_functorch_wrapped_tensor, torch.Tensor._is_zerotensor
         self.are_transforms_active, self.is_view = core._are_functorch_transforms_active, torch.Tensor._is_view
-        self.forward_level = partial(vars(torch.autograd.forward_ad).__getitem__, "_current_level")  # or else -1
+        # The level is -1 outside forward mode. Looking it up by its name spares the fast calls a function.
+        self.forward_state, self.level_name = vars(torch.autograd.forward_ad), "_current_level"
+        self.forward_level = partial(self.forward_state.__getitem__, self.level_name)
         self.set_grad_enabled = core._set_grad_enabled  # `torch.no_grad` takes ten times as long
         self.coo_indices, self.coo_values = torch.Tensor._indices, torch.Tensor._values  # they allow duplicates
         self._recording_modes = core._TorchDispatchModeKey.PROXY, core._TorchDispatchModeKey.FAKE

@@ -4,12 +4,16 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from plait._bench.contenders import Contender
 from plait._bench.einsum.case import EinsumCase, EinsumResult
+from plait._bench.measure import THOROUGH, Pace
+from plait._bench.peers import Prepared
 from plait._runtime.places import Place
 
 NETWORKS = ("dmrg", "ctm", "hotrg", "mps_mpo", "str_", "lm_batch")
@@ -30,10 +34,18 @@ def cases(prefixes: Sequence[str], place: Place, longest: int | None = None) -> 
             yield EinsumCase(f"{','.join(terms)}->{output}", shapes, np.dtype(float), place, case["id"])
 
 
-def timed(case: EinsumCase, contenders: Sequence[Contender]) -> dict[str, EinsumResult]:
+def without_cutensor(name: str, contender: Contender) -> Contender:
+    def prepare(case: EinsumCase, cleanup: ExitStack) -> Prepared:
+        with mock.patch("plait._backends.cutensor.open_library", return_value="it is left out"):
+            return contender.prepare(case, cleanup)
+
+    return Contender(name, prepare, is_plait=True)
+
+
+def timed(case: EinsumCase, contenders: Sequence[Contender], pace: Pace = THOROUGH) -> dict[str, EinsumResult]:
     """A peer may fail. plait may not, and nobody may be wrong."""
     print(case.name, file=sys.stderr, flush=True)
-    results = case.measure(contenders)
+    results = case.measure(contenders, pace)
     if wrong := [each for each in results if each.correct is False or (each.is_plait and not each.correct)]:
         sys.exit(f"{case.name}: failed or wrong: {[(each.contender, each.detail, each.error) for each in wrong]}")
     return {result.contender: result for result in results}

@@ -15,10 +15,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import numpy as np
-from contractions import NETWORKS, cases, microseconds, timed
+from contractions import NETWORKS, cases, microseconds, timed, without_cutensor
 from tables import print_table, verdict
 
 import plait
@@ -30,18 +29,13 @@ from plait._runtime.devices import open_gpu
 from plait._runtime.places import Place
 
 
-def without_cutensor(case: EinsumCase, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
-    with mock.patch("plait._backends.cutensor.open_library", return_value="it is left out"):
-        return PLAN.prepare(case, cleanup)
-
-
 def on_tensors(case: EinsumCase, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
     import torch
 
     return partial(plait.einsum, case.subscripts, *map(torch.from_dlpack, case.operands)), ""
 
 
-WITHOUT = Contender("No cuTENSOR", without_cutensor, is_plait=True)
+WITHOUT = without_cutensor("No cuTENSOR", PLAN)
 ON_TENSORS = Contender("plait einsum on tensors", on_tensors, is_plait=True)
 
 

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 import pytest
 
+from plait._backends.native.contractions.boxes import boxes_kernel
+from plait._backends.native.contractions.patches import Patch
 from plait._backends.native.contractions.tiles import tiles_kernel
 from plait._backends.native.contractions.tilings import TILES, Tiling
 from plait._backends.shared.contractions.loops import loop_kernel
@@ -52,6 +55,10 @@ def check(gpu, rng, build, subscripts, extents, dtype="float64", scramble=False,
     kernel = run(gpu, build, subscripts, arrays, out, alpha, -0.5, conjugated)
     operands = [each.conj() if place in conjugated else each for place, each in enumerate(operands)]
     assert_einsum(out, subscripts, *operands, alpha=alpha, beta=-0.5, old=old)
+    if "boxes" in kernel.description:  # which write in another way without beta
+        out[...] = np.nan
+        run(gpu, build, subscripts, arrays, out, alpha, 0, conjugated)
+        assert_einsum(out, subscripts, *operands, alpha=alpha)
     return kernel
 
 
@@ -95,14 +102,13 @@ def test_a_long_sum_is_cut_into_parts(gpu, rng):
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
 def test_every_tile_at_its_edges(gpu, rng, tile):
-    check(gpu, rng, tiled(tile), "ab,bc->ac", {"a": tile.rows + 1, "b": 73, "c": tile.columns + 3})
-    check(
-        gpu, rng, tiled(tile, swapped=True, parts=3), "zba,czb->zca", {"a": 9, "b": 70, "c": 31, "z": 2}, scramble=True
-    )
-    check(gpu, rng, tiled(tile), "adb,cd->cba", {"a": 23, "b": 18, "c": 5, "d": 7})  # its rows are interleaved
+    fits = partial(check, gpu, rng, dtype="float64" if tile.down * tile.across < 10 else "float32")
+    fits(tiled(tile), "ab,bc->ac", {"a": tile.rows + 1, "b": 73, "c": tile.columns + 3})
+    fits(tiled(tile, swapped=True, parts=3), "zba,czb->zca", {"a": 9, "b": 70, "c": 31, "z": 2}, scramble=True)
+    fits(tiled(tile), "adb,cd->cba", {"a": 23, "b": 18, "c": 5, "d": 7})  # its rows are interleaved
     for subscripts in ("adb,cd->cba", "adb,dc->bac", "abd,cd->abc"):  # even extents move in pairs
         for swapped in (False, True):
-            check(gpu, rng, tiled(tile, swapped), subscripts, {"a": 22, "b": 18, "c": 10, "d": 22})
+            fits(tiled(tile, swapped), subscripts, {"a": 22, "b": 18, "c": 10, "d": 22})
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
@@ -142,3 +148,32 @@ def test_offsets_of_64_bits(gpu, rng, monkeypatch):
     monkeypatch.setattr("plait._backends.shared.contractions.spaces._MOST_IN_INT32", 0)
     for build in (loop_kernel, tiled(TILES[2], parts=2)):
         check(gpu, rng, build, "adb,cd->cba", {"a": 23, "b": 18, "c": 5, "d": 40}, scramble=True)
+
+
+BOXED = [
+    ("eij,ejk->eik", {"e": 301, "i": 3, "j": 3, "k": 3}),
+    ("eqij,eqjk->eik", {"e": 41, "q": 8, "i": 6, "j": 3, "k": 5}),
+    ("ije,jke->ike", {"e": 150, "i": 2, "j": 5, "k": 9}),
+    ("eij,ej->ei", {"e": 7, "i": 3, "j": 301}),
+    ("XYbd,abcde->aXcYe", {"a": 3, "b": 3, "X": 3, "c": 5, "d": 7, "Y": 6, "e": 37}),
+    ("abcd,XYdb->aYcX", {"a": 37, "b": 2, "Y": 2, "c": 32, "d": 4, "X": 4}),
+    ("ab,Xa->Xb", {"a": 2, "X": 2, "b": 2056}),
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "patch"),
+    [
+        ("float16", Patch(0, 4, 2)),
+        ("float16", Patch(1, 2, 2)),
+        ("float32", Patch(0, 4, 4)),
+        ("float64", Patch(1, 1, 1)),
+        ("complex64", Patch(0, 2, 2)),
+        ("complex128", Patch(1, 1, 2)),
+    ],
+)
+def test_boxes(gpu, rng, dtype, patch):
+    for number, (subscripts, extents) in enumerate(BOXED):
+        for scramble in (False, True):
+            conjugated = [[], [0], [1], [0, 1]][number % 4]
+            check(gpu, rng, partial(boxes_kernel, patch=patch), subscripts, extents, dtype, scramble, conjugated)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
 
 OUTPUT = -1  # the last of a step's tensors
+ALIGN = -1  # a gap among the modes of a packed tensor
 SCRATCH_ALIGNMENT = 256  # what cuBLAS and cuTENSOR need of a workspace
 
 
@@ -82,6 +83,12 @@ class Step(Problem):
             batches=[mode for mode in self.kept if mode.strides[0] and mode.strides[1]],
         )
 
+    @cached_property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """These count the rows, the columns, the terms and the batches."""
+        rows, columns, terms, batches = map(volume, self.groups)
+        return rows, columns, terms, batches
+
     def require_room(self, nbytes: int) -> None:
         if nbytes > self.whole_room:
             raise OutOfMemoryError(f"it needs {format_bytes(nbytes)}, and {format_bytes(self.room)} is left for it")
@@ -96,7 +103,7 @@ class Step(Problem):
         return sorted(own, key=lambda place: abs(self.modes[place].strides[tensor]))
 
     def bytes_of(self, tensor: int) -> int:
-        return volume(self.modes_of(tensor)) * self.tensors[tensor].dtype.itemsize
+        return math.prod(extent for extent, strides in self.modes if strides[tensor]) * self.tensors[tensor].dtype.itemsize
 
     def span_of(self, tensor: int) -> int:
         """Gives the distance between the tensor's outermost elements, in elements."""
@@ -107,7 +114,7 @@ class Step(Problem):
         """Says whether the step multiplies a matrix by a matrix or a vector, and is not just dots or element-wise."""
         return self.inputs == 2 and bool(self.summed) and bool(self.groups.rows or self.groups.columns)
 
-    @property
+    @cached_property
     def least_seconds_of_each(self) -> tuple[float, float]:
         """The GPU needs this long for the products, and this long for the bytes."""
         nbytes = sum(map(self.bytes_of, range(len(self.tensors))))
@@ -168,14 +175,25 @@ def packed_strides(extents: Iterable[int]) -> list[int]:
     return strides
 
 
-def restrided(modes: Sequence[Mode], tensor: int, order: Sequence[int]) -> tuple[Mode, ...]:
-    """Gives the modes with one tensor packed. `order` has the places of its modes among `modes`, fastest first."""
-    new = dict(zip(order, packed_strides(modes[place].extent for place in order), strict=True))
+def restrided(modes: Sequence[Mode], tensor: int, order: Sequence[int], multiple: int = 1) -> tuple[Mode, ...]:
+    """Gives the modes with one tensor packed. `order` has the places of its modes among `modes`, fastest first.
+
+    An `ALIGN` among them rounds the next stride up to a `multiple`.
+    """
+    new, stride = {}, 1
+    for place in order:
+        new[place] = stride
+        stride = rounded_up(stride, multiple) if place == ALIGN else stride * modes[place].extent
     tensor %= len(modes[0].strides) if modes else 1
     return tuple(
         Mode(extent, (*strides[:tensor], new.get(place, 0), *strides[tensor + 1 :]))
         for place, (extent, strides) in enumerate(modes)
     )
+
+
+def overlapped(*seconds: float) -> float:
+    """Estimates the time of parts that run side by side: the longest one's, and more if another is nearly as long."""
+    return float(sum(each**3 for each in seconds) ** (1 / 3))
 
 
 def rounded_up(count: int, multiple: int = SCRATCH_ALIGNMENT) -> int:

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from plait._backends.cublas.gemm import Gemm, as_gemm, cheapest_copies, copied_bytes
+from plait._backends.shared.contractions.gemm import Gemm, as_gemm, routes
 from plait._backends.shared.contractions.staging import with_copies
 from plait._core.choice import Candidate, Declined
-from plait._core.cost_model import COPYING_SHARE
 from plait._core.kernel import FunctionKernel, GpuKernel, Strides
 from plait._errors import DeviceError, PlaitError
-from plait._problems.step import Offers, Step, rounded_up, volume
+from plait._problems.step import Offers, Step, rounded_up
 from plait._runtime.cuda.bindings import nvmath_bindings
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, sum_dtype
 
@@ -49,13 +48,12 @@ def offers(step: Step) -> Offers:
         return [Declined(f"cuBLAS has no products of {step.dtype}")]
     if not step.has_reuse:
         return [Declined("the step is no product of matrices")]
-    copies = cheapest_copies(step) if max(map(volume, step.groups)) < 2**31 else None
-    if copies is None:
+    if not (found := routes(step)):
         return [Declined("a matrix would have 2^31 rows or columns")]
     if isinstance(library := _open(step.gpu), str):
         return [Declined(library)]
-    copies_dominate = copied_bytes(step, (*copies,)) / (COPYING_SHARE * step.gpu.bytes_a_second) > step.least_seconds
-    return [Candidate("gemm", partial(with_copies, step, copies, partial(_gemm_kernel, library)), copies_dominate)]
+    build = partial(_gemm_kernel, library)
+    return [Candidate(route.name, partial(with_copies, step, route.copies, build)) for route in found]
 
 
 def _gemm_kernel(library: _Library, step: Step) -> GpuKernel:

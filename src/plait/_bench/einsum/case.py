@@ -11,7 +11,7 @@ import opt_einsum
 from opt_einsum.paths import ssa_to_linear
 
 from plait._bench.contenders import Contender
-from plait._bench.measure import Timing, take_turns
+from plait._bench.measure import THOROUGH, Pace, Timing, take_turns
 from plait._core.cost_model import machine_for
 from plait._einsum.order.search import Search
 from plait._einsum.parse.expression import network_of, title_of
@@ -68,16 +68,16 @@ class EinsumCase:
     def poisoned_result(self) -> Array:
         return self.place.xp.full(self.network.shape, np.nan, self.dtype)
 
-    def measure(self, contenders: Sequence[Contender]) -> list[EinsumResult]:
-        xp, tolerance = self.place.xp, float(np.finfo(self.dtype).eps) ** 0.6
+    def measure(self, contenders: Sequence[Contender], pace: Pace = THOROUGH) -> list[EinsumResult]:
+        xp, tolerance = self.place.xp, float(2**-7 if self.dtype.name == "bfloat16" else np.finfo(self.dtype).eps) ** 0.6
 
         def judge(result: Timing, found: Any) -> None:
             found = xp.from_dlpack(found) if hasattr(found, "layout") else xp.asarray(found)
-            errors = abs(found - self.expected) / (abs(self.expected) + np.finfo(float).tiny)
+            errors = abs(found.astype(self.expected.dtype, copy=False) - self.expected) / (abs(self.expected) + np.finfo(float).tiny)
             deviation = float(errors.max()) if errors.size else 0.0
             result.judge(deviation, deviation <= tolerance, self.nbytes)
 
         subject = self.name, self.subscripts, [each.shape for each in self.operands], str(self.dtype)
         results = [EinsumResult(*subject, contender=each.name, is_plait=each.is_plait) for each in contenders]
-        take_turns(self, contenders, results, judge, rehearse=False)
+        take_turns(self, contenders, results, judge, rehearse=False, pace=pace)
         return results

@@ -99,9 +99,12 @@ def _bare(case: EinsumCase, cleanup: ExitStack, is_network: bool) -> Prepared:
     step = Step(gpu, modes, (Tensor(case.dtype, SCRATCH_ALIGNMENT),) * len(arrays), gpu.free_bytes() // 2)
     kernel = (cutensornet.prepare if is_network else cutensor.Operation)(library, step)
     scratch, addresses = gpu.xp.empty(kernel.scratch_bytes, np.uint8), [*map(gpu.address, arrays)]
+    addresses += [scratch.data.ptr] * bool(scratch.size)
+    cleanup.callback(lambda: scratch)  # which keeps it alive
+    stream = case.place.stream
 
     def run() -> Any:
-        kernel.run([*addresses, *[scratch.data.ptr] * bool(scratch.size)], (), 1, 0, case.place.stream)
+        kernel.run(addresses, (), 1, 0, stream)
         return out
 
     return run, ""

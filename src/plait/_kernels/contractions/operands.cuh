@@ -11,6 +11,9 @@ struct Operands {
   void* output;
 };
 
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
 // Sums of integers are unsigned, so that they wrap around as NumPy's do.
 template <class Sum> constexpr bool is_integer = Real<Sum>(-1) > 0;
 
@@ -30,6 +33,8 @@ struct Writer {
     else if (factor.im == 0) return {Real<Sum>(factor.re) * number.re, Real<Sum>(factor.re) * number.im};
     else return scaled(factor, number, Sum{});
   }
+
+  __device__ Out without_beta(Sum sum) const { return convert<Out>(times(alpha, sum)); }
 
   __device__ void operator()(Out* target, Sum sum) const {
     sum = times(alpha, sum);

@@ -1,91 +1,132 @@
-// A warp's share of the product of two panels: DOWN x ACROSS blocks of 16 rows and 8 columns.
-//
-// Within each block, lane 4 g + q holds the sums of rows g and g + 8 and columns 2 q and 2 q + 1, which is how tensor
-// cores give them. Those serve 64-bit parts from Ampere on. All else takes plain multiply-adds.
+// A warp's share of the product of two panels: 16 DOWN rows and 8 ACROSS columns, of which each lane holds the sums of
+// 2 DOWN x 2 ACROSS. Tensor cores serve 64-bit parts and halves from Ampere on. All else takes plain multiply-adds.
 #pragma once
 #include "panel.cuh"
+#include "tensor_cores.cuh"
 
-#if __CUDA_ARCH__ >= 800
-template <class Sum> constexpr bool has_tensor_cores = is_same<Real<Sum>, double>;
+#if __CUDA_ARCH__ >= 800 || !defined(__CUDA_ARCH__)
+template <class In>
+constexpr bool has_tensor_cores = is_same<Real<In>, double> || is_same<In, Half> || is_same<In, BrainHalf>;
 #else
-template <class Sum> constexpr bool has_tensor_cores = false;
+template <class In> constexpr bool has_tensor_cores = false;
 #endif
 
-// sums += (16 x 4) * (4 x 8)
-__device__ inline void tensor_core_product(double upper, double lower, double b, double& s0, double& s1, double& s2,
-                                           double& s3) {
-#if __CUDA_ARCH__ >= 900
-  asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+d"(s0), "+d"(s1), "+d"(s2), "+d"(s3) : "d"(upper), "d"(lower), "d"(b));
-#elif __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-      : "+d"(s0), "+d"(s1) : "d"(upper), "d"(b));
-  asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-      : "+d"(s2), "+d"(s3) : "d"(lower), "d"(b));
-#endif
-}
+template <class In, class Sum, int DOWN, int ACROSS, class A, class B>
+struct ProductOnCores {
+  // A thread's view of every 8th line of a panel, from one term of each four. Counting in bytes saves instructions.
+  struct Reader {
+    static constexpr int SIZE = sizeof(Sum);
+    int first, line_step, twist, term_step;
 
-template <class Sum>
-__device__ void tensor_core_product(Sum upper, Sum lower, Sum b, Sum (&s)[4]) {
-  if constexpr (is_complex<Sum>) {
-    tensor_core_product(upper.re, lower.re, b.re, s[0].re, s[1].re, s[2].re, s[3].re);
-    tensor_core_product(upper.re, lower.re, b.im, s[0].im, s[1].im, s[2].im, s[3].im);
-    tensor_core_product(upper.im, lower.im, -b.im, s[0].re, s[1].re, s[2].re, s[3].re);
-    tensor_core_product(upper.im, lower.im, b.re, s[0].im, s[1].im, s[2].im, s[3].im);
-  } else {
-    tensor_core_product(upper, lower, b, s[0], s[1], s[2], s[3]);
-  }
-}
+    template <class Panel>
+    __device__ Reader(Panel panel, int line, int term) {
+      const bool along_terms = panel.lies_along_terms();
+      twist = along_terms ? panel.twist(line) * SIZE : 0;
+      first = panel.place(panel.slot_of(line), term) * SIZE - twist;
+      line_step = (panel.place(panel.slot_of(8), 0) - panel.place(0, 0)) * SIZE;
+      term_step = along_terms ? 1 : panel.term_stride();
+    }
 
-template <class Sum, int DOWN, int ACROSS>
-struct WarpProduct {
-  static constexpr bool CORES = has_tensor_cores<Sum>;
-  const Reader<Sum> rows, columns, odd_columns;
-  const int conjugated;  // a bit for each input
+    __device__ Sum at(const Sum* stage, int eighth, int four) const {
+      const char* line = reinterpret_cast<const char*>(stage) + (first + (four * 4 * SIZE * term_step ^ twist));
+      return *reinterpret_cast<const Sum*>(line + eighth * line_step);
+    }
+
+    __device__ Fragment<In> fragment(const Sum* stage, int eighth, int four, bool conjugate) const {
+      const Sum first = at(stage, eighth, four);
+      if constexpr (is_same<In, Sum>) {
+        return {conjugate_if(conjugate, first)};
+      } else {  // the panel holds halves as floats
+        const Sum second = at(stage, eighth, four + 1);
+        if constexpr (is_same<In, Half>) return {Half(first), Half(second)};
+        else return same_bits<Fragment<In>>(same_bits<unsigned>(first) >> 16 | same_bits<unsigned>(second));
+      }
+    }
+  };
+
+  const Reader rows, columns;
   Sum sums[DOWN][ACROSS][4] = {};
 
-  template <int ROWS, int COLUMNS>
-  __device__ WarpProduct(Panel<ROWS> a, Panel<COLUMNS> b, int row, int column, int g, int q, int conjugated)
-      : rows(a, row + g, CORES ? q : 0), columns(b, column + (CORES ? g : 2 * q), CORES ? q : 0),
-        odd_columns(b, column + 2 * q + 1, 0), conjugated(conjugated) {}
+  __device__ ProductOnCores(A a, B b, int row, int column)
+      : rows(a, row + lane_index() / 4, lane_index() % 4), columns(b, column + lane_index() / 4, lane_index() % 4) {}
 
-  __device__ Sum& sum(int row, int column) { return sums[row / 2][column / 2][row % 2 * 2 + column % 2]; }
+  // The lines of a lane's sums, in a warp's share that starts at `first`.
+  __device__ int row_of(int first, int i) const { return first + 8 * i + lane_index() / 4; }
+  __device__ int column_of(int first, int j) const { return first + j / 2 * 8 + lane_index() % 4 * 2 + j % 2; }
+  __device__ Sum sum(int i, int j) const { return sums[i / 2][j / 2][i % 2 * 2 + j % 2]; }
 
-  __device__ void add_four_terms(const Sum* stage, int four) {
-    if constexpr (CORES) {
-      Sum a[2 * DOWN];
+  __device__ void add_eight_terms(const Sum* stage, int first, bool conjugate_b) {
 #pragma unroll
-      for (int i = 0; i < 2 * DOWN; ++i) a[i] = conjugate_if(conjugated & 1, *rows.at(stage, i, four));
+    for (int four = first / 4; four < first / 4 + 2; four += TERMS_A_LANE<In>) {
+      Fragment<In> a[2 * DOWN];
+#pragma unroll
+      for (int i = 0; i < 2 * DOWN; ++i) a[i] = rows.fragment(stage, i, four, false);
 #pragma unroll
       for (int j = 0; j < ACROSS; ++j) {
-        const Sum b = conjugate_if(conjugated & 2, *columns.at(stage, j, four));
+        const Fragment<In> b = columns.fragment(stage, j, four, conjugate_b);
 #pragma unroll
         for (int i = 0; i < DOWN; ++i) tensor_core_product(a[2 * i], a[2 * i + 1], b, sums[i][j]);
       }
-    } else {
-      Four a[2 * DOWN];
+    }
+  }
+};
+
+template <class In, class Sum, int DOWN, int ACROSS, class A, class B>
+struct ProductOnLanes {
+  // A lane's lines come in runs, each of which is one load.
+  template <int LINES, int LANES>
+  struct Run {
+    static constexpr int LENGTH = sizeof(Sum) == 16 ? 1 : sizeof(Sum) == 4 && LINES % 4 == 0 ? 4 : 2;
+    struct alignas(LENGTH * sizeof(Sum)) Items { Sum items[LENGTH]; };
+
+    __device__ static int slot(int line, int lane) { return (line / LENGTH * LANES + lane) * LENGTH + line % LENGTH; }
+
+    __device__ static void load(const Sum* first, Sum (&found)[LINES]) {
 #pragma unroll
-      for (int i = 0; i < 2 * DOWN; ++i) a[i] = load(rows.at(stage, i, four), rows.term_step, conjugated & 1);
+      for (int line = 0; line < LINES; line += LENGTH) {
+        const Items run = *reinterpret_cast<const Items*>(first + line * LANES);
+#pragma unroll
+        for (int item = 0; item < LENGTH; ++item) found[line + item] = run.items[item];
+      }
+    }
+  };
+
+  // A wide load takes half as long if lanes that differ in just the first bit, or in just the second, read the same.
+  __device__ static int row_lane() { return lane_index() / 8 * 2 + lane_index() / 2 % 2; }
+  __device__ static int column_lane() { return lane_index() / 4 % 2 * 2 + lane_index() % 2; }
+
+  using Rows = Run<2 * DOWN, 8>;
+  using Columns = Run<2 * ACROSS, 4>;
+  const A a_panel;
+  const B b_panel;
+  const int rows, columns;
+  Sum sums[2 * DOWN][2 * ACROSS] = {};
+
+  __device__ ProductOnLanes(A a, B b, int row, int column)
+      : a_panel(a), b_panel(b), rows(a.place(row + Rows::slot(0, row_lane()), 0)),
+        columns(b.place(column + Columns::slot(0, column_lane()), 0)) {}
+
+  __device__ int row_of(int first, int i) const { return a_panel.line_at(first + Rows::slot(i, row_lane())); }
+  __device__ int column_of(int first, int j) const { return b_panel.line_at(first + Columns::slot(j, column_lane())); }
+  __device__ Sum sum(int i, int j) const { return sums[i][j]; }
+
+  __device__ void add_eight_terms(const Sum* stage, int first, bool conjugate_b) {
+#pragma unroll
+    for (int term = first; term < first + 8; ++term) {
+      Sum a[2 * DOWN], b[2 * ACROSS];
+      Rows::load(stage + rows + term * a_panel.term_stride(), a);
+      Columns::load(stage + columns + term * b_panel.term_stride(), b);
 #pragma unroll
       for (int j = 0; j < 2 * ACROSS; ++j) {
-        const Four b = load((j % 2 ? odd_columns : columns).at(stage, j / 2, four), columns.term_step, conjugated & 2);
 #pragma unroll
-        for (int i = 0; i < 2 * DOWN; ++i) {
-#pragma unroll
-          for (int term = 0; term < 4; ++term) sum(i, j) = multiply_add(a[i].terms[term], b.terms[term], sum(i, j));
-        }
+        for (int i = 0; i < 2 * DOWN; ++i) sums[i][j] = multiply_add(a[i], conjugate_if(conjugate_b, b[j]), sums[i][j]);
       }
     }
   }
-
- private:
-  struct alignas(16) Four { Sum terms[4]; };
-
-  __device__ static Four load(const Sum* first, int step, bool conjugate) {
-    Four four = step == 1 ? *reinterpret_cast<const Four*>(first)
-                          : Four{{first[0], first[step], first[2 * step], first[3 * step]}};
-#pragma unroll
-    for (Sum& term : four.terms) term = conjugate_if(conjugate, term);
-    return four;
-  }
 };
+
+template <class In, class Sum, int DOWN, int ACROSS, class A, class B>
+__device__ auto warp_product(A a, B b, int row, int column) {
+  if constexpr (has_tensor_cores<In>) return ProductOnCores<In, Sum, DOWN, ACROSS, A, B>(a, b, row, column);
+  else return ProductOnLanes<In, Sum, DOWN, ACROSS, A, B>(a, b, row, column);
+}

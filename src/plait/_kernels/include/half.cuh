@@ -33,8 +33,12 @@ struct BrainHalf {
   BrainHalf() = default;
 
   __device__ explicit BrainHalf(float number) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(number));
+#else
     const unsigned all = same_bits<unsigned>(number);
     bits = number != number ? 0x7fc0 : (all + 0x7fff + (all >> 16 & 1)) >> 16;  // to the nearest, ties to even
+#endif
   }
 
   __device__ operator float() const { return same_bits<float>(unsigned(bits) << 16); }

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
-from plait._backends.native.contractions.tilings import DEPTH, Tiling, has_tensor_cores
-from plait._backends.shared.contractions.launches import OneLaunch, conjugation_bits
+from plait._backends.native.contractions.tilings import DEPTH, Tile, Tiling, has_tensor_cores
+from plait._backends.shared.contractions.launches import OneLaunch, conjugation_bits, with_inputs_swapped
 from plait._backends.shared.contractions.loops import in_parts, parts_fields
 from plait._backends.shared.contractions.spaces import Space, divisor, encode, following, interleaved
 from plait._backends.shared.contractions.staging import with_copies
 from plait._core.kernel import GpuKernel
-from plait._core.program import Launch, Program, Slot
 from plait._kernels import kernel
-from plait._problems.step import Mode, Step, rounded_up
-from plait._runtime.cuda.launch import blocks_for
+from plait._problems.step import Mode, Step, rounded_up, volume
+from plait._runtime.cuda.launch import WARP, blocks_for, lanes_for
 from plait._runtime.numbers.contraction_types import sum_dtype
 
 _A, _B, _C = range(3)
-_SECTOR_RUN = 4
+_SECTOR_RUN, _SECTOR_BYTES = 4, 32
+_MOST_TERMS_TO_STAGE = 100  # longer sums hide their stores
 _FEWEST_BYTES_TO_PACK = 1 << 26  # of the largest tensor, so that a launch more does not count
 _SMALL_SHARE = 32
 
@@ -61,11 +62,8 @@ def _small_inputs_that_lie_badly(step: Step) -> dict[int, list[int]]:
 
 
 def _oriented(tiling: Tiling, step: Step) -> GpuKernel:
-    inner = in_parts(step.swapped() if tiling.swapped else step, tiling.parts, partial(_one_launch, tiling))
-    if not tiling.swapped:
-        return inner
-    swapping = Launch(inner, [Slot(_B), Slot(_A), Slot(_C)], is_scaled=True, scratch=Slot(_C + 1))
-    return Program(step.gpu, [swapping], inner.description, inner.scratch_bytes)
+    build = partial(in_parts, parts=tiling.parts, build=partial(_one_launch, tiling))
+    return with_inputs_swapped(step, build) if tiling.swapped else build(step)
 
 
 def _one_launch(tiling: Tiling, step: Step, parts: int) -> GpuKernel:
@@ -77,12 +75,14 @@ def _one_launch(tiling: Tiling, step: Step, parts: int) -> GpuKernel:
     spaces = [rows, columns, terms, batches]
     a = _panel(step, _A, spaces, tile.rows, start=0)
     b = _panel(step, _B, spaces, tile.columns, start=a.end)
+    stores_pairs = _in_pairs(step, _C, spaces, columns)
+    is_staged, stored_columns = _stores(step, tile, stores_pairs)
     row_tiles, column_tiles = blocks_for(rows.size, tile.rows), blocks_for(columns.size, tile.columns)
     blocks, encoded = row_tiles * column_tiles * batches.size, encode(step, spaces)
     types = step.tensors[_A].dtype, sum_dtype(step.dtype), step.dtype
     resident = tile.resident if types[1] == np.float64 else max(tile.resident - 1, 2)  # others need more registers
-    resident = min(resident, tile.resident_for(step))
-    name = kernel("tiles", encoded.index_dtype, encoded.capacity, *types, *tile._replace(resident=resident))
+    resident, stages = min(resident, tile.resident_for(step)), tile.stages_for(step)
+    name = kernel("tiles", encoded.index_dtype, encoded.capacity, *types, *tile[:3], stages, resident)
     fields = [
         *encoded.spaces,
         *(rows.size, columns.size, terms.size),
@@ -90,10 +90,24 @@ def _one_launch(tiling: Tiling, step: Step, parts: int) -> GpuKernel:
         *divisor(row_tiles),
         *divisor(column_tiles),
         *(*a, *b, b.end),
-        *(_in_pairs(step, _C, spaces, columns), conjugation_bits(step)),
+        *(is_staged, stored_columns.bit_length() - 1, stores_pairs, conjugation_bits(step)),
         *encoded.modes,
     ]
-    return OneLaunch(step, tiling.name, name, blocks * parts, fields, tile.stages * b.end * types[1].itemsize)
+    shared_bytes = max(stages * b.end, is_staged * tile.rows * (tile.columns + 1)) * types[1].itemsize
+    return OneLaunch(step, tiling.name, name, blocks * parts, fields, shared_bytes)
+
+
+def _stores(step: Step, tile: Tile, in_pairs: bool) -> tuple[bool, int]:
+    """Says whether the sums go through shared memory, and how many columns a warp should then store at once."""
+    modes = [mode for mode in step.modes_of(_C) if not all(mode.strides)]
+    are_columns = modes[0] in step.groups.columns
+    run = volume(takewhile(lambda mode: (mode in step.groups.columns) == are_columns, modes))
+    # Tensor cores leave a lane two neighbouring columns, and neighbouring lanes eight rows.
+    always = not has_tensor_cores(step) or step.dtype.itemsize < 8
+    if are_columns:
+        return always or not in_pairs, lanes_for(min(run, tile.columns))
+    cuts_sectors = run * step.dtype.itemsize % _SECTOR_BYTES != 0 and step.sizes[2] <= _MOST_TERMS_TO_STAGE
+    return always or cuts_sectors, min(WARP // lanes_for(run), lanes_for(tile.columns))
 
 
 def _fastest(step: Step, tensor: int) -> Mode | None:
@@ -115,12 +129,13 @@ def _spread_run(lines: int) -> int:
 
 
 def _panel(step: Step, tensor: int, spaces: Sequence[Space], lines: int, start: int) -> _Panel:
-    own, terms, slots = spaces[tensor], spaces[2], rounded_up(lines, 16)
+    own, terms, slots, on_cores = spaces[tensor], spaces[2], rounded_up(lines, 16), has_tensor_cores(step)
+    padded = slots + (32 if on_cores else 16) // sum_dtype(step.dtype).itemsize
     if _fastest(step, tensor) in step.groups.terms:
-        return _Panel(start, True, slots, False, _in_pairs(step, tensor, spaces, terms))
+        return _Panel(start, True, slots if on_cores else padded, False, on_cores and _in_pairs(step, tensor, spaces, terms))
     spread = own.first_run == _spread_run(lines) != 0 and own.modes[0].strides[tensor] != 1
     in_pairs = _in_pairs(step, tensor, spaces, own, own.first_run if spread else 1)
-    return _Panel(start, False, slots + 4 + spread * rounded_up(slots // 8, 16), spread, in_pairs)
+    return _Panel(start, False, padded + (spread and on_cores) * rounded_up(slots // 8, 16), spread, in_pairs)
 
 
 def _in_pairs(step: Step, tensor: int, spaces: Sequence[Space], along: Space, distance: int = 1) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from plait._core.kernel import GpuKernel, Strides
+from plait._core.program import Launch, Program, Slot
 from plait._problems.step import Step
 from plait._runtime.cuda.launch import KernelName, Node, pack
 from plait._runtime.numbers.contraction_types import sum_dtype
@@ -50,3 +51,10 @@ class OneLaunch(GpuKernel):
 
 def conjugation_bits(step: Step) -> int:
     return sum(tensor.conjugated << place for place, tensor in enumerate(step.tensors))
+
+
+def with_inputs_swapped(step: Step, build: Callable[[Step], GpuKernel]) -> GpuKernel:
+    """Builds a kernel for the step with its two inputs exchanged, which takes them in the step's own order."""
+    inner = build(step.swapped())
+    swapping = Launch(inner, [Slot(1), Slot(0), Slot(2)], is_scaled=True, scratch=Slot(3))
+    return Program(step.gpu, [swapping], inner.description, inner.scratch_bytes)

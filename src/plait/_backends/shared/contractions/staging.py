@@ -8,26 +8,40 @@ from dataclasses import replace
 from plait._backends.shared.contractions.loops import loop_kernel
 from plait._core.kernel import GpuKernel
 from plait._core.program import Launch, Program, Slot
-from plait._problems.step import Mode, Step, Tensor, restrided, rounded_up, volume
+from plait._problems.step import ALIGN, Mode, Step, Tensor, restrided, rounded_up
 from plait._runtime.arrays import ALIGNMENT
 
 
+def packed(step: Step, copies: Mapping[int, Sequence[int]]) -> Step:
+    """Gives the step on packed copies. `copies` has the places of each one's modes in the step, fastest first.
+
+    An `ALIGN` among them makes the next mode's stride a multiple of 16 bytes.
+    """
+    modes, tensors = step.modes, [*step.tensors]
+    for tensor, order in copies.items():
+        modes, tensors[tensor] = restrided(modes, tensor, order, ALIGNMENT // step.dtype.itemsize), Tensor(step.dtype)
+    return Step(step.gpu, modes, tuple(tensors), step.room, step.path, step.devices)
+
+
 def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable[[Step], GpuKernel]) -> GpuKernel:
-    """Builds a kernel on packed copies. `copies` has the places of each one's modes in the step, fastest first."""
+    """Builds a kernel on the step that `packed` gives, between the launches that fill and empty the copies."""
     if not copies:
         return build(step)
-    modes, tensors, offsets, used = step.modes, [*step.tensors], {}, 0
-    for tensor, order in copies.items():
-        modes, tensors[tensor], offsets[tensor] = restrided(modes, tensor, order), Tensor(step.dtype), used
-        used += rounded_up(volume(modes[place] for place in order) * step.dtype.itemsize)
+    on_copies, offsets, used = packed(step, copies), {}, 0
+    modes, tensors = on_copies.modes, on_copies.tensors
+    for tensor in copies:
+        offsets[tensor] = used
+        used += rounded_up((on_copies.span_of(tensor) + 1) * step.dtype.itemsize)
     step.require_room(used)
-    inner = build(replace(step, modes=modes, tensors=tuple(tensors), room=step.room - used))
+    inner = build(replace(on_copies, room=step.room - used))
 
     def copier(tensor: int) -> GpuKernel:
         ends = [(step.modes, step.tensors[tensor]), (modes, tensors[tensor])]
         (source, source_kind), (target, target_kind) = ends if tensor < step.inputs else ends[::-1]
         moved = [
-            Mode(modes[at].extent, (source[at].strides[tensor], target[at].strides[tensor])) for at in copies[tensor]
+            Mode(modes[at].extent, (source[at].strides[tensor], target[at].strides[tensor]))
+            for at in copies[tensor]
+            if at != ALIGN
         ]
         return loop_kernel(Step(step.gpu, tuple(moved), (source_kind, target_kind), room=0))
 

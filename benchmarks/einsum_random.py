@@ -2,7 +2,7 @@
 
 The peers are cuTENSOR, by its own call and by nvmath's, and PyTorch. All are prepared beforehand and give a C-ordered
 result, which is checked element by element. "Rule" is the kernel of a first call, as a plan that is not tuned runs it;
-"Alone" is the same without cuTENSOR. "Loop" is single calls, once they have run for a while.
+"Alone" is the same without cuTENSOR. "Loop" is single calls, after 1,500 of them.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import statistics
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -29,42 +28,47 @@ from plait._runtime.places import Place
 
 TYPES = {np.dtype(each).name: np.dtype(each) for each in ("f8", "c16", "f4", "c8", ml_dtypes.bfloat16)}
 PACE = Pace(warm_up_seconds=1e-3, batch_seconds=1.5e-3, rounds=3)
+LOOP_CALLS = 1500
 PEERS = [CUTENSOR, NVMATH, TORCH]
 RULE = planned_with("Rule", tune=False)
 ALONE = without_cutensor("Alone", RULE)
 
 
-def after_a_while(seconds: float, case: EinsumCase, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
+def after_a_while(case: EinsumCase, cleanup: ExitStack) -> tuple[Callable[[], Any], str]:
     call, detail = ONE_CALL.prepare(case, cleanup)
     batch_seconds(call, case.place.wait, 1)
-    while seconds > 0:
-        seconds -= 10 * batch_seconds(call, case.place.wait, 10)
+    batch_seconds(call, case.place.wait, LOOP_CALLS)
     return call, detail
 
 
+LOOP = Contender("Loop", after_a_while, is_plait=True)
+OURS = [RULE, ALONE, PLAN, LOOP]
+
+
 def one_type(name: str, options: argparse.Namespace, place: Place) -> list[bool]:
-    loop = Contender("Loop", partial(after_a_while, options.loop_seconds), is_plait=True)
-    ours, runs, rows = [RULE, ALONE, PLAN, loop], [], []
-    for each in contractions(options.seed, options.cases):
-        case = EinsumCase(each.subscripts, each.shapes[:2], TYPES[name], place, str(each))
+    runs, rows = [], []
+    for number, drawn in enumerate(contractions(options.seed, options.cases)):
+        case = EinsumCase(drawn.subscripts, drawn.shapes[:2], TYPES[name], place, str(drawn))
+        ours = OURS if number % options.cases < options.loops else OURS[:-1]
         runs.append(run := timed(case, [*PEERS, *ours], PACE))
         peer = min((run[each.name] for each in PEERS if run[each.name].seconds), key=lambda peer: peer.seconds)
-        times = [microseconds(run[each.name]) for each in ours]
+        times = [microseconds(run[each.name]) if each in ours else "-" for each in OURS]
         rows.append([case.name, peer.contender, microseconds(peer), *times, f"{run[PLAN.name].speedup:.2f}"])
-    print_table([name, "Best peer", "Its time", *(each.name for each in ours), "Plan over the peer"], rows)
+    print_table([name, "Best peer", "Its time", *(each.name for each in OURS), "Plan over the peer"], rows)
 
     def speedups(contender: Contender) -> list[float]:
         return [run[contender.name].speedup for run in runs]
 
-    means = {each.name: statistics.geometric_mean(speedups(each)) for each in ours}
+    means = {each.name: statistics.geometric_mean(speedups(each)) for each in OURS[:-1]}
     print(f"{name}, means over the best peer:", ", ".join(f"{who} {mean:.2f}" for who, mean in means.items()))
     met = [verdict("plan, mean", means[PLAN.name], 1.2)] if name in ("float64", "complex128") else []
     met += [
         verdict("plan, lowest", min(speedups(PLAN)), 0.95),
         verdict("rule, lowest", min(speedups(RULE)), 0.7),
         verdict("rule without cuTENSOR, lowest", min(speedups(ALONE)), 0.7),
-        ceiling("loop's time over the plan's", max(run[loop.name].seconds / run[PLAN.name].seconds for run in runs), 1.1),
     ]
+    if loops := [run[LOOP.name].seconds / run[PLAN.name].seconds for run in runs if LOOP.name in run]:
+        met.append(ceiling("loop's time over the plan's, highest", max(loops), 1.1))
     print(flush=True)
     return met
 
@@ -73,8 +77,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", default=[*TYPES], help=f"among {', '.join(TYPES)}")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cases", type=int, default=4, help="of each of the five kinds")
-    parser.add_argument("--loop-seconds", type=float, default=0.1, help="for which single calls run before they are timed")
+    parser.add_argument("--cases", type=int, default=3, help="of each of the five kinds")
+    parser.add_argument("--loops", type=int, default=1, help="of those cases also run as a loop, which takes longest")
     options = parser.parse_args()
     print(f"{open_gpu().name}; seed {options.seed}; times in us\n")
     met = [each for name in options.types for each in one_type(name, options, Place.on(open_gpu().index))]

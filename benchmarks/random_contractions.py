@@ -91,4 +91,6 @@ def _gate(rng: random.Random) -> Contraction:
     state = "".join(extents)
     old = "".join(rng.sample(state, rng.choice([1, 2, 2, 3] if max(levels) < 5 else [1, 2, 2])))
     extents |= {label.upper(): extents[label] for label in old}
-    return Contraction("gates", f"{old.upper()}{old},{state}->{state.translate(str.maketrans(old, old.upper()))}", extents)
+    return Contraction(
+        "gates", f"{old.upper()}{old},{state}->{state.translate(str.maketrans(old, old.upper()))}", extents
+    )

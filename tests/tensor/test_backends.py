@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import plait
-from plait._backends.shared.contractions.gemm import cheapest_copies
 from plait._backends.for_contractions import STEP_BACKENDS
+from plait._backends.shared.contractions.gemm import cheapest_copies
 from plait._einsum.dense.gpu import lowering
 from plait._einsum.dense.layouts import packed_layout
 from plait._errors import DeviceError

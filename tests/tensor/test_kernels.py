@@ -55,7 +55,7 @@ def check(gpu, rng, build, subscripts, extents, dtype="float64", scramble=False,
     kernel = run(gpu, build, subscripts, arrays, out, alpha, -0.5, conjugated)
     operands = [each.conj() if place in conjugated else each for place, each in enumerate(operands)]
     assert_einsum(out, subscripts, *operands, alpha=alpha, beta=-0.5, old=old)
-    if "boxes" in kernel.description:  # which write in another way without beta
+    if not scramble and "loop" not in kernel.description:  # the others write in another way without beta
         out[...] = np.nan
         run(gpu, build, subscripts, arrays, out, alpha, 0, conjugated)
         assert_einsum(out, subscripts, *operands, alpha=alpha)
@@ -119,7 +119,11 @@ def test_tiles_with_interleaved_columns_and_terms(gpu, rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "float16", ml_dtypes.bfloat16])
-@pytest.mark.parametrize("build", [loop_kernel, tiled(TILES[-1], parts=2)], ids=["loop", "tiles"])
+@pytest.mark.parametrize(
+    "build",
+    [loop_kernel, tiled(TILES[-1], parts=2), partial(boxes_kernel, patch=Patch(0, 4, 2))],
+    ids=["loop", "tiles", "boxes"],
+)
 def test_other_types(gpu, rng, build, dtype):
     a, b = (rng.integers(-9, 10, shape) * (rng.random(shape) < 0.2) for shape in [(20, 40), (40, 9)])
     a, b, out = a.astype(dtype), b.astype(dtype), gpu.xp.array(np.ones((20, 9), dtype))
@@ -164,7 +168,6 @@ BOXED = [
 @pytest.mark.parametrize(
     ("dtype", "patch"),
     [
-        ("float16", Patch(0, 4, 2)),
         ("float16", Patch(1, 2, 2)),
         ("float32", Patch(0, 4, 4)),
         ("float64", Patch(1, 1, 1)),
@@ -174,6 +177,6 @@ BOXED = [
 )
 def test_boxes(gpu, rng, dtype, patch):
     for number, (subscripts, extents) in enumerate(BOXED):
+        conjugated = [[], [0], [1], [0, 1]][number % 4]
         for scramble in (False, True):
-            conjugated = [[], [0], [1], [0, 1]][number % 4]
             check(gpu, rng, partial(boxes_kernel, patch=patch), subscripts, extents, dtype, scramble, conjugated)

@@ -27,6 +27,7 @@ INSTANCES = [
     *(kernel("boxes", *types, *PATCHES[-2], 2) for types in (*TYPES[3:5], TYPES[-1])),
     *(kernel("tiles", I64, 52, *types, *TILES[-1][:3], 3, 2) for types in TYPES),
     *(kernel("loop", I32, 12, *types, 2, 1, 4) for types in TYPES),
+    *(kernel("strided", *types) for types in TYPES[3:]),
     kernel("loop", I64, 52, F64, F64, F64, 4, 4, 1),
     kernel("loop", I32, 12, np.dtype("f2"), *TYPES[-1][1:], 1, 4, 0),
 ]

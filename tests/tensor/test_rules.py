@@ -10,6 +10,7 @@ import pytest
 import plait
 from plait._backends import cublas
 from plait._backends.for_contractions import STEP_BACKENDS
+from plait._backends.native.contractions.patches import patches
 from plait._backends.native.contractions.tilings import TILES, tilings
 from plait._core.choice import Candidate, _offers
 from plait._core.cost_model import gpu_machine
@@ -99,7 +100,24 @@ def test_where_no_tile_fits_the_loop_takes_only_what_is_small(api):
 
 @every_gpu
 def test_a_product_that_waits_for_memory_takes_no_copies(api, gpu):
-    assert taken(step_for(gpu, "float32", "abz,bcz->acz", a=32, b=32, c=32, z=20_000)).startswith("tiles")
+    assert taken(step_for(gpu, "float32", "abc,bd->cda", a=400, b=40, c=400, d=24)).startswith(("tiles", "boxes"))
+
+
+@every_gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
+def test_tiny_matrices_and_gates_go_in_boxes(api, gpu, dtype):
+    assert taken(step_for(gpu, dtype, "eqij,eqjk->eik", e=100_000, q=8, i=6, j=3, k=6)).startswith("boxes")
+    gate = step_for(gpu, dtype, "xybd,abcde->axcye", a=81, c=243, e=81, **dict.fromkeys("bdxy", 3))
+    assert taken(gate).startswith("boxes")
+
+
+def test_no_box_takes_an_input_that_is_broadcast():
+    step = step_for(GPUS["H100"], "float64", "eij,ejk->eik", e=100_000, i=6, j=3, k=6)
+    assert patches(step)
+    for place, mode in enumerate(step.modes):
+        if mode.strides[0] and not all(mode.strides):
+            modes = (*step.modes[:place], Mode(mode.extent, (0, *mode.strides[1:])), *step.modes[place + 1 :])
+            assert not patches(replace(step, modes=modes))
 
 
 @every_gpu
@@ -110,11 +128,20 @@ def test_no_tile_is_thought_to_beat_the_gpus_peak(gpu, dtype):
 
 
 def test_copies_are_weighed_against_the_gpus_own_products(api):
-    def copies_dominate(name):
-        (offer,) = cublas.offers(step_for(GPUS[name], "float64", "abz,bcz->acz", a=64, b=64, c=64, z=1000))
-        return offer.last_resort
+    def takes_cublas(name):
+        return taken(step_for(GPUS[name], "float32", "abc,bd->cda", a=500, b=640, c=500, d=640)) == "gemm"
 
-    assert [name for name in GPUS if copies_dominate(name)] == ["A100", "H100", "B200"]
+    assert takes_cublas("H100") and not takes_cublas("RTX 4090")  # which multiplies as fast, and copies a third as fast
+
+
+def test_cublas_offers_more_copies_only_where_they_may_pay(api):
+    def offered(*arguments, **extents):
+        return [offer.name for offer in cublas.offers(step_for(GPUS["H100"], *arguments, **extents))]
+
+    assert offered("float16") == offered("float32", b=4097) == ["gemm"]
+    assert offered("float16", b=4097) == ["gemm", "aligned gemm"]
+    assert offered("float16", b=4097, c=8) == ["gemm"]
+    assert offered("float64", "awb,ac->bwc", a=362, w=7, b=745) == ["gemm", "whole gemm"]
 
 
 def test_fewer_tiles_are_resident_in_less_shared_memory():

@@ -103,7 +103,9 @@ class Step(Problem):
         return sorted(own, key=lambda place: abs(self.modes[place].strides[tensor]))
 
     def bytes_of(self, tensor: int) -> int:
-        return math.prod(extent for extent, strides in self.modes if strides[tensor]) * self.tensors[tensor].dtype.itemsize
+        return (
+            math.prod(extent for extent, strides in self.modes if strides[tensor]) * self.tensors[tensor].dtype.itemsize
+        )
 
     def span_of(self, tensor: int) -> int:
         """Gives the distance between the tensor's outermost elements, in elements."""

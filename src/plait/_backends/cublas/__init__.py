@@ -7,20 +7,25 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from plait._backends.shared.contractions.gemm import Gemm, as_gemm, routes
+from plait._backends.shared.contractions.gemm import Gemm, Product, as_gemm, products
+from plait._backends.shared.contractions.gemm_times import copying_seconds, gemm_seconds
 from plait._backends.shared.contractions.staging import with_copies
 from plait._core.choice import Candidate, Declined
+from plait._core.cost_model import SHORTEST_KERNEL_SECONDS
 from plait._core.kernel import FunctionKernel, GpuKernel, Strides
 from plait._errors import DeviceError, PlaitError
 from plait._problems.step import Offers, Step, rounded_up
+from plait._runtime.arrays import ALIGNMENT
 from plait._runtime.cuda.bindings import nvmath_bindings
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, sum_dtype
+from plait._runtime.numbers.halves import is_half
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
 
 LEAST_SCRATCH = 16 << 10  # with less, cuBLAS's manual allows a product to fail
 _DEFAULT_ALGORITHM = -1
+_LONG_SUM = 1024
 
 
 class _Library(NamedTuple):
@@ -48,12 +53,23 @@ def offers(step: Step) -> Offers:
         return [Declined(f"cuBLAS has no products of {step.dtype}")]
     if not step.has_reuse:
         return [Declined("the step is no product of matrices")]
-    if not (found := routes(step)):
+    later = products(step)
+    if not (first := next(later, None)):
         return [Declined("a matrix would have 2^31 rows or columns")]
     if isinstance(library := _open(step.gpu), str):
         return [Declined(library)]
-    build = partial(_gemm_kernel, library)
-    return [Candidate(route.name, partial(with_copies, step, route.copies, build)) for route in found]
+    # More copies may buy a faster product, which only timing can tell.
+    found: dict[str, Product | None] = {"gemm": first}
+    if first.gemm.batch.extent > step.sizes[3]:  # it loops over a mode
+        found["whole gemm"] = next((each for each in later if each.gemm.batch.extent == step.sizes[3]), None)
+    if is_half(step.dtype) and first.alignment < ALIGNMENT:
+        found["aligned gemm"] = next((each for each in products(step, True) if each.alignment == ALIGNMENT), None)
+    most_seconds = (gemm_seconds(step, first) + copying_seconds(step, first)) / 2  # of copying: half of the product's
+    return [
+        Candidate(name, partial(with_copies, step, each.copies, partial(_gemm_kernel, library)), each is not first)
+        for name, each in found.items()
+        if each and copying_seconds(step, each) < most_seconds
+    ]
 
 
 def _gemm_kernel(library: _Library, step: Step) -> GpuKernel:
@@ -96,4 +112,6 @@ def _scratch_bytes(step: Step, gemm: Gemm) -> int:
         return 0
     advised = (32 if step.gpu.architecture >= 90 else 4) << 20  # by the manual
     wanted = max(rounded_up(step.bytes_of(2) * min(gemm.terms // 64, 1024)), LEAST_SCRATCH)
-    return min(wanted, advised, step.whole_room)
+    # Only with all that it advises does it take its best kernels for a long sum.
+    is_long = gemm.terms >= _LONG_SUM and step.least_seconds > SHORTEST_KERNEL_SECONDS
+    return min(advised if is_long else wanted, advised, step.whole_room)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from plait._backends.cublas import _DEFAULT_ALGORITHM, _Library, _open
-from plait._backends.cublas.gemm import as_gemm, cheapest_copies
+from plait._backends.shared.contractions.gemm import as_gemm, cheapest_copies
 from plait._core.kernel import FunctionKernel, GpuKernel
 from plait._errors import DeviceError
 from plait._problems.sizes import Sizes

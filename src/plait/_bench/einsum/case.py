@@ -69,11 +69,16 @@ class EinsumCase:
         return self.place.xp.full(self.network.shape, np.nan, self.dtype)
 
     def measure(self, contenders: Sequence[Contender], pace: Pace = THOROUGH) -> list[EinsumResult]:
-        xp, tolerance = self.place.xp, float(2**-7 if self.dtype.name == "bfloat16" else np.finfo(self.dtype).eps) ** 0.6
+        xp, tolerance = (
+            self.place.xp,
+            float(2**-7 if self.dtype.name == "bfloat16" else np.finfo(self.dtype).eps) ** 0.6,
+        )
 
         def judge(result: Timing, found: Any) -> None:
             found = xp.from_dlpack(found) if hasattr(found, "layout") else xp.asarray(found)
-            errors = abs(found.astype(self.expected.dtype, copy=False) - self.expected) / (abs(self.expected) + np.finfo(float).tiny)
+            errors = abs(found.astype(self.expected.dtype, copy=False) - self.expected) / (
+                abs(self.expected) + np.finfo(float).tiny
+            )
             deviation = float(errors.max()) if errors.size else 0.0
             result.judge(deviation, deviation <= tolerance, self.nbytes)
 

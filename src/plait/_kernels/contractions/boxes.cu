@@ -83,12 +83,14 @@ __device__ void multiply_by_lanes(const Boxes& task, const char* a, const char* 
       }
     }
     char* corner = c + (batch * int(task.c.batch) + row * int(task.c.line) + column * int(task.c.term));
-    const int rows_left = lane || patch >= patches ? 0 : int(task.rows) - row, columns_left = int(task.columns) - column;
+    const int rows_left = lane || patch >= patches ? 0 : int(task.rows) - row;
+    const int columns_left = int(task.columns) - column;
 #pragma unroll
     for (int i = 0; i < DOWN; ++i) {
 #pragma unroll
       for (int j = 0; j < ACROSS; ++j)
-        if (i * down < rows_left && j * across < columns_left) *at<Sum>(corner, task.c, i * down, j * across) = sums[i][j];
+        if (i * down < rows_left && j * across < columns_left)
+          *at<Sum>(corner, task.c, i * down, j * across) = sums[i][j];
     }
   }
 }
@@ -120,7 +122,8 @@ __device__ void multiply_by_cores(const Boxes& task, const char* a, const char* 
         for (int each = 0; each < TERMS; ++each) {
           const int term = first + 4 * each;
           const bool is_inside = are_inside || term + q < int(task.terms);
-          found.terms[each] = is_inside ? conjugate_if(conjugate, *reinterpret_cast<const In*>(line + term * stride)) : In{};
+          const In* factor = reinterpret_cast<const In*>(line + term * stride);
+          found.terms[each] = is_inside ? conjugate_if(conjugate, *factor) : In{};
         }
         return found;
       };

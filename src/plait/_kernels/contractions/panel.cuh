@@ -22,13 +22,13 @@ struct PanelLayout {
 
 template <class Sum, int LINES_, bool FOR_CORES>
 struct Panel {
-  static constexpr int LINES = LINES_;
+  static constexpr int LINES = LINES_, RUN = LINES / 16;
   const PanelLayout& layout;
 
   __device__ bool lies_along_terms() const { return FOR_CORES && layout.along_terms; }
   __device__ int term_stride() const { return FOR_CORES ? layout.term_stride : LINES + 16 / sizeof(Sum); }
-  __device__ int slot_of(int line) const { return layout.spread ? line % (LINES / 16) * 16 + line / (LINES / 16) : line; }
-  __device__ int line_at(int slot) const { return layout.spread ? slot % 16 * (LINES / 16) + slot / 16 : slot; }
+  __device__ int slot_of(int line) const { return layout.spread ? line % RUN * 16 + line / RUN : line; }
+  __device__ int line_at(int slot) const { return layout.spread ? slot % 16 * RUN + slot / 16 : slot; }
   __device__ static int twist(int slot) { return (sizeof(Sum) == 4 ? slot / 2 : slot) % 4 * 4; }
 
   __device__ int place(int slot, int term) const {

@@ -32,7 +32,7 @@ template <class Index, int CAPACITY, class In, class Sum, class Out, int WARPS_D
           int RESIDENT>
 __global__ void __launch_bounds__(BLOCK, resident_blocks(BLOCK, RESIDENT))
 tiles(const Operands<2> operands, const __grid_constant__ Tiling<CAPACITY> tiling) {
-  static_assert(STAGES >= 3 || sizeof(In) == sizeof(Sum), "a panel that is converted is stored when the next is fetched");
+  static_assert(STAGES >= 3 || sizeof(In) == sizeof(Sum), "a converted panel is stored when the next is fetched");
   constexpr int ROWS = WARPS_DOWN * DOWN * 16, COLUMNS = BLOCK / WARP / WARPS_DOWN * ACROSS * 8;
   constexpr int LINES = ROWS + (COLUMNS + 15) / 16 * 16;
   constexpr Index OUTSIDE = Index(1) << (8 * sizeof(Index) - 1);

@@ -73,7 +73,8 @@ struct Walker {
 
   __device__ Walker(const Walk& walk, const Spot& own, const Spot& corner, const void* tensor, char* shared)
       : walk(walk), tensor(static_cast<char*>(const_cast<void*>(tensor)) + (own.global + corner.global)),
-        shared(shared + own.shared), guard(own.guard + corner.guard), has_short_steps(corner.guard && walk.may_be_short) {}
+        shared(shared + own.shared), guard(own.guard + corner.guard),
+        has_short_steps(corner.guard && walk.may_be_short) {}
 
   // Starts to copy the box into shared memory. The first cache joins the halves of sectors that padding has parted.
   __device__ void fetch() const {
@@ -100,7 +101,8 @@ struct Walker {
       each_item(false, [&](Step step, int item) { write(step.far + item, conjugate_if(conjugate, step.near[item])); });
     } else if (is_wide()) {
       struct alignas(16) Sums { InShared items[WIDTH]; };
-      each_step<WIDTH, 2>([](Step step) { return *reinterpret_cast<const Sums*>(step.near); }, [&](Step step, Sums sums) {
+      const auto load = [](Step step) { return *reinterpret_cast<const Sums*>(step.near); };
+      each_step<WIDTH, 2>(load, [&](Step step, Sums sums) {
         struct alignas(16) Results { InTensor items[WIDTH]; } results;
 #pragma unroll
         for (int item = 0; item < WIDTH; ++item) results.items[item] = result(sums.items[item]);

@@ -9,9 +9,7 @@ from itertools import permutations
 
 import numpy as np
 
-from plait._backends.shared.contractions.launches import OneLaunch, conjugation_bits, with_inputs_swapped
 from plait._backends.native.contractions.patches import UNPADDED_SHARE, Patch, shared_itemsizes, takes_whole_matrices
-from plait._backends.shared.contractions.spaces import divisor
 from plait._backends.native.contractions.walks import (
     Box,
     bank_passes,
@@ -21,6 +19,8 @@ from plait._backends.native.contractions.walks import (
     simplified,
     walk,
 )
+from plait._backends.shared.contractions.launches import OneLaunch, conjugation_bits, with_inputs_swapped
+from plait._backends.shared.contractions.spaces import divisor
 from plait._core.kernel import GpuKernel
 from plait._kernels import kernel
 from plait._problems.step import Step, packed_strides, rounded_up
@@ -34,7 +34,7 @@ _GROUPS_OF = ((_BATCHES, _ROWS, _TERMS), (_BATCHES, _COLUMNS, _TERMS), (_BATCHES
 _PADS = np.array([(inner, outer) for outer in range(4) for inner in range(16)]).T
 _MOST_PADDING = 1.2
 _LINE_BYTES = 128
-_FEWEST_BYTES = 8192
+_FEWEST_BYTES = 8192  # of a box, unless the step has no more
 _BOXES_A_BLOCK, _MOST_WAVES = 6, 4
 
 
@@ -83,7 +83,8 @@ def _one_launch(patch: Patch, step: Step) -> GpuKernel:
         order = [place for place in box.places_of(leader) if place in group]
         within[number, order] = packed_strides(box.extents[place] for place in order)
 
-    matrices, walks, used, b_varies = [], [], 0, bool(groups[_BATCHES])
+    matrices: list[int] = []
+    walks, used, b_varies = [], 0, bool(groups[_BATCHES])
     for tensor, own in enumerate(_GROUPS_OF):
         strides, sizes = _layouts([extents[group] for group in own])
         layouts, itemsize = strides @ within[[*own]], itemsizes[tensor]

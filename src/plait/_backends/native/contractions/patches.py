@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from itertools import groupby
 from typing import NamedTuple
 
 from plait._backends.native.contractions.tilings import has_tensor_cores
-from plait._backends.native.contractions.walks import MOST_ELEMENTS, MOST_GRID_MODES
-from plait._problems.step import OUTPUT, Step, by_stride, merged, overlapped
+from plait._backends.native.contractions.walks import MOST_ELEMENTS, MOST_GRID_MODES, WIDE_BYTES
+from plait._problems.step import OUTPUT, Step, by_stride, merged, overlapped, rounded_up, volume
 from plait._runtime.cuda.launch import WARP, blocks_for
 from plait._runtime.numbers.contraction_types import sum_dtype
 
-UNPADDED_SHARE = 0.8  # of the shared memory, which leaves room for the padding
+UNPADDED_SHARE = 0.78  # of the shared memory, which leaves room for the padding
 
 
 class Patch(NamedTuple):
@@ -46,6 +48,13 @@ class Patch(NamedTuple):
 PATCHES = (Patch(0, 2, 2), Patch(0, 4, 2), Patch(0, 4, 4), Patch(1, 1, 1), Patch(1, 1, 2), Patch(1, 2, 2))
 _MOST_SUM_BYTES = 128  # of a thread's registers
 
+# These cycles of a multiprocessor, for one warp's work, were fitted on an H100.
+_WIDE_CYCLES, _NARROW_CYCLES = (4.1, 5.4), (5.7, 12.1)  # for an element in each lane; the second is for halves
+_PATCH_CYCLES = (10, 18)  # the second is on tensor cores
+_LOAD_CYCLES, _LATENCY_CYCLES = 0.6, 7.2
+_TERMS_THAT_DOUBLE, _ELEMENTS_THAT_DOUBLE = 450, 82
+_START_SECONDS = 5.1e-6
+
 
 def shared_itemsizes(step: Step) -> tuple[int, int, int]:
     """Gives the size of each tensor's elements in shared memory."""
@@ -58,6 +67,7 @@ def fits_a_box(step: Step) -> bool:
     least_bytes = (narrow * terms + narrow + terms) * shared_itemsizes(step)[OUTPUT]
     return (
         0 < narrow * terms <= MOST_ELEMENTS
+        and all(sum(map(bool, mode.strides)) > 1 for mode in step.modes)  # no input is broadcast, or summed alone
         and least_bytes <= UNPADDED_SHARE * step.gpu.most_shared_bytes
         and (len(step.kept) <= MOST_GRID_MODES or len(merged(by_stride(step.kept, OUTPUT))) <= MOST_GRID_MODES)
     )
@@ -78,47 +88,42 @@ def patches(step: Step) -> list[tuple[float, Patch]]:
     """Gives the patches that suit the step with their seconds, fastest first."""
     if not fits_a_box(step):
         return []
-    most_sums, on_cores = _MOST_SUM_BYTES // sum_dtype(step.dtype).itemsize, has_tensor_cores(step)
-    return sorted((_seconds(step, each), each) for each in PATCHES if each.sums <= most_sums and each.on_cores <= on_cores)
+    most_sums, has_cores = _MOST_SUM_BYTES // sum_dtype(step.dtype).itemsize, has_tensor_cores(step)
+    suitable = [patch for patch in PATCHES if patch.sums <= most_sums and patch.on_cores <= has_cores]
+    rows, columns, terms, _ = step.sizes
+    # The more terms a box holds, the fewer rows; and fewer still where it needs many batches for whole sectors.
+    crowding = 1 + terms / _TERMS_THAT_DOUBLE
+    if _lies_along_batches(step) and not takes_whole_matrices(step):
+        crowding *= 1 + min(rows, columns) * terms / _ELEMENTS_THAT_DOUBLE
+    moving = sum(_moving_cycles(step, tensor) for tensor in range(3))
+    return sorted((_seconds(step, patch, moving, crowding), patch) for patch in suitable)
 
 
-P = dict(nar=1.6, hnar=6.7, long=0.57, crowd=50.0, base=5.1, el=4.1, hel=5.4, patch=10.0, cpatch=15.0, sum=1.1, load=0.61, cload=0.59, alu=1.1, lat=7.2)
+def _moving_cycles(step: Step, tensor: int) -> float:
+    """Estimates a tensor's walks. They are wide if its runs are long enough, or a box of it is all of one piece."""
+    runs = [
+        (kind, volume(modes)) for kind, modes in groupby(step.modes_of(tensor), lambda mode: [*map(bool, mode.strides)])
+    ]
+    is_wide = not runs or runs[0][1] * step.dtype.itemsize % WIDE_BYTES == 0
+    if not is_wide and len({tuple(kind) for kind, _ in runs}) == len(runs):
+        is_wide = all(runs[-1][0]) or runs[-1][1] == max(step.sizes)
+    cycles = (_WIDE_CYCLES if is_wide else _NARROW_CYCLES)[step.dtype.itemsize < 4]
+    return math.prod(length for _, length in runs) / WARP * cycles
 
 
-from functools import cache
-from itertools import groupby
-from plait._problems.step import volume
-@cache
-def _w(step):
-    return [(step.bytes_of(t) // step.dtype.itemsize, _moves_wide(step, t)) for t in range(3)]
-
-
-def _moves_wide(step: Step, tensor: int) -> bool:
-    """Guesses whether the tensor's walk moves 16 bytes a step: its runs are that long, or a box is all of one piece."""
-    runs = [(group, volume(modes)) for group, modes in groupby(step.modes_of(tensor), _group_of)]
-    if not runs or runs[0][1] * step.dtype.itemsize % 16 == 0:
-        return True
-    (last, _), groups = runs[-1], {group for group, _ in runs}
-    return len(groups) == len(runs) and (all(last) or runs[-1][1] == max(step.sizes))
-
-
-def _group_of(mode):
-    return tuple(map(bool, mode.strides))
-
-
-def _seconds(step: Step, patch: Patch) -> float:
-    gpu, (rows, columns, terms, batches), itemsize = step.gpu, step.sizes, step.tensors[0].dtype.itemsize
+def _seconds(step: Step, patch: Patch, moving: float, crowding: float) -> float:
+    gpu, (rows, columns, terms, batches), itemsize = step.gpu, step.sizes, step.dtype.itemsize
     rows, columns = max(rows, columns), min(rows, columns)
-    warps = blocks_for(rows, patch.rows) * blocks_for(columns, patch.columns) * batches / (1 if patch.on_cores else WARP)
-    c = "c" * patch.on_cores
-    rounds = blocks_for(terms, 8) * 2 if patch.on_cores and itemsize == 2 else blocks_for(terms, 4) if patch.on_cores else terms
-    loads = patch.down * (1 + patch.on_cores) + patch.across
-    products = patch.rows * patch.columns * (4 if patch.on_cores else WARP)
-    rate = gpu.products_a_cycle(step.dtype if patch.on_cores else sum_dtype(step.dtype))
-    each = P[c + "patch"] + P["sum"] * patch.sums + rounds * (P[c + "load"] * loads * max(itemsize / 4, 1) + P["alu"] * products / rate)
-    moving = sum(n * (P["hel" if itemsize < 4 else "el"] + (not w) * P["hnar" if itemsize < 4 else "nar"]) for n, w in _w(step))
-    cycles = (warps * each + moving / WARP) / gpu.multiprocessors * (1 + P["long"] * terms / 256)
-    crowded = _lies_along_batches(step) and not takes_whole_matrices(step)
-    cycles *= 1 + P["crowd"] * crowded * columns * terms / MOST_ELEMENTS
-    latency = min(rounds, 32) * P["lat"] * (loads + products / rate) + columns * terms * P["lat"] / 20
-    return P["base"] * 1e-6 + latency / gpu.cycles_a_second + overlapped(step.least_seconds_of_each[1], cycles / gpu.cycles_a_second)
+    warps = blocks_for(rows, patch.rows) * blocks_for(columns, patch.columns) * batches * 1.0
+    if patch.on_cores:
+        rounds, loads = rounded_up(terms, 8 if itemsize == 2 else 4) // 4, 2 * patch.down + patch.across
+        multiplying = patch.rows * patch.columns * 4 / gpu.products_a_cycle(step.dtype)
+    else:
+        warps, rounds, loads = warps / WARP, terms, patch.down + patch.across
+        multiplying = patch.sums * WARP / gpu.products_a_cycle(sum_dtype(step.dtype))
+    once = _PATCH_CYCLES[patch.on_cores] + patch.sums
+    each = once + rounds * (_LOAD_CYCLES * loads * max(itemsize / 4, 1) + 1.1 * multiplying)
+    cycles = (warps * each + moving) * crowding / gpu.multiprocessors
+    first_box = _LATENCY_CYCLES * (min(rounds, 32) * (loads + multiplying) + columns * terms / 20)
+    busy = overlapped(cycles / gpu.cycles_a_second, step.least_seconds_of_each[1])
+    return _START_SECONDS + first_box / gpu.cycles_a_second + busy

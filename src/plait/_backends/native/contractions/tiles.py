@@ -132,7 +132,9 @@ def _panel(step: Step, tensor: int, spaces: Sequence[Space], lines: int, start: 
     own, terms, slots, on_cores = spaces[tensor], spaces[2], rounded_up(lines, 16), has_tensor_cores(step)
     padded = slots + (32 if on_cores else 16) // sum_dtype(step.dtype).itemsize
     if _fastest(step, tensor) in step.groups.terms:
-        return _Panel(start, True, slots if on_cores else padded, False, on_cores and _in_pairs(step, tensor, spaces, terms))
+        return _Panel(
+            start, True, slots if on_cores else padded, False, on_cores and _in_pairs(step, tensor, spaces, terms)
+        )
     spread = own.first_run == _spread_run(lines) != 0 and own.modes[0].strides[tensor] != 1
     in_pairs = _in_pairs(step, tensor, spaces, own, own.first_run if spread else 1)
     return _Panel(start, False, padded + (spread and on_cores) * rounded_up(slots // 8, 16), spread, in_pairs)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from plait._core.cost_model import ADDING_SHARE
-from plait._problems.step import OUTPUT, Step, overlapped, rounded_up
+from plait._problems.step import OUTPUT, Step, overlapped, rounded_up, volume
 from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for
 from plait._runtime.numbers.contraction_types import sum_dtype
 from plait._runtime.numbers.halves import is_half
@@ -18,8 +17,16 @@ DEPTH = 16  # as in panel.cuh
 _MOST_SUM_BYTES = 288  # of a thread's registers
 _OFFSET_BYTES = 4096
 _PADDING_LINES = 48  # at most, of both panels
-# The shares of a multiprocessor's peak that tiles reach: at best, and where lanes load every factor from shared memory.
-_BEST_SHARE, _SHARE_OF_LANES = 110 / 128, 40 / 128
+
+# These cycles of a multiprocessor were fitted on an H100. For each panel:
+_OVER_LEAST_PRODUCTS = 1.08
+_CORE_LOAD_CYCLES, _LANE_LOAD_CYCLES = 0.37, 2.2  # for each byte of a warp's lines
+_COPY_CYCLES, _CONVERTING_CYCLES = 1.1, 3.7  # for each line
+_SCATTERED_CYCLES, _CROSSED_CYCLES = 4, 1.7  # more, if an input lies along batches, or the two along different terms
+_WAIT_CYCLES = 370  # if no other block works meanwhile
+_SLOWER_IF_ALONE = 1.34
+# For each block, for each of its sums, and once:
+_BLOCK_CYCLES, _STORE_CYCLES, _SCATTERED_STORE_CYCLES, _START_CYCLES, _PARTS_CYCLES = 600, 0.27, 1.24, 5900, 7000
 
 
 class Tile(NamedTuple):
@@ -97,35 +104,40 @@ def tilings(step: Step) -> list[Tiling]:
     return sorted(found, key=lambda tiling: tiling.seconds)
 
 
-P = dict(alu=1.1, lalu=1.0, cload=0.37, lload=2.4, copy=1.1, hcopy=3.7, block=600.0, store=0.27, start=5900.0, wait=370.0, parts=7000.0, mem=1.0, alone=0.34, lat=7.2, sector=0.97, cross=1.7, tail=0.36)
-
-
 class _Model:
+    """This holds the cycles that are the same for all tiles."""
+
     def __init__(self, step: Step) -> None:
-        self._step, self._on_cores, self._itemsize = step, has_tensor_cores(step), sum_dtype(step.dtype).itemsize
-        rate = step.gpu.products_a_cycle(step.dtype if self._on_cores else sum_dtype(step.dtype))
-        self._product = DEPTH * P["alu" if self._on_cores else "lalu"] / rate
-        self._load = self._itemsize * P["cload" if self._on_cores else "lload"]
-        self._copy = P["hcopy" if step.dtype.itemsize < 4 else "copy"]
-        self._store = P["store"]
-        a, b, c = (min(step.modes, key=lambda mode: abs(mode.strides[tensor]) or math.inf) for tensor in range(3))
-        self._copy += P["sector"] * 4 * (all(a.strides) + all(b.strides))
-        self._store += P["sector"] * all(c.strides)
-        self._copy += P["cross"] * (a != b and not a.strides[OUTPUT] and not b.strides[OUTPUT])
+        on_cores, sums = has_tensor_cores(step), sum_dtype(step.dtype)
+        a, b, c = (step.modes_of(tensor)[:1] or step.modes for tensor in range(3))
+        a_strides, b_strides, c_strides = a[0].strides, b[0].strides, c[0].strides
+        self._step, self._itemsize = step, sums.itemsize
+        self._product = DEPTH * _OVER_LEAST_PRODUCTS / step.gpu.products_a_cycle(step.dtype if on_cores else sums)
+        self._load = sums.itemsize * (_CORE_LOAD_CYCLES if on_cores else _LANE_LOAD_CYCLES)
+        self._copy = _CONVERTING_CYCLES if step.dtype.itemsize < 4 else _COPY_CYCLES
+        self._copy += _SCATTERED_CYCLES * (all(a_strides) + all(b_strides))
+        self._copy += _CROSSED_CYCLES * (a_strides != b_strides and not a_strides[OUTPUT] and not b_strides[OUTPUT])
+        self._store = _SCATTERED_STORE_CYCLES if all(c_strides) else _STORE_CYCLES
+        self._adding = (
+            volume(step.kept) * sums.itemsize * step.gpu.cycles_a_second / (ADDING_SHARE * step.gpu.bytes_a_second)
+        )
 
     def both_ways(self, tile: Tile) -> Iterator[Tiling]:
+        """Gives the tile with its best number of parts, for the step as it is and swapped."""
         step, gpu, (rows, columns, terms, batches) = self._step, self._step.gpu, self._step.sizes
-        resident, clock, processors = tile.resident_for(step), gpu.cycles_a_second, gpu.multiprocessors
-        sums, panels = tile.rows * tile.columns, blocks_for(terms, DEPTH)
-        panel = sums * self._product + (16 * tile.down + 8 * tile.across) * self._load + tile.lines * self._copy
-        panel *= 1 + P["alone"] * (tile.stages_for(step) * tile.lines * DEPTH * self._itemsize * 2 > gpu.most_shared_bytes)
-        adding = rows * columns * batches * self._itemsize * clock / (ADDING_SHARE * gpu.bytes_a_second)
+        resident, processors, panels = tile.resident_for(step), gpu.multiprocessors, blocks_for(terms, DEPTH)
+        high, wide, lines = tile.rows, tile.columns, tile.lines
+        panel = high * wide * self._product + (16 * tile.down + 8 * tile.across) * self._load + lines * self._copy
+        if 2 * tile.stages_for(step) * lines * DEPTH * self._itemsize > gpu.most_shared_bytes:
+            panel *= _SLOWER_IF_ALONE
+        block = _BLOCK_CYCLES + high * wide * self._store - panel / 3 * (0 < terms % DEPTH <= DEPTH // 2)
         for swapped, (down, across) in enumerate([(rows, columns), (columns, rows)]):
-            blocks, options = blocks_for(down, tile.rows) * blocks_for(across, tile.columns) * batches, []
+            blocks, options = blocks_for(down, high) * blocks_for(across, wide) * batches, []
             for parts in {1, *(max(1, min(processors * share // blocks, panels // 2)) for share in (1, resident))}:
                 each, waves = blocks_for(panels, parts), blocks_for(blocks * parts, processors)
-                cycles = waves * ((each - P["tail"] * (parts == 1 and 0 < terms % DEPTH <= 8)) * panel + P["block"] + sums * self._store)
-                cycles += (each * P["wait"] + P["lat"]) * blocks_for(waves, resident) / min(waves, resident) ** 2
-                options.append((cycles + (parts > 1) * (P["parts"] + parts * adding), parts))
+                cycles = waves * (each * panel + block) + (parts > 1) * (_PARTS_CYCLES + parts * self._adding)
+                cycles += each * _WAIT_CYCLES * blocks_for(waves, resident) / min(waves, resident) ** 2
+                options.append((cycles, parts))
             cycles, parts = min(options)
-            yield Tiling(tile, bool(swapped), parts, P["start"] / clock + overlapped(cycles / clock, P["mem"] * step.least_seconds_of_each[1]))
+            busy = overlapped(cycles / gpu.cycles_a_second, step.least_seconds_of_each[1])
+            yield Tiling(tile, bool(swapped), parts, _START_CYCLES / gpu.cycles_a_second + busy)

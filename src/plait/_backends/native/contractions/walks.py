@@ -45,11 +45,9 @@ class Box:
 
     @property
     def cut(self) -> list[int]:
-        """These modes take several boxes. Boxes that run together are neighbours along the first ones."""
+        """These modes take several boxes, in an order that lets neighbours, and boxes that share B, run together."""
         places = [place for place in self._places[OUTPUT] if self.extents[place] < self.step.modes[place].extent]
-        if self.step.groups.batches:  # the boxes that share a part of B
-            return sorted(places, key=lambda place: (bool(self.step.modes[place].strides[1]), self.extents[place] == 1))
-        return sorted(places, key=lambda place: self.extents[place] == 1)
+        return sorted(places, key=lambda place: (bool(self.step.modes[place].strides[1]), self.extents[place] == 1))
 
     def count_along(self, place: int) -> int:
         return blocks_for(self.step.modes[place].extent, self.extents[place])
@@ -81,8 +79,8 @@ class Box:
             # Even ranges waste least, and those of whole sectors keep the boxes as aligned as their tensors.
             stride = min(abs(stride) for stride in modes[place].strides if stride) * self.step.dtype.itemsize
             units = [nbytes // math.gcd(nbytes, stride) for nbytes in _ALIGNMENTS]
-            unit = next((unit for unit in units if self.extents[place] >= 4 * unit), 1)
-            unit = units[-1] if unit == 1 and self.extents[place] >= units[-1] else unit
+            least = units[-1] if self.extents[place] >= units[-1] else 1
+            unit = next((unit for unit in units if self.extents[place] >= 4 * unit), least)
             self.extents[place] -= self.extents[place] % unit
             self.extents[place] = rounded_up(blocks_for(modes[place].extent, self.count_along(place)), unit)
 
@@ -150,25 +148,34 @@ class Walk(NamedTuple):
     lacking: dict[int, int]  # for each cut mode, what its last box adds to the guard
 
 
-def walk(box: Box, tensor: int, layout: Array, held_itemsize: int) -> Walk:
-    """Plans a tensor's walk. `layout` has each mode's stride in shared memory, in elements of `held_itemsize`."""
-    itemsize, cut = box.step.tensors[tensor].dtype.itemsize, box.cut
-    width = WIDE_BYTES // itemsize if box.are_wide(tensor, layout[None])[0] else 1
-    runs: list[tuple[int, int, int, int]] = []  # the extent, both strides in bytes, and the last mode's place
+def _runs(box: Box, tensor: int, layout: Array, held_itemsize: int) -> list[tuple[int, int, int, int]]:
+    """Joins modes that carry on in both memories. A run has its extent, two strides in bytes and its last place."""
+    runs: list[tuple[int, int, int, int]] = []
+    cut, itemsize = box.cut, box.step.tensors[tensor].dtype.itemsize
     for place in box.places_of(tensor):
-        extent, far, near = box.extents[place], box.step.modes[place].strides[tensor], int(layout[place])
-        far, near = far * itemsize, near * held_itemsize
+        extent = box.extents[place]
+        far, near = box.step.modes[place].strides[tensor] * itemsize, int(layout[place]) * held_itemsize
         if runs and runs[-1][3] not in cut and (far, near) == (runs[-1][0] * runs[-1][1], runs[-1][0] * runs[-1][2]):
             inner, far, near, _ = runs.pop()
             extent *= inner
         runs.append((extent, far, near, place))
+    return runs or [(1, 0, 0, -1)]
 
-    may_be_short = width > 1 and runs[0][3] in cut and runs[0][0] // box.extents[runs[0][3]] * box.step.modes[runs[0][3]].extent % width != 0
+
+def walk(box: Box, tensor: int, layout: Array, held_itemsize: int) -> Walk:
+    """Plans a tensor's walk. `layout` has each mode's stride in shared memory, in elements of `held_itemsize`.
+
+    The threads spread over the first runs, and step through the rest. One run may be shared between the two.
+    """
+    cut, runs = box.cut, _runs(box, tensor, layout, held_itemsize)
+    width = WIDE_BYTES // box.step.tensors[tensor].dtype.itemsize if box.are_wide(tensor, layout[None])[0] else 1
+    length, *_, last = runs[0]
+    may_be_short = last in cut and length // box.extents[last] * box.step.modes[last].extent % width != 0
 
     # A spot's offset in shared memory and its guard are added as one number.
     thread_modes: list[Mode] = []
     steps, threads, shift, top_bits, lacking = [(0, 0)], 1, 32, 3 * _NOWHERE, {}
-    for number, (extent, far, near, place) in enumerate(runs or [(1, 0, 0, -1)]):
+    for number, (extent, far, near, place) in enumerate(runs):
         unit = 1 if number else width
         count = blocks_for(extent, unit)
         jumps = blocks_for(count, BLOCK // threads if len(steps) == 1 else 1)

@@ -6,13 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from plait._problems.step import Mode, Step, Tensor, restrided
+from plait._runtime.arrays import ALIGNMENT
 
 
 def packed(step: Step, copies: Mapping[int, Sequence[int]]) -> Step:
-    """Gives the step on its copies. `copies` has the places of each one's modes in the step, fastest first."""
+    """Gives the step on its copies. `copies` has the places of each one's modes in the step, fastest first.
+
+    An `ALIGN` among them makes the next mode's stride a multiple of 16 bytes.
+    """
     modes, tensors = step.modes, [*step.tensors]
     for tensor, order in copies.items():
-        modes, tensors[tensor] = restrided(modes, tensor, order), Tensor(step.dtype)
+        modes, tensors[tensor] = restrided(modes, tensor, order, ALIGNMENT // step.dtype.itemsize), Tensor(step.dtype)
     return replace(step, modes=modes, tensors=tuple(tensors))
 
 

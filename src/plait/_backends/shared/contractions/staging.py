@@ -5,22 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from plait._backends.shared.contractions.copies import copy_step, packed
 from plait._backends.shared.contractions.loops import loop_kernel
 from plait._core.kernel import GpuKernel
 from plait._core.program import Launch, Program, Slot
-from plait._problems.step import ALIGN, Mode, Step, Tensor, restrided, rounded_up
+from plait._problems.step import Step, rounded_up
 from plait._runtime.arrays import ALIGNMENT
-
-
-def packed(step: Step, copies: Mapping[int, Sequence[int]]) -> Step:
-    """Gives the step on packed copies. `copies` has the places of each one's modes in the step, fastest first.
-
-    An `ALIGN` among them makes the next mode's stride a multiple of 16 bytes.
-    """
-    modes, tensors = step.modes, [*step.tensors]
-    for tensor, order in copies.items():
-        modes, tensors[tensor] = restrided(modes, tensor, order, ALIGNMENT // step.dtype.itemsize), Tensor(step.dtype)
-    return Step(step.gpu, modes, tuple(tensors), step.room, step.path, step.devices)
 
 
 def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable[[Step], GpuKernel]) -> GpuKernel:
@@ -28,7 +18,6 @@ def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable
     if not copies:
         return build(step)
     on_copies, offsets, used = packed(step, copies), {}, 0
-    modes, tensors = on_copies.modes, on_copies.tensors
     for tensor in copies:
         offsets[tensor] = used
         used += rounded_up((on_copies.span_of(tensor) + 1) * step.dtype.itemsize)
@@ -36,16 +25,9 @@ def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable
     inner = build(replace(on_copies, room=step.room - used))
 
     def copier(tensor: int) -> GpuKernel:
-        ends = [(step.modes, step.tensors[tensor]), (modes, tensors[tensor])]
-        (source, source_kind), (target, target_kind) = ends if tensor < step.inputs else ends[::-1]
-        moved = [
-            Mode(modes[at].extent, (source[at].strides[tensor], target[at].strides[tensor]))
-            for at in copies[tensor]
-            if at != ALIGN
-        ]
-        return loop_kernel(Step(step.gpu, tuple(moved), (source_kind, target_kind), room=0))
+        return loop_kernel(copy_step(step, on_copies, tensor))
 
-    given, scratch = [*map(Slot, range(len(tensors)))], len(tensors)
+    given, scratch = [*map(Slot, range(len(step.tensors)))], len(step.tensors)
     staged = [Slot(scratch, offsets[tensor]) if tensor in copies else slot for tensor, slot in enumerate(given)]
     launches = [Launch(copier(tensor), [given[tensor], staged[tensor]]) for tensor in copies if tensor < step.inputs]
     launches.append(Launch(inner, staged, is_scaled=step.inputs not in copies, scratch=Slot(scratch, used)))

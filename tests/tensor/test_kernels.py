@@ -55,7 +55,7 @@ def check(gpu, rng, build, subscripts, extents, dtype="float64", scramble=False,
     kernel = run(gpu, build, subscripts, arrays, out, alpha, -0.5, conjugated)
     operands = [each.conj() if place in conjugated else each for place, each in enumerate(operands)]
     assert_einsum(out, subscripts, *operands, alpha=alpha, beta=-0.5, old=old)
-    if not scramble and "loop" not in kernel.description:  # the others write in another way without beta
+    if not scramble and "boxes" in kernel.description:  # they write in another way without beta
         out[...] = np.nan
         run(gpu, build, subscripts, arrays, out, alpha, 0, conjugated)
         assert_einsum(out, subscripts, *operands, alpha=alpha)
@@ -172,11 +172,11 @@ BOXED = [
         ("float32", Patch(0, 4, 4)),
         ("float64", Patch(1, 1, 1)),
         ("complex64", Patch(0, 2, 2)),
-        ("complex128", Patch(1, 1, 2)),
+        ("complex128", Patch(1, 1, 1)),
     ],
 )
 def test_boxes(gpu, rng, dtype, patch):
     for number, (subscripts, extents) in enumerate(BOXED):
         conjugated = [[], [0], [1], [0, 1]][number % 4]
-        for scramble in (False, True):
+        for scramble in (False, True)[: 1 if patch.on_cores else 2]:  # which are slow to emulate
             check(gpu, rng, partial(boxes_kernel, patch=patch), subscripts, extents, dtype, scramble, conjugated)

@@ -23,13 +23,16 @@ class Work(NamedTuple):
 
     @property
     def title(self) -> str:
-        operation = {"spmm": "SpMM", "sddmm": "SDDMM"}.get(self.part, "SpMV")
+        operation = "SpMV" if not self.columns else "SDDMM" if self.part == "sddmm" else "SpMM"
         remarks = [f"{self.columns} columns"] * bool(self.columns) + ["real matrices"] * (self.part == "real")
         return ", ".join([f"{operation} {self.dtype}", *remarks, *["a tenth of the size"] * (self.scale != 1)])
 
 
 SPMV64, SPMV32, REAL = Work("spmv64", "float64"), Work("spmv32", "float32"), Work("real", "float64")
 SPMM = [Work("spmm", "float32", columns) for columns in (8, 32, 128)]
+ODD_WIDTHS = [Work("widths", "float32", columns) for columns in (5, 47, 100)]
+OTHER_TYPES = [Work("types", dtype, 32) for dtype in ("float64", "complex64", "float16")]
+ALL_SPMM = SPMM + ODD_WIDTHS + OTHER_TYPES
 SDDMM = [Work("sddmm", "float32", columns) for columns in (32, 128)]
 TENTH_OF = {work: Work("costs", work.dtype, scale=0.1) for work in (SPMV64, SPMV32)}
 

@@ -5,7 +5,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from large_records import REAL, SDDMM, SPMM, SPMV32, SPMV64, TENTH_OF, TUNED, UNTUNED, Record, Run, Work
+from large_records import (
+    ALL_SPMM,
+    ODD_WIDTHS,
+    OTHER_TYPES,
+    REAL,
+    SDDMM,
+    SPMM,
+    SPMV32,
+    SPMV64,
+    TENTH_OF,
+    TUNED,
+    UNTUNED,
+    Record,
+    Run,
+    Work,
+)
 from packaging.version import Version
 
 from plait._bench.contenders import GPU_BASELINES
@@ -117,7 +132,9 @@ GOALS = [
     Goal("SpMV float64", [SPMV64], 1.6, 1.5),
     Goal("SpMV float32", [SPMV32], 1.35, 1.3),
     Goal("SpMV float64, the eight matrices with all-different values", [SPMV64], 1.3, 1.25, _FEW_VALUES),
-    Goal("SpMM float32, 8, 32 and 128 columns", SPMM, 2.4, 1.3),
+    Goal("SpMM float32, 8, 32 and 128 columns", SPMM, 2.4, 1.55),
+    *(Goal(work.title, [work], 1.55, 1.55) for work in ODD_WIDTHS),
+    *(Goal(work.title, [work], 1.3, 1.3) for work in OTHER_TYPES),
     Goal("SDDMM float32, 32 and 128 columns", SDDMM, 1.3, 1.2),
     Goal("SpMV float64, real matrices", [REAL], 1.25, 1.25),
 ]
@@ -135,7 +152,7 @@ def _figures(run: Run, works: list[Work], figure: Figure, left_out: tuple[str, .
     figures = {}
     for record in run.of(*works):
         if record.matrix not in left_out and (value := figure(run, record)) is not None:
-            kind = record.work.columns or record.work.dtype
+            kind = " x ".join(str(each) for each in (record.work.columns, record.work.dtype) if each)
             figures[f"`{record.matrix}`" + f" at {kind}" * (len(works) > 1)] = value
     return figures
 
@@ -173,7 +190,7 @@ def _of_worst(
 
 def verdicts(run: Run) -> Iterator[Verdict]:
     yield from (_of_mean(run, goal) for goal in GOALS)
-    groups = {"SpMV": [SPMV64, SPMV32], "SpMM": SPMM, "SDDMM": SDDMM}
+    groups = {"SpMV": [SPMV64, SPMV32], "SpMM": ALL_SPMM, "SDDMM": SDDMM}
     for name, works in groups.items():
         yield _of_worst(f"{name}: none below {LOWEST_SPEEDUP}", run, works, speedup, LOWEST_SPEEDUP, min)
     for name, works in {**groups, "SpMV, real matrices": [REAL]}.items():

@@ -1,7 +1,7 @@
-"""Real-valued workloads that never leave their device: too large to make or check on the host in good time.
+"""Workloads that never leave their device: too large to make or check on the host in good time.
 
-The reference is CuPy's float64 product of a CSR matrix and a vector (SciPy's on the CPU). A result that is a matrix
-is checked through its product with a vector of random positive weights.
+The reference is CuPy's double-precision product of a CSR matrix and a vector (SciPy's on the CPU). A result that is a
+matrix is checked through its product with a vector of random positive weights.
 """
 
 import math
@@ -14,9 +14,10 @@ import numpy as np
 import scipy.sparse
 
 import plait
-from plait._bench.workload import FINITE_POISON, Check, Workload, tolerance_for
+from plait._bench.workload import Check, Workload, finite_poison, tolerance_for
 from plait._matrix.matrix import SparseMatrix
 from plait._runtime.arrays import Array
+from plait._runtime.numbers.sparse_types import sum_dtype
 
 _BLOCK_ELEMENTS = 2**26  # bounds the float64 temporaries of an operand of many GB
 
@@ -29,6 +30,10 @@ def _generator(xp: Any) -> Any:
 def _row_blocks(array: Array) -> Iterator[slice]:
     rows = max(_BLOCK_ELEMENTS // math.prod(array.shape[1:]), 1)
     return (slice(first, first + rows) for first in range(0, len(array), rows))
+
+
+def _in_double(array: Array) -> Array:
+    return array.astype(np.result_type(array.dtype, np.float64), copy=False)
 
 
 def csr_bytes(matrix: SparseMatrix) -> int:
@@ -71,7 +76,8 @@ class _Resident(Workload):
     def _random(self, *shape: int) -> Array:
         array = self._xp.empty(shape, self.matrix.dtype)
         for rows in _row_blocks(array):
-            array[rows] = _generator(self._xp).random(array[rows].shape) - 0.5
+            parts = array[rows].view(array.real.dtype)
+            parts[...] = _generator(self._xp).random(parts.shape) - 0.5
         return array
 
     def _weights(self, count: int) -> Array:
@@ -79,7 +85,7 @@ class _Resident(Workload):
 
     def _reference(self, values: Array) -> Any:
         """These values on the matrix's pattern."""
-        arrays = values.astype(np.float64, copy=False), self._indices, self._indptr
+        arrays = _in_double(values), self._indices, self._indptr
         if not self.place.gpu:
             return scipy.sparse.csr_array(arrays, shape=self.matrix.shape)
         from cupyx.scipy.sparse import csr_matrix
@@ -102,25 +108,24 @@ class ResidentProduct(_Resident):
         self._result = self._xp.empty((source.shape[0], *width), source.dtype)
         self._result_bytes = self._result.nbytes
         self._probe = self._weights(columns or 1)
-        values = source.values.astype(np.float64, copy=False)
+        values = _in_double(source.values)
         self._expected = self._reference(values) @ self._as_vector(x)
         self._magnitude = self._reference(abs(values)) @ self._as_vector(x, absolute=True)
-        self._tolerance = tolerance_for(source.dtype, self._longest_row)
+        self._tolerance = tolerance_for(sum_dtype(source.dtype), self._longest_row) + float(np.finfo(source.dtype).eps)
 
     def _as_vector(self, result: Any, absolute: bool = False) -> Array:
-        vector = self._xp.empty(len(result), np.float64)
+        parts = []
         for rows in _row_blocks(result):
-            block = result[rows].astype(np.float64, copy=False)
-            block = abs(block) if absolute else block
-            vector[rows] = block if block.ndim == 1 else block.dot(self._probe)
-        return vector
+            block = _in_double(abs(result[rows]) if absolute else result[rows])
+            parts.append(block if block.ndim == 1 else block.dot(self._probe))
+        return self._xp.concatenate(parts)
 
     def poisoned_result(self, xp: Any = None) -> Array:
         self.spoil_shared_result()
         return self._result
 
     def spoil_shared_result(self) -> None:
-        self._result.fill(FINITE_POISON)
+        self._result.fill(finite_poison(self._result.dtype))
 
 
 class ResidentSampledProduct(_Resident):

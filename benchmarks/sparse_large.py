@@ -8,6 +8,7 @@ Dense operands are row-major, but for SDDMM's V. resident.py checks the results.
 through `.T` of a matrix that is stored transposed. cuSPARSE's SELL is left out where its padding would multiply the
 entries, as on circuit and social. "Shifted" values are the old ones moved along by a few entries, and their time
 includes the moving, which takes under one product. large_targets.py holds the targets.
+large_spmm.py runs SpMM alone, in less time.
 """
 
 import argparse
@@ -23,9 +24,9 @@ from pathlib import Path
 
 from costs import plan_costs
 from large_records import (
+    ALL_SPMM,
     REAL,
     SDDMM,
-    SPMM,
     SPMV64,
     TENTH_OF,
     TRANSPOSED,
@@ -49,8 +50,9 @@ from plait._bench.workload import Workload
 from plait._runtime.devices import CPU, resolve_device
 from plait._runtime.places import Place
 
-PARTS = ("spmv64", "spmv32", "spmm", "sddmm", "real", "costs")
+PARTS = ("spmv64", "spmv32", "spmm", "widths", "types", "sddmm", "real", "costs")
 BRISK = Pace(0.006, 0.01, rounds=3)  # for calls that the GPU limits, which vary little
+BRIEF = Pace(0.001, 0.002, rounds=3)
 Maker = Callable[[float], plait.SparseMatrix]  # of a size
 
 
@@ -75,9 +77,13 @@ BESIDE_SPMV64 = [
 
 def fill_in(record: Record, source: plait.SparseMatrix, options: argparse.Namespace) -> None:
     work, source = record.work, plait.matrix(source, dtype=record.work.dtype, copy=False)
+    if source.dtype.kind == "c":
+        source.set_values(source.values * (0.8 + 0.6j))
     case = (ResidentSampledProduct if work in SDDMM else ResidentProduct)(record.matrix, source, work.columns)
     contenders = PLANS + GPU_BASELINES[case.operation] * (work.scale == 1) + BESIDE_SPMV64 * (work == SPMV64)
-    results = measure(case, [each for each in contenders if each.name not in options.without], BRISK, rehearse=False)
+    results = measure(
+        case, [each for each in contenders if each.name not in options.without], options.pace, rehearse=False
+    )
     record.matrix_bytes, record.results = csr_bytes(source), {result.contender: result for result in results}
     if "costs" in options.parts and work in (*TENTH_OF, *TENTH_OF.values()):
         for name in (UNTUNED, TUNED):
@@ -92,7 +98,7 @@ def chosen_works(options: argparse.Namespace) -> list[Work]:
     if "costs" in parts:
         vectors = vectors or [*TENTH_OF]
         vectors += [TENTH_OF[work] for work in vectors]
-    return vectors + [work for work in SPMM + SDDMM if work.part in parts and work.columns in options.columns]
+    return vectors + [work for work in ALL_SPMM + SDDMM if work.part in parts and work.columns in options.columns]
 
 
 def real_files() -> list[Path]:
@@ -147,8 +153,8 @@ def progress_line(record: Record) -> str:
     return f"[{record.wall_seconds:.1f} s] {record.matrix}, {record.work.title}: {'; '.join(words)}"
 
 
-def parse_options() -> argparse.Namespace:
-    widths = sorted({work.columns for work in SPMM + SDDMM})
+def parse_options(arguments: list[str] | None) -> argparse.Namespace:
+    widths = sorted({work.columns for work in ALL_SPMM + SDDMM})
     matrices = [*SUITE, *(file.stem for file in real_files())]
     names = [each.name for group in (PLANS, BESIDE_SPMV64, *GPU_BASELINES.values()) for each in group]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -160,14 +166,15 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--size", type=float, default=1.0, help="1 is about 50 million entries")
     parser.add_argument("--device", default="cuda", help="cuda:N; or cpu, which has no baselines")
     parser.add_argument("--resume", action="store_true", help="keep the file's cases, and measure only the others")
-    options = parser.parse_args()
+    parser.add_argument("--brief", dest="pace", action="store_const", const=BRIEF, default=BRISK, help="short batches")
+    options = parser.parse_args(arguments)
     if not options.size > 0:
         parser.error("--size must be positive")
     return options
 
 
-def main() -> int:
-    options = parse_options()
+def main(arguments: list[str] | None = None) -> int:
+    options = parse_options(arguments)
     if "real" in options.parts and not real_files():
         print("real matrices skipped: set PLAIT_WORKLOADS to a folder whose real/ holds .npz files", file=sys.stderr)
     place = Place.on(resolve_device(options.device, CPU))

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from large_records import (
+    ALL_SPMM,
     REAL,
     SDDMM,
-    SPMM,
     SPMV32,
     SPMV64,
     TRANSPOSED,
@@ -132,7 +132,7 @@ def print_report(runs: list[Run]) -> bool:
         "Figures without a unit are speed-ups over cuSPARSE's best CSR algorithm in the same run, whose time is in\n"
         "brackets. Losses are bold. Columns that name no version are from the run with the newest.\n"
     )
-    for work in (SPMV64, SPMV32, REAL, *SPMM, *SDDMM):
+    for work in (SPMV64, SPMV32, REAL, *ALL_SPMM, *SDDMM):
         print_by_matrix(work.title, product_columns(runs, work))
     for work in (SPMV64, SPMV32):
         if costed := [run for run in runs if any(record.costs for record in run.of(work))]:

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from packaging.version import Version
 
-from plait._backends.cusparse.library import INDEX_CODES, VALUE_CODES, open_library
+from plait._backends.cusparse.library import INDEX_CODES, open_library
 from plait._bench.peers import Prepared
-from plait._bench.workload import FINITE_POISON, Workload
+from plait._bench.workload import FINITE_POISON, Workload, finite_poison
 from plait._errors import PlaitError
 from plait._runtime.arrays import ALIGNMENT, Array
+from plait._runtime.numbers.contraction_types import LIBRARY_CODES
+from plait._runtime.numbers.sparse_types import sum_dtype
 
 _PLAIN = ZERO_BASED = 0
 _COLUMN_MAJOR, _ROW_MAJOR = 1, 2
@@ -25,11 +27,12 @@ class Setup:
         assert case.place.gpu
         self._case, self._cleanup = case, cleanup
         self.library = library = open_library(case.place.gpu.architecture)
-        self.api, self.code = library.api, VALUE_CODES[case.matrix.dtype]
+        dtype, summed_in = case.matrix.dtype, sum_dtype(case.matrix.dtype)
+        self.api, self.code, self.sum_code = library.api, LIBRARY_CODES[dtype.name], LIBRARY_CODES[summed_in.name]
         self.handle = library.take_handle(case.place.device)
         cleanup.callback(library.give_back, case.place.device, self.handle)
         self.api.set_stream(self.handle, case.place.stream)
-        scalars = self._keep(np.array([1, 0], case.matrix.dtype))
+        scalars = self._keep(np.array([1, 0], summed_in))
         self.alpha, self.beta = scalars.ctypes.data, scalars[1:].ctypes.data
 
     def _keep(self, array: Array) -> Array:
@@ -48,7 +51,7 @@ class Setup:
 
     def dense_result(self) -> Array:
         result = self._case.poisoned_result()
-        result.fill(FINITE_POISON)
+        result.fill(finite_poison(result.dtype))
         return result
 
     def csr(self, values: Array | None = None) -> int:
@@ -122,7 +125,7 @@ def spmm(case: Workload, cleanup: ExitStack, algorithm: str) -> Prepared:
     own = Setup(case, cleanup)
     api, y = own.api, own.dense_result()
     operands = own.alpha, own.csr(), own.row_major(case.operands[1]), own.beta, own.row_major(y)
-    problem = own.handle, _PLAIN, _PLAIN, *operands, own.code, int(api.SpMMAlg[algorithm])
+    problem = own.handle, _PLAIN, _PLAIN, *operands, own.sum_code, int(api.SpMMAlg[algorithm])
     size = api.sp_mm_buffer_size(*problem)
     call = *problem, own.buffer(size)
     if size:  # with no buffer there is nothing to preprocess into

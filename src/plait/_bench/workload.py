@@ -25,6 +25,10 @@ class Check(NamedTuple):
     bytes_moved: int  # each operand and the result once, with sparse ones as CSR
 
 
+def finite_poison(dtype: DType) -> float:
+    return min(FINITE_POISON, float(np.finfo(dtype).max))
+
+
 def tolerance_for(dtype: DType, terms: int) -> float:
     return float(np.finfo(dtype).eps) * (8 + 4 * math.sqrt(terms))
 

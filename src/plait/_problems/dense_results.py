@@ -43,6 +43,7 @@ class DenseResultProblem(MatrixProblem):
     conjugated: bool
     layouts: OperandLayouts
     planned: bool = False  # whether preparing the matrix is worth its cost
+    may_capture: bool = False  # a graph, while it is built; that can break other threads' waits, so only a plan may
     deterministic: bool = False
     mutable: bool = False  # whether any new values must fit the same encoding
     changes_externally: bool = False  # whether each run follows a `refresh`

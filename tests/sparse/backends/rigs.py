@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 from plait._backends.for_matrices import SPARSE_BACKENDS
+from plait._backends.native.layouts.cluster_cut import ClusterCut
+from plait._backends.native.layouts.clusters import Clusters
+from plait._backends.native.layouts.dense import DenseCopy
 from plait._backends.native.layouts.panels import Panels
+from plait._backends.native.layouts.sweeps import Sweeps
 from plait._backends.native.products.columns import NARROW_LANES, CsrColumns
 from plait._core.choice import Declined
 from plait._matrix.pattern import Pattern
@@ -19,7 +23,13 @@ from tests.helpers import assert_product, host, random_values
 NATIVE = ["native csr", "unplanned csr", "unplanned scatter", "native sliced", "native panels"]
 CUSPARSE = [f"cusparse {name}" for name in ("csr_alg1", "csr_alg2", "coo_alg1", "coo_alg2", "csc")]
 # These are offered for large matrices alone.
-_UNCONDITIONALLY = {"panels": Panels, "stripes": lambda gpu, problem: CsrColumns(gpu, problem, NARROW_LANES)}
+_UNCONDITIONALLY = {
+    "panels": Panels,
+    "stripes": lambda gpu, problem: CsrColumns(gpu, problem, NARROW_LANES),
+    "clusters": lambda gpu, problem: Clusters(gpu, problem, ClusterCut(gpu, problem)),
+    "sweeps": Sweeps,
+    "dense": DenseCopy,
+}
 
 
 @dataclass
@@ -85,6 +95,7 @@ class Rig:
 
 def rigs(*labels):
     labels = labels or NATIVE + CUSPARSE
-    cases = [("emulated", label) for label in labels if "cusparse" not in label] + [("gpu", label) for label in labels]
+    cases = [("emulated", label) for label in labels if "cusparse" not in label and "dense" not in label]
+    cases += [("gpu", label) for label in labels]
     params = [pytest.param(case, id=" ".join(case), marks=[pytest.mark.gpu] * (case[0] == "gpu")) for case in cases]
     return pytest.mark.parametrize("rig", params, indirect=True)

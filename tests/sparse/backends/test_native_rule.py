@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse
 
 from plait._backends.native import for_matrices as native
+from plait._backends.native.products import offers
 from plait._bench import matrices
 from plait._core.choice import Candidate
 from tests.helpers import with_row_lengths
@@ -46,8 +47,30 @@ def test_long_rows_are_sliced_only_if_they_fill_the_gpu(rig, monkeypatch, thread
 
 def test_scattered_columns_go_into_panels(rig, rng):
     matrix = scattered(rng)
-    assert offered(rig, matrix)[0] == offered(rig, matrix, width=4)[0] == "panels"
+    assert offered(rig, matrix)[0] == offered(rig, matrix, width=2)[0] == "panels"
     assert "panels" not in offered(rig, matrix, width=5)
+
+
+def test_more_scattered_columns_are_swept_if_all_rows_span_x(rig, rng):
+    matrix = scattered(rng)
+    assert offered(rig, matrix, width=4)[0] == offered(rig, matrix, width=5, deterministic=True)[0] == "sweeps"
+    assert offered(rig, matrix, width=5, changes_externally=True) == ["columns"]
+    blocks = scipy.sparse.block_diag([scattered(rng, [24] * 500)] * 8, format="csr")
+    assert "sweeps" not in offered(rig, blocks, width=5)
+
+
+def test_rows_that_share_columns_are_clustered_unless_they_can_be_bundled(rig):
+    stencil, blocks = matrices.stencil27(np, 0.0004).to_scipy(), matrices.elasticity(np, 0.0008).to_scipy()
+    assert offered(rig, stencil, width=16)[0] == offered(rig, blocks, width=4)[0] == "clusters"
+    assert offered(rig, blocks, width=16)[:2] == ["columns", "clusters"]
+
+
+def test_a_dense_copy_only_where_it_is_faster_and_not_far_larger(rig, rng, monkeypatch):
+    monkeypatch.setattr(offers, "open_cublas", lambda gpu: object())
+    layer, thin, sparser = (with_row_lengths(rng, [length] * 300, 900, "float32") for length in (400, 40, 3))
+    assert offered(rig, layer, width=256)[0] == "dense"
+    assert "dense" in offered(rig, thin, width=256)[1:]
+    assert "dense" not in offered(rig, layer, width=256, planned=False) + offered(rig, sparser, width=256)
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,9 @@ class DenseResultCall(Call):
         (matrix,), place, layouts = self.matrices, self.place_for(self.options), self.layouts(planned=True)
         with replace(place, allocator=None).allocating("making a plan"):  # what belongs to the matrix is no workspace
             matrix._make_writable(place)
-            product = self.product(place, layouts, self.options, tune=tune, planned=True, mutable=mutable)
+            product = self.product(
+                place, layouts, self.options, tune=tune, planned=True, may_capture=True, mutable=mutable
+            )
             place.wait()
         product.outlives_its_owner, product.claims = True, matrix._claims()
         return PreparedProduct(product, self)

@@ -11,6 +11,9 @@ template <> struct SumOf<Half> { using Type = float; };
 template <> struct SumOf<BrainHalf> { using Type = float; };
 template <class T> using Sum = typename SumOf<T>::Type;
 
+template <class To, class From>
+__device__ To widened(From number) { return To(convert<Sum<To>>(Sum<From>(number))); }
+
 template <class T>
 struct Operand {
   const char* start;

@@ -20,6 +20,9 @@ __device__ inline char* launch_shared_memory() {
 template <class T> __device__ T smaller(T a, T b) { return b < a ? b : a; }
 template <class T> __device__ T larger(T a, T b) { return a < b ? b : a; }
 
+// Of numbers that are not negative. Nearly all fit 32 bits, whose division is several times quicker.
+__device__ inline int64 quotient(int64 a, int64 b) { return (a | b) >> 32 ? a / b : unsigned(a) / unsigned(b); }
+
 template <class T>
 __device__ T from_lane_at_xor(T number, int distance) {
   if constexpr (is_complex<T>) return {from_lane_at_xor(number.re, distance), from_lane_at_xor(number.im, distance)};

@@ -8,16 +8,6 @@
 #include "panels_layout.cuh"
 #include "runs.cuh"
 
-template <class T>
-__device__ Run<T, ITEMS> load_items(const T* items) {
-  constexpr int WIDE = sizeof(T) < 4 ? ITEMS : 16 / sizeof(T);
-  Run<Run<T, WIDE>, ITEMS / WIDE> parts;
-#pragma unroll
-  for (int part = 0; part < ITEMS / WIDE; ++part)
-    parts.at[part] = load_streamed(reinterpret_cast<const Run<T, WIDE>*>(items) + part);
-  return same_bits<Run<T, ITEMS>>(parts);
-}
-
 template <class Value>
 struct Items {
   Run<unsigned, ITEMS> codes;
@@ -59,7 +49,7 @@ panels(Vectors<In, Out> vectors, const Panel* panels, const Group* groups, const
   const auto load = [=](int group) {
     const int64 first = int64(group) * GROUP + lane_index() * ITEMS;
     const int first_column = load_cached(&groups[group].first_column);
-    return Items<Value>{load_items(codes + first), load_items(values + first), first_column};
+    return Items<Value>{load_items<ITEMS>(codes + first), load_items<ITEMS>(values + first), first_column};
   };
   int group = panel.first_group + warp_in_block();
   Items<Value> coming;
@@ -88,6 +78,7 @@ panels(Vectors<In, Out> vectors, const Panel* panels, const Group* groups, const
   __syncthreads();
 
   if (column >= width) return;
+  const Finisher<Out> finish(vectors);
 #pragma unroll 2
   for (int row = panel.first_row + threadIdx.x / LANES; row < next.first_row; row += PANEL_THREADS / LANES) {
     Sums sums{};
@@ -95,6 +86,6 @@ panels(Vectors<In, Out> vectors, const Panel* panels, const Group* groups, const
 #pragma unroll 1
     for (int slot = load_cached(slot_starts + row) - panel.first_slot; slot < end; ++slot)
       sums = sums + slots[slot * LANES + member];
-    finish_run(vectors, row, column, sums);
+    finish(vectors, row, column, sums);
   }
 }

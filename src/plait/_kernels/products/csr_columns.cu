@@ -1,7 +1,8 @@
 // Y = alpha * A X + beta * Y for an X of several columns, straight from CSR.
 //
 // A group of LANES threads spans a stripe of X's columns, RUN neighbouring columns a thread, so a row-major X is read
-// in wide, coalesced loads. A team of one or more groups takes a row, and its groups take the entries in turn.
+// in wide, coalesced loads. Where its rows allow only short runs, a thread takes TURNS of them, LANES runs apart.
+// A team of one or more groups takes a row, and its groups take the entries in turn.
 // With ROWS > 1 it takes a bundle: up to that many neighbouring rows with the same columns, which share each load of X.
 // Rows beyond `longest_row` are cut into pieces beforehand, each for a whole warp, and those start first.
 //
@@ -30,12 +31,13 @@ struct Division {
   int64 rows_ahead, prefetching_rows;
 };
 
-template <class Index, class Value, class In, class Out, int RUN, int LANES, int ROWS, int IN_FLIGHT, bool HAS_PIECES,
-          int THREADS>
+template <class Index, class Value, class In, class Out, int RUN, int TURNS, int LANES, int ROWS, int IN_FLIGHT,
+          bool HAS_PIECES, int THREADS>
 __global__ void __launch_bounds__(THREADS, resident_blocks(
-    THREADS, blocks_to_fit<Index, Sum<Value>, Run<Sum<Out>, RUN>>(ROWS, IN_FLIGHT, HAS_PIECES) * 128 / THREADS))
+    THREADS, blocks_to_fit<Index, Sum<Value>, Sum<Out>[TURNS][RUN]>(ROWS, IN_FLIGHT, HAS_PIECES) * 128 / THREADS))
 csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool conjugate, Division division,
-            const Index* first_rows, const RowPiece<Index>* pieces, Run<Sum<Out>, RUN>* piece_sums, int* arrived) {
+            const Index* first_rows, const RowPiece<Index>* pieces, Run<Run<Sum<Out>, RUN>, TURNS>* piece_sums,
+            int* arrived) {
   const unsigned stripe = blockIdx.x / unsigned(division.blocks_a_stripe);
   const unsigned block = blockIdx.x - stripe * unsigned(division.blocks_a_stripe);
   const unsigned piece_blocks = HAS_PIECES ? unsigned(division.piece_blocks) : 0;
@@ -61,14 +63,14 @@ csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool co
     if (HAS_PIECES && end - start > Index(division.longest_row)) rows = 0, end = start;
   }
 
-  const auto first_column = [=] { return (int64(stripe) * LANES + threadIdx.x % LANES) * RUN; };
-  const Runs<In, RUN> x(vectors.x, first_column() < division.width ? first_column() : 0);
-  Run<Sum<Out>, RUN> sums[ROWS]{};
+  const auto column = [=](int turn) { return ((int64(stripe) * TURNS + turn) * LANES + threadIdx.x % LANES) * RUN; };
+  const Runs<In, RUN, (RUN * TURNS > 1)> x(vectors.x, column(0) < division.width ? column(0) : 0);
+  Run<Run<Sum<Out>, RUN>, TURNS> sums[ROWS]{};
 #pragma unroll 1
   for (Index entry = start + member / LANES * IN_FLIGHT; entry < end; entry += team / LANES * IN_FLIGHT) {
     Index at[IN_FLIGHT];
     Value value[ROWS][IN_FLIGHT];
-    Run<In, RUN> run[IN_FLIGHT];
+    Run<In, RUN> run[IN_FLIGHT * TURNS];
     const Index left = end - entry;
 #pragma unroll
     for (int ahead = 0; ahead < IN_FLIGHT; ++ahead)
@@ -82,13 +84,17 @@ csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool co
     }
 #pragma unroll
     for (int ahead = 0; ahead < IN_FLIGHT; ++ahead)
-      run[ahead] = load_cached_if(!ahead || ahead < left, x.in_row(at[ahead]));
+#pragma unroll
+      for (int turn = 0; turn < TURNS; ++turn) {
+        const bool is_wanted = (!ahead || ahead < left) && (!turn || column(turn) < division.width);
+        run[ahead * TURNS + turn] = load_cached_if(is_wanted, x.in_row(at[ahead]) + turn * LANES);
+      }
     value[0][0] = waiting_for(zero_after(run), value[0][0]);
 #pragma unroll
-    for (int ahead = 0; ahead < IN_FLIGHT; ++ahead)
+    for (int each = 0; each < IN_FLIGHT * TURNS; ++each)
 #pragma unroll
       for (int twin = 0; twin < ROWS; ++twin)
-        add_multiple(sums[twin], conjugate_if(conjugate, value[twin][ahead]), run[ahead]);
+        add_multiple(sums[twin].at[each % TURNS], conjugate_if(conjugate, value[twin][each / TURNS]), run[each]);
   }
 #pragma unroll
   for (int twin = 0; twin < ROWS; ++twin) sums[twin] = sum_across(sums[twin], LANES, LANES < WARP ? team : WARP);
@@ -98,8 +104,11 @@ csr_columns(Vectors<In, Out> vectors, Csr<Index> a, const Value* values, bool co
     const int number = int(piece->number), count = int(piece->pieces_of_row);
     if (!meet(sums[0], LANES, number, count, piece_sums + slot * LANES, arrived + slot)) return;
   }
-  if (member >= LANES || first_column() >= division.width) return;
+  if (member >= LANES) return;
+  const Finisher<Out> finish(vectors);
 #pragma unroll
   for (int twin = 0; twin < ROWS; ++twin)
-    if (twin < rows) finish_run(vectors, row + twin, first_column(), sums[twin]);
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn)
+      if (twin < rows && column(turn) < division.width) finish(vectors, row + twin, column(turn), sums[twin].at[turn]);
 }

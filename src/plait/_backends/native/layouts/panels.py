@@ -58,7 +58,7 @@ class Panels(InRuns):
         self._pack(stream)
 
     def _bind(self, run: int) -> Run:
-        layout, layouts = self._layout, self._layouts
+        layout, layouts, run = self._layout, self._layouts, max(run, 1)
         name = kernel(
             "panels", self._stored.dtype, layouts.x_dtype, layouts.y_dtype, run, lanes_for(layouts.width / run)
         )

@@ -19,9 +19,15 @@ def longest_run(width: int, *dtypes: DType, most_bytes: int = ALIGNMENT) -> int:
 
 def run_for(longest: int, dtype: DType, address: int, strides: Strides | None) -> int:
     """Gives `longest` for an operand whose rows are contiguous and aligned for it, and otherwise 1."""
+    return run_in_rows(longest, dtype, address, strides) or 1
+
+
+def run_in_rows(longest: int, dtype: DType, address: int, strides: Strides | None) -> int:
+    """Gives what `run_for` does, but 0 if the rows are not contiguous."""
     (down, across), size = strides or (0, 0), dtype.itemsize
-    fits = across == size and not (address | down) % (longest * size) and abs(down) < LONGEST_STRIDE
-    return longest if fits else 1
+    if across != size or abs(down) >= LONGEST_STRIDE:
+        return 0
+    return 1 if (address | down) % (longest * size) else longest
 
 
 class ByRun(ABC):
@@ -43,14 +49,14 @@ class ByRun(ABC):
 
 
 class InRuns(ByRun, GpuKernel):
-    """Such a product with a dense X picks its instance at each call, by how X lies."""
+    """Such a product with a dense X picks its instance at each call, by how X lies: see `run_in_rows`."""
 
     def _expect(self, layouts: OperandLayouts, longest: int) -> None:
         self._x_dtype, self._longest_run = layouts.x_dtype, longest
-        self._start_with(run_for(longest, layouts.x_dtype, 0, layouts.x_layout))
+        self._start_with(run_in_rows(longest, layouts.x_dtype, 0, layouts.x_layout))
 
     def run(
         self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        run = run_for(self._longest_run, self._x_dtype, addresses[0], strides[0])
+        run = run_in_rows(self._longest_run, self._x_dtype, addresses[0], strides[0])
         self._instance(run)(addresses, strides, alpha, beta, stream)

@@ -10,7 +10,7 @@ from plait._core.kernel import Run, Strides
 from plait._kernels import kernel
 from plait._problems.layouts import Shape
 from plait._runtime.arrays import DType
-from plait._runtime.cuda.launch import KernelName, blocks_for, pack
+from plait._runtime.cuda.launch import KernelName, Node, blocks_for, pack
 from plait._runtime.numbers.scalars import factor_fields
 
 if TYPE_CHECKING:
@@ -51,6 +51,22 @@ def bind(gpu: Gpu, name: KernelName, blocks: int, *arguments: Any, is_pair: bool
         run((addresses[0], addresses[-1]), (strides[0], strides[-1]), alpha, beta, stream)
 
     return run_pair if is_pair else run
+
+
+class VectorsLaunch:
+    """This is a launch as `bind` gives it, which can also be a node of a graph."""
+
+    def __init__(self, gpu: Gpu, name: KernelName, blocks: int, *arguments: Any) -> None:
+        self.node = Node(name, blocks, pack(gpu, [[0] * (_VECTORS.size // 8), *arguments]), 0)
+        self._launch = gpu.launcher(name, blocks, self.node.arguments)
+
+    def aim(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any) -> None:
+        operands = addresses[0], *strides[0], addresses[1], *strides[1]
+        _VECTORS.pack_into(self.node.arguments.buffer, 0, *operands, *factor_fields(alpha), *factor_fields(beta))
+
+    def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
+        self.aim(addresses, strides, alpha, beta)
+        self._launch(stream)
 
 
 def bind_scale(gpu: Gpu, dtype: DType, shape: Shape) -> Run:

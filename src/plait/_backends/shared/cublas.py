@@ -1,0 +1,41 @@
+"""The one cuBLAS handle of each GPU, for contractions and for the dense layout of a sparse matrix."""
+
+from __future__ import annotations
+
+import threading
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from plait._errors import PlaitError
+from plait._runtime.cuda.bindings import nvmath_bindings
+
+if TYPE_CHECKING:
+    from plait._runtime.cuda.gpu import Gpu
+
+DEFAULT_ALGORITHM = -1
+
+
+class Cublas(NamedTuple):
+    api: Any
+    handle: int
+    lock: threading.Lock  # the handle's stream and workspace are set for each call
+
+
+@cache
+def open_cublas(gpu: Gpu) -> Cublas | str:
+    """Gives the library, or the reason why there is none."""
+    try:
+        api, _ = nvmath_bindings("cublas", gpu.architecture, lambda api: api.get_property(0))
+    except PlaitError as error:
+        return str(error)
+    try:
+        handle = api.create()
+    except api.cuBLASError as error:
+        return f"cuBLAS does not start on this GPU: {error}"
+    api.set_math_mode(handle, api.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+    return Cublas(api, handle, threading.Lock())
+
+
+def advised_scratch(gpu: Gpu) -> int:
+    """Gives the manual's size of the workspace. With any less, an H100 takes up to twice as long for a long sum."""
+    return (32 if gpu.architecture >= 90 else 4) << 20

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import plait
-from plait._backends import cublas
+from plait._backends.shared.cublas import Cublas
 from plait._einsum.dense.gpu import contraction, tuning
 from plait._einsum.dense.single import call, gpu_outline, history
 from plait._einsum.dense.single.preparation import Preparation
@@ -26,7 +26,7 @@ def _fresh(monkeypatch):
     forget_contractions(monkeypatch)
     if os.environ.get("PLAIT_EMULATE_GPU"):
         monkeypatch.setattr(
-            "plait._backends.cublas.resizable._open", lambda gpu: cublas._Library(emulated.API, 0, threading.Lock())
+            "plait._backends.cublas.resizable.open_cublas", lambda gpu: Cublas(emulated.API, 0, threading.Lock())
         )
 
 

@@ -12,6 +12,7 @@ from plait._backends import cublas
 from plait._backends.for_contractions import STEP_BACKENDS
 from plait._backends.native.contractions.patches import patches
 from plait._backends.native.contractions.tilings import TILES, tilings
+from plait._backends.shared.cublas import Cublas
 from plait._core.choice import Candidate, _offers
 from plait._core.cost_model import gpu_machine
 from plait._einsum.dense.layouts import packed_layout
@@ -33,8 +34,8 @@ every_gpu = pytest.mark.parametrize("gpu", GPUS.values(), ids=[*GPUS])
 @pytest.fixture
 def api(monkeypatch):
     """It stands in for cuBLAS."""
-    library = cublas._Library(Mock(), 0, threading.Lock())
-    monkeypatch.setattr(cublas, "_open", lambda gpu: library)
+    library = Cublas(Mock(), 0, threading.Lock())
+    monkeypatch.setattr(cublas, "open_cublas", lambda gpu: library)
     return library.api
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from plait._backends.cublas import LEAST_SCRATCH
+from plait._backends.cublas.product import LEAST_SCRATCH
 from plait._backends.for_contractions import NETWORK_BACKENDS
 from plait._einsum.order.tree import Order
 from plait._einsum.schedule.arena import Arena, Need, arrange

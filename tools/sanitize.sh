@@ -18,6 +18,7 @@ for tool in ${*:-memcheck racecheck}; do
         tests/sparse/test_multiply.py::test_against_dense tests/sparse/test_multiply.py::test_no_entries \
         tests/sparse/test_matrix.py::test_raw_arrays_in_any_order_with_duplicates \
         tests/tensor/test_kernels.py tests/tensor/sparse/test_expressions.py::test_named_expressions \
-        tests/engine/test_program.py \
+        tests/sparse/test_single_calls.py::test_sums_and_products_of_each_type \
+        tests/engine/test_program.py tests/engine/test_new_extents.py::test_only_the_first_extents_are_prepared \
         tests/engine/test_sparse_contractions.py::test_each_call_sees_new_values_operands_and_scalars
 done

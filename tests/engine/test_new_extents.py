@@ -26,7 +26,7 @@ def _fresh(monkeypatch):
     forget_contractions(monkeypatch)
     if os.environ.get("PLAIT_EMULATE_GPU"):
         monkeypatch.setattr(
-            "plait._backends.cublas.resizable.open_cublas", lambda gpu: Cublas(emulated.API, 0, threading.Lock())
+            "plait._backends.cublas.resizable.open_cublas", lambda *_: Cublas(emulated.API, 0, threading.Lock())
         )
 
 

@@ -35,7 +35,7 @@ every_gpu = pytest.mark.parametrize("gpu", GPUS.values(), ids=[*GPUS])
 def api(monkeypatch):
     """It stands in for cuBLAS."""
     library = Cublas(Mock(), 0, threading.Lock())
-    monkeypatch.setattr(cublas, "open_cublas", lambda gpu: library)
+    monkeypatch.setattr(cublas, "open_cublas", lambda gpu, dtype: library)
     return library.api
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class DenseResultProblem(MatrixProblem):
     conjugated: bool
     layouts: OperandLayouts
     planned: bool = False  # whether preparing the matrix is worth its cost
+    room: float = math.inf  # in bytes, for a layout that may outgrow the matrix
     may_capture: bool = False  # a graph, while it is built; that can break other threads' waits, so only a plan may
     deterministic: bool = False
     mutable: bool = False  # whether any new values must fit the same encoding

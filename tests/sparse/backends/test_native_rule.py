@@ -66,7 +66,7 @@ def test_rows_that_share_columns_are_clustered_unless_they_can_be_bundled(rig):
 
 
 def test_a_dense_copy_only_where_it_is_faster_and_not_far_larger(rig, rng, monkeypatch):
-    monkeypatch.setattr(offers, "open_cublas", lambda gpu: object())
+    monkeypatch.setattr(offers, "open_cublas", lambda gpu, dtype: object())
     layer, thin, sparser = (with_row_lengths(rng, [length] * 300, 900, "float32") for length in (400, 40, 3))
     assert offered(rig, layer, width=256)[0] == "dense"
     assert "dense" in offered(rig, thin, width=256)[1:]

@@ -24,7 +24,7 @@ def offers(step: Step) -> Offers:
     later = products(step)
     if not (first := next(later, None)):
         return [Declined("a matrix would have 2^31 rows or columns")]
-    if isinstance(library := open_cublas(step.gpu), str):
+    if isinstance(library := open_cublas(step.gpu, step.dtype), str):
         return [Declined(library)]
     # More copies may buy a faster product, which only timing can tell.
     found: dict[str, Product | None] = {"gemm": first}

@@ -35,6 +35,6 @@ def lost_seconds(step: Step) -> list[tuple[float, int]]:
 
 def resizable_gemm(step: Step) -> tuple[dict[int, list[int]], Callable[[Step, Sizes], GpuKernel]] | None:
     """Gives the copies that the step needs, and a function that builds its kernel on them; or None, to decline."""
-    if (copies := cheapest_copies(step)) is None or isinstance(library := open_cublas(step.gpu), str):
+    if (copies := cheapest_copies(step)) is None or isinstance(library := open_cublas(step.gpu, step.dtype), str):
         return None
     return copies, partial(gemm_kernel, library)

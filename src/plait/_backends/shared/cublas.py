@@ -7,6 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait._errors import PlaitError
+from plait._runtime.arrays import DType
 from plait._runtime.cuda.bindings import nvmath_bindings
 
 if TYPE_CHECKING:
@@ -21,15 +22,22 @@ class Cublas(NamedTuple):
     lock: threading.Lock  # the handle's stream and workspace are set for each call
 
 
+def open_cublas(gpu: Gpu, dtype: DType) -> Cublas | str:
+    """Gives the library for products of that type, or the reason why there is none."""
+    if dtype.name == "bfloat16" and gpu.architecture < 80:
+        return "cuBLAS has no products of bfloat16 on this GPU"
+    return _opened(gpu)
+
+
 @cache
-def open_cublas(gpu: Gpu) -> Cublas | str:
-    """Gives the library, or the reason why there is none."""
+def _opened(gpu: Gpu) -> Cublas | str:
     try:
         api, _ = nvmath_bindings("cublas", gpu.architecture, lambda api: api.get_property(0))
     except PlaitError as error:
         return str(error)
     try:
-        handle = api.create()
+        with gpu.made_current(), gpu.beside_captures():  # it allocates
+            handle = api.create()
     except api.cuBLASError as error:
         return f"cuBLAS does not start on this GPU: {error}"
     api.set_math_mode(handle, api.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)

@@ -10,7 +10,7 @@ import numpy as np
 from plait._einsum.parse.request import Request
 from plait._runtime.arrays import Dense, as_array, describe, framework_of, known_framework
 from plait._runtime.numbers.contraction_types import scalar_for
-from plait._runtime.numbers.scalars import Factor, factor_of, is_scalar, missing_out
+from plait._runtime.numbers.scalars import Factor, are_plain, factor_of, is_scalar, may_vanish, missing_out
 
 
 def signature_of(operands: Sequence[Any], out: Any) -> tuple[Sequence[Any], list[Hashable], list[int]]:
@@ -36,12 +36,13 @@ def scalar_kind(value: Any) -> object:
     """Gives what decides the result's dtype, and whether a library can take the scalar."""
     kind = type(value)
     if kind is int or kind is float or kind is bool or kind is complex:
-        return kind, not value, value == 1
+        return kind, not value, value == 1, may_vanish(value)
     if is_scalar(value):
-        return np.asarray(value).dtype, not value
+        return np.asarray(value).dtype, not value, may_vanish(complex(value))
     if not (framework := framework_of(value)):
         return kind
-    return framework.signature_of(value)[0], not factor_of(value, "alpha or beta")
+    factor = factor_of(value, "alpha or beta")
+    return framework.signature_of(value)[0], not factor, are_plain(factor, 0)
 
 
 def scalars_for(request: Request, alpha: Any, beta: Any, has_out: bool) -> tuple[Factor, Factor]:

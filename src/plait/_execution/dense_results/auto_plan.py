@@ -29,6 +29,7 @@ _BUILD_SECONDS = 1e-3
 _BUILD_PRODUCTS = (20, 70)
 _SAVED_PRODUCTS = (0.3, 1.0)
 _PEAK_MATRICES = (2, 5)
+_MOST_MATRICES_HELD = 4  # by a layout that nobody asked for
 # Following new values costs about this many calls' savings.
 _CALLS_TO_REPAY_NEW_VALUES = 10
 
@@ -72,8 +73,10 @@ class _GpuHistory(CallHistory):
     def review(self, call: DenseResultCall, place: Place) -> None:
         assert place.gpu
         self.review_at = 2 * self.calls  # when to try again
-        if place.gpu.free_bytes() > _PEAK_MATRICES[call.view.transposed] * call.view.storage.nbytes:
-            first, planned = self.first.choice, call.product(place, self.first.layouts, call.options, planned=True)
+        free_bytes, nbytes = place.gpu.free_bytes(), call.view.storage.nbytes
+        if free_bytes > _PEAK_MATRICES[call.view.transposed] * nbytes:
+            first, room = self.first.choice, min(_MOST_MATRICES_HELD * nbytes, free_bytes / 2)
+            planned = call.product(place, self.first.layouts, call.options, planned=True, room=room)
             is_another = (planned.choice.backend, planned.choice.name) != (first.backend, first.name)
             if is_another or planned.kernel.is_refined:  # or it would only double the memory
                 self.current = planned

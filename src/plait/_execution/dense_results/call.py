@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -80,7 +81,7 @@ class DenseResultCall(Call):
         return OperandLayouts(x.dtype, self.dtype, width, x_layout, y_layout)
 
     def product(
-        self, place: Place, layouts: OperandLayouts, options: Options, *, tune: bool = False, **traits: bool
+        self, place: Place, layouts: OperandLayouts, options: Options, *, tune: bool = False, **traits: float
     ) -> Product:
         """`traits` are flags of `DenseResultProblem`."""
         view = self.view
@@ -162,12 +163,12 @@ class DenseResultCall(Call):
             if fast := from_the_left(fast, by_address=by_address) if self.flipped else fast:
                 cache.add_fast_call(key, history, fast, by_address)
 
-    def prepare(self, tune: bool, mutable: bool) -> PreparedProduct:
+    def prepare(self, tune: bool, mutable: bool, room: float = math.inf) -> PreparedProduct:
         (matrix,), place, layouts = self.matrices, self.place_for(self.options), self.layouts(planned=True)
         with replace(place, allocator=None).allocating("making a plan"):  # what belongs to the matrix is no workspace
             matrix._make_writable(place)
             product = self.product(
-                place, layouts, self.options, tune=tune, planned=True, may_capture=True, mutable=mutable
+                place, layouts, self.options, tune=tune, planned=True, may_capture=True, mutable=mutable, room=room
             )
             place.wait()
         product.outlives_its_owner, product.claims = True, matrix._claims()

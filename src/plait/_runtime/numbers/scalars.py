@@ -15,10 +15,13 @@ from plait._runtime.numbers.halves import common_dtype, is_half
 
 Scalar: TypeAlias = complex  # Python's int, float or complex
 
+REALS = (float, int)  # as scalars, they never change a result's type
 NUMBERS = (int, float, complex)  # torch.compile cannot trace a union of types
 
 _FULL_TYPES = tuple(np.dtype(name) for name in ("float32", "float64", "complex64", "complex128"))
 VALUE_NAMES = "float16, bfloat16, float32, float64, complex64 or complex128"
+
+_TINY = float(np.finfo(np.float32).tiny)
 
 # In the order of `Factor::load` in factor.cuh.
 _DEVICE_TYPES = (*_FULL_TYPES, np.dtype("int32"), np.dtype("int64"))
@@ -120,8 +123,13 @@ def promoted(dtype: DType, alpha: Any, beta: Any, has_out: bool) -> DType:
 
 
 def are_plain(alpha: Factor, beta: Factor) -> bool:
-    """Says whether a library may get these scalars. With alpha = 0 cuSPARSE skips the product, and loses a NaN."""
-    return bool(alpha) and type(alpha) is not DeviceScalar and type(beta) is not DeviceScalar
+    """Says whether a library may get these scalars. With alpha = 0 one skips the product, and loses a NaN."""
+    return not isinstance(alpha, DeviceScalar) and type(beta) is not DeviceScalar and not may_vanish(alpha)
+
+
+def may_vanish(number: Scalar) -> bool:
+    """Says whether the number is zero, or could become that in float32."""
+    return -_TINY < number.real < _TINY and -_TINY < number.imag < _TINY
 
 
 def factor_fields(factor: Factor) -> tuple[float, float, int, int]:

@@ -11,8 +11,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from plait._backends.native.layouts.dense_matrix import DenseMatrix
+from plait._backends.native.layouts.dense_matrix import DenseMatrix, padded_terms
 from plait._backends.native.layouts.padded_rows import PaddedRows
+from plait._backends.shared.cublas import advised_scratch
 from plait._backends.shared.matrices.launches import VectorsLaunch, bind
 from plait._core.kernel import Strides
 from plait._errors import DeviceError
@@ -42,6 +43,13 @@ def seconds(gpu: Gpu, problem: MultiplyProblem) -> float:
     reading = rows * terms * dtype.itemsize / gpu.bytes_a_second
     buffered = (terms * dtype.itemsize + rows * sum_dtype(dtype).itemsize) * width
     return _LAUNCHES_SECONDS + max(computing, reading) + 2 * buffered / gpu.bytes_a_second
+
+
+def nbytes(gpu: Gpu, problem: MultiplyProblem) -> int:
+    """Bounds the memory of the copy, the two buffers and cuBLAS's workspace."""
+    (rows, columns), (_, dtype, width, *_) = problem.shape, problem.layouts
+    terms, width = padded_terms(columns, dtype), width + ALIGNMENT // dtype.itemsize
+    return terms * (rows + width) * dtype.itemsize + rows * width * sum_dtype(dtype).itemsize + advised_scratch(gpu)
 
 
 class DenseCopy(CsrKernel):

@@ -28,14 +28,18 @@ _LINE_BYTES = 128
 _PLAIN, _TRANSPOSED = 0, 1
 
 
+def padded_terms(columns: int, dtype: DType) -> int:
+    return blocks_for(columns * dtype.itemsize, _LINE_BYTES) * _LINE_BYTES // dtype.itemsize
+
+
 class DenseMatrix:
     def __init__(self, gpu: Gpu, problem: MultiplyProblem, csr: DerivedCsr) -> None:
         """Call while `allocating`. The copy is of the result's type, and its rows are padded to `terms` elements."""
-        if isinstance(library := open_cublas(gpu), str):
-            raise DeviceError(library)
         (self._rows, columns), dtype = problem.shape, problem.layouts.y_dtype
+        if isinstance(library := open_cublas(gpu, dtype), str):
+            raise DeviceError(library)
         self._gpu, self._library, self._dtype = gpu, library, dtype
-        self.terms = blocks_for(columns * dtype.itemsize, _LINE_BYTES) * _LINE_BYTES // dtype.itemsize
+        self.terms = padded_terms(columns, dtype)
         self._elements = gpu.xp.zeros(self._rows * self.terms * dtype.itemsize, np.uint8)
         self._scratch = gpu.xp.empty(advised_scratch(gpu), np.uint8)
         self.nbytes = int(self._elements.nbytes + self._scratch.nbytes)

@@ -20,7 +20,7 @@ from plait._backends.native.products.traits import Traits, measure, outgrows_the
 from plait._backends.shared.cublas import open_cublas
 from plait._core.choice import Candidate, Declined
 from plait._core.kernel import GpuKernel
-from plait._errors import OutOfMemoryError
+from plait._errors import DeviceError, OutOfMemoryError
 from plait._matrix.derived.selection import keeps_transpose
 from plait._problems.dense_results import MultiplyProblem
 from plait._problems.layouts import is_column_major
@@ -81,6 +81,7 @@ def for_several_columns(problem: MultiplyProblem) -> Iterator[Offer]:
         ranked.append((Candidate("stripes", partial(columns, problem, NARROW_LANES)), pays))
     is_row_major = not is_column_major(layouts.x_layout) and not is_column_major(layouts.y_layout)
     suits_layouts = is_row_major and layouts.x_dtype == layouts.y_dtype and not _why_no_copy(problem)
+    suits_layouts &= problem.room >= _MOST_MATRICES_HELD * _matrix_bytes(problem)
     for_scattered = [*_sweeps(gpu, problem, traits)] if traits and suits_layouts else []
     if layouts.width * sum_dtype(layouts.y_dtype).itemsize <= MOST_SLOT_BYTES:
         # The pieces of long rows sweep X too, and need no atomic adds.
@@ -104,7 +105,8 @@ def _sweeps(gpu: Gpu, problem: MultiplyProblem, traits: Traits) -> Iterator[tupl
     pays &= pattern.longest_row <= _LONGEST_SWEPT_ROW * pattern.mean_row
     # Where some rows are long, some columns tend to be too, and stay in the cache anyway: no copy of X is repaid.
     pays &= not (row_bytes > _NARROW_BYTES and row_bytes % _NARROW_BYTES and _has_long_rows(problem))
-    yield Candidate("sweeps", partial(sweeps.Sweeps, gpu, problem)), pays
+    if problem.room >= _MOST_MATRICES_HELD * _matrix_bytes(problem) + columns * lanes * ALIGNMENT:  # and a stripe of X
+        yield Candidate("sweeps", partial(sweeps.Sweeps, gpu, problem)), pays
 
 
 def _clusters(gpu: Gpu, problem: MultiplyProblem) -> Iterator[tuple[Offer, bool]]:
@@ -114,9 +116,10 @@ def _clusters(gpu: Gpu, problem: MultiplyProblem) -> Iterator[tuple[Offer, bool]
     try:
         cut = cluster_cut.ClusterCut(gpu, problem)
         has_bundles = Bundles(problem.place, pattern, cut.longest_row).size > 1
-    except OutOfMemoryError:
+    except (OutOfMemoryError, DeviceError) as error:
         if problem.deterministic:
             raise
+        yield Declined(str(error), "clusters"), False
         return
     uses = cut.stored_entries / max(cut.loads, 1)
     if uses >= _USES_TO_TRY and 2 * cut.stored_entries >= pattern.nnz:
@@ -139,9 +142,9 @@ def _dense(gpu: Gpu, problem: MultiplyProblem) -> Iterator[tuple[Offer, bool]]:
     sparse_seconds = gathered / (_GATHERED_BYTES_A_CYCLE * gpu.multiprocessors * gpu.cycles_a_second)
     if sparse_seconds < _LEAST_TO_GAIN:
         return
-    if problem.layouts.y_dtype.name == "bfloat16" and gpu.architecture < 80:
-        yield Declined("cuBLAS has no products of bfloat16 on this GPU", "dense"), False
-    elif isinstance(reason := open_cublas(gpu), str):
+    if dense.nbytes(gpu, problem) > problem.room:
+        yield Declined("it would take too much memory", "dense"), False
+    elif isinstance(reason := open_cublas(gpu, problem.layouts.y_dtype), str):
         yield Declined(reason, "dense"), False
     else:
         yield Candidate("dense", partial(dense.DenseCopy, gpu, problem)), dense.seconds(gpu, problem) < sparse_seconds

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
+from plait._core.kernel import Run
 from plait._problems.step import Mode, Step, Tensor, restrided
 from plait._runtime.arrays import ALIGNMENT
+from plait._runtime.numbers.halves import is_half
 
 
 def packed(step: Step, copies: Mapping[int, Sequence[int]]) -> Step:
@@ -20,11 +23,26 @@ def packed(step: Step, copies: Mapping[int, Sequence[int]]) -> Step:
     return replace(step, modes=modes, tensors=tuple(tensors))
 
 
-def copy_step(step: Step, on_copies: Step, tensor: int) -> Step:
-    """Gives the step that fills an input's copy, or that empties the output's."""
-    source, target = (step, on_copies) if tensor < step.inputs else (on_copies, step)
+def copy_step(step: Step, on_copies: Step, tensor: int, *, fills: bool = True) -> Step:
+    """Gives the step that fills a tensor's copy, or else empties it."""
+    source, target = (step, on_copies) if fills else (on_copies, step)
     modes = [
         Mode(step.modes[at].extent, (source.modes[at].strides[tensor], target.modes[at].strides[tensor]))
         for at in on_copies.places_of(tensor)
     ]
     return Step(step.gpu, tuple(modes), (source.tensors[tensor], target.tensors[tensor]), room=0)
+
+
+def scales_when_emptied(step: Step) -> bool:
+    """Says whether the output's copy takes the bare sums. Halves might not hold those, so theirs takes the result."""
+    return not is_half(step.dtype)
+
+
+def if_beta(fill: Run) -> Run:
+    """Gives a run that fills the output's copy only where the old output is needed."""
+
+    def run(addresses: Sequence[int], strides: Any, alpha: Any, beta: Any, stream: int) -> None:
+        if beta:
+            fill(addresses, strides, 1, 0, stream)
+
+    return run

@@ -11,10 +11,9 @@ from plait._core.program import Launch, Program, Slot
 from plait._problems.step import Step
 from plait._runtime.cuda.launch import KernelName, Node, pack
 from plait._runtime.numbers.contraction_types import sum_dtype
-from plait._runtime.numbers.scalars import Factor, factor_fields
+from plait._runtime.numbers.scalars import REALS, Factor, factor_fields
 
 _FACTOR_FIELDS = 4
-_REALS = (float, int)
 
 
 class OneLaunch(GpuKernel):
@@ -32,7 +31,7 @@ class OneLaunch(GpuKernel):
         self._write_any = struct.Struct(f"<2d2q2d2q{count}q").pack_into
 
     def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
-        if not self._is_integer and type(alpha) in _REALS and type(beta) in _REALS:
+        if not self._is_integer and type(alpha) in REALS and type(beta) in REALS:
             self._write_reals(self._buffer, 0, alpha, beta, *addresses)
         else:
             self._write(addresses, alpha, beta)

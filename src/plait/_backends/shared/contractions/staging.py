@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from plait._backends.shared.contractions.copies import copy_step, packed
+from plait._backends.shared.contractions.copies import copy_step, if_beta, packed, scales_when_emptied
 from plait._backends.shared.contractions.loops import loop_kernel
-from plait._core.kernel import GpuKernel
+from plait._core.kernel import FunctionKernel, GpuKernel
 from plait._core.program import Launch, Program, Slot
 from plait._problems.step import Step, rounded_up
 from plait._runtime.arrays import ALIGNMENT
@@ -24,15 +24,19 @@ def with_copies(step: Step, copies: Mapping[int, Sequence[int]], build: Callable
     step.require_room(used)
     inner = build(replace(on_copies, room=step.room - used))
 
-    def copier(tensor: int) -> GpuKernel:
-        return loop_kernel(copy_step(step, on_copies, tensor))
+    def copier(tensor: int, fills: bool = True) -> GpuKernel:
+        return loop_kernel(copy_step(step, on_copies, tensor, fills=fills))
 
     given, scratch = [*map(Slot, range(len(step.tensors)))], len(step.tensors)
     staged = [Slot(scratch, offsets[tensor]) if tensor in copies else slot for tensor, slot in enumerate(given)]
     launches = [Launch(copier(tensor), [given[tensor], staged[tensor]]) for tensor in copies if tensor < step.inputs]
-    launches.append(Launch(inner, staged, is_scaled=step.inputs not in copies, scratch=Slot(scratch, used)))
+    scales_last = step.inputs in copies and scales_when_emptied(step)
+    if step.inputs in copies and not scales_last:
+        filling = FunctionKernel(if_beta(copier(step.inputs).run))
+        launches.append(Launch(filling, [given[-1], staged[-1]], is_scaled=True))
+    launches.append(Launch(inner, staged, is_scaled=not scales_last, scratch=Slot(scratch, used)))
     if step.inputs in copies:
-        launches.append(Launch(copier(step.inputs), [staged[-1], given[-1]], is_scaled=True))
+        launches.append(Launch(copier(step.inputs, fills=False), [staged[-1], given[-1]], is_scaled=scales_last))
     names = ", ".join("the output" if tensor == step.inputs else f"input {tensor}" for tensor in copies)
     return Program(step.gpu, launches, f"{inner.description}; copies {names}", used + inner.scratch_bytes)
 

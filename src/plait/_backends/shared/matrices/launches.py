@@ -11,7 +11,7 @@ from plait._kernels import kernel
 from plait._problems.layouts import Shape
 from plait._runtime.arrays import DType
 from plait._runtime.cuda.launch import KernelName, Node, blocks_for, pack
-from plait._runtime.numbers.scalars import factor_fields
+from plait._runtime.numbers.scalars import REALS, factor_fields
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 _VECTORS = struct.Struct("<6q2d2q2d2q")
 _REAL_VECTORS = struct.Struct("<6qd24xd24x")  # the same, with real scalars of the host
 _SECOND = struct.Struct("<3q")
-_REALS = (float, int)
 
 
 def bind(gpu: Gpu, name: KernelName, blocks: int, *arguments: Any, is_pair: bool = False, **block: int) -> Run:
@@ -38,7 +37,7 @@ def bind(gpu: Gpu, name: KernelName, blocks: int, *arguments: Any, is_pair: bool
             buffer[0], buffer[3] = addresses
             return launch(stream)
         (x, y), ((x_down, x_across), (y_down, y_across)), written_strides = addresses, strides, None
-        if type(alpha) in _REALS and type(beta) in _REALS:
+        if type(alpha) in REALS and type(beta) in REALS:
             write(buffer, 0, x, x_down, x_across, y, y_down, y_across, alpha, beta)
             written_alpha, written_beta, written_strides = alpha, beta, strides if type(strides) is tuple else None
         else:

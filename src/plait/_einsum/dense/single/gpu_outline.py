@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from plait._backends.cublas.resizable import lost_seconds, resizable_gemm
-from plait._backends.shared.contractions.copies import copy_step, packed
+from plait._backends.shared.contractions.copies import copy_step, if_beta, packed, scales_when_emptied
 from plait._backends.shared.contractions.strided import MOST_MODES, Strided, modes_for
 from plait._core.cost_model import CALL_SECONDS, COPYING_SHARE, SHORTEST_LIBRARY_SECONDS
 from plait._einsum.dense.contraction import Route
@@ -21,6 +21,7 @@ from plait._einsum.dense.single.shapes import Shapes
 from plait._einsum.parse.progress import Progress
 from plait._einsum.schedule.sliced import NO_LIMIT, for_gpu
 from plait._einsum.schedule.stages import Schedule
+from plait._errors import DeviceError
 from plait._problems.network import UNIT
 from plait._problems.sizes import Picker, picker
 from plait._problems.step import SCRATCH_ALIGNMENT, Step, volume
@@ -133,9 +134,14 @@ class GpuOutline(Outline):
             self._losses.append((step.dtype.itemsize / (COPYING_SHARE * self.gpu.bytes_a_second), count))
             if tensor < step.inputs:
                 large.append(self._strided(copy_step(step, inner, tensor), [slots[tensor], staged[tensor]], False))
-        large.append(_Launch(build(inner, sizes).run, picker(staged), is_scaled and step.inputs not in copies))
+        scales_last = step.inputs in copies and scales_when_emptied(step)
+        if step.inputs in copies and is_scaled and not scales_last:
+            filling = self._strided(copy_step(step, inner, step.inputs), [slots[-1], staged[-1]], True)
+            large.append(filling._replace(run=if_beta(filling.run)))
+        large.append(_Launch(build(inner, sizes).run, picker(staged), is_scaled and not scales_last))
         if step.inputs in copies:
-            large.append(self._strided(copy_step(step, inner, step.inputs), [staged[-1], slots[-1]], is_scaled))
+            emptying = copy_step(step, inner, step.inputs, fills=False)
+            large.append(self._strided(emptying, [staged[-1], slots[-1]], is_scaled and scales_last))
         self._losses += lost_seconds(step)
         is_plain = step.has_reuse and not copies
         small = large if is_plain else [self._strided(step, slots, is_scaled)]
@@ -204,12 +210,15 @@ class OutlinedRoute(Route):
                 addresses = [*addresses, *[start + offset for offset in self._offsets]]
         except MemoryError:
             return NotImplemented
-        with outline.lock:
-            for run, pick, is_scaled in self._launches:
-                if is_scaled:
-                    run(pick(addresses), sizes, alpha, beta, own_stream)
-                else:
-                    run(pick(addresses), sizes, 1, 0, own_stream)
+        try:
+            with outline.lock:
+                for run, pick, is_scaled in self._launches:
+                    if is_scaled:
+                        run(pick(addresses), sizes, alpha, beta, own_stream)
+                    else:
+                        run(pick(addresses), sizes, 1, 0, own_stream)
+        except DeviceError:  # cuBLAS may lack memory of its own. Only the last launch writes to `out`.
+            return NotImplemented
         return out
 
     def _may_overlap(self, addresses: list[int]) -> bool:

@@ -6,6 +6,7 @@ Times are estimated from the sizes, since a call on a GPU returns before its wor
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -38,6 +39,7 @@ class Expression:
         self.outlines: list[Outline] = []  # the latest first. Threads share it, so it is replaced and never changed.
         self.unspent_seconds = 0.0  # that its calls have taken, less what improving them has
         self.preparing_seconds = 0.0
+        self.lock = threading.RLock()  # held while one of its histories changes its route
         self._work_seconds, self._work_between_outlines = 0.0, _LEAST_WORK
 
     def outlined(self, kinds: Sequence[Any]) -> History | None:
@@ -117,10 +119,20 @@ class History:
 
     def prepare(self, call: Preparation) -> None:
         """Gives the calls a route of their own, however long that takes."""
-        self.route = call.route(beside_capture=call.is_captured)
-        self.note_prepared()
+        with self._expression.lock:
+            self.route = call.route(beside_capture=call.is_captured)
+            self.note_prepared()
 
     def review(self, call: Preparation) -> None:
+        """Improves the route, unless another thread is at it or has just done so."""
+        if self._expression.lock.acquire(blocking=False):
+            try:
+                if self.calls_to_review <= 0:
+                    self._improve(call)
+            finally:
+                self._expression.lock.release()
+
+    def _improve(self, call: Preparation) -> None:
         """Takes the next better route, as far as the time of the expression's calls pays for its kernels."""
         expression, start, calls = self._expression, time.monotonic(), self._calls
         seconds = min(max((start - self._since) / max(calls, 1), self.seconds), _MOST_UNDERESTIMATE * self.seconds)

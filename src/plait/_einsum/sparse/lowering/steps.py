@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -234,7 +235,8 @@ class Multiply(_Delegating):
         is_there = self._matrix._view.storage.device == settings.place.device  # naming the device forbids a fast call
         self._options = settings.sparse._replace(device=None) if is_there else settings.sparse
         if settings.planned:
-            plan = self._call(x, y, alpha, beta, settings.sparse).prepare(settings.tune, settings.mutable)
+            call = self._call(x, y, alpha, beta, settings.sparse)
+            plan = call.prepare(settings.tune, settings.mutable, math.inf if room is None else room)
             if room is None or plan.workspace_bytes <= room:
                 self._plan = plan
             else:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-_DTYPES = {0: np.float32, 1: np.float64, 4: np.complex64, 5: np.complex128}
+_DTYPES = {0: np.float32, 1: np.float64, 2: np.float16, 4: np.complex64, 5: np.complex128}
 
 
 def _matrices(address, code, leading, jump, batches, rows, columns, operation=0):
@@ -19,10 +19,11 @@ def _matrices(address, code, leading, jump, batches, rows, columns, operation=0)
 
 def _gemm(handle, first, second, rows, columns, terms, alpha, *arguments):
     a, b, beta, c, batches = arguments[:4], arguments[4:8], arguments[8], arguments[9:13], arguments[13]
-    alpha, beta = (_matrices(each, c[1], 1, 0, 1, 1, 1).item() for each in (alpha, beta))
-    product = _matrices(*a, batches, rows, terms, first) @ _matrices(*b, batches, terms, columns, second)
+    sums = 0 if c[1] == 2 else c[1]  # halves are summed and scaled in float32
+    alpha, beta = (_matrices(each, sums, 1, 0, 1, 1, 1)[0, 0, 0] for each in (alpha, beta))
+    left, right = _matrices(*a, batches, rows, terms, first), _matrices(*b, batches, terms, columns, second)
     out = _matrices(*c, batches, rows, columns)
-    out[...] = alpha * product + (beta * out if beta else 0)
+    out[...] = alpha * np.matmul(left, right, dtype=_DTYPES[sums]) + (beta * out if beta else 0)
 
 
 API = SimpleNamespace(

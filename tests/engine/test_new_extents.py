@@ -9,6 +9,7 @@ import pytest
 
 import plait
 from plait._backends.shared.cublas import Cublas
+from plait._core.kernel import FunctionKernel
 from plait._einsum.dense.gpu import contraction, tuning
 from plait._einsum.dense.single import call, gpu_outline, history
 from plait._einsum.dense.single.preparation import Preparation
@@ -122,6 +123,26 @@ def test_out_may_be_an_operand(anywhere, any_size, rng, subscripts, place):
         operands = operands_for(rng, subscripts, extent)
         arrays = anywhere.arrays(*operands)
         assert_einsum(plait.einsum(subscripts, *arrays, out=arrays[place]), subscripts, *operands)
+
+
+def test_halves_on_new_extents_are_scaled_before_they_are_rounded(anywhere, any_size):
+    for terms in (600, 640, 608):
+        a, b = anywhere.xp.full((3, 2, terms), 16, "f2"), anywhere.xp.full((terms, 4, 5), 16, "f2")
+        out = anywhere.xp.full((3, 4, 2, 5), np.nan, "f2")
+        assert (host(plait.einsum("abk,kcd->acbd", a, b, out=out, alpha=0.25)) == 64 * terms).all()
+        assert (host(plait.einsum("abk,kcd->acbd", a, b, out=out, alpha=0.5, beta=-3)) == -64 * terms).all()
+
+
+@pytest.mark.gpu
+def test_a_call_is_prepared_if_its_outline_fails(cupy, monkeypatch):
+    def fail(*arguments):
+        raise plait.DeviceError("no memory of its own")
+
+    monkeypatch.setattr("plait._backends.cublas.resizable.gemm_kernel", lambda *_: FunctionKernel(fail))
+    monkeypatch.setattr(gpu_outline, "_FEW_TERMS", 0)
+    for terms in (3, 4):
+        assert (host(plait.einsum("ab,bc->ac", cupy.ones((5, terms)), cupy.ones((terms, 6)))) == terms).all()
+    assert len(call._prepared) == 2
 
 
 def test_extents_that_never_recur_take_bounded_memory_and_spare_the_others(anywhere, monkeypatch, preparations):

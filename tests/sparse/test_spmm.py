@@ -116,6 +116,8 @@ def test_nans_spread_as_in_scipy(target, planned, order):
     y = target.xp.full((3, 2), np.nan, order=order)
     np.testing.assert_array_equal(host(target.call(planned, a, x, out=y)), [[np.nan, 1], [2, 3], [0, 0]])
     np.testing.assert_array_equal(host(target.call(planned, a, x, alpha=0)), [[np.nan, 0], [0, 0], [0, 0]])
+    a, x = target.matrix(np.eye(2, dtype="f4")), x.astype("f4")
+    np.testing.assert_array_equal(host(target.call(planned, a, x, alpha=1e-50)), [[np.nan, 0], [0, 0]])
 
 
 @both_ways

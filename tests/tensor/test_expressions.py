@@ -157,6 +157,13 @@ def test_a_zero_beta_never_reads_out_and_a_zero_alpha_keeps_a_nan(contractor, rn
     np.testing.assert_array_equal(host(found), 0 * np.einsum(subscripts, *operands))
 
 
+def test_an_alpha_that_rounds_to_zero_keeps_a_nan(contractor):
+    a, b = contractor.arrays(np.array([[np.nan, 1], [2, 3]], "f4"), np.ones((2, 2), "f4"))
+    for alpha, total in [(0.5, 2.5), (0.5, 2.5), (1e-50, 0)]:
+        found = contractor.einsum("ij,jk->ik", a, b, alpha=alpha)
+        np.testing.assert_array_equal(host(found), [[np.nan] * 2, [total] * 2])
+
+
 def test_a_sum_of_nothing_only_scales_out(contractor):
     out = contractor.array([1.0, 2])
     contractor.einsum("ij,j,->i", *contractor.arrays(np.ones((2, 0)), np.ones(0), np.nan), out=out, beta=3)

@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import numpy as np
 import pytest
@@ -34,7 +34,7 @@ every_gpu = pytest.mark.parametrize("gpu", GPUS.values(), ids=[*GPUS])
 @pytest.fixture
 def api(monkeypatch):
     """It stands in for cuBLAS."""
-    library = Cublas(Mock(), 0, threading.Lock())
+    library = Cublas(MagicMock(), 0, threading.Lock())
     monkeypatch.setattr(cublas, "open_cublas", lambda gpu, dtype: library)
     return library.api
 

@@ -63,6 +63,16 @@ def test_an_intermediate_of_halves_does_not_overflow(contractor):
     assert listed(found) == [[256] * 2] * 2
 
 
+@both_ways
+@pytest.mark.parametrize("step", [1, -1])
+def test_halves_are_scaled_before_they_are_rounded(contractor, planned, step):
+    """The bare sums exceed the largest float16."""
+    a, b = contractor.xp.full((3, 2, 640), 16, "f2"), contractor.xp.full((640, 4, 5), 16, "f2")
+    out = contractor.xp.full((3, 4, 2, 5), np.nan, "f2")[..., ::step]
+    assert (host(contractor.run(planned, "abk,kcd->acbd", a, b, out=out, alpha=0.25)) == 40_960).all()
+    assert (host(contractor.run(planned, "abk,kcd->acbd", a, b, out=out, alpha=0.5, beta=-3)) == -40_960).all()
+
+
 def test_bfloat16(contractor, rng):
     torch = pytest.importorskip("torch")
     a, b = (torch.tensor(random_values(rng, (48, 48)), device=contractor.device).bfloat16() for _ in range(2))

@@ -74,7 +74,7 @@ class Program(GpuKernel):
         self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, beta: Factor, stream: int
     ) -> None:
         for launch in self._others if self._may_replay and self._has_replayed(addresses, stream) else self._all:
-            # As `addresses_of`, whose call would add a twentieth to the time of a small launch.
+            # This repeats `addresses_of`, since a call would show in the time of a small launch.
             own = [offset if buffer is None else addresses[buffer] + offset for buffer, offset in launch.slots]
             if launch.is_scaled:
                 launch.kernel.run(own, launch.strides, alpha, beta, stream)

@@ -1,9 +1,12 @@
 """Which native kernel a plan takes without timing any, and what it holds."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import scipy.sparse
 
+from plait import DeviceError
 from plait._backends.native import for_matrices as native
 from plait._backends.native.products import offers
 from plait._bench import matrices
@@ -71,6 +74,18 @@ def test_a_dense_copy_only_where_it_is_faster_and_not_far_larger(rig, rng, monke
     assert offered(rig, layer, width=256)[0] == "dense"
     assert "dense" in offered(rig, thin, width=256)[1:]
     assert "dense" not in offered(rig, layer, width=256, planned=False) + offered(rig, sparser, width=256)
+
+
+def test_layouts_that_outgrow_the_matrix_need_room(rig, rng, monkeypatch):
+    monkeypatch.setattr(offers, "open_cublas", lambda gpu, dtype: object())
+    layer, stencil = with_row_lengths(rng, [400] * 300, 900, "float32"), matrices.stencil27(np, 0.0004).to_scipy()
+    for matrix, width in [(layer, 256), (stencil, 16), (scattered(rng), 5)]:
+        assert offered(rig, matrix, width=width, room=matrix.data.nbytes)[0] == "columns"
+
+
+def test_a_failure_to_cut_clusters_leaves_the_others(rig, monkeypatch):
+    monkeypatch.setattr(offers.cluster_cut, "ClusterCut", Mock(side_effect=DeviceError("it cannot be launched")))
+    assert offered(rig, matrices.stencil27(np, 0.0004).to_scipy(), width=16) == ["columns"]
 
 
 @pytest.mark.parametrize(

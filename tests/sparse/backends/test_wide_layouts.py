@@ -63,7 +63,7 @@ def test_new_values(rig, rng, transposed):
 
 @every_layout
 @pytest.mark.parametrize("width", [5, 8])
-@pytest.mark.parametrize(("alpha", "beta"), [(2.0, 0.0), (2.0, 1.0), (0.0, 0.0)])
+@pytest.mark.parametrize(("alpha", "beta"), [(2.0, 0.0), (2.0, 1.0), (0.0, 0.0), (1e-50, 0.0)])
 def test_what_is_not_finite_reaches_only_the_rows_that_store_its_column(rig, rng, width, alpha, beta):
     matrix, x = random_sparse(rng, (61, 50), "f4", 0.2), random_values(rng, (50, width), "f4")
     x[0, 0], x[7, 1], x[49, 4], matrix.data[-1] = np.nan, np.inf, -np.inf, np.inf
@@ -131,3 +131,14 @@ def test_a_plan_for_a_pruned_layer_follows_operands_scalars_and_values(cupy, rng
     stream.synchronize()
     assert_product(y, source, xs[1], 2)
     plan.close()
+
+
+@pytest.mark.gpu
+@not_emulated
+def test_a_memory_limit_rules_out_the_dense_copy_and_not_the_plan(cupy, rng):
+    source, x = random_sparse(rng, (700, 1500), "f4", 0.4), cupy.asarray(random_values(rng, (1500, 128), "f4"))
+    a = plait.matrix(source, device="cuda")
+    with plait.plan(plait.einsum, "ij,jk->ik", a, x, memory_limit=8 << 20, tune=False) as plan:
+        assert "single calls" not in plan.explain()
+        assert plan.workspace_bytes <= 8 << 20
+        assert_product(plan(x), source, x)

@@ -25,10 +25,10 @@ from plait._problems.dense_results import OperandLayouts
 from plait._problems.layouts import is_column_major, layout_of, packed, shape_of
 from plait._runtime.arrays import Dense
 from plait._runtime.devices import CPU
+from plait._runtime.numbers.scalars import REALS
 from plait._runtime.places import Place
 
 _EARLY_CALLS = 17  # a prime, so that calls which take turns all come to leave a fast call
-_REALS = (int, float)  # as scalars, they never change the result's dtype
 
 
 def repeated(operation: DenseResultOperation, a: Any, x: Any, out: Any, alpha: Any, beta: Any, options: Options) -> Any:
@@ -40,7 +40,7 @@ def repeated(operation: DenseResultOperation, a: Any, x: Any, out: Any, alpha: A
 
 def _name_of_fast_call(operation: DenseResultOperation, alpha: Any, beta: Any, options: Options) -> Hashable:
     """Gives None if such calls have no fast call."""
-    if type(alpha) not in _REALS or type(beta) not in _REALS or options.device is not None or options.allocator:
+    if type(alpha) not in REALS or type(beta) not in REALS or options.device is not None or options.allocator:
         return None
     return operation.name if options is DEFAULTS else (operation.name, options.backend, options.deterministic)
 

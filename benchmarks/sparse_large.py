@@ -47,6 +47,7 @@ from plait._bench.matrices import SUITE
 from plait._bench.measure import Pace, measure
 from plait._bench.peers import Prepared
 from plait._bench.workload import Workload
+from plait._errors import DeviceError
 from plait._runtime.devices import CPU, resolve_device
 from plait._runtime.places import Place
 
@@ -141,7 +142,7 @@ def measure_all(place: Place, run: Run, options: argparse.Namespace) -> None:
             print(progress_line(record), file=sys.stderr)
             try:
                 place.wait()
-            except plait.DeviceError as error:
+            except DeviceError as error:
                 sys.exit(f"the GPU is lost to this process ({error}); go on with --resume")
 
 

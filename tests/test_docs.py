@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 from plait import toolchain
 from plait._cli.main import app
+from tests.distributed.launching import require_launcher
 from tests.helpers import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +22,7 @@ FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 
 # What a snippet's code shows it to need. A page's later snippets go on from its earlier ones.
 NEEDS_A_GPU = re.compile(r"\bcupyx?\b|'cuda(:\d+)?'|backend='(native|cu\w+)'")
-NEEDS_A_PACKAGE = {"torch": r"\btorch\b", "jax": r"\bjax\b", "mpi4py": "mpi4py|distributed", "numba": "'threads'"}
+NEEDS_A_PACKAGE = {"torch": r"\btorch\b", "jax": r"\bjax\b", "numba": "'threads'"}
 NEEDS_CUTENSOR = re.compile(r"(load_nvidia_dynamic_lib\(|backend=)'cutensor")
 
 
@@ -60,6 +61,8 @@ def test_the_python_snippets_run(page, snippets, tmp_path, monkeypatch):
     for package, sign in NEEDS_A_PACKAGE.items():
         if re.search(sign, code) and not find_spec(package):
             pytest.skip(f"needs {package}")
+    if re.search("mpi4py|distributed", code):
+        require_launcher()
     if NEEDS_CUTENSOR.search(code) and all(copy.rejected for copy in toolchain.locate("cutensor")):
         (pytest.fail if os.environ.get("PLAIT_REQUIRE_WHEELS") else pytest.skip)("needs a tensor extra")
     lines = []

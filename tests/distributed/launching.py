@@ -24,12 +24,16 @@ _SETTINGS = {
 }
 
 
-def on_ranks(count, *arguments):
-    """Runs Python there."""
+def require_launcher():
     launcher = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
     if not launcher or not importlib.util.find_spec("mpi4py"):
         (pytest.fail if os.environ.get("PLAIT_REQUIRE_MPI") else pytest.skip)("needs mpiexec and mpi4py")
-    command = [launcher, "-n", str(count), sys.executable, *map(str, arguments)]
+    return launcher
+
+
+def on_ranks(count, *arguments):
+    """Runs Python there."""
+    command = [require_launcher(), "-n", str(count), sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, env=_SETTINGS | os.environ, capture_output=True, text=True)
 
 

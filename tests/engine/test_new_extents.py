@@ -13,6 +13,7 @@ from plait._core.kernel import FunctionKernel
 from plait._einsum.dense.gpu import contraction, tuning
 from plait._einsum.dense.single import call, gpu_outline, history
 from plait._einsum.dense.single.preparation import Preparation
+from plait._errors import DeviceError
 from plait._runtime.host.allowance import require_time
 from tests.emulator import cublas as emulated
 from tests.helpers import capturing, host, random_values, refused
@@ -136,7 +137,7 @@ def test_halves_on_new_extents_are_scaled_before_they_are_rounded(anywhere, any_
 @pytest.mark.gpu
 def test_a_call_is_prepared_if_its_outline_fails(cupy, monkeypatch):
     def fail(*arguments):
-        raise plait.DeviceError("no memory of its own")
+        raise DeviceError("no memory of its own")
 
     monkeypatch.setattr("plait._backends.cublas.resizable.gemm_kernel", lambda *_: FunctionKernel(fail))
     monkeypatch.setattr(gpu_outline, "_FEW_TERMS", 0)

@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import replace
-from unittest.mock import MagicMock, Mock
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from plait import DeviceError
 from plait._backends.native import for_matrices as native
 from plait._backends.native.products import offers
 from plait._bench import matrices
 from plait._core.choice import Candidate
+from plait._errors import DeviceError
 from tests.helpers import with_row_lengths
 from tests.sparse.backends.rigs import rigs
 

@@ -9,6 +9,7 @@ import scipy.sparse
 from plait._backends.native import for_matrices as native
 from plait._backends.native.sparse_results.sums import merge
 from plait._backends.shared.matrices import values as product_values
+from plait._core.choice import Candidate
 from plait._einsum.sparse.lowering.hole_steps import copy_with_zeros, zero_rows
 from plait._matrix.derived.csr import DerivedCsr, Step
 from plait._matrix.derived.selection import select
@@ -54,7 +55,7 @@ class Rig:
         return Pattern.of(matrix.shape, *arrays), self.gpu.xp.asarray(matrix.data)
 
     def build(self, problem):
-        return next(iter(native.BACKEND.offers(problem))).build()
+        return next(offer for offer in native.BACKEND.offers(problem) if isinstance(offer, Candidate)).build()
 
     def operands(self, *arrays):
         return [*map(self.gpu.address, arrays)], [(*array.strides, 0)[:2] for array in arrays]

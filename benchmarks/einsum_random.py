@@ -27,7 +27,7 @@ from plait._runtime.devices import open_gpu
 from plait._runtime.places import Place
 
 TYPES = {np.dtype(each).name: np.dtype(each) for each in ("f8", "c16", "f4", "c8", ml_dtypes.bfloat16)}
-PACE = Pace(warm_up_seconds=1e-3, batch_seconds=1.5e-3, rounds=3)
+PACE = Pace(warm_up_seconds=2e-3, batch_seconds=6e-3, rounds=5)
 LOOP_CALLS = 1500
 PEERS = [CUTENSOR, NVMATH, TORCH]
 RULE = planned_with("Rule", tune=False)
@@ -53,7 +53,8 @@ def one_type(name: str, options: argparse.Namespace, place: Place) -> list[bool]
         runs.append(run := timed(case, [*PEERS, *ours], PACE))
         peer = min((run[each.name] for each in PEERS if run[each.name].seconds), key=lambda peer: peer.seconds)
         times = [microseconds(run[each.name]) if each in ours else "-" for each in OURS]
-        rows.append([case.name, peer.contender, microseconds(peer), *times, f"{run[PLAN.name].speedup:.2f}"])
+        gain = f"{run[PLAN.name].speedup:.2f} ({run[PLAN.name].detail})"
+        rows.append([case.name, peer.contender, microseconds(peer), *times, gain])
     print_table([name, "Best peer", "Its time", *(each.name for each in OURS), "Plan over the peer"], rows)
 
     def speedups(contender: Contender) -> list[float]:

@@ -57,7 +57,7 @@ def test_a_loop_over_several_columns_gets_a_plan_too(cupy, rng):
     a = elasticity(cupy, 1 / 16)
     x = cupy.asarray(random_values(rng, (a.shape[1], 4)))
     assert_product(loop(lambda: a @ x), a.to_scipy(), x)
-    assert "up to 3 rows" in next(iter(a._plans.histories.values())).current.kernel.description
+    assert kernels_in_use(a) == ["clusters"]
 
 
 def test_no_plan_when_deterministic(problem):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait._backends.for_contractions import NETWORK_BACKENDS, STEP_BACKENDS
@@ -20,6 +20,7 @@ from plait._einsum.schedule.sliced import SlicedSchedule, intermediates_arena
 from plait._einsum.schedule.stages import Stage
 from plait._errors import DeviceError
 from plait._problems.step import Mode, Step, rounded_up
+from plait._runtime.numbers.halves import is_half
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
@@ -39,20 +40,28 @@ class Chosen(GpuKernel):
         self.step, self._first, self._kernel, self._choice = step, kernel, kernel, choice
         self.scratch_bytes = kernel.scratch_bytes
         self._may_fall_back = may_fall_back and not kernel.has_nodes
+        # cuTENSOR may round a product of halves before it adds the old output, and so overflow.
+        self._cannot_add = choice.backend == "cutensor" and step.inputs == 2 and is_half(step.dtype)
 
     @property
     def to_launch(self) -> GpuKernel:
-        return self if self._may_fall_back else self._first
+        return self if self._may_fall_back or self._cannot_add else self._first
+
+    @cached_property
+    def _own(self) -> tuple[GpuKernel, Choice]:
+        return choose(replace(self.step, room=0), STEP_BACKENDS, "native")
 
     def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
-        if self._kernel is self._first:
+        if self._kernel is self._first and not (beta and self._cannot_add):
             try:
                 return self._first.run(addresses, strides, alpha, beta, stream)
             except DeviceError as error:
+                if not self._may_fall_back:
+                    raise
                 failure = f"{self._choice.backend} {self._choice.name}: failed when it ran: {error}"
-            self._kernel, choice = choose(replace(self.step, room=0), STEP_BACKENDS, "native")
+            self._kernel, choice = self._own
             self._choice = replace(choice, notes=(failure, *choice.notes))
-        self._kernel.run(addresses[: len(self.step.tensors)], strides, alpha, beta, stream)
+        self._own[0].run(addresses[: len(self.step.tensors)], strides, alpha, beta, stream)
 
     def add_to_graph(
         self, graph: Graph, after: Sequence[int], addresses: Sequence[int], strides: Sequence[Strides]

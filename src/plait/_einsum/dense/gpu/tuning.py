@@ -22,6 +22,7 @@ from plait._runtime.places import Place
 
 _SHORT_SECONDS = 2e-4  # below this, the host's time would hide the GPU's, so a graph of several runs is timed
 _LONG_SECONDS = 5e-3
+_BATCH_SECONDS = 2e-3  # so that the start of a batch, which takes longer for a library, counts for little
 _RUNS_IN_GRAPH = 10
 _HOPELESS = 3  # times the best so far. A library can take hundreds of times as long, so that is not timed again.
 _RUNS_OF_ALL, _BUILDING_SECONDS = 80, 0.01  # of a step's candidates; the former in runs of the fastest
@@ -29,8 +30,8 @@ _RUNS_OF_ALL, _BUILDING_SECONDS = 80, 0.01  # of a step's candidates; the former
 
 def tuning_seconds(least_seconds: Sequence[float]) -> float:
     """Estimates the time of tuning steps that each take at least so long, once their kernels are compiled."""
-    runs = [_RUNS_OF_ALL * (_RUNS_IN_GRAPH if seconds < _SHORT_SECONDS else 1) for seconds in least_seconds]
-    return sum(_BUILDING_SECONDS + count * seconds for count, seconds in zip(runs, least_seconds, strict=True))
+    timed = (max(min(_RUNS_IN_GRAPH * seconds, _BATCH_SECONDS / 2), seconds) for seconds in least_seconds)
+    return sum(_BUILDING_SECONDS + _RUNS_OF_ALL * seconds for seconds in timed)
 
 
 class Tuner:
@@ -74,15 +75,14 @@ class Tuner:
         self._best_seconds = min(self._best_seconds, seconds)
         if seconds > max(_HOPELESS * self._best_seconds, _SHORT_SECONDS):
             return seconds
-        if seconds < _SHORT_SECONDS and self._framework and not kernel.has_nodes:
-            seconds = min(batch_seconds(call, place.wait, 2 * _RUNS_IN_GRAPH) for _ in range(2))
-        elif seconds < _SHORT_SECONDS:
+        calls = min(max(round(_BATCH_SECONDS / seconds), 2), 2 * _RUNS_IN_GRAPH)
+        if seconds < _SHORT_SECONDS and (kernel.has_nodes or not self._framework):
             graph = Graph(place.gpu)
             with suppress(DeviceError):  # a library's call that allocates enters no graph, and is timed as it is
                 for run in range(_RUNS_IN_GRAPH):
                     kernel.add_to_graph(graph, [run - 1] if run else [], addresses, ())
                 graph.finish()
-                call, runs, seconds = partial(graph.launch, place.stream), _RUNS_IN_GRAPH, math.inf
+                call, calls, runs, seconds = partial(graph.launch, place.stream), 2, _RUNS_IN_GRAPH, math.inf
         for _ in range(1 if _LONG_SECONDS < seconds < math.inf else 3):
-            seconds = min(seconds, batch_seconds(call, place.wait, 2) / runs)
+            seconds = min(seconds, batch_seconds(call, place.wait, calls) / runs)
         return seconds + LIBRARY_PENALTY_SECONDS * (not kernel.has_nodes)

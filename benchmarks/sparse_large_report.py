@@ -2,9 +2,8 @@
 
 The exit status is 1 if a target is missed. docs/performance.md has the means, and its chart is made so:
 
-    python benchmarks/sparse_large.py older.json
-    PLAIT_CUSPARSE_PATH=/path/to/newest/libcusparse.so.12 python benchmarks/sparse_large.py newest.json
-    python benchmarks/sparse_large_report.py older.json newest.json --chart docs/sparse_large.svg
+    PLAIT_CUSPARSE_PATH=/path/to/newest/libcusparse.so.12 python benchmarks/sparse_large.py run.json --brief
+    python benchmarks/sparse_large_report.py run.json --chart docs/sparse_large.svg
 """
 
 import argparse

@@ -8,8 +8,8 @@ shift
 # With no pool, each array is an allocation of its own, so that a read past its end shows.
 export PLAIT_REQUIRE_GPU=1 PLAIT_TEST_WITHOUT_POOL=1
 for tool in ${*:-memcheck racecheck}; do
-    # racecheck reports hazards inside cuSPARSE's own kernels, which are not ours to mend.
-    others=$([ "$tool" = memcheck ] || echo --kernel-name-exclude kns=cusparse)
+    # racecheck reports hazards inside kernels of cuSPARSE, cuBLAS and CuPy, which are not ours to mend.
+    others=$([ "$tool" = memcheck ] || printf -- '--kernel-name-exclude kns=%s ' cusparse nvjet cupy_nonzero)
     compute-sanitizer --tool "$tool" $others --error-exitcode 1 \
         "$python" -m pytest -q -m gpu -k 'not (test_kernels and cusparse)' \
         tests/sparse/backends --ignore tests/sparse/backends/test_cusparse.py \

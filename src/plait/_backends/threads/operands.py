@@ -61,6 +61,13 @@ def plain_csr(pattern: Pattern, dtype: DType) -> tuple[Array, Array]:
     return plain(pattern.indptr, dtype), plain(pattern.indices, dtype)
 
 
+def empty_csr(rows: int, room: int, dtype: DType) -> tuple[Array, Array]:
+    """Gives a result's arrays of indices. The kernels write only where each row ends."""
+    indptr = np.empty(rows + 1, dtype)
+    indptr[0] = 0
+    return indptr, np.empty(room, dtype)
+
+
 def plain(array: Array, dtype: DType | None = None) -> Array:
     """Gives one of a matrix's vectors contiguous and aligned. Only the user's memory can be otherwise."""
     array = np.ascontiguousarray(array, dtype)

@@ -66,7 +66,7 @@ class SparseProduct(SparseHostKernel):
             scratch = self._count(scratch)
         self._unused = [] if problem.planned else [scratch]  # whose pages are already there
         if problem.planned:
-            csr = self._empty_csr()
+            csr = operands.empty_csr(self._problem.shape[0], self._room, self._index)
             self._finish(self._tasks, board.PATTERN, scratch, (*csr, 0, 0, 0))
             self._keep(self._tasks, *csr)
 
@@ -119,7 +119,7 @@ class SparseProduct(SparseHostKernel):
 
     def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
         tasks, values, finds = self._tasks.copy(), np.empty(self._room, self._problem.dtype), self.pattern is None
-        csr = self._empty_csr() if finds else self._csr
+        csr = operands.empty_csr(self._problem.shape[0], self._room, self._index) if finds else self._csr
         scratch = self._unused.pop() if self._unused else self._accumulators.allocate(len(tasks), finds)
         arrays = *csr, operands.plain(inputs[0]), operands.plain(inputs[1]), values
         self._finish(tasks, board.BOTH if finds else board.VALUES, scratch, arrays, 1.0 if alpha.imag else alpha.real)
@@ -149,11 +149,6 @@ class SparseProduct(SparseHostKernel):
                 return
             if stage <= board.COUNT:
                 Room(self._problem).require(int(tasks[:, board.ENTRIES].sum()))
-
-    def _empty_csr(self) -> tuple[Array, Array]:
-        indptr = np.empty(self._problem.shape[0] + 1, self._index)
-        indptr[0] = 0
-        return indptr, np.empty(self._room, self._index)
 
     def _keep(self, tasks: Array, indptr: Array, indices: Array) -> None:
         (nnz, longest_row), shape = number_entries(tasks), self._problem.shape

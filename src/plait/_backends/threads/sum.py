@@ -61,7 +61,8 @@ class Sum(SparseHostKernel):
         self._run(self._tasks, board.COUNT, (0,) * 5)
         self._room = number_entries(self._tasks)[0]
         if problem.planned:
-            csr, self._sources = self._empty_csr(), np.empty(self._room, np.int8)
+            csr = operands.empty_csr(self._shape[0], self._room, self._index)
+            self._sources = np.empty(self._room, np.int8)
             self._run(self._tasks, board.PATTERN, (*csr, 0, 0, 0))
             self.pattern = self._pattern_of(self._tasks, *csr)
 
@@ -75,7 +76,7 @@ class Sum(SparseHostKernel):
         if self._are_equal or self._sources is not _NO_SOURCES:
             self._run(self._tasks, board.VALUES, (0, 0, first, second, values), alpha, beta)
             return values
-        tasks, csr = self._tasks.copy(), self._empty_csr()
+        tasks, csr = self._tasks.copy(), operands.empty_csr(self._shape[0], self._room, self._index)
         self._run(tasks, board.BOTH, (*csr, first, second, values), alpha, beta)
         self.pattern = pattern = self._pattern_of(tasks, *csr)
         return values[: pattern.nnz]
@@ -85,11 +86,6 @@ class Sum(SparseHostKernel):
         job = SumJob._make((tasks, *self._operands, self._sources, *arrays, *sizes, alpha, beta))
         function = self._of_pattern if stage < board.BOTH else self._of_values
         pool.run(function, job, len(tasks), pool.threads_for(self._work))
-
-    def _empty_csr(self) -> tuple[Array, Array]:
-        indptr = np.empty(self._shape[0] + 1, self._index)
-        indptr[0] = 0
-        return indptr, np.empty(self._room, self._index)
 
     def _pattern_of(self, tasks: Array, indptr: Array, indices: Array) -> Pattern:
         nnz, longest_row = number_entries(tasks)

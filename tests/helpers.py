@@ -245,6 +245,13 @@ def every_tuned_plan(operation, *operands, **options):
             yield plan
 
 
+def counted_calls(monkeypatch, owner, name):
+    """Gives a list that grows by one at each call of the method."""
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given, **named: calls.append(None) or method(*given, **named))
+    return calls
+
+
 def run_python(program, env=None):
     finished = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=120)
     assert finished.returncode == 0, finished.stderr

@@ -13,6 +13,7 @@ from tests.helpers import (
     assert_product,
     both_ways,
     capturing,
+    counted_calls,
     host,
     listed,
     random_values,
@@ -25,9 +26,7 @@ FAST = ["vector", "transpose", "from the left", "rows from the left", "columns",
 
 @pytest.fixture
 def general_calls(monkeypatch):
-    calls, start = [], Call.__init__
-    monkeypatch.setattr(Call, "__init__", lambda *arguments: calls.append(None) or start(*arguments))
-    return calls
+    return counted_calls(monkeypatch, Call, "__init__")
 
 
 @pytest.fixture

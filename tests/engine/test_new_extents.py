@@ -16,7 +16,7 @@ from plait._einsum.dense.single.preparation import Preparation
 from plait._errors import DeviceError
 from plait._runtime.host.allowance import require_time
 from tests.emulator import cublas as emulated
-from tests.helpers import capturing, host, random_values, refused
+from tests.helpers import capturing, counted_calls, host, random_values, refused
 from tests.tensor.helpers import assert_einsum, forget_contractions, operands_for, random_expression
 
 DMRG = "astb,axc,xyus,yzvt,bzd->cuvd"
@@ -41,9 +41,7 @@ def any_size(request, monkeypatch):
 
 @pytest.fixture
 def preparations(monkeypatch):
-    calls, start = [], Preparation.__init__
-    monkeypatch.setattr(Preparation, "__init__", lambda *arguments: calls.append(None) or start(*arguments))
-    return calls
+    return counted_calls(monkeypatch, Preparation, "__init__")
 
 
 @pytest.fixture

@@ -11,22 +11,16 @@ import scipy.sparse
 import plait
 from plait._einsum.sparse import call as general
 from plait._einsum.sparse import single
-from tests.helpers import both_ways, capturing, host, listed, random_sparse, random_values, refused
+from tests.helpers import both_ways, capturing, counted_calls, host, listed, random_sparse, random_values, refused
 from tests.tensor.sparse.helpers import NAMED, assert_mixed, dense_only, mixed_operands, placed, unequal_extents
 
 CHAIN = "IJ,JK,k,i->i"
 CALLS = 4  # enough for the steps to be kept, and then to run as a program
 
 
-def counted(monkeypatch, name):
-    calls, method = [], getattr(general.Call, name)
-    monkeypatch.setattr(general.Call, name, lambda *given, **named: calls.append(None) or method(*given, **named))
-    return calls
-
-
 @pytest.fixture
 def lowerings(monkeypatch):
-    return counted(monkeypatch, "slices")
+    return counted_calls(monkeypatch, general.Call, "slices")
 
 
 def caller(planned, subscripts, operands):
@@ -92,7 +86,8 @@ def test_only_the_first_call_of_a_layout_takes_the_general_way(gpu_target, rng, 
     call = caller(planned, CHAIN, operands)
     for _ in range(CALLS):
         call(*dense_only(operands))
-    runs, copies = counted(monkeypatch, "run"), [[each.copy() for each in dense_only(operands)] for _ in range(20)]
+    runs = counted_calls(monkeypatch, general.Call, "run")
+    copies = [[each.copy() for each in dense_only(operands)] for _ in range(20)]
     for dense in copies:
         assert_mixed(call(*dense), CHAIN, sources)
     assert not runs

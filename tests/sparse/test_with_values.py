@@ -15,6 +15,7 @@ from tests.helpers import (
     assert_solution,
     both_ways,
     capturing,
+    counted_calls,
     listed,
     random_values,
     refused,
@@ -148,8 +149,7 @@ def test_matrices_on_one_pattern_each_read_their_own_array(target, rng, name, sh
 
 @pytest.mark.gpu
 def test_a_pattern_shares_its_products_and_holds_no_array(cupy, monkeypatch):
-    calls, start = [], Call.__init__
-    monkeypatch.setattr(Call, "__init__", lambda *arguments: calls.append(None) or start(*arguments))
+    calls = counted_calls(monkeypatch, Call, "__init__")
     a, x = plait.matrix(SMALL, device="cuda"), cupy.ones(3)
     for value in range(5):
         data = cupy.full(5, float(value))

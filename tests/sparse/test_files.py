@@ -40,6 +40,7 @@ def dense(a):
         CLEAN.replace("\n", "  \n\n \t"),
         CLEAN.replace(" ", "\t"),
         CLEAN.upper(),
+        CLEAN.replace("real", "float"),
         CLEAN.rstrip(),
         CLEAN[1:],
         "\ufeff" + CLEAN,
@@ -103,7 +104,7 @@ def test_a_file_of_several_chunks(read, rng):
         ("", "starts with ''"),
         ("1 1 1\n1 1 1\n", "starts like"),
         (CLEAN.encode("utf-16"), "UTF-8 text"),
-        (gzip.compress(CLEAN.encode()), "unpack"),
+        (b"\xfd7zXZ\0", "unpack"),
         ("x" * 2_000_000, "longer than"),
         (CLEAN.replace(" general", ""), "five words"),
         (CLEAN.replace("matrix", "vector"), "object is 'vector'"),
@@ -148,8 +149,8 @@ def test_what_cannot_be_opened(read, tmp_path):
         plait.read_matrix(tmp_path)
     with refused(ValueError, "a.mtx.gz: .*truncated"):
         read(gzip.compress(CLEAN.encode())[:-20], "a.mtx.gz")
-    with refused(ValueError, "a.mtx.gz: Not a gzipped file"):
-        read(CLEAN, "a.mtx.gz")
+    with refused(TypeError, "path or an open file, but got a bytes"):
+        plait.read_matrix(CLEAN.encode())
 
 
 def saved(save, *arguments, **arrays):
@@ -168,6 +169,7 @@ def test_npz(read, format):
 
 def test_bad_npz(read):
     fields = {"format": "csr", "shape": (1, 2), "indptr": [0, 1], "indices": [5], "data": [1.0]}
+    blocks = {"format": "bsr", "shape": (1, 4), "indices": np.int32([2**30]), "data": np.ones((1, 1, 4))}
     for content, cause in [
         (saved(scipy.sparse.save_npz, scipy.sparse.csr_array(SMALL))[:-40], "truncated"),
         (saved(np.savez, a=SMALL), "no sparse matrix"),
@@ -175,11 +177,71 @@ def test_bad_npz(read):
         (saved(np.savez, **fields | {"indices": [0.7]}), "must be integers"),
         (saved(np.savez, **fields | {"indices": [0, 1], "data": [1, 2]}), "must end at 2"),
         (saved(np.savez, format="dia", shape=(2, 2), offsets=[2**32], data=[[1, 2]]), "its offsets are not"),
+        (saved(np.savez, **fields | blocks), "outside the matrix's 1 columns of blocks"),
         (saved(np.savez, **fields), r"indices\[0\] is 5"),
         (saved(np.savez, **fields | {"data": np.array([None])}), "allow_pickle"),
     ]:
         with refused((ValueError, TypeError), f"a.npz: .*{cause}"):
             read(content, "a.npz")
+
+
+def test_diagonals_that_miss_the_matrix(read):
+    offsets = np.int32([2**31 - 1, 0, -(2**31)])
+    content = saved(np.savez, format="dia", shape=(2, 2), offsets=offsets, data=[[1, 2], [3, 4], [5, 6]])
+    assert dense(read(content)) == [[3, 0], [0, 4]]
+
+
+def test_an_array_file_keeps_the_sign_of_zero(read):
+    values = read("%%MatrixMarket matrix array real general\n1 2\n-0.0\n0\n").values
+    assert np.signbit(values).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "entry"),
+    [
+        ("coordinate real", "1 2 2\n1 1 inf\n1 2 -1e999", "2 is '1 2 -1e999'"),
+        ("coordinate complex", "1 2 2\n1 1 Infinity nan\n1 2 inf 1.8D308", "2 is '1 2 inf 1.8e308'"),
+        ("coordinate integer", "1 1 1\n1 1 " + "9" * 400, "1 is '1 1 9+'"),
+        ("array real", "2 1\n1\n1e309", "2 is '1e309'"),
+    ],
+    ids=["real", "complex", "integer", "array"],
+)
+def test_a_number_beyond_float64(read, kind, body, entry):
+    with refused(ValueError, f"sample.mtx: entry {entry}, which overflows float64"):
+        read(f"%%MatrixMarket matrix {kind} general\n{body}\n")
+
+
+def entries_as(format, values, columns):
+    a = scipy.sparse.coo_array((values, ([1] * len(values), columns)), shape=(2, 3))
+    return saved(scipy.io.mmwrite if format == "mtx" else scipy.sparse.save_npz, a)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("format", ["mtx", "npz"])
+@pytest.mark.parametrize(
+    ("dtype", "fits", "beyond"),
+    [
+        ("float16", 65519.0, 65520.0),
+        ("bfloat16", 3.39e38, 3.4e38),
+        ("float32", 3.4e38, -3.5e38),
+        ("complex64", 3e38j, 4e38j),
+    ],
+)
+def test_a_number_beyond_the_dtype(read, place, format, dtype, fits, beyond):
+    options = {"dtype": dtype, "device": place.device}
+    a = read(entries_as(format, [fits, np.inf, np.nan], [2, 0, 1]), **options)
+    assert np.isfinite(a.to_scipy().data).tolist() == [False, False, True]
+    with refused(ValueError, f"sample.mtx: the entry of row 2 and column 3, .* overflows {dtype}. Pass a wider"):
+        read(entries_as(format, [beyond, np.inf, np.nan], [2, 0, 1]), **options)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("dtype", "value"), [(None, 7e307), ("float32", 1.5e38), ("float16", 30000)])
+def test_duplicates_that_sum_beyond_the_dtype(read, place, dtype, value):
+    options = {"dtype": dtype, "device": place.device}
+    assert np.isfinite(read(entries_as("npz", [value] * 4, [1, 0, 1, 0]), **options).to_scipy().data).all()
+    with refused(ValueError, "row 2 and column 2, .* sum of 3 duplicates, .* overflows"):
+        read(entries_as("npz", [value] * 4, [1, 0, 1, 1]), **options)
 
 
 def test_an_npz_that_claims_more_than_memory_holds(read):
@@ -224,3 +286,9 @@ def test_a_file_that_is_cut_in_its_last_value(tmp_path, style):
     for typed in (text.rpartition(" ")[0] + " 3\n", head + "1 1 1.5\n1 2 -2.5\n1 3 3"):
         file.write_text(typed)
         assert plait.read_matrix(file).values[-1] == 3
+
+
+def test_an_npz_whose_array_has_a_damaged_header(read):
+    content = saved(np.savez, format="coo", shape=(1, 1), row=[0], col=[0], data=np.ones(9999))
+    with refused(ValueError, "a.npz: "):
+        read(content.replace(b"(9999,)", b"(9999,("), "a.npz")

@@ -1,8 +1,6 @@
-"""Matrix Market files. SciPy parses the numbers, from text that has been checked; the symmetry is applied here."""
+"""Matrix Market files. SciPy parses the numbers, a chunk at a time, from text that has been checked."""
 
-import gzip
 import io
-from pathlib import Path
 
 import numpy as np
 import scipy.io
@@ -11,62 +9,68 @@ from plait._errors import InvalidValueError
 from plait._matrix.building.foreign import RawMatrix
 from plait._matrix.files.market_body import plain_chunks
 from plait._matrix.files.market_header import Header, read_header
+from plait._matrix.files.overflow import BEYOND_FLOAT64
+from plait._matrix.files.source import Source
+from plait._matrix.files.symmetry import mirrored
+from plait._matrix.files.text import Text
 from plait._runtime.arrays import Array
-from plait._runtime.memory import require_host_memory
-
-# Low estimates of the peak, so that only a hopeless file is refused.
-_BYTES_AN_ENTRY = 40
-_BYTES_A_ROW = 24
 
 
-def read_market(file: Path) -> RawMatrix:
-    opener = gzip.open if file.suffix.lower() == ".gz" else open
-    with opener(file, "rt", encoding="utf-8-sig", errors="replace") as text:
-        header = read_header(text)
-        rows, columns = header.shape
-        stored = header.entries * (1 if header.symmetry == "general" else 2)
-        claim = f"the header claims {rows} x {columns} with {header.entries} entries, which"
-        require_host_memory(stored * _BYTES_AN_ENTRY + rows * _BYTES_A_ROW, claim)
-        plain = io.BytesIO()
-        plain.write(_plain_header(header).encode())
-        plain.writelines(plain_chunks(text, header))
-    plain.seek(0)
-    entries = _coordinate_entries(plain, header) if header.format == "coordinate" else _array_entries(plain, header)
-    if header.symmetry != "general":
-        entries = _mirrored(*entries, header)
-    return RawMatrix("coo", *entries, header.shape)
+def read_market(source: Source) -> RawMatrix:
+    text = Text(source)
+    header = read_header(text)
+    source.expect_matrix(header.shape, header.entries, header.symmetry != "general")
+    index = np.int32 if max(header.shape) < 2**31 else np.int64
+    rows, columns = np.empty(header.entries, index), np.empty(header.entries, index)
+    values, done = np.empty(header.entries, complex if header.field == "complex" else float), 0
+    for chunk, count in plain_chunks(text, header):
+        part = slice(done, done + count)
+        rows[part], columns[part], values[part] = _parsed(chunk, count, done, header)
+        _check_infinities(values[part], chunk, done)
+        done += count
+    if header.format == "array":
+        rows, columns, values = _array_entries(values, header)
+    return RawMatrix("coo", *mirrored(rows, columns, values, header.symmetry), header.shape)
 
 
-def _plain_header(header: Header) -> str:
-    """Writes the header for SciPy. An array is one column; integers are reals, as they end up, so none overflows."""
-    field = header.field if header.field in ("complex", "pattern") else "real"
+def _parsed(chunk: bytes, count: int, done: int, header: Header) -> tuple[Array, Array, Array]:
+    """Gives the rows, columns and values of the `count` entries that come after the first `done`."""
+    field = header.field if header.field in ("complex", "pattern") else "real"  # as integers end up, so none wraps
     rows, columns = header.shape
-    sizes = f"{rows} {columns} {header.entries}" if header.format == "coordinate" else f"{header.entries} 1"
-    return f"%%MatrixMarket matrix {header.format} {field} general\n{sizes}\n"
-
-
-def _coordinate_entries(plain: io.BytesIO, header: Header) -> tuple[Array, Array, Array]:
+    start = f"%%MatrixMarket matrix coordinate {field} general\n{rows} {columns} {count}\n".encode()
+    # SciPy's reader of arrays would turn -0.0 into 0.0, so their values get a place too.
+    body = chunk if header.format == "coordinate" else b"1 1 " + chunk.replace(b"\n", b"\n1 1 ", count - 1)
     try:
-        read = scipy.io.mmread(plain, spmatrix=False)
+        read = scipy.io.mmread(io.BytesIO(start + body), spmatrix=False)
     except (ValueError, OverflowError) as error:
         # SciPy's line numbers are those of the plain text: two lines of header, then one for each entry.
         number, _, cause = str(error).removeprefix("Line ").partition(": ")
         if not number.isdecimal():
             raise
-        plain.seek(0)
-        line = next(line for index, line in enumerate(plain, 1) if index == int(number))
         raise InvalidValueError(
-            f"entry {int(number) - 2} is {line.decode().strip()[:80]!r}: {cause.rstrip('.').lower()}. "
-            f"The matrix is {header.shape[0]} x {header.shape[1]}, and indices count from 1."
+            f"{_entry(chunk, int(number) - 3, done)}: {cause.rstrip('.').lower()}. "
+            f"The matrix is {rows} x {columns}, and indices count from 1."
         ) from None
     return read.row, read.col, read.data
 
 
-def _array_entries(plain: io.BytesIO, header: Header) -> tuple[Array, Array, Array]:
+def _check_infinities(values: Array, chunk: bytes, done: int) -> None:
+    """Refuses an infinity that the text does not spell out, which is what SciPy makes of 1e999."""
+    infinities = np.isinf(values.view(float)).reshape(len(values), -1)
+    if not infinities.any() or infinities.sum() == (lower := chunk.lower()).count(b"inf"):
+        return
+    spelled = np.array([line.count(b"inf") for line in lower.splitlines()])
+    at = int((infinities.sum(axis=1) > spelled).argmax())
+    raise InvalidValueError(f"{_entry(chunk, at, done)}, which {BEYOND_FLOAT64}")
+
+
+def _entry(chunk: bytes, at: int, done: int) -> str:
+    return f"entry {done + at + 1} is {chunk.splitlines()[at].decode().strip()[:80]!r}"
+
+
+def _array_entries(values: Array, header: Header) -> tuple[Array, Array, Array]:
     """Gives the rows, columns and values of a file in array format. Every position is stored, zeros too."""
     rows, columns = header.shape
-    dtype = complex if header.field == "complex" else float
-    values = scipy.io.mmread(plain)[:, 0] if header.entries else np.empty(0, dtype)
     if header.symmetry == "general":
         at_columns, at_rows = np.divmod(np.arange(rows * columns), max(rows, 1))
         return at_rows, at_columns, values
@@ -75,37 +79,3 @@ def _array_entries(plain: io.BytesIO, header: Header) -> tuple[Array, Array, Arr
         given, values = values, np.zeros(len(at_rows), values.dtype)
         values[at_rows != at_columns] = given
     return at_rows, at_columns, values
-
-
-def _mirrored(rows: Array, columns: Array, values: Array, header: Header) -> tuple[Array, Array, Array]:
-    _check_one_triangle(rows, columns, header)
-    off = rows != columns
-    mirror = values[off]
-    if header.symmetry == "skew-symmetric":
-        mirror, impossible = -mirror, ~off & (values != 0)
-    elif header.symmetry == "hermitian":
-        mirror, impossible = mirror.conj(), ~off & (values.imag != 0)
-    else:
-        impossible = np.zeros(0, bool)
-    if impossible.any():
-        at = impossible.argmax()
-        raise InvalidValueError(
-            f"the diagonal entry of row {rows[at] + 1} is {values[at]}, which no {header.symmetry} matrix can have. "
-            "Mend the entry or the banner."
-        )
-    return np.concatenate([rows, columns[off]]), np.concatenate([columns, rows[off]]), np.concatenate([values, mirror])
-
-
-def _check_one_triangle(rows: Array, columns: Array, header: Header) -> None:
-    """Refuses a file that lists an entry and its mirror image, which could mean either that value or twice it."""
-    lower, upper = rows > columns, rows < columns
-    if not (lower.any() and upper.any()):
-        return
-    # As complex numbers, which hold both indices exactly where a single integer could overflow.
-    both = np.intersect1d(rows[lower] + 1j * columns[lower], columns[upper] + 1j * rows[upper])
-    if len(both):
-        row, column = int(both[0].real) + 1, int(both[0].imag) + 1
-        raise InvalidValueError(
-            f"the banner says {header.symmetry}, so only one triangle may be listed, but the file has both "
-            f"({row}, {column}) and ({column}, {row}). If it lists the whole matrix, change the banner to general."
-        )

@@ -7,29 +7,29 @@ lines, and only those are matched against the grammar.
 
 import re
 from collections.abc import Iterator
-from typing import TextIO
 
 from plait._errors import InvalidValueError
-from plait._matrix.files.market_header import LONGEST_LINE, Header
+from plait._matrix.files.market_header import BLANK_OR_COMMENTS, Header
+from plait._matrix.files.text import Text
 
-_CHUNK = 1 << 22
 _TO_FORM = bytes.maketrans(b"123456789", b"000000000")
 _TO_PLAIN = bytes.maketrans(b"dD\t\f\v", b"ee   ")
 _COMMENT = re.compile(rb"%[^\n]*")
 _LEADING_PLUS = re.compile(rb"(?<![^ \n])\+(?=[0-9.iInN])")
-_BLANK_LINE = re.compile(rb"^ *\n", re.MULTILINE)
+_BLANK_LINES = re.compile(rb"\n[ \n]*\n")
 _INDEX = rb"0{1,18}"
 _REAL = rb"-?(?:(?:0+(?:\.0*)?|\.0+)(?:e[-+]?0+)?|inf|infinity|nan)"
 
 
-def plain_chunks(text: TextIO, header: Header) -> Iterator[bytes]:
+def plain_chunks(text: Text, header: Header) -> Iterator[tuple[bytes, int]]:
+    """Gives chunks that have one entry on each line, and the number of those."""
     names, grammar = _grammar(header)
-    first_line, entries = header.lines + 1, 0
-    while original := text.read(_CHUNK):
-        rest_of_line = text.readline(LONGEST_LINE)
-        if len(rest_of_line) == LONGEST_LINE:
-            raise InvalidValueError(f"a line after line {first_line - 1} is longer than {LONGEST_LINE} characters")
-        original += rest_of_line
+    entries = 0
+    while True:
+        text.skip(BLANK_OR_COMMENTS)
+        first_line = text.lines + 1
+        if not (original := text.chunk()):
+            break
         chunk = (original if original.endswith("\n") else original + "\n").encode().translate(_TO_PLAIN)
         if b"%" in chunk:
             chunk = _COMMENT.sub(b"", chunk)
@@ -47,13 +47,12 @@ def plain_chunks(text: TextIO, header: Header) -> Iterator[bytes]:
                 f"the file ends in {original.split()[-1][:80]!r}, which is shorter than the values before it, and no "
                 "line end follows: it looks truncated. If it is whole, end its last line."
             )
-        first_line += len(forms)
         if blank:
-            chunk = _BLANK_LINE.sub(b"", chunk)
-        entries += chunk.count(b"\n")
+            chunk = _BLANK_LINES.sub(b"\n", chunk)
+        entries += (count := chunk.count(b"\n"))
         if entries > header.entries:
             raise InvalidValueError(f"the size line promises {header.entries} entries, but the file has more")
-        yield chunk
+        yield chunk, count
     if entries < header.entries:
         raise InvalidValueError(
             f"the size line promises {header.entries} entries, but the file ends after {entries}: it is truncated"

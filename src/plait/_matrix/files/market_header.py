@@ -2,16 +2,18 @@
 
 import re
 from dataclasses import dataclass
-from typing import TextIO
 
 from plait._errors import InvalidValueError
+from plait._matrix.files.text import Text
 
-LONGEST_LINE = 1 << 20
+_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*%%?matrixmarket\s", re.IGNORECASE)
+_BLANK = re.compile(r"\s*")
+BLANK_OR_COMMENTS = re.compile(r"(?:\s++|%.*+)*+")
 _BANNER = "%%MatrixMarket matrix coordinate real general"
 _WORDS = {
     "object": ("matrix",),
     "format": ("coordinate", "array"),
-    "field": ("real", "double", "integer", "unsigned-integer", "complex", "pattern"),
+    "field": ("real", "double", "float", "integer", "unsigned-integer", "complex", "pattern"),
     "symmetry": ("general", "symmetric", "skew-symmetric", "hermitian"),
 }
 
@@ -23,16 +25,21 @@ class Header:
     symmetry: str
     shape: tuple[int, int]
     entries: int  # the lines that must follow
-    lines: int  # those read so far
 
 
-def read_header(text: TextIO) -> Header:
-    number, line = _next_line(text, 0, skip_comments=False)
+def is_market(head: bytes) -> bool:
+    return bool(_START.match(head))
+
+
+def read_header(text: Text) -> Header:
+    text.skip(_BLANK)
+    line = text.line().strip()
     banner, *words = line.lower().split() or [""]
     if banner not in ("%%matrixmarket", "%matrixmarket"):
         raise InvalidValueError(
             f"a Matrix Market file is UTF-8 text that starts like {_BANNER!r}, but this starts with {line[:40]!r}. "
-            "plait reads .mtx, .mtx.gz and .npz files; unpack any other archive first."
+            "Nor is it a Harwell-Boeing, Rutherford-Boeing, .mat or .npz file. plait unpacks gzip, bzip2 and tar; "
+            "unpack any other archive first."
         )
     if len(words) != len(_WORDS):
         raise InvalidValueError(f"the banner {line[:100]!r} must have five words, like {_BANNER!r}")
@@ -43,7 +50,8 @@ def read_header(text: TextIO) -> Header:
     if (format, field) == ("array", "pattern"):
         raise InvalidValueError("the banner says 'array pattern', but an array must have values")
 
-    number, line = _next_line(text, number, skip_comments=True)
+    text.skip(BLANK_OR_COMMENTS)
+    line, number = text.line().strip(), text.lines
     names = ["rows", "columns", "entries"] if format == "coordinate" else ["rows", "columns"]
     sizes = line.partition("%")[0].split()
     if len(sizes) != len(names) or not all(re.fullmatch(r"[0-9]{1,18}", size) for size in sizes):
@@ -54,15 +62,4 @@ def read_header(text: TextIO) -> Header:
         raise InvalidValueError(f"a {symmetry} matrix must be square, but line {number} says {rows} x {columns}")
     triangle = rows * (rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
     entries = stated[0] if stated else rows * columns if symmetry == "general" else triangle
-    return Header(format, field, symmetry, (rows, columns), entries, number)
-
-
-def _next_line(text: TextIO, number: int, skip_comments: bool) -> tuple[int, str]:
-    """Gives the number and the text of the next line that says something. At the file's end, the text is empty."""
-    while line := text.readline(LONGEST_LINE):
-        number += 1
-        if len(line) == LONGEST_LINE:
-            raise InvalidValueError(f"line {number} is longer than {LONGEST_LINE} characters")
-        if line.strip() and not (skip_comments and line.lstrip().startswith("%")):
-            break
-    return number, line.strip()
+    return Header(format, field, symmetry, (rows, columns), entries)

@@ -3,15 +3,23 @@
 from importlib import import_module as _import_module
 
 from plait._errors import PlaitError
+from plait._imports import when_imported as _when_imported
 
 __all__ = [
     "PlaitError",
     "Plan",
     "SparseMatrix",
+    "SparseVector",
     "add",
     "as_linear_operator",
+    "block",
+    "block_diag",
+    "diags",
     "distributed",
     "einsum",
+    "eye",
+    "hstack",
+    "kron",
     "matrix",
     "multiply",
     "plan",
@@ -19,6 +27,11 @@ __all__ = [
     "sampled_multiply",
     "toolchain",
     "triangular_solve",
+    "tril",
+    "triu",
+    "unpickle_matrix",
+    "vstack",
+    "write_matrix",
 ]
 
 # Each name is imported on first use, so that `import plait` loads neither NumPy nor CUDA.
@@ -33,6 +46,17 @@ _HOMES = {
     "add": "plait._ops.add",
     "as_linear_operator": "plait._matrix.linear_operator",
     "read_matrix": "plait._matrix.files",
+    "block": "plait._ops.entries.stacking",
+    "block_diag": "plait._ops.entries.stacking",
+    "hstack": "plait._ops.entries.stacking",
+    "kron": "plait._ops.entries.stacking",
+    "vstack": "plait._ops.entries.stacking",
+    "eye": "plait._ops.entries.constructors",
+    "diags": "plait._ops.entries.constructors",
+    "tril": "plait._ops.entries.indexing",
+    "triu": "plait._ops.entries.indexing",
+    "write_matrix": "plait._matrix.files",
+    "SparseVector": "plait._matrix.vector",
     "einsum": "plait._einsum.einsum",
 }
 
@@ -41,14 +65,34 @@ if TYPE_CHECKING:
     from plait import distributed, toolchain
     from plait._core.plan import Plan, plan
     from plait._einsum.einsum import einsum
-    from plait._matrix.files import read_matrix
+    from plait._matrix.files import read_matrix, write_matrix
     from plait._matrix.linear_operator import as_linear_operator
     from plait._matrix.matrix import SparseMatrix, matrix
+    from plait._matrix.vector import SparseVector
     from plait._ops.add import add
+    from plait._ops.entries.constructors import diags, eye
+    from plait._ops.entries.indexing import tril, triu
+    from plait._ops.entries.stacking import block, block_diag, hstack, kron, vstack
     from plait._ops.multiply import multiply
     from plait._ops.sampled import sampled_multiply
     from plait._ops.solve import triangular_solve
 del TYPE_CHECKING
+
+
+def unpickle_matrix(version: int, state: dict[str, object]) -> "SparseMatrix | SparseVector":
+    """Makes a matrix from what pickling has stored. Every pickle names this function, so it must stay here."""
+    from plait._matrix.pickling import restored
+
+    return restored(version, state)
+
+
+def _allow_in_torch_load(serialization: object) -> None:
+    """`torch.load` calls only functions that are known to be safe. This one checks all that it gets."""
+    if allow := getattr(serialization, "add_safe_globals", None):  # before PyTorch 2.4 it calls any
+        allow([unpickle_matrix])
+
+
+_when_imported("torch.serialization", _allow_in_torch_load)
 
 
 def __getattr__(name: str) -> object:

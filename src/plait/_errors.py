@@ -13,12 +13,24 @@ class InvalidTypeError(PlaitError, TypeError):
     pass
 
 
+class InvalidIndexError(PlaitError, IndexError):
+    pass
+
+
+class MissingAttributeError(PlaitError, AttributeError):
+    pass
+
+
 class OutOfMemoryError(PlaitError, MemoryError):
     pass
 
 
 class MissingFileError(PlaitError, FileNotFoundError):
     pass
+
+
+class WriteError(PlaitError, OSError):
+    """The system did not take a file: the disk is full, say, or permission is denied."""
 
 
 class DeviceError(PlaitError, RuntimeError):

@@ -132,8 +132,7 @@ def test_matrices_may_leave_the_graph_and_enter_another(torch, place, compiled):
     assert (listed(sampled.indices), listed(view @ SMALL_X), view.nnz) == ([0, 2, 1, 0, 2], [-13, -6, -17], 5)
     (compiled(lambda b, u: b @ u)(sampled, u.detach()) + sampled.T @ u.detach()).sum().backward()
     assert listed(u.grad) == [[16, 16], [8, 8], [16, 16]]
-    with pytest.raises(TypeError, match="cannot be pickled"):
-        pickle.dumps(sampled)
+    assert listed(pickle.loads(pickle.dumps(view)).values) == [-1, -4, -3, -2, -5]
 
 
 @pytest.mark.parametrize("first", ["import torch._dynamo", "pass"])

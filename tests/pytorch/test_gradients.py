@@ -60,7 +60,7 @@ def differentiable(torch, place, subscripts, sources):
     matrices = [place.matrix(each) if scipy.sparse.issparse(each) else None for each in sources]
 
     def function(*tensors, **options):
-        operands = [a.with_values(tensor) if a else tensor for a, tensor in zip(matrices, tensors, strict=True)]
+        operands = [tensor if a is None else a.with_values(tensor) for a, tensor in zip(matrices, tensors, strict=True)]
         return values_of(plait.einsum(subscripts.lower(), *operands, **options))
 
     tensors = [leaf(torch, place, each) for each in sources]
@@ -261,7 +261,6 @@ def test_a_gradient_is_never_dropped_silently(torch, place):
         lambda: plait.einsum("i->i", x, out=plain),
         lambda: plait.add(a, a, alpha=x[0]),
         lambda: plait.matrix(trained),
-        lambda: trained.diagonal(),
         lambda: trained.to_torch(),
         lambda: a.set_values(trained.values),
         lambda: plait.SparseMatrix.from_coo([0, 1, 2], [0, 1, 2], x, (3, 3)),

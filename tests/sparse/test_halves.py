@@ -310,7 +310,6 @@ INSTANCES = [
         *(kernel("select_values", I32, *types) for types in ((half, half), (half, F64), (half, C64), (F32, half))),
         *(kernel("add_dense", *types) for types in ((half, half), (half, F64), (half, C64), (F32, half))),
         *(kernel("solve_triangle", I32, *types) for types in ((half, half, F32), (half, C64, C64), (C64, half, C64))),
-        kernel("read_diagonal", I32, half),
         kernel("scale_dense", half),
     )
 ]

@@ -1,5 +1,4 @@
 import copy
-import pickle
 
 import ml_dtypes
 import numpy as np
@@ -243,5 +242,3 @@ def test_what_is_no_matrix():
         damaged = scipy.sparse.lil_array(SMALL)
         damaged.data[0].pop()
         plait.matrix(damaged)
-    with refused(TypeError, "save_npz"):
-        pickle.dumps(plait.matrix(SMALL))

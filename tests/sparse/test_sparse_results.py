@@ -350,8 +350,8 @@ def test_matrices_on_the_host_in_gpu_work(gpu_target, planned):
     [
         (lambda a, wide: a + wide, ValueError, r"\(3, 3\).*\(2, 3\)"),
         (lambda a, wide: a @ wide, ValueError, r"\(3, 3\).*\(2, 3\)"),
-        (lambda a, wide: a + 1, TypeError, "got a int"),
-        (lambda a, wide: SMALL - a, TypeError, "got a ndarray"),
+        (lambda a, wide: plait.add(a, 1), TypeError, "got a int"),
+        (lambda a, wide: plait.add(SMALL, a), TypeError, "got a ndarray"),
         (lambda a, wide: plait.sampled_multiply(wide, SMALL, SMALL), ValueError, r"\(2, 3\).*\(3, 3\).*\(3, 3\)"),
         (lambda a, wide: plait.sampled_multiply(a, SMALL[:, :2], SMALL[:, :2]), ValueError, "pass V.T"),
         (lambda a, wide: plait.sampled_multiply(a, SMALL[0], SMALL[0]), ValueError, r"U has shape \(3,\)"),

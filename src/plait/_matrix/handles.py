@@ -18,6 +18,13 @@ class _Memory(array):  # type: ignore[type-arg]
     held: Any
 
 
+class _Waiting(ref):  # type: ignore[type-arg]
+    """Unlike a plain reference, it never compares the matrices."""
+
+    __slots__ = ()
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
 _by_key, _keys = WeakValueDictionary[int, _Memory](), count()
 _waiting: set[ref[Any]] = set()  # a `WeakSet` is four times as slow
 _stop_waiting, _are_needed = _waiting.discard, False
@@ -26,7 +33,7 @@ _stop_waiting, _are_needed = _waiting.discard, False
 def give_handle(matrix: Any) -> None:
     """Sets the matrix's `_handle`, now or at `start_giving`. Most programs never compile, and it takes microseconds."""
     if not _are_needed:
-        _waiting.add(ref(matrix, _stop_waiting))
+        _waiting.add(_Waiting(matrix, _stop_waiting))
         if not _are_needed:  # or another thread has started meanwhile
             return
     torch, key = sys.modules["torch"], next(_keys)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from copy import deepcopy
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 from weakref import ref
 
 import numpy as np
 
 from plait._errors import InvalidTypeError, InvalidValueError
+from plait._imports import when_imported
 from plait._matrix import export
+from plait._matrix.array_methods import ArrayMethods
 from plait._matrix.building import checks
 from plait._matrix.building.canonical import Assembly
 from plait._matrix.building.foreign import RawMatrix, raw_arrays
@@ -20,16 +22,19 @@ from plait._matrix.derived.conversion import converted
 from plait._matrix.handles import give_handle
 from plait._matrix.pattern import Pattern, expand
 from plait._matrix.plan_cache import PlanCache
+from plait._matrix.scipy_advice import ScipyAdvice
 from plait._matrix.siblings import Family
 from plait._matrix.storage import Storage
+from plait._matrix.vector import SparseVector
 from plait._matrix.view import View
 from plait._runtime.arrays import Array, Dense, DType, describe
 from plait._runtime.cuda.streams import stream_handle
 from plait._runtime.devices import device_name, open_gpu, resolve_device
+from plait._runtime.numbers.scalars import host_number, is_scalar
 from plait._runtime.numbers.sparse_types import check_convertible, matrix_dtype
 from plait._runtime.places import Place
 from plait._runtime.pytorch.hook import is_traced, is_watched, needs_gradient, pytorch, untraced
-from plait._runtime.pytorch.private import trace_matmul_of, when_imported
+from plait._runtime.pytorch.private import TRACER, trace_matmul_of
 
 
 @untraced
@@ -84,16 +89,18 @@ def from_view(view: View, products: PlanCache, claims: tuple[Claim, ...] | None 
 def _matmul(left: Any, right: Any) -> Any:
     import plait._ops.multiply as operations  # not at the top, since they make matrices
 
-    return operations.matmul(left, right)
+    return NotImplemented if type(right) is SparseVector else operations.matmul(left, right)
 
 
-def _add(a: Any, b: Any, **beta: int) -> SparseMatrix:
+def _add(a: SparseMatrix, other: Any, own_sign: int, sign: int) -> Any:
+    if not isinstance(other, SparseMatrix):
+        return a._plus(other, own_sign, sign)
     from plait._ops.add import add
 
-    return add(a, b, **beta)  # type: ignore[arg-type]
+    return add(a, other) if sign == 1 else add(a, other, beta=-1)  # the left one always gets the call
 
 
-class SparseMatrix:
+class SparseMatrix(ArrayMethods, ScipyAdvice):
     """This is a sparse matrix on the CPU or a GPU, or a view of one. `plait.matrix` and `from_` methods make it."""
 
     __slots__ = ("__weakref__", "_claim", "_handle", "_held_claims", "_plans", "_view")
@@ -195,7 +202,7 @@ class SparseMatrix:
         if not self._view.is_plain:
             raise InvalidValueError(
                 f"a view has no arrays of its own, so no `{wanted}`; use the matrix that it was taken from, "
-                "or make a matrix of the view with plait.matrix"
+                "or make a matrix of the view with plait.matrix or .copy()"
             )
         return self._view.storage
 
@@ -219,7 +226,7 @@ class SparseMatrix:
         if storage.family and (made := storage.family.sibling(data, storage.assembly)):
             return wrap(*made)
         dense = checks.checked_external_values(data, storage.pattern.nnz, storage.device)
-        if sibling := new_sibling(storage.pattern, dense, storage.assembly):
+        if (sibling := new_sibling(storage.pattern, dense, storage.assembly)) is not None:
             storage.usage.share()
             storage.family = sibling._view.storage.family
             return sibling
@@ -235,11 +242,6 @@ class SparseMatrix:
     def astype(self, dtype: Any) -> SparseMatrix:
         """Gives a copy with values of that type."""
         return matrix(self, dtype=np.float64 if dtype is None else dtype)
-
-    @untraced
-    def diagonal(self) -> Array:
-        """Gives the diagonal as a new NumPy or CuPy array, with zeros where nothing is stored."""
-        return self._view.diagonal()
 
     def set_values(self, data: Any, *, stream: Any = None) -> None:
         """Sets new values, in canonical order. Views and plans follow; work queued earlier sees the old ones."""
@@ -325,7 +327,7 @@ class SparseMatrix:
             return ()
         if not (claim := self._claim and self._claim()):
             self._claim = ref(claim := Claim(self))
-        return (claim, *[each for each in self._held_claims if each.matrix()]) if self._held_claims else (claim,)
+        return claim, *[each for each in self._held_claims or () if each.matrix() is not None]
 
     @property
     def T(self) -> SparseMatrix:
@@ -354,12 +356,23 @@ class SparseMatrix:
         return self._changed("part", "hermitian", side)
 
     def __mul__(self, factor: Any) -> SparseMatrix:
-        return self._changed("times", checks.checked_factor(factor))
+        return self._changed("times", factor) if is_scalar(factor) else self._times_array(factor)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Any) -> SparseMatrix:
-        return self._changed("times", *checks.reciprocal(divisor))
+        return self._changed("times", *checks.reciprocal(divisor)) if is_scalar(divisor) else self._over_array(divisor)
+
+    @untraced
+    def _times_array(self, factor: Any) -> SparseMatrix:
+        if needs_gradient(factor) and not factor.ndim:  # a view's scale is a plain number
+            return self.multiply(factor)
+        return self * checks.checked_factor(factor)
+
+    @untraced
+    def _over_array(self, divisor: Any) -> SparseMatrix:
+        is_number = not needs_gradient(divisor) and is_scalar(divisor := host_number(divisor))
+        return self / divisor if is_number else self._divided(divisor)
 
     def __imul__(self, factor: Any) -> SparseMatrix:
         return self._scale(checks.checked_factor(factor))
@@ -398,17 +411,27 @@ class SparseMatrix:
         result = None if is_watched() else self._plans.repeat("multiply from the left", self._view, x)
         return _matmul(x, self) if result is None else result
 
-    def __add__(self, other: Any) -> SparseMatrix:
-        return _add(self, other)
+    def __add__(self, other: Any) -> Any:
+        return _add(self, other, 1, 1)
 
-    def __radd__(self, other: Any) -> SparseMatrix:
-        return matrix(self) if type(other) is int and other == 0 else _add(other, self)  # for sum()
+    __radd__ = __add__
 
-    def __sub__(self, other: Any) -> SparseMatrix:
-        return _add(self, other, beta=-1)
+    def __sub__(self, other: Any) -> Any:
+        return _add(self, other, 1, -1)
 
-    def __rsub__(self, other: Any) -> SparseMatrix:
-        return _add(other, self, beta=-1)
+    def __rsub__(self, other: Any) -> Any:
+        return self._plus(other, -1, 1)
+
+    def dot(self, other: Any) -> Any:
+        """Gives `A @ other`, or `A * other` for a number."""
+        return self * other if is_scalar(other) or getattr(other, "ndim", None) == 0 else self @ other
+
+    def transpose(self) -> SparseMatrix:
+        return self.T
+
+    def tocsr(self, copy: bool = False) -> SparseMatrix:
+        """Gives this matrix, which is CSR, or a copy."""
+        return self.copy() if copy else self
 
     # What the solvers of SciPy and CuPy ask of an operator.
 
@@ -420,11 +443,6 @@ class SparseMatrix:
 
     matmat, rmatmat = matvec, rmatvec
 
-    def __array__(self, *arguments: object, **options: object) -> NoReturn:
-        raise InvalidTypeError(
-            "a SparseMatrix is not a dense array; write A @ x, plait.multiply(B, A) or A.to_scipy().toarray()"
-        )
-
     def __copy__(self) -> SparseMatrix:
         return matrix(self)
 
@@ -433,8 +451,11 @@ class SparseMatrix:
         tensor = self._view.storage.tensor
         return matrix(self) if tensor is None else pytorch().reading_instead(self, deepcopy(tensor, memo))
 
-    def __reduce__(self) -> NoReturn:
-        raise InvalidTypeError("a SparseMatrix cannot be pickled; store A.to_scipy() with scipy.sparse.save_npz")
+    @untraced
+    def __reduce__(self) -> tuple[Any, ...]:
+        from plait._matrix.pickling import reduced  # not at the top, since it makes matrices
+
+        return reduced(self)
 
     def __repr__(self) -> str:
         kind = "SparseMatrix" if self._view.is_plain else "SparseMatrix view"
@@ -443,4 +464,4 @@ class SparseMatrix:
         return f"<plait.{kind}: {rows} x {columns}, {entries}, {self.dtype}, on {self.device}>"
 
 
-when_imported(partial(trace_matmul_of, SparseMatrix))
+when_imported(TRACER, partial(trace_matmul_of, SparseMatrix))

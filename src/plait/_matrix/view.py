@@ -6,14 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from plait._errors import InvalidValueError
-from plait._kernels import kernel
 from plait._matrix.derived.conversion import converted
 from plait._matrix.derived.csr import DerivedCsr, Step
 from plait._matrix.derived.selection import Kind, Selection, has_transpose, select
 from plait._matrix.pattern import Pattern
 from plait._matrix.storage import Storage
-from plait._runtime.arrays import Array, DType
-from plait._runtime.cuda.launch import blocks_for, launch
+from plait._runtime.arrays import DType
 from plait._runtime.numbers.scalars import Scalar, plain_scalar, scaled_dtype
 from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
@@ -141,24 +139,6 @@ class View:
             scale = self.scale.conjugate() if self.conjugated else self.scale
             values = converted(place, values, self.dtype, scale, self.conjugated)
             return Storage(place, pattern, converted(place, values, dtype))
-
-    def diagonal(self) -> Array:
-        storage, place = self.storage, Place.for_own_result(self.storage.device, self.storage.external_values)
-        with storage.reading(place, "reading a matrix's diagonal") as xp:
-            csr = DerivedCsr(place, storage.pattern, storage.values, self.steps_of_parts(place, storage))
-            pattern, length = csr.pattern, min(self.shape)
-            if place.gpu:
-                found, name = (
-                    xp.empty(length, csr.values.dtype),
-                    kernel("read_diagonal", pattern.indices.dtype, csr.values.dtype),
-                )
-                arguments = found, length, pattern.csr, csr.values
-                launch(place.gpu, name, blocks_for(length), place.stream, *arguments)
-                place.gpu.hold_until_done(csr, place.stream)
-            else:
-                found = pattern.to_scipy(csr.values.astype(sum_dtype(csr.values.dtype), copy=False)).diagonal()
-            scale = self.scale.conjugate() if self.conjugated else self.scale
-            return converted(place, found, self.dtype, scale, self.conjugated)
 
     def spelled(self, name: str) -> str:
         """Writes the view as a user would for a matrix of that name, without its final scaling."""

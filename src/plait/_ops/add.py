@@ -77,6 +77,6 @@ def add(
 ) -> SparseMatrix:
     """alpha * a + beta * b, on the union of the two patterns, whatever cancels."""
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
-    if out is None and options is DEFAULTS and (result := fast_sum(a, b, alpha, beta)):
+    if out is None and options is DEFAULTS and (result := fast_sum(a, b, alpha, beta)) is not None:
         return result
     return _call_for(a, b, out, alpha, beta, options, copy=False).run()

@@ -153,7 +153,7 @@ def multiply(
     if is_plain and (result := foreign_product(a, x, alpha, beta)) is not None:
         return result
     is_unscaled = type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
-    if is_plain and is_unscaled and (result := fast_product(a, x)):
+    if is_plain and is_unscaled and (result := fast_product(a, x)) is not None:
         return result
     return _call_for(a, x, out, alpha, beta, memory_limit, options, copy=False).run()
 
@@ -161,4 +161,5 @@ def multiply(
 @differentiable
 def matmul(left: Any, right: Any) -> Any:
     """The operator @ comes here when it finds no fast call."""
-    return fast_product(left, right) or _call_for(left, right, None, 1, 0, None, DEFAULTS, copy=False).run()
+    result = fast_product(left, right)
+    return _call_for(left, right, None, 1, 0, None, DEFAULTS, copy=False).run() if result is None else result

@@ -42,7 +42,7 @@ class SparseProduct(SparseResultOperation):
     def problem(self, call: SparseResultCall, patterns: list[Pattern], planned: bool) -> ProductProblem:
         (a, b), traits = patterns, (self._memory_limit, call.options.deterministic, self._single_call)
         problem = ProductProblem(call.place, sum_dtype(call.dtype), planned, a, b, *traits, title=call.title)
-        Room(problem, with_values=not planned and not call.out).check_patterns()
+        Room(problem, with_values=not planned and call.out is None).check_patterns()
         return problem
 
     def gradients(

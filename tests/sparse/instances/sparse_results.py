@@ -18,12 +18,7 @@ _ON_INDICES += ["count_entries", "deal_entries", "sort_runs", "merge_runs", "mar
 INSTANCES = [
     *(kernel("sum_duplicates", index, value) for index in (I32, I64) for value in VALUES),
     *(kernel("select_values", index, value, y) for index in (I32, I64) for value, _, y in PRODUCTS),
-    *(
-        kernel(name, index, value)
-        for name in ("read_diagonal", "sum_values", "merge_sum")
-        for index in (I32, I64)
-        for value in VALUES
-    ),
+    *(kernel(name, index, value) for name in ("sum_values", "merge_sum") for index in (I32, I64) for value in VALUES),
     *(kernel(name, index) for name in _ON_INDICES for index in (I32, I64)),
     *(
         kernel(name, *indices)

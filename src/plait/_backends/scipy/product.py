@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait._backends.scipy.private import kernels
 from plait._backends.scipy.zeros import on_whole
 from plait._matrix.pattern import Pattern, cut_rows
 from plait._problems.room import Room
@@ -16,6 +15,7 @@ from plait._runtime.arrays import Array
 from plait._runtime.memory import require_host_memory, require_within_limit
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
 from plait._runtime.numbers.sparse_types import index_dtype
+from plait._runtime.scipy_private import kernels
 
 _BYTES_AN_ENTRY = 80  # of a block's result, at most, while its zeros are put back
 _USUAL_ENTRIES = 1 << 18

@@ -20,10 +20,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait._backends.scipy.private import kernels
 from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array, DType
 from plait._runtime.numbers.sparse_types import index_dtype
+from plait._runtime.scipy_private import kernels
 
 _FEW_COLUMNS = 3  # real ones, which are quicker one at a time than together
 

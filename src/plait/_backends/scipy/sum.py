@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from plait._backends.scipy.private import kernels
 from plait._backends.scipy.zeros import on_whole, places_in
 from plait._matrix.pattern import Pattern
 from plait._problems.sparse_results import SparseHostKernel, SumProblem
 from plait._runtime.arrays import Array
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
 from plait._runtime.numbers.sparse_types import index_dtype
+from plait._runtime.scipy_private import kernels
 
 
 def _rows_of(pattern: Pattern, rows: Array) -> Pattern:

@@ -43,7 +43,7 @@ class Call(ExitStack):
         self._request, self._operands, self._model, self._alpha, self._beta = request, operands, model, alpha, beta
         self._target = out if isinstance(out, Dense) else None
         factors = scalars_for(request, alpha, beta, has_out=out is not None)
-        self._storages = [matrix._view.storage for matrix in request.matrices if matrix]
+        self._storages = [matrix._view.storage for matrix in request.matrices if matrix is not None]
         self._also_read = [
             *on_device(alpha=factors[0], beta=factors[1]).values(),
             *(a.external_values for a in self._storages),

@@ -108,7 +108,9 @@ class FastCalls:
         if self._is_sparse:
             return []
         *operands, result = (describe(each, "an operand") for each in buffers)
-        storages = [each._view.storage for each in self._request.matrices if each and each._view.storage.gpu]
+        storages = [
+            each._view.storage for each in self._request.matrices if each is not None and each._view.storage.gpu
+        ]
         values = [describe(storage.values, "values") for storage in storages if storage.external_values]
         (start, end), found = reach(result), []
         for buffer, dense in [*enumerate(operands), *((None, each) for each in values)]:

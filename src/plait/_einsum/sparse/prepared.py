@@ -44,7 +44,7 @@ class PreparedSparseContraction(Prepared):
         constants, model = checked_constants(constants, len(operands)), request.model(dense)
         self._progress = progress
         self._out_kind = request.network.shape, request.dtype, (target if isinstance(target, Dense) else model).device
-        given = dict(zip((at for at, each in enumerate(request.matrices) if not each), dense, strict=True))
+        given = dict(zip((at for at, each in enumerate(request.matrices) if each is None), dense, strict=True))
         variables = {at: each for at, each in given.items() if at not in constants}
         self.kinds = kinds_of({f"operand {at}": each for at, each in variables.items()})
         # These stand in for the constants, to give the result its kind.
@@ -53,13 +53,13 @@ class PreparedSparseContraction(Prepared):
         place = options.place(request.device, model, *dense)
         if planned:
             request = replace(request, matrices=_own_matrices(place, request.matrices, constants))
-            self.claims = [each._claims() for each in request.matrices if each]
+            self.claims = [each._claims() for each in request.matrices if each is not None]
         self._planned, self._variable_slots = planned, [slot for slot, at in enumerate(given, 1) if at in variables]
         self._constants = [
             describe(copied_in(each, place), "a constant") if at in constants else None for at, each in given.items()
         ]
         examples = _among(self._constants, [*variables.values()])
-        with Call(request, examples, model, target, alpha, beta if target else 0, place.stream) as call:
+        with Call(request, examples, model, target, alpha, beta if target is not None else 0, place.stream) as call:
             self._strides = [array.strides for array in call.arrays[1:]]
             tune = tune and not options.deterministic
             slices = call.slices(progress, constants, kept=True, planned=planned, tune=tune, mutable=mutable)
@@ -86,7 +86,8 @@ class PreparedSparseContraction(Prepared):
         if fast and (result := fast.run(operands, out, alpha, beta, stream)) is not None:
             return result
         variables = self.as_planned(operands)
-        model, target = request.model(_among(self._constant_kinds, variables)), target or self._checked(request, out)
+        model = request.model(_among(self._constant_kinds, variables))
+        target = self._checked(request, out) if target is None else target
         with Call(request, _among(self._constants, variables), model, target, alpha, beta, stream) as call:
             may_copy = slices.merges_operands and self._strides != [array.strides for array in call.arrays[1:]]
             result = call.run(slices, self._progress, partial(self._in_turn, call.place), may_copy=may_copy)
@@ -100,7 +101,7 @@ class PreparedSparseContraction(Prepared):
         if out is not None and not request.is_sparse and not isinstance(out, SparseMatrix):
             return as_planned(out, "out", self._out_kind)
         target = checked_result(request.title, request.network, request.is_sparse, out)
-        if target and target.dtype != request.dtype:
+        if target is not None and target.dtype != request.dtype:
             raise InvalidTypeError(
                 f"the plan gives {request.dtype}, but out is {out.dtype}. Convert it, or make another plan."
             )
@@ -153,7 +154,7 @@ def _has_one_stream(request: SparseRequest, model: Dense) -> bool:
     frameworks = (
         external_values.framework
         for each in request.matrices
-        if each and (external_values := each._view.storage.external_values)
+        if each is not None and (external_values := each._view.storage.external_values)
     )
     return all(type(each) is type(model.framework) for each in frameworks if isinstance(each, StreamFramework))
 
@@ -164,8 +165,8 @@ def _own_matrices(
     """The constant ones are copied, and the others leave any memory that was lent to them."""
     with replace(place, allocator=None).allocating("making a plan"):  # what belongs to a matrix is no workspace
         place.wait()  # a matrix is copied on its own stream
-        own = tuple(matrix(each) if each and at in constants else each for at, each in enumerate(matrices))
-        for each in filter(None, own):
+        own = tuple(matrix(each) if each is not None and at in constants else each for at, each in enumerate(matrices))
+        for each in (each for each in own if each is not None):
             each._make_writable(place)
     return own
 

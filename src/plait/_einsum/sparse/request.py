@@ -50,11 +50,11 @@ def question_for(
     constants: Collection[int] = (),
 ) -> Question:
     """Gathers what decides the order. If no operand gives a sparse result its pattern, intermediates keep theirs."""
-    terms = [set(term) for term, matrix in zip(network.terms, matrices, strict=True) if matrix]
+    terms = [set(term) for term, matrix in zip(network.terms, matrices, strict=True) if matrix is not None]
     stays_sparse = is_sparse and set(network.output) not in terms
     skews_matter = len(terms) > 1 and len(matrices) > 2
     entries = tuple(
-        None if not each else Entries(each.nnz, _skews_of(each)) if skews_matter else Entries(each.nnz)
+        None if each is None else Entries(each.nnz, _skews_of(each)) if skews_matter else Entries(each.nnz)
         for each in matrices
     )
     return Question(network, entries, machine, frozenset(constants), stays_sparse, optimize, deterministic)
@@ -121,13 +121,14 @@ def request_for(
     taken = iter(own)
     matrices = tuple(next(taken) if sparse else None for sparse in are_sparse)
 
-    shapes = [(matrix or dense).shape for matrix, dense in zip(matrices, described, strict=True)]
+    given = [dense if matrix is None else matrix for matrix, dense in zip(matrices, described, strict=True)]
+    shapes = [each.shape for each in given]
     wiring = wiring_of(subscripts, shapes)
     network = whole_network_of(wiring, shapes)
     is_matrix = gives_sparse(wiring, are_sparse) if gives_matrix is None else gives_matrix
     result = checked_result(title, network, is_matrix, out)
-    dtypes = tuple((matrix or dense).dtype for matrix, dense in zip(matrices, described, strict=True))
-    types = types_for(dtypes, result.dtype if result else None, alpha, beta)
+    dtypes = tuple(each.dtype for each in given)
+    types = types_for(dtypes, result.dtype if result is not None else None, alpha, beta)
     if not is_value_type(types.result):
         raise InvalidTypeError(f"{title} would give {types.result}, but with a sparse operand it must be {VALUE_NAMES}")
 

@@ -111,7 +111,7 @@ def _signature(subscripts: Subscripts, operands: Sequence[Any], keywords: Keywor
 def _room_to_keep(request: SparseRequest, slices: Slices) -> float:
     """Gives the bytes that the kept steps of such a call may hold, or 0 if they should not be kept."""
     storages, steps = (
-        {each._view.storage for each in request.matrices if each},
+        {each._view.storage for each in request.matrices if each is not None},
         slices.step_lists[slices.slicing.extents],
     )
     if request.is_sparse or slices.slicing.count > 1 or any(each.device != request.device for each in storages):

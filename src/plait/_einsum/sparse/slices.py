@@ -43,7 +43,10 @@ class Slices:
     ) -> None:
         """`arrays` are examples of the result and the dense operands."""
         network, self._request, self._settings = request.network, request, settings
-        self._axes = [network.output, *(axes for axes, a in zip(network.axes, request.matrices, strict=True) if not a)]
+        self._axes = [
+            network.output,
+            *(axes for axes, a in zip(network.axes, request.matrices, strict=True) if a is None),
+        ]
         self.order = order_for(request.question(constants), progress)
         self.slicing = Slicing(network, network.extents)
         pool_framework = pool_framework_of(model) if not settings.kept and model.device == request.device else None
@@ -74,7 +77,12 @@ class Slices:
     def _thinner(self, reason: str) -> Slicing:
         request, memory, extents = self._request, self.memory, [*self.slicing.extents]
         network = request.network
-        fixed = {label for axes, matrix in zip(network.axes, request.matrices, strict=True) if matrix for label in axes}
+        fixed = {
+            label
+            for axes, matrix in zip(network.axes, request.matrices, strict=True)
+            if matrix is not None
+            for label in axes
+        }
         if is_half(request.dtype):  # it would be rounded after each slice
             fixed |= {*range(len(extents))} - {*network.output}
         if request.is_sparse:
@@ -117,7 +125,7 @@ class Slices:
                 else:
                     lowered.run(given, alpha, beta if part.is_first else 1, stream)
             report(slicing.count, slicing.count)
-        if total and arrays[0]:  # only now, since `out` may be an operand
+        if total is not None and arrays[0] is not None:  # only now, since `out` may be an operand
             options = self._settings.sparse._replace(backend="auto", stream=stream)
             return SparseResultCall(Entrywise(), [total], arrays[0], 1, beta, options).run()
         return total

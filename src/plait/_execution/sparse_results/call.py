@@ -74,9 +74,9 @@ class SparseResultCall(Call):
         return (GpuComputation if self.place.gpu else HostComputation)(self, options, planned=planned, tune=tune)
 
     def run(self) -> SparseMatrix:
-        if self.beta and self.operation.beta_scales_out and not self.out:  # before the work of finding the pattern
+        if self.beta and self.operation.beta_scales_out and self.out is None:  # before the work of finding the pattern
             raise missing_out(self.beta)
-        if result := fast_call(self):
+        if (result := fast_call(self)) is not None:
             return result
         with self.place.in_order():
             computation = self.computation(self.options)
@@ -87,7 +87,7 @@ class SparseResultCall(Call):
             for matrix in self.matrices:
                 matrix._make_writable(self.place)
         computation = self.computation(self.options, planned=True, tune=tune)
-        if self.out and isinstance(computation, GpuComputation):
+        if self.out is not None and isinstance(computation, GpuComputation):
             computation.expect_out(self.out, self.place)
         prepared = _PreparedComputation(computation, self.dense)
         prepared.claims = [each._claims() for each in self.matrices if not self.dense]  # or only the pattern counts
@@ -98,7 +98,7 @@ class _PreparedComputation(OneKernel[Computation]):
     def run(self, operands: Sequence[Any], out: Any, alpha: Any, beta: Any, stream: int | None) -> Any:
         computation, dense = self.chosen, self.as_planned(operands)
         out, dtype, device = checked_out(out, computation.shape), computation.dtype, computation.device
-        if out and out.dtype != dtype:
+        if out is not None and out.dtype != dtype:
             raise InvalidTypeError(f"the plan gives {dtype}, but out is {out.dtype}. Convert it, or make another plan.")
         scalars = planned_factor(alpha, "alpha", dtype, device), planned_factor(beta, "beta", dtype, device)
         return computation.run(dense, out, *scalars, stream)

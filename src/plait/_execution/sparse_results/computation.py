@@ -79,7 +79,7 @@ class Computation(ABC):
         """`dense` is U and V, or empty. They, `out`'s shape and dtype, and the `Factor`s have been checked."""
         if not self._beta_scales_out:
             alpha, beta = alpha * self._scales[0], beta * self._scales[1]
-        elif beta and not out:
+        elif beta and out is None:
             raise missing_out(beta)
         return self._run([dense[0], dense[1].transposed()] if dense else [], out, alpha, beta, stream)
 
@@ -133,7 +133,7 @@ class HostComputation(Computation):
         place = Place()
         with place.allocating(f"{self.title},"):
             pattern, result = self._compute(dense, alpha, beta)
-            if not out:
+            if out is None:
                 return self._matrix(Storage(place, pattern, result.astype(self.dtype, copy=False)))
             target = out._view.storage
             self._check_pattern(target, pattern, place)

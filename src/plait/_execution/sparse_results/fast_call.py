@@ -70,7 +70,7 @@ def fast_call(call: SparseResultCall) -> SparseMatrix | None:
     """Gives the result of any operation on two matrices."""
     place, dtype, options = call.place, call.dtype, call.options
     gpu, stream = place.gpu, place.stream
-    if call.out or call.dense or place.allocator or [view.scale for view in call.views] != [1, 1]:
+    if call.out is not None or call.dense or place.allocator or [view.scale for view in call.views] != [1, 1]:
         return None
     if not (storages := _plain_storages(*call.matrices)) or storages[0].gpu is not gpu or storages[0].dtype != dtype:
         return None

@@ -66,7 +66,7 @@ class GpuComputation(Computation):
     def _run(
         self, dense: list[Dense], out: SparseMatrix | None, alpha: Factor, beta: Factor, stream: int | None
     ) -> SparseMatrix:
-        gpu, target = self._gpu, out._view.storage if out else None
+        gpu, target = self._gpu, out._view.storage if out is not None else None
         with gpu.made_current(), locked([*self._origins, *([target] if target else [])]):
             if not self.kernel:
                 raise closed_plan()
@@ -81,7 +81,7 @@ class GpuComputation(Computation):
             if gpu.pending_frees:
                 gpu.release_pending()
             self._catch_up(stream)
-            if out and target:
+            if out is not None and target:
                 self._check_pattern(target, pattern, place)
                 if all(map(can_be_read, dense)) and self._can_overwrite(out, place):
                     self._queue(*self._operands(dense, target.values), alpha, beta, stream, target)
@@ -91,9 +91,11 @@ class GpuComputation(Computation):
                 if target and beta and self._beta_scales_out:
                     values = self._old_values(target, place)
                 else:
-                    values = xp.empty(pattern.nnz, self.dtype) if out else place.result(pattern.nnz, self.dtype)
+                    values = (
+                        xp.empty(pattern.nnz, self.dtype) if out is not None else place.result(pattern.nnz, self.dtype)
+                    )
                 self._queue_into(values, dense, alpha, beta, place)
-                if not out:
+                if out is None:
                     return self._matrix(
                         Storage(Place(gpu, stream), pattern, values, queued=True, shared_pattern=self._shares_patterns)
                     )

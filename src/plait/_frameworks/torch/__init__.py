@@ -2,7 +2,16 @@
 
 from plait._frameworks.torch import version  # noqa: F401
 from plait._frameworks.torch.calls import call, with_values
-from plait._frameworks.torch.saved_matrix import reading_instead
+from plait._frameworks.torch.entries import with_gradients
+from plait._frameworks.torch.saved_matrix import reading_instead, without_gradients
 from plait._frameworks.torch.traced import changed, outside_the_graph
 
-__all__ = ["call", "changed", "outside_the_graph", "reading_instead", "with_values"]
+__all__ = [
+    "call",
+    "changed",
+    "outside_the_graph",
+    "reading_instead",
+    "with_gradients",
+    "with_values",
+    "without_gradients",
+]

@@ -50,7 +50,7 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
     elif not is_recorded:
         return operation(*arguments, **options)  # which refuses the gradient
     else:
-        _refuse_transforms()
+        refuse_transforms()
         if not all(map(_is_operand, operands)):
             operands = [_as_operand(each, f"operand {place}", rest) for place, each in enumerate(operands)]
         alpha = alpha if type(alpha) in _NUMBER_TYPES or name == "add" else _as_operand(alpha, "alpha", {})
@@ -117,7 +117,7 @@ def _untraced_call(operation: Callable[..., Any], arguments: Sequence[Any], opti
     return operation(*arguments, **options)
 
 
-def _refuse_transforms() -> None:
+def refuse_transforms() -> None:
     if _internals.is_jit_tracing() or _internals.count_modes():
         refuse_tracing()
     if _internals.are_transforms_active():
@@ -146,7 +146,7 @@ def _as_operand(operand: Any, role: str, options: Options) -> Tensor | SparseMat
 
 def with_values(owner: SparseMatrix, data: Any) -> SparseMatrix:
     if not is_traced():
-        _refuse_transforms()
+        refuse_transforms()
         return without_gradients(owner._with_values, data)
     if isinstance(data, Tensor):
         return traced.with_values(owner, data)

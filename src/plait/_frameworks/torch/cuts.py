@@ -67,7 +67,7 @@ def _cuts(
     dtypes, devices = zip(*map(_dtype_and_device, operands), strict=True)
     work, device = widened(common_dtype(dtypes)), max(devices)
     matrices = [each if isinstance(each, SparseMatrix) else None for each in operands]
-    if work.kind not in "fc" or (network.is_empty and any(matrices)):
+    if work.kind not in "fc" or (network.is_empty and any(each is not None for each in matrices)):
         return None
     optimize, deterministic = checked_optimize(options.get("optimize", "auto")), bool(options.get("deterministic"))
     try:
@@ -96,7 +96,7 @@ def _without_holes(
 
     A saved tensor cannot say which of its zeros stand for no term, so the next step would multiply them by infinities.
     """
-    sparse = {place: each for place, each in enumerate(matrices) if each}
+    sparse = {place: each for place, each in enumerate(matrices) if each is not None}
     terms = {place: network.axes[place] for place in sparse}
     has_gaps = cache(lambda place, axis: _has_gaps(sparse[place], axis))
     wanted_bits = sum(1 << place for place, own in enumerate(wanted) if own)

@@ -38,7 +38,7 @@ def in_kind_of(gradient: Tensor, dtype: torch.dtype, device: torch.device) -> Te
     return (gradient.real if gradient.is_complex() and not dtype.is_complex else gradient).to(device, dtype)
 
 
-def without_gradients(function: Callable[..., SparseMatrix], *arguments: Any) -> SparseMatrix:
+def without_gradients(function: Callable[..., Any], *arguments: Any) -> Any:
     if not torch.is_grad_enabled():
         return function(*arguments)
     try:
@@ -59,7 +59,8 @@ def _on_tensor(pattern: Pattern, values: Tensor, family: Family | None) -> Spars
     if family and (made := family.sibling(values, None)):
         return wrap(*made)
     values = values.resolve_conj().resolve_neg()
-    return new_sibling(pattern, describe(values, "data")) or on_pattern(pattern, values)
+    sibling = new_sibling(pattern, describe(values, "data"))
+    return on_pattern(pattern, values) if sibling is None else sibling
 
 
 def values_of(result: SparseMatrix) -> Tensor:
@@ -93,7 +94,7 @@ class SavedMatrix:
         if storage.external_values and storage.tensor is None:
             place = Place.on(storage.device, tensor_on(storage.device), storage.external_values)
             with storage.reading(place, "saving a matrix's values"):
-                self._snapshot = _as_tensor(place, storage.values)
+                self._snapshot = as_tensor(place, storage.values)
         if storage.gpu and not storage.family:  # with one, it has been told already
             storage.usage.share()
 
@@ -145,14 +146,14 @@ class SavedMatrix:
         for count, (selection, _, scale, _) in reversed([*zip(counts, parts, strict=False)]):
             order, rules = selection.order, selection.rules
             if rules is not None:
-                rules = _as_tensor(place, rules)
+                rules = as_tensor(place, rules)
                 gradient = torch.where(rules == Rule.CONJUGATE, gradient.conj(), gradient)
                 gradient = torch.where(rules == Rule.REAL_PART, gradient.real.to(gradient.dtype), gradient)
                 gradient = torch.where(rules == Rule.ONE, 0, gradient)
             gradient = gradient if scale == 1 else gradient * scale.conjugate()
             if order is not None:  # at most two entries come from one value, so the order of the sum has no say
                 sums = gradient.new_zeros(max(count, 1))  # a unit diagonal may select from no values
-                gradient = sums.index_add(0, _as_tensor(place, order), gradient)[:count]
+                gradient = sums.index_add(0, as_tensor(place, order), gradient)[:count]
         return gradient
 
 
@@ -160,7 +161,7 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
     return (first.data_ptr(), first.stride(), first.dtype) == (second.data_ptr(), second.stride(), second.dtype)
 
 
-def _as_tensor(place: Place, array: Array) -> Tensor:
+def as_tensor(place: Place, array: Array) -> Tensor:
     """Gives a copy, which PyTorch may keep for as long as it needs."""
     with place.allocating("a copy for a backward pass"):
         tensor, copy = place.empty_like_kind(tensor_on(place.device), array.shape, array.dtype)

@@ -1,5 +1,4 @@
-// Reads some of a matrix's values: those of a view (selection.py, derived.py), or those on the diagonal.
-#include "csr.cuh"
+// Reads the values of a view, as derived/selection.py describes it, and converts them.
 #include "vectors.cuh"
 
 enum Rule : unsigned char { AS_IT_IS, CONJUGATE, REAL_PART, ONE };
@@ -19,14 +18,4 @@ select_values(Out* values, int64 count, const char* source, int64 stride, const 
   }
   if (rule == REAL_PART) value = convert<Sum<Out>>(real_part(value));
   values[index] = Out(conjugate_if(conjugate != (rule == CONJUGATE), value));
-}
-
-// One thread a row.
-template <class Index, class Value>
-__global__ void __launch_bounds__(BLOCK)
-read_diagonal(Value* diagonal, int64 length, Csr<Index> a, const Value* values) {
-  const int64 row = thread_index();
-  if (row >= length) return;
-  const Index end = a.end(row), at = lower_bound(a.indices, a.start(row), end, row);
-  diagonal[row] = at < end && a.column(at) == row ? values[at] : Value{};
 }

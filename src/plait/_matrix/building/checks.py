@@ -4,12 +4,10 @@ import operator
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import Array, Dense, DType, describe, framework_of
 from plait._runtime.devices import device_name
-from plait._runtime.numbers.scalars import VALUE_NAMES, is_scalar, is_value_type, plain_scalar
+from plait._runtime.numbers.scalars import VALUE_NAMES, host_number, is_scalar, is_value_type, plain_scalar
 
 _LARGEST_EXTENT = 2**62
 
@@ -55,22 +53,20 @@ def checked_external_values(data: Any, nnz: int, device: int) -> Dense:
 
 
 def checked_factor(factor: Any) -> Any:
-    if not is_scalar(factor):
+    if not is_scalar(factor := host_number(factor)):
         raise InvalidTypeError(
-            f"* scales a matrix by a number, but got a {type(factor).__name__}; write @ for a product"
+            f"* scales a matrix by a number, but got a {type(factor).__name__}; write @ for a product, and "
+            ".multiply for an element-wise one"
         )
     return factor
 
 
 def reciprocal(divisor: Any) -> tuple[Any, ...]:
     """Gives the arguments of `View.times` that divide by `divisor`."""
-    is_plain = type(divisor) in (int, float, complex)
+    is_plain = type(divisor := host_number(divisor)) in (int, float, complex)
     if not (number := divisor if is_plain else plain_scalar(divisor, "the divisor")):
         raise InvalidValueError("a sparse matrix cannot be divided by 0, since what is not stored would become NaN")
-    if is_plain:
-        return (1 / number,)
-    with np.errstate(over="ignore"):  # only its type counts
-        return 1 / divisor, 1 / number
+    return (1 / number,) if is_plain else (divisor, 1 / number)  # only the former's type counts
 
 
 def check_scaling_in_place(dtype: DType, scaled: DType) -> None:

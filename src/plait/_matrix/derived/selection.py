@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from plait._matrix.entries import routines_at
 from plait._matrix.pattern import Pattern, expand
 from plait._runtime.arrays import Array
 from plait._runtime.numbers.sparse_types import index_dtype
@@ -101,10 +102,9 @@ def _triangle(place: Place, source: Pattern, lower: bool, with_diagonal: bool) -
 
 
 def _chosen(place: Place, source: Pattern, is_chosen: Array) -> Selection:
-    xp, dtype = place.xp, source.indices.dtype
-    order = xp.flatnonzero(is_chosen)
-    indptr = xp.searchsorted(order, source.indptr) if len(order) else xp.zeros_like(source.indptr)
-    return Selection(Pattern.of(source.shape, indptr.astype(dtype), source.indices[order]), order.astype(dtype))
+    routines = routines_at(place)
+    pattern, order = routines.keep(routines.numbered(source), is_chosen)
+    return Selection(pattern, order.astype(source.indices.dtype, copy=False))
 
 
 def _identity(place: Place, like: Pattern) -> Selection:

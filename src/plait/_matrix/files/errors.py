@@ -6,11 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from plait._errors import InvalidTypeError, InvalidValueError, OutOfMemoryError, PlaitError
-
-
-class WriteError(PlaitError, OSError):
-    """The system did not take a file: the disk is full, say, or permission is denied."""
+from plait._errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
 
 
 def name_of(file: object) -> str:

@@ -13,9 +13,9 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 import scipy.sparse
 
-from plait._errors import InvalidTypeError, InvalidValueError, MissingFileError
+from plait._errors import InvalidTypeError, InvalidValueError, MissingFileError, WriteError
 from plait._matrix.building.foreign import is_foreign_sparse, raw_arrays
-from plait._matrix.files.errors import WriteError, name_of, naming
+from plait._matrix.files.errors import name_of, naming
 from plait._matrix.files.market_writer import write_market
 from plait._matrix.files.replacing import replace_file
 from plait._matrix.matrix import SparseMatrix, matrix

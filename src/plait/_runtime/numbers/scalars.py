@@ -58,6 +58,14 @@ def is_scalar(value: object) -> bool:
     return isinstance(value, NUMBERS)
 
 
+def host_number(value: Any) -> Any:
+    """Gives an array with no axes, of any library and device, as a number, and anything else as it is."""
+    if getattr(value, "ndim", None) != 0 or not (isinstance(value, np.generic) or framework_of(value)):
+        return value
+    dtype = value.dtype if isinstance(value, np.generic) else describe(value, "the number").dtype
+    return value.item() if dtype.kind == "V" else dtype.type(value.item())  # NumPy promotes no bfloat16
+
+
 def plain_scalar(value: Any, name: str) -> Scalar:
     if not is_scalar(value):
         raise InvalidTypeError(f"{name} is a {type(value).__name__}; pass a Python or NumPy number")

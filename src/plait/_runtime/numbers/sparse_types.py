@@ -65,6 +65,7 @@ def sum_dtype(dtype: DType) -> DType:
     return FLOAT32 if is_half(dtype) else dtype
 
 
+@cache
 def real_dtype(dtype: DType) -> DType:
     return np.finfo(dtype).dtype
 

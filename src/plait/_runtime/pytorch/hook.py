@@ -10,7 +10,8 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from plait._errors import InvalidTypeError
-from plait._runtime.pytorch.private import frame_watcher, when_imported
+from plait._imports import when_imported
+from plait._runtime.pytorch.private import TRACER, frame_watcher
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -29,7 +30,7 @@ def _meet_tracer(tracer: object) -> None:
         _frame_watcher = frame_watcher()
 
 
-when_imported(_meet_tracer)
+when_imported(TRACER, _meet_tracer)
 
 
 def is_traced() -> bool:

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
 from plait._errors import InvalidValueError
 
-_TRACER = "torch._dynamo"
-_waiting: list[Callable[[ModuleType], None]] = []
+TRACER = "torch._dynamo"  # its import takes seconds, and most programs never need it
 
 
 class Internals:
@@ -68,28 +65,13 @@ def frame_watcher() -> Callable[[], object]:
     return sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback
 
 
-def when_imported(prepare: Callable[[ModuleType], None]) -> None:
-    """Calls `prepare` with the tracer, now or on its import, which takes seconds and most programs never need."""
-    if tracer := sys.modules.get(_TRACER):
-        return prepare(tracer)
-    if not _waiting:
-        sys.meta_path.insert(0, _Finder())
-    _waiting.append(prepare)
-
-
-class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == _TRACER else None
-        if spec:
-            execute = spec.loader.exec_module
-
-            def execute_and_prepare(module: ModuleType) -> None:
-                execute(module)
-                for prepare in _waiting:
-                    prepare(module)
-
-            spec.loader.exec_module = execute_and_prepare
-        return spec
+def map_location(saved_on: str) -> str | None:
+    """Gives the device that `map_location` means for that one, if a `torch.load` that has it is under way."""
+    loading = sys.modules.get("torch.serialization")
+    if (asked := getattr(getattr(loading, "_serialization_tls", None), "map_location", None)) is None:
+        return None
+    torch = sys.modules["torch"]
+    return str(torch.serialization._get_restore_location(asked)(torch.UntypedStorage(0), saved_on).device)
 
 
 def trace_matmul_of(kind: type, tracer: Any) -> None:

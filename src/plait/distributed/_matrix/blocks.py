@@ -32,7 +32,8 @@ class Stages(NamedTuple):
     put: Array
 
     def conjugated(self) -> Stages:
-        return self._replace(own=self.own.conj(), before=self.before and self.before.conj(), after=self.after.conj())
+        before = None if self.before is None else self.before.conj()
+        return self._replace(own=self.own.conj(), before=before, after=self.after.conj())
 
     def scaled(self, scale: Callable[[SparseMatrix], SparseMatrix]) -> Stages:
         """Scales what has arrived, not what is sent, so that a rank's scalars act on its own result alone."""

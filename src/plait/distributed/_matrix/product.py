@@ -98,7 +98,7 @@ class Run:
             if isinstance(self._alpha, DeviceScalar):  # it is read again after `out` is written, and may lie in it
                 self._alpha = place.fetch(describe(alpha, "alpha")).copy()
             outgoing = place.xp.ascontiguousarray(self.x[stages.take])
-            if stages.before and multipliers.before:
+            if stages.before is not None and multipliers.before:
                 outgoing = multipliers.before(outgoing, out=self.new_rows(stages.before.shape[0]))
             self._exchange = Exchange(self._operator.team, place, outgoing, stages.sends, stages.receives)
 
@@ -131,7 +131,7 @@ def multiply_once(
         call = operator.checked(x, out, alpha, beta, options := options_of())
         run = Run(operator, call.place_for(options), call.x, call.y, call.dtype, beta)
         stages, by = operator.stages, partial(partial, multiply, **passed_on(options))
-        before = by(stages.before) if stages.before else None
+        before = by(stages.before) if stages.before is not None else None
         run.pack(Multipliers(by(stages.own), before, by(stages.after)), alpha)
         facts |= run.facts
         facts["deterministic="] = bool(options.deterministic)

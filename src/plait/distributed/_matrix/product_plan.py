@@ -33,10 +33,14 @@ class ProductPlan(Plan):
             with place.allocating("making a plan") as xp:
                 planned = partial(plan, multiply, tune=tune, **passed_on(options))
                 taken, shape = xp.zeros((len(stages.take), *run.x.shape[1:]), run.x.dtype), run.y.array.shape
-                arrived = xp.zeros((stages.after.shape[1], *shape[1:]), (run.y.array if stages.before else run.x).dtype)
+                arrived = xp.zeros(
+                    (stages.after.shape[1], *shape[1:]), (run.y.array if stages.before is not None else run.x).dtype
+                )
                 self._plans = (
                     planned(stages.own, run.x, out=run.y.array),
-                    planned(before, taken, out=run.new_rows(before.shape[0])) if (before := stages.before) else None,
+                    planned(before, taken, out=run.new_rows(before.shape[0]))
+                    if (before := stages.before) is not None
+                    else None,
                     planned(stages.after, arrived, out=run.new_rows(len(stages.put))),
                 )
             self._x_kind = source.shape, source.dtype, source.device
@@ -58,7 +62,7 @@ class ProductPlan(Plan):
     def __call__(self, x: Any, /, *, out: Any = None, alpha: Any = None, beta: Any = None, stream: Any = None) -> Any:
         """Runs the product on x. The scalars and the stream default to the planned ones."""
         with self._team.collective_errors(DOING) as facts:
-            if not (operator := self._operator):
+            if (operator := self._operator) is None:
                 raise closed_plan()
             source = as_planned(x, "x", self._x_kind)
             target = None if out is None else as_planned(out, "out", self._y_kind)

@@ -111,7 +111,7 @@ class Holes:
         """Gives `matrix` with no infinity or NaN at the marked entries. Its pattern, and all known of that, stays."""
         if self._lowered.stays_finite(matrix):
             return matrix
-        if matrix.matrix and self._lowered.settings.planned:  # a view is copied only when the values change
+        if matrix.matrix is not None and self._lowered.settings.planned:  # a view is copied only when the values change
             assert matrix.support
             with self._memory.allocating(_DOING, len(idle)):
                 rules = self._memory.hold(idle.view(np.uint8) * np.uint8(Rule.ONE))

@@ -36,7 +36,7 @@ class Lowering:
         self._lowered, self._network, self._matrices, self._is_sparse = lowered, network, matrices, is_sparse
         self._result = Value(network.output, dtype, slot=0)
         self._options, self._memory = lowered.settings.sparse, lowered.memory
-        self._slots = {place: slot for slot, place in enumerate((at for at, a in enumerate(matrices) if not a), 1)}
+        self._slots = {place: slot for slot, place in enumerate((at for at, a in enumerate(matrices) if a is None), 1)}
         self._carriers: list[Support] = []  # of the operands that have both indices of a sparse result
         self._holes = Holes(lowered, are_everywhere=network.is_empty)
         self._root: Node | None = None
@@ -59,7 +59,7 @@ class Lowering:
                 pairs = zip(node.inputs, groups, strict=True)
                 groups = [[self._contract(child, group)] if len(group) > 1 else group for child, group in pairs]
             inputs = [value for group in groups for value in group]
-            is_dense = node.kind == "dense" or (node.kind == "operand" and not self._matrices[node.place])
+            is_dense = node.kind == "dense" or (node.kind == "operand" and self._matrices[node.place] is None)
             # Dense neighbours are one contraction, which has an order and a graph of its own.
             if is_dense and parent and parent.kind == "dense":
                 if node.kind == "operand":
@@ -99,7 +99,7 @@ class Lowering:
 
     def _operand(self, node: Node) -> Value:
         lowered, matrix, labels = self._lowered, self._matrices[node.place], self._network.axes[node.place]
-        if not matrix:
+        if matrix is None:
             value = self._dense_operand(node)
             others = tuple(label for label in labels if label not in node.labels)
             if len(set(labels)) < len(labels) or lowered.size(others) != 1:
@@ -279,7 +279,7 @@ class Lowering:
 
     def _fills(self, support: Support) -> bool:
         """Says whether `support` has every entry that the operands in `_carriers` share. It never has more."""
-        others = sum(map(bool, self._matrices)) - len(self._carriers)
+        others = sum(each is not None for each in self._matrices) - len(self._carriers)
         return not self._carriers or not others or support.count == self._target.count
 
     def _finish_sparse(self, value: Value) -> None:

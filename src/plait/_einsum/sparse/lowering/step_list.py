@@ -212,17 +212,21 @@ class StepList:
     def with_array(self, value: Value) -> Value:
         if value.slot >= 0:
             return value
-        assert value.matrix and value.support
+        assert value.matrix is not None and value.support
         computation = self.computation(self.entrywise_call([value.matrix]), self.dtype_for(value))
         return self.compute("a copy of the values", computation, [value.labels], value.support, 0)
 
     def can_read_in_place(self, value: Value) -> bool:
         """Says whether a dense step can read a sparse operand's values in place."""
-        view = value.matrix._view if value.matrix and not self.settings.place.gpu and not self.is_folding else None
+        view = (
+            value.matrix._view
+            if value.matrix is not None and not self.settings.place.gpu and not self.is_folding
+            else None
+        )
         return bool(view and view.is_plain and not view.storage.gpu and value.dtype == self.dtype_for(value))
 
     def read_in_place(self, value: Value) -> Value:
-        assert value.matrix
+        assert value.matrix is not None
         step = ReadValues(value.matrix._view.storage, slot := self.fixed(None))
         step.run(self.arrays, 1, 0, 0)
         self._variable.add(slot)
@@ -232,7 +236,9 @@ class StepList:
     def matrix_of(self, value: Value, rows: int) -> SparseMatrix:
         """Gives the matrix of a value with two sparse labels and no others, with `rows` as the label of its rows."""
         assert value.support
-        matrix = value.matrix or on_pattern(value.support.pattern, self.arrays[value.slot], self.settings.place.stream)
+        matrix = value.matrix
+        if matrix is None:
+            matrix = on_pattern(value.support.pattern, self.arrays[value.slot], self.settings.place.stream)
         return matrix if value.support.labels[0] == rows else matrix.T
 
     def pattern_of(self, matrix: SparseMatrix) -> Pattern:
@@ -246,7 +252,7 @@ class StepList:
 
     def stays_finite(self, value: Value) -> bool:
         """Says whether `value` has no infinity or NaN. Only single calls may count on that, for a sparse operand."""
-        if self.settings.planned or not value.matrix or not abs(value.matrix._view.scale) <= 1:
+        if self.settings.planned or value.matrix is None or not abs(value.matrix._view.scale) <= 1:
             return False
         storage, place = value.matrix._view.storage, self.settings.place
         if storage.device != place.device or not storage.is_finite(place):

@@ -1,0 +1,1 @@
+"""The iterative solvers and their preconditioners. `plait.linalg` has their public names."""

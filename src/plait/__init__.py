@@ -20,6 +20,7 @@ __all__ = [
     "eye",
     "hstack",
     "kron",
+    "linalg",
     "matrix",
     "multiply",
     "plan",
@@ -44,7 +45,7 @@ _HOMES = {
     "triangular_solve": "plait._ops.solve",
     "sampled_multiply": "plait._ops.sampled",
     "add": "plait._ops.add",
-    "as_linear_operator": "plait._matrix.linear_operator",
+    "as_linear_operator": "plait._linalg.linear_operator",
     "read_matrix": "plait._matrix.files",
     "block": "plait._ops.entries.stacking",
     "block_diag": "plait._ops.entries.stacking",
@@ -62,11 +63,11 @@ _HOMES = {
 
 TYPE_CHECKING = False  # importing `typing` would cost more than all the rest
 if TYPE_CHECKING:
-    from plait import distributed, toolchain
+    from plait import distributed, linalg, toolchain
     from plait._core.plan import Plan, plan
     from plait._einsum.einsum import einsum
+    from plait._linalg.linear_operator import as_linear_operator
     from plait._matrix.files import read_matrix, write_matrix
-    from plait._matrix.linear_operator import as_linear_operator
     from plait._matrix.matrix import SparseMatrix, matrix
     from plait._matrix.vector import SparseVector
     from plait._ops.add import add
@@ -96,7 +97,7 @@ _when_imported("torch.serialization", _allow_in_torch_load)
 
 
 def __getattr__(name: str) -> object:
-    if name in ("distributed", "toolchain"):
+    if name in ("distributed", "linalg", "toolchain"):
         return _import_module(f"plait.{name}")
     if name == "__version__":
         return _import_module("importlib.metadata").version("plait")

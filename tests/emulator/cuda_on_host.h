@@ -11,6 +11,7 @@
 
 #define __global__
 #define __device__
+#define __forceinline__ inline
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static
@@ -166,6 +167,8 @@ inline bool __syncthreads_or(bool vote) {
 }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffsll(unsigned long long bits) { return __builtin_ffsll(bits); }
+inline void cudaGraphSetConditional(unsigned long long condition, unsigned value) { *(unsigned*)condition = value; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {

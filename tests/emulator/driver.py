@@ -1,5 +1,6 @@
 """Stands in for `cuda.bindings.driver`, as far as plait calls it."""
 
+import ctypes
 from enum import IntEnum
 from types import SimpleNamespace
 
@@ -22,6 +23,9 @@ CUfunction_attribute = SimpleNamespace(
     CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES=1, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8
 )
 CUDA_KERNEL_NODE_PARAMS = SimpleNamespace
+CUcontext, CU_GRAPH_COND_ASSIGN_DEFAULT = int, 1
+CUgraphNodeType = SimpleNamespace(CU_GRAPH_NODE_TYPE_CONDITIONAL=13)
+CUgraphConditionalNodeType = SimpleNamespace(CU_GRAPH_COND_TYPE_WHILE=1)
 
 _functions = [None]
 
@@ -96,6 +100,27 @@ def _add_child(graph, after, count, child):
     return graph.add(lambda stream: DEVICE.run_graph(child, stream), after)
 
 
+def CUgraphNodeParams():
+    return SimpleNamespace(conditional=SimpleNamespace())
+
+
+class _Condition(ctypes.c_uint):
+    def __int__(self):
+        return ctypes.addressof(self)
+
+
+def _add_while_loop(graph, after, edges, count, given):
+    condition, body = given.conditional.handle, Graph()
+    given.conditional.phGraph_out = [body]
+
+    def loop(stream):
+        condition.value = 1
+        while condition.value:
+            DEVICE.run_graph(body, stream)
+
+    return graph.add(loop, [])
+
+
 def _nothing(*arguments):
     pass
 
@@ -138,6 +163,8 @@ cuStreamEndCapture = _call(DEVICE.end_capture)
 cuGraphCreate = _call(lambda flags: Graph())
 cuGraphAddKernelNode = _call(lambda graph, after, count, given: graph.add(_kernel_action(given), after))
 cuGraphAddChildGraphNode = _call(_add_child)
+cuGraphConditionalHandleCreate = _call(lambda graph, context, default, flags: _Condition())
+cuGraphAddNode = _call(_add_while_loop)
 cuGraphInstantiate = _call(lambda graph, flags: graph)
 cuGraphExecKernelNodeSetParams = _call(_set_parameters)
 cuGraphLaunch = _call(DEVICE.launch_graph)

@@ -21,6 +21,7 @@ def install():
 
     from plait._runtime.cuda import compiler
 
+    compiler.version = lambda: (13, 0)
     compiler.cubin_for = lambda kernel, architecture: (kernel.function, host_kernel(kernel, True))
 
 

@@ -34,6 +34,7 @@ class HostKernel:
         program = f"""
             #include "cuda_on_host.h"
             #include "{name.source.name}"
+            {name.generated}
             EXPORTED int parameter_sizes(int* sizes) {{ return emulator::parameter_sizes(&{name.instance}, sizes); }}
             EXPORTED int launch(int blocks, int threads, void** arguments, emulator::Watch* watch) {{
               blockDim.x = threads;

@@ -23,6 +23,7 @@ class Backward(Protocol):
     """A framework does this for a backward pass. A `place` is an operand's, and a matrix's gradient is its values'."""
 
     options: dict[str, Any]  # for the operations that make the gradients
+    all_options: dict[str, Any]  # with the `forward_options`
 
     def of_product(self, place: int, u: Any, v: Any) -> Any:
         """Gives the gradient of a matrix, which would be u @ v.H if it were dense. A vector counts as a column."""
@@ -35,7 +36,7 @@ class Operation(ABC):
     """An operand here is anything with a `shape` and a `dtype`, so a compiler can ask before there are values."""
 
     pattern_only: tuple[int, ...] = ()  # the places of matrices whose values play no part
-    forward_options: tuple[str, ...] = ()  # those that say nothing of the gradients
+    forward_options: tuple[str, ...] = ()  # those that other operations do not take
 
     @abstractmethod
     def result(self, operands: Sequence[Any]) -> Spec:

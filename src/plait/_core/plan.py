@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Self, TypeAlias, TypeVar
 
-from plait._core.prepared import Prepared
-from plait._errors import InvalidTypeError, PlaitError
+from plait._core.prepared import Kind, Prepared
+from plait._errors import InvalidTypeError, InvalidValueError, PlaitError
 from plait._runtime.cuda.streams import stream_handle
 from plait._runtime.pytorch.hook import is_watched, pytorch, untraced
 
@@ -42,6 +42,10 @@ class Plan(ABC):
     @abstractmethod
     def close(self) -> None:
         """Waits for the plan's queued work and frees its memory. Closing twice is harmless."""
+
+    def _operand_kinds(self) -> Sequence[Kind]:
+        """Describes the dense operands of a call, for a solver that takes the plan as its operator."""
+        raise InvalidTypeError("this plan cannot be a solver's operator; pass its matrix")
 
     def __enter__(self) -> Self:
         return self
@@ -96,6 +100,11 @@ class LocalPlan(Plan):
         takes = f"{self._count} dense operand{'s' * (self._count != 1)} ({', '.join(self._prepared.kinds)})"
         takes = takes if self._count else "no operands, since it holds its constants and follows its matrices"
         return InvalidTypeError(f"the plan takes {takes}, but got {len(operands)}")
+
+    def _operand_kinds(self) -> Sequence[Kind]:
+        if not isinstance(self._beta, int | float) or self._beta:
+            raise InvalidValueError("a plan with a beta is no linear operator; make one without")
+        return [*self._prepared.kinds.values()]
 
     @property
     def backend(self) -> str:

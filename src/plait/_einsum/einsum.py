@@ -7,11 +7,11 @@ from functools import cache
 from typing import Any
 
 from plait._core.plan import LocalPlan, Plan, planned_by
+from plait._core.progress import Progress
 from plait._einsum.dense.prepared import PreparedContraction
 from plait._einsum.dense.single.call import contract
 from plait._einsum.parse.expression import split_arguments
 from plait._einsum.parse.keywords import Keywords
-from plait._einsum.parse.progress import Progress
 from plait._runtime.arrays import NUMPY, known_framework
 from plait._runtime.memory import Allocator
 from plait._runtime.numbers.scalars import kept_by_plan

@@ -46,7 +46,7 @@ class Step(ABC):
     shapes: list[tuple[int, ...]]
 
     def __init__(self, operation: Operation, function: Callable[..., Any], options: Options) -> None:
-        self.operation, self._function, self._all_options, self.options = operation, function, options, options
+        self.operation, self._function, self.all_options, self.options = operation, function, options, options
         if operation.forward_options:
             self.options = {name: value for name, value in options.items() if name not in operation.forward_options}
 

@@ -1,1 +1,1 @@
-"""The iterative solvers and their preconditioners. `plait.linalg` has their public names."""
+"""Solvers, eigenvalues and preconditioners. `plait.linalg` has their public names."""

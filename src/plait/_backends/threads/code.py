@@ -80,7 +80,10 @@ def _load(instance: Instance) -> int:
 @cache
 def _sources() -> bytes:
     here = Path(__file__).parent
-    files = [here / "jobs.py", here / "board.py", here / "llvm.py", *sorted(here.glob("kernels/*.py"))]
+    files = [
+        *(here / f"{name}.py" for name in ("jobs", "board", "llvm", "factors")),
+        *sorted(here.glob("kernels/*.py")),
+    ]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
 
 

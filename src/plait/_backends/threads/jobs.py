@@ -136,7 +136,28 @@ class SparseProductJob(NamedTuple):
     alpha_real: float
 
 
-Job: TypeAlias = ProductJob | SampledJob | CopyJob | SolveJob | SumJob | SparseProductJob
+class ColorJob(NamedTuple):
+    """This gives each row of a lower triangle the first colour that none of its earlier neighbours has."""
+
+    indptr: Array
+    indices: Array
+    colors: Array
+    marks: Array  # for each colour, the last row that had a neighbour with it
+    rows: int
+
+
+class FactorJob(NamedTuple):
+    """This overwrites a matrix that has its whole diagonal by its factors of ILU(0)."""
+
+    indptr: Array
+    indices: Array
+    diagonal: Array  # the entry of each row
+    values: Array
+    places: Array  # for each column, its last entry so far
+    rows: int
+
+
+Job: TypeAlias = ProductJob | SampledJob | CopyJob | SolveJob | SumJob | SparseProductJob | ColorJob | FactorJob
 
 
 class Instance(NamedTuple):

@@ -8,10 +8,10 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from plait._core.progress import Progress
 from plait._einsum.dense.gpu.contraction import GpuContraction
 from plait._einsum.dense.host.contraction import HostContraction
 from plait._einsum.order.tree import Order, Path, Tree
-from plait._einsum.parse.progress import Progress
 from plait._einsum.parse.request import Request
 from plait._einsum.schedule.sliced import Limit
 from plait._errors import InvalidTypeError, InvalidValueError, OutOfMemoryError

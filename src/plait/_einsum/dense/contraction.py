@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from plait._core.progress import Progress
 from plait._einsum.order.tree import Order
-from plait._einsum.parse.progress import Progress
 from plait._einsum.parse.request import Request, model_of
 from plait._einsum.schedule.report import StageReport
 from plait._einsum.schedule.sliced import SlicedSchedule

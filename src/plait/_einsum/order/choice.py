@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from plait._core.cost_model import machine_for
+from plait._core.progress import Progress
 from plait._einsum.order.given import given_with_slices
 from plait._einsum.order.search import Search
 from plait._einsum.order.tree import Order
-from plait._einsum.parse.progress import Progress
 from plait._einsum.parse.request import Request
 from plait._einsum.schedule.sliced import Limit, SlicedSchedule, for_gpu, for_host
 from plait._einsum.schedule.stages import Value

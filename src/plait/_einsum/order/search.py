@@ -16,9 +16,9 @@ from opt_einsum import get_symbol, paths
 from plait._backends.cutensornet.library import open_library
 from plait._backends.cutensornet.network import Network as LibraryNetwork
 from plait._core.cost_model import Machine
+from plait._core.progress import Progress, reporting
 from plait._einsum.order.given import follow, join_by
 from plait._einsum.order.tree import Order, Path, Tree
-from plait._einsum.parse.progress import Progress, reporting
 from plait._errors import PlaitError
 from plait._problems.network import Network
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from plait._core.options import Options, checked_memory_limit, checked_options
+from plait._core.progress import Progress, check_progress
 from plait._einsum.order.given import checked_optimize
 from plait._einsum.parse.expression import Subscripts, network_of, title_of
-from plait._einsum.parse.progress import Progress, check_progress
 from plait._einsum.parse.request import Request, model_of, require_backend_on
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import NUMPY, Dense

@@ -11,7 +11,7 @@ import numpy as np
 
 from plait._backends.for_contractions import TENSOR_BACKENDS
 from plait._backends.for_matrices import SPARSE_BACKENDS
-from plait._einsum.parse.progress import Progress
+from plait._core.progress import Progress
 from plait._einsum.parse.signature import scalars_for
 from plait._einsum.sparse.lowering.steps import Settings
 from plait._einsum.sparse.request import SparseRequest

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from plait._core.cache import BoundedCache
 from plait._core.cost_model import Machine
+from plait._core.progress import Progress
 from plait._einsum.order.choice import ONE_CALL
 from plait._einsum.order.given import given_order
 from plait._einsum.order.search import Search
-from plait._einsum.parse.progress import Progress
 from plait._einsum.sparse.moves import Entries, Moves, Node
 from plait._problems.network import Network
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from plait._core.progress import Progress, reporting
 from plait._einsum.dense.gpu.workspace import Shortage
-from plait._einsum.parse.progress import Progress, reporting
 from plait._einsum.parse.request import pool_framework_of
 from plait._einsum.schedule.slicing import Slicing
 from plait._einsum.sparse.lowering.memory import Memory

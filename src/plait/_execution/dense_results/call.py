@@ -128,17 +128,22 @@ class DenseResultCall(Call):
             product = SharedProduct(*task, "native", False, deterministic=self.options.deterministic)
             return shared.remember(key, CallHistory(product), sibling.nbytes)
 
+    def counted(self, place: Place, calls: int, may_review: bool = True) -> tuple[CallHistory, PlanCache]:
+        """Adds that many such calls to their history, which moves on to a better product if they repay one."""
+        history, cache = self._history(place, self.layouts(planned=False))
+        history.calls += calls
+        if history.wants_review(self) and may_review:
+            with self.view.storage.lock, suppress(PlaitError):  # the first product still works
+                if history.wants_review(self):  # or another thread was quicker
+                    history.review(self, place)
+        return history, cache
+
     def run(self) -> Any:
         view, place = self.view, self.place_for(self.options)
         capturing = bool(place.gpu and place.gpu.is_capturing(place.stream))
         if capturing:  # nothing may be allocated, and the graph needs a product that the matrix keeps
             place = replace(place, allocator=None)
-        history, cache = self._history(place, self.layouts(planned=False))
-        history.calls += 1
-        if history.wants_review(self) and not capturing:
-            with view.storage.lock, suppress(PlaitError):  # the first product still works
-                if history.wants_review(self):  # or another thread was quicker
-                    history.review(self, place)
+        history, cache = self.counted(place, 1, may_review=not capturing)
         # A graph would pin the plan, and the user has no way to close it.
         product = history.first if capturing else history.current
         alpha, out = self.operation.with_scale(self.alpha, view.scale), self.out and self.out.source

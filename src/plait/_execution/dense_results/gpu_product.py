@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from plait._core.kernel import FunctionKernel, GpuKernel, Strides
@@ -98,6 +98,18 @@ class GpuProduct(Product):
             )
 
         return FunctionKernel(run)
+
+    @contextmanager
+    def lent(self, stream: int) -> Iterator[GpuKernel]:
+        """Gives the kernel for any number of runs on `stream`. Its matrix's values must not change externally."""
+        with self._lock:
+            self.catch_up(stream)
+            assert self.kernel
+            self._order.enter(stream, False)
+            try:
+                yield self.kernel
+            finally:
+                self._order.leave(stream, False)
 
     def catch_up(self, stream: int) -> None:
         origin, storage = self.origin, self._storage

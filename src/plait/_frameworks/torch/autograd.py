@@ -37,7 +37,7 @@ class TensorStep(Step):
             self.matrices.append(matrix)
             self.shapes.append(operand.shape)
             self._kinds.append(None if tensor is None else (tensor.dtype, tensor.device))
-        result = self._function(*operands, **self._all_options)
+        result = self._function(*operands, **self.all_options)
         if not isinstance(result, SparseMatrix):
             return result.detach() if _is_view(result) else result  # a view could not be changed in place
         storage = result._view.storage

@@ -44,7 +44,7 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
     is_recorded = takes_scalars and "out" not in rest and "stream" not in rest
 
     if is_tracing:
-        is_compiled = is_recorded and not any(key in rest for key in _NEVER_COMPILED)
+        is_compiled = is_recorded and name != "solve" and not any(key in rest for key in _NEVER_COMPILED)
         if not is_compiled or not traced.can_trace(name, operands, alpha, rest):
             return traced.outside_the_graph(_untraced_call, (operation, arguments, options), {})
     elif not is_recorded:

@@ -25,7 +25,7 @@ _REDUCTIONS = {
 }
 
 
-def _checked_axis(axis: Any) -> int | None:
+def checked_axis(axis: Any) -> int | None:
     if axis is None or (type(axis) is int and 0 <= axis < 2):
         return axis
     axes = axis if isinstance(axis, tuple) else (axis,)
@@ -36,7 +36,7 @@ def _checked_axis(axis: Any) -> int | None:
 
 
 def reduce(a: SparseMatrix, name: str, axis: Any, dtype: Any = None, out: Any = None) -> Any:
-    reduction, axis, own = _REDUCTIONS[name], _checked_axis(axis), a.dtype
+    reduction, axis, own = _REDUCTIONS[name], checked_axis(axis), a.dtype
     dtype = own if dtype is None else matrix_dtype(own, dtype)
     terms = math.prod(a.shape) if axis is None else a.shape[axis]
     if not terms and name in ("max", "min"):

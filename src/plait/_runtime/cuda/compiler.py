@@ -23,6 +23,10 @@ def architectures() -> list[int]:
     return sorted(sm for sm in _check(nvrtc.nvrtcGetSupportedArchs()) if sm >= OLDEST_ARCHITECTURE)
 
 
+def version() -> tuple[int, int]:
+    return nvrtc.nvrtcVersion()[1:]
+
+
 def cubin_for(kernel: KernelName, architecture: int) -> tuple[bytes, bytes]:
     """Gives the kernel's mangled name and its machine code."""
     if architecture not in architectures():
@@ -31,7 +35,7 @@ def cubin_for(kernel: KernelName, architecture: int) -> tuple[bytes, bytes]:
             f"sm_{architectures()[0]} to sm_{architectures()[-1]}. Upgrade NVRTC for a newer GPU; "
             "use plait's cu12 extra for Volta."
         )
-    key = _sources(kernel.source), kernel.instance, _options(architecture), nvrtc.nvrtcVersion()[1:]
+    key = _sources(kernel.source), kernel.generated, kernel.instance, _options(architecture), version()
     record = read_cached(key)
     if record is None:
         require_time(COMPILING_SECONDS)
@@ -43,7 +47,7 @@ def cubin_for(kernel: KernelName, architecture: int) -> tuple[bytes, bytes]:
 
 def compile_kernel(kernel: KernelName, architecture: int) -> tuple[bytes, bytes]:
     source, headers = _sources(kernel.source)
-    instance = kernel.instance.encode()
+    source, instance = source + kernel.generated.encode(), kernel.instance.encode()
     options = _options(architecture)
     program = _check(
         nvrtc.nvrtcCreateProgram(source, kernel.source.name.encode(), len(headers), [*headers.values()], [*headers])

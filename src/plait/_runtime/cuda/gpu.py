@@ -27,7 +27,7 @@ from plait._runtime.cuda.driver import (
     restoring_context,
     uuid_of,
 )
-from plait._runtime.cuda.launch import BLOCK, Arguments, KernelName
+from plait._runtime.cuda.launch import BLOCK, Arguments, KernelName, Node
 from plait._runtime.memory import Allocator, allocate_aligned, format_bytes
 
 _STATIC_SHARED_BYTES = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
@@ -258,12 +258,17 @@ class Gpu(Attributes):
 
     def launcher(
         self, kernel: KernelName, blocks: int, arguments: Arguments, shared_bytes: int = 0, threads: int = BLOCK
-    ) -> Callable[[int], None]:
-        """Gives a function of the stream that queues the kernel. The driver copies `arguments` at each launch."""
+    ) -> Callable[[Any], None]:
+        """Gives a function of the stream that queues the kernel. The driver copies `arguments` at each launch.
+
+        Given a `Chain` in place of a stream, it adds the launch to that graph.
+        """
         # CuPy's binding is a tenth faster than cuda.bindings', which builds a status object.
         function, launch_kernel = int(self.function(kernel)), cupy.cuda.driver.launchKernel
 
-        def launch(stream: int) -> None:
+        def launch(stream: Any) -> None:
+            if type(stream) is not int:
+                return stream.append(Node(kernel, blocks, arguments, shared_bytes, threads))
             try:
                 launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments.address, 0)
             except cupy.cuda.driver.CUDADriverError as error:

@@ -8,14 +8,40 @@ from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cuda
 
+from plait._runtime.cuda import compiler
 from plait._runtime.cuda.driver import check
-from plait._runtime.cuda.launch import BLOCK, Node
+from plait._runtime.cuda.launch import Node
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
 
 _NON_BLOCKING = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
 _RELAXED = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+
+def has_while_nodes() -> bool:
+    return bool(check(cuda.cuDriverGetVersion()) >= 12040 and compiler.version() >= (12, 4))
+
+
+def _parameters(gpu: Gpu, launch: Node) -> Any:
+    parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
+    parameters.func, parameters.kernelParams = gpu.function(launch.kernel), launch.arguments.address
+    parameters.gridDimX, parameters.blockDimX = launch.blocks, launch.threads
+    parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1
+    parameters.sharedMemBytes = launch.shared_bytes
+    return parameters
+
+
+class Chain:
+    """A chain takes launches as a stream does, and makes them nodes that follow each other. It needs no capture."""
+
+    def __init__(self, gpu: Gpu, graph: Any) -> None:
+        self._gpu, self._graph = gpu, graph
+        self._last: list[Any] = []
+
+    def append(self, launch: Node) -> None:
+        parameters = _parameters(self._gpu, launch)
+        self._last = [check(cuda.cuGraphAddKernelNode(self._graph, self._last, len(self._last), parameters))]
 
 
 class Graph:
@@ -34,11 +60,8 @@ class Graph:
     def add_nodes(self, launches: Iterable[Node], after: Sequence[int]) -> None:
         """Adds a step whose launches follow each other."""
         nodes: list[tuple[Any, Any]] = []
-        for kernel, blocks, arguments, shared_bytes in launches:
-            parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
-            parameters.func, parameters.kernelParams = self._gpu.function(kernel), arguments.address
-            parameters.gridDimX, parameters.blockDimX, parameters.sharedMemBytes = blocks, BLOCK, shared_bytes
-            parameters.gridDimY = parameters.gridDimZ = parameters.blockDimY = parameters.blockDimZ = 1
+        for launch in launches:
+            parameters = _parameters(self._gpu, launch)
             before = [nodes[-1][0]] if nodes else self._ends(after)
             nodes.append((check(cuda.cuGraphAddKernelNode(self._graph, before, len(before), parameters)), parameters))
         self._steps.append(nodes)
@@ -56,6 +79,23 @@ class Graph:
             cleanup.callback(cuda.cuGraphDestroy, child := check(ending))
             before = self._ends(after)
             self._steps.append([(check(cuda.cuGraphAddChildGraphNode(self._graph, before, len(before), child)), None)])
+
+    def chain(self) -> Chain:
+        """Gives the whole of an empty graph as a chain."""
+        return Chain(self._gpu, self._graph)
+
+    def while_loop(self) -> tuple[Chain, int]:
+        """Makes an empty graph one loop. Gives its body, and the condition that a kernel there must clear to end it."""
+        context = cuda.CUcontext(self._gpu.context_address)
+        starts_true = 1, cuda.CU_GRAPH_COND_ASSIGN_DEFAULT
+        condition = check(cuda.cuGraphConditionalHandleCreate(self._graph, context, *starts_true))
+        node = cuda.CUgraphNodeParams()
+        node.type = cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        node.conditional.type = cuda.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_WHILE
+        node.conditional.handle, node.conditional.ctx, node.conditional.size = condition, context, 1
+        add = getattr(cuda, "cuGraphAddNode_v2", cuda.cuGraphAddNode)  # CUDA 13 gave that version the plain name
+        check(add(self._graph, None, None, 0, node))
+        return Chain(self._gpu, node.conditional.phGraph_out[0]), int(condition)
 
     def finish(self) -> None:
         self._executable = check(cuda.cuGraphInstantiate(self._graph, 0))

@@ -4,7 +4,7 @@ import math
 import struct
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 WARP = 32
 BLOCK = 256  # threads in a block, unless its kernel says otherwise; as in warp.cuh
 
-# The only text that ever enters a kernel's source.
 _C_TYPES = {
     "bool": "bool",
     "int8": "signed char",
@@ -42,18 +41,23 @@ def has_c_type(dtype: np.dtype[Any]) -> bool:
     return dtype.name in _C_TYPES
 
 
+def c_type(dtype: np.dtype[Any]) -> str:
+    return _C_TYPES[dtype.name]
+
+
 @dataclass(frozen=True)
 class KernelName:
-    source: Path = field(hash=False)  # a path's hash is slow
+    source: Path
     function: str
     template_arguments: tuple[np.dtype[Any] | int, ...] = ()
+    generated: str = ""  # code that plait has written, which follows the file's
 
     def __hash__(self) -> int:
-        return hash((self.function, self.template_arguments))  # the path's takes longer than all the rest
+        return hash((self.function, self.template_arguments, self.generated))  # a path's hash is slow
 
     @property
     def instance(self) -> str:
-        arguments = [str(each) if isinstance(each, int) else _C_TYPES[each.name] for each in self.template_arguments]
+        arguments = [str(each) if isinstance(each, int) else c_type(each) for each in self.template_arguments]
         return f"{self.function}<{', '.join(arguments)}>" if arguments else self.function
 
 
@@ -102,12 +106,13 @@ class MovableArray:
 
 
 class Node(NamedTuple):
-    """A node is one launch of a kernel, in blocks of `BLOCK` threads, as a graph takes it."""
+    """A node is one launch of a kernel, as a graph takes it."""
 
     kernel: KernelName
     blocks: int
     arguments: Arguments
     shared_bytes: int
+    threads: int = BLOCK
 
 
 def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from weakref import ref
 
 from plait._backends.for_matrices import SPARSE_BACKENDS
-from plait._core.options import DEFAULTS, checked_options
+from plait._core.options import DEFAULTS, Options, checked_options
 from plait._core.plan import Plan, not_an_operation, planned_by
 from plait._errors import InvalidTypeError, InvalidValueError, PlaitError
 from plait._matrix.building.checks import check_length
@@ -27,6 +27,7 @@ from plait.distributed._matrix.blocks import Blocks, Stages
 from plait.distributed._matrix.partition import Partition, take_in
 from plait.distributed._matrix.product import Operator, multiply_once
 from plait.distributed._matrix.product_plan import ProductPlan
+from plait.distributed._matrix.solving import DistributedOperator, SolvingRanks
 from plait.distributed._ranks.arguments import refusing, with_given_comm, with_own_team
 from plait.distributed._ranks.job import ctrl_c_deferred
 from plait.distributed._ranks.team import Facts, Team, comparable, refuse_without_team, team_of
@@ -260,6 +261,17 @@ class DistributedMatrix:
         name = f"matrix {self._number}" + ".T" * (self._is_transposed != flipped) + ".conj()" * self._is_conjugated
         stages = self._backward if flipped else self._forward
         return Operator(self._team, name, stages, flipped, self._fault, self._scales[not flipped], self._claims())
+
+    def _ranks(self) -> SolvingRanks:
+        """`plait.linalg` asks for this at the start of each call."""
+        return SolvingRanks(self._team)
+
+    def _as_operator(self, options: Options, ranks: SolvingRanks) -> DistributedOperator:
+        if self._partition.row_starts != self._partition.column_starts:
+            raise InvalidValueError(
+                "a solver needs a square matrix whose x is split as its rows; leave own_columns= away"
+            )
+        return DistributedOperator(self._operator(flipped=False), self.shape[0], options, ranks)
 
     def _refuse_as_operation(self) -> NoReturn:
         """Refuses `plait.plan(A, x)` on all ranks."""

@@ -9,8 +9,11 @@ import numpy as np
 from numba import types
 
 from plait._backends.threads import llvm
+from plait._backends.threads.factors import color_rows, factor_rows
 from plait._backends.threads.jobs import (
+    ColorJob,
     CopyJob,
+    FactorJob,
     Instance,
     Job,
     ProductJob,
@@ -35,6 +38,8 @@ _OF_TASKS: dict[str, tuple[Any, type[Job]]] = {
     "sampled": (sampled, SampledJob),
     "copy": (copy, CopyJob),
     "solve": (solve, SolveJob),
+    "color_rows": (color_rows, ColorJob),
+    "factor_rows": (factor_rows, FactorJob),
     "sum_pattern": (sum_pattern, SumJob),
     "sum_values": (sum_values, SumJob),
     "product_pattern": (product_pattern, SparseProductJob),

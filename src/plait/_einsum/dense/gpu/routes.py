@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from plait._core.kernel import FunctionKernel, GpuKernel, Strides
+from plait._core.progress import Progress
 from plait._einsum.dense.contraction import Route
 from plait._einsum.dense.gpu.slices import GpuSlices
 from plait._einsum.dense.gpu.workspace import Shortage, with_borrowed
 from plait._einsum.dense.layouts import Layout, gpu_layout, reach_of
-from plait._einsum.parse.progress import Progress
 from plait._einsum.parse.request import pool_framework_of
 from plait._errors import InvalidValueError
 from plait._runtime.arrays import Dense, StreamFramework, describe

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from plait._core.kernel import GpuKernel
 from plait._core.program import Program
+from plait._core.progress import Progress, reporting
 from plait._einsum.dense.gpu.lowering import Lowered
 from plait._einsum.dense.layouts import Layout
-from plait._einsum.parse.progress import Progress, reporting
 from plait._einsum.schedule.report import StageReport
 from plait._einsum.schedule.sliced import SlicedSchedule
 from plait._runtime.numbers.scalars import Factor

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from plait._core.progress import Progress
 from plait._einsum.dense.contraction import Contraction, Route
 from plait._einsum.dense.host.slices import HostSlices
 from plait._einsum.dense.layouts import strides_by_label
-from plait._einsum.parse.progress import Progress
 from plait._einsum.schedule.sliced import NO_LIMIT, for_host
 from plait._einsum.schedule.stages import Value
 from plait._errors import OutOfMemoryError, PlaitError

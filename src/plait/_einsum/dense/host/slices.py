@@ -12,7 +12,7 @@ import numpy as np
 from plait._backends.for_contractions import HOST_STEP_BACKENDS
 from plait._backends.numpy import subscripts_of
 from plait._core.choice import choose
-from plait._einsum.parse.progress import Progress, reporting
+from plait._core.progress import Progress, reporting
 from plait._einsum.schedule.report import StageReport
 from plait._einsum.schedule.sliced import SlicedSchedule
 from plait._einsum.schedule.stages import result_order

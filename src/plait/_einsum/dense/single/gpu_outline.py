@@ -11,6 +11,7 @@ from plait._backends.cublas.resizable import lost_seconds, resizable_gemm
 from plait._backends.shared.contractions.copies import copy_step, if_beta, packed, scales_when_emptied
 from plait._backends.shared.contractions.strided import MOST_MODES, Strided, modes_for
 from plait._core.cost_model import CALL_SECONDS, COPYING_SHARE, SHORTEST_LIBRARY_SECONDS
+from plait._core.progress import Progress
 from plait._einsum.dense.contraction import Route
 from plait._einsum.dense.gpu.contraction import GpuContraction
 from plait._einsum.dense.gpu.lowering import modes_of
@@ -18,7 +19,6 @@ from plait._einsum.dense.gpu.workspace import BYTE
 from plait._einsum.dense.layouts import Layout, packed_layout
 from plait._einsum.dense.single.outline import Outline
 from plait._einsum.dense.single.shapes import Shapes
-from plait._einsum.parse.progress import Progress
 from plait._einsum.schedule.sliced import NO_LIMIT, for_gpu
 from plait._einsum.schedule.stages import Schedule
 from plait._errors import DeviceError

@@ -1,0 +1,171 @@
+"""Solves with one matrix: tries the chosen methods in turn, and keeps the one that served for the next b."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from plait._linalg.choice import GIVEN, OWN_PRECONDITIONERS, Attempt, Choice, choose, method_for
+from plait._linalg.engine.recording import Status
+from plait._linalg.matrix_operator import MatrixOperator
+from plait._linalg.methods.method import Goal, Method, Outcome
+from plait._linalg.preconditioners.incomplete import IncompleteFactors
+from plait._linalg.preconditioners.preconditioner import Approximation, UnsuitableMatrixError
+from plait._linalg.setting import Setting
+from plait._runtime.arrays import Array
+
+_ENDINGS = {
+    Status.CONVERGED: "converged",
+    Status.BREAKDOWN: "broke down",
+    Status.NOT_FINITE: "met an infinity or a NaN",
+    Status.INDEFINITE: "found A or its preconditioner indefinite",
+    Status.STAGNATED: "stagnated",
+    Status.OUT_OF_ITERATIONS: "reached maxiter",
+}
+_LEAST_PATIENCE = 1000
+
+
+class _Renewal:
+    """This says when factors of old values have cost as much time, in further iterations, as new ones would."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._lost = seconds, 0.0
+        self._fresh_iterations: int | None = None
+
+    def note(self, iterations: int, seconds: float) -> None:
+        if self._fresh_iterations is None:
+            self._fresh_iterations = iterations
+        elif iterations > self._fresh_iterations:
+            self._lost += seconds * (1 - self._fresh_iterations / iterations)
+
+    @property
+    def pays(self) -> bool:
+        return self._lost >= self._seconds
+
+    @property
+    def most_iterations(self) -> int:
+        """Gives the number after which old factors are given up within a solve."""
+        return 2 * (self._fresh_iterations or 0) + 20
+
+
+class Solver:
+    def __init__(self, setting: Setting, method: str, preconditioner: str | None, goal: Goal) -> None:
+        """Use it while `setting` is `working`."""
+        self.setting, self._asked, self._goal = setting, (method, preconditioner), goal
+        self._version: object = None
+        self.choice = Choice("", ())
+        self.notes: list[str] = []
+        self.method: Method | None = None
+        self._own: Approximation | None = None
+        self._own_name: str | None = None
+        self._turn, self._is_stale = 0, False
+        self.follow_matrix()
+
+    @property
+    def nbytes(self) -> int:
+        return (self.method.machine.nbytes if self.method else 0) + (self._own.nbytes if self._own else 0)
+
+    def follow_matrix(self) -> None:
+        """Chooses anew if the values may have changed: they need not be as symmetric as the last."""
+        a, version = self.setting.a, object()
+        if not isinstance(a, MatrixOperator):
+            version = True
+        elif not (storage := a.matrix._view.storage).changes_externally:
+            version = storage.version
+        if version != self._version:
+            choice = choose(self.setting, *self._asked)
+            if choice != self.choice:
+                self.choice, self._turn, self.method = choice, 0, None
+            self._version, self._is_stale = version, self._own is not None
+        if self.method:
+            self.method.machine.refresh(self.setting.place)
+        else:
+            a.refresh()
+
+    def solve(self, b: Array, x0: Array | None, watch: Callable[[Outcome, int], None]) -> tuple[Array, Outcome]:
+        """Gives the last iterate, and the residuals of all attempts. The one that served last time comes first."""
+        attempts, whole, x, self.notes = self.choice.attempts, Outcome(), x0, []
+        for place in range(len(attempts)):
+            if place:
+                self._turn, self.method = (self._turn + 1) % len(attempts), None
+            try:
+                x = self._attempt(attempts[self._turn], b, x, whole, watch, place + 1 < len(attempts))
+            except UnsuitableMatrixError as error:
+                self.notes.append(f"{attempts[self._turn].method} could not start: {error}")
+                if self._asked[1] != "auto":
+                    raise
+                continue
+            if whole.status is Status.CONVERGED or whole.iterations >= self._goal.iterations:
+                break
+            if not math.isfinite(whole.b_norm):
+                break
+            is_better = whole.residuals[-1] < whole.residuals[0]
+            if place + 1 < len(attempts):
+                x = x.copy() if is_better else x0
+        return x, whole
+
+    def _attempt(
+        self, attempt: Attempt, b: Array, x: Array | None, whole: Outcome, watch: Any, has_alternative: bool
+    ) -> Array:
+        method = self._prepared(attempt)
+        # CG's residual says nothing of its progress, and it cannot stall on a definite matrix.
+        may_stall = attempt.method != "cg" and (has_alternative or self._asked[0] == "auto")
+        patience = max(_LEAST_PATIENCE, 4 * math.isqrt(method.length)) if may_stall else math.inf
+        left, is_on_trial = self._goal.iterations - max(whole.iterations, 0), bool(self._own) and self._is_stale
+        most = min(left, self._renewal.most_iterations) if is_on_trial else left
+        start = time.perf_counter()
+        outcome = method.solve(b, x, self._goal._replace(iterations=most, patience=patience), watch)
+        if self._own:
+            self._renewal.note(outcome.iterations, time.perf_counter() - start)
+        whole.residuals += outcome.residuals[bool(whole.residuals) :]
+        whole.residuals[-1] = outcome.residuals[-1]
+        whole.status, whole.tolerance, whole.b_norm = outcome.status, outcome.tolerance, outcome.b_norm
+        self.notes.append(
+            f"{self.title}{', of older values,' * is_on_trial} {_ENDINGS[outcome.status]} after {outcome.iterations} "
+            f"iterations, with a residual of {outcome.residuals[-1]:.2e}"
+        )
+        result = method.machine.array(method.x)
+        if is_on_trial and outcome.status is not Status.CONVERGED and outcome.iterations < left:
+            self._renew()
+            x = result.copy() if outcome.residuals[-1] < outcome.residuals[0] else x
+            return self._attempt(attempt, b, x, whole, watch, has_alternative)
+        return result
+
+    @property
+    def title(self) -> str:
+        name, preconditioner = self.choice.attempts[self._turn]
+        if preconditioner == GIVEN:
+            return f"{name} with the given preconditioner"
+        return f"{name} with {self._own.describe() if self._own else preconditioner}" if preconditioner else name
+
+    def _prepared(self, attempt: Attempt) -> Method:
+        setting, name = self.setting, attempt.preconditioner
+        if name != self._own_name:
+            self._own = self._own_name = None
+            if name in OWN_PRECONDITIONERS:
+                assert isinstance(setting.a, MatrixOperator)
+                self._own, self._own_name = OWN_PRECONDITIONERS[name](setting.a.matrix, setting.device), name
+                self._renew()
+        elif self._own and self._is_stale:
+            # The others cost less than an iteration or two.
+            may_wait = isinstance(self._own, IncompleteFactors) and not setting.options.deterministic
+            if not may_wait or self._renewal.pays:
+                self._renew()
+        if not self.method:
+            m = setting.m if name == GIVEN else self._own
+            self.method = method_for(attempt.method, setting, m, has_alternative=self._asked[0] == "auto")
+        return self.method
+
+    def _renew(self) -> None:
+        assert self._own
+        start = time.perf_counter()
+        try:
+            self._own.update()
+        except BaseException:
+            self._own = self._own_name = self.method = None
+            raise
+        self._renewal, self._is_stale = _Renewal(time.perf_counter() - start), False
+        if self.method:
+            self.method.machine.read_variables()

@@ -24,6 +24,8 @@ CUfunction_attribute = SimpleNamespace(
 )
 CUDA_KERNEL_NODE_PARAMS = SimpleNamespace
 CUcontext, CU_GRAPH_COND_ASSIGN_DEFAULT = int, 1
+CUgraphEdgeData, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC = SimpleNamespace, 1
+CUgraphDependencyType = SimpleNamespace(CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC=1)
 CUgraphNodeType = SimpleNamespace(CU_GRAPH_NODE_TYPE_CONDITIONAL=13)
 CUgraphConditionalNodeType = SimpleNamespace(CU_GRAPH_COND_TYPE_WHILE=1)
 
@@ -164,6 +166,7 @@ cuGraphCreate = _call(lambda flags: Graph())
 cuGraphAddKernelNode = _call(lambda graph, after, count, given: graph.add(_kernel_action(given), after))
 cuGraphAddChildGraphNode = _call(_add_child)
 cuGraphConditionalHandleCreate = _call(lambda graph, context, default, flags: _Condition())
+cuGraphAddDependencies = _call(lambda graph, before, nodes, edges, count: setattr(nodes[0], "after", before))
 cuGraphAddNode = _call(_add_while_loop)
 cuGraphInstantiate = _call(lambda graph, flags: graph)
 cuGraphExecKernelNodeSetParams = _call(_set_parameters)

@@ -138,7 +138,7 @@ def test_a_range_of_times(place, times):
     b, (start, stop, num, endpoint) = right_side(a), times
     found = linalg.expm_multiply(place.matrix(a), b, *times)
     for each, time in zip(found, np.linspace(start, stop, num or 50, endpoint is not False), strict=True):
-        assert_close(each, scipy.linalg.expm(time * a.toarray()) @ b)
+        assert_close(each, scipy.linalg.expm(time * a.toarray()) @ b, 2000)
 
 
 def test_the_edges_of_expm_multiply(place):

@@ -4,13 +4,13 @@ import pytest
 
 from plait._kernels import sources
 from tests.compiling import assert_compiles
-from tests.sparse.instances import dense_results, entries, sparse_results
+from tests.sparse.instances import dense_results, entries, solvers, sparse_results
 
 pytest.importorskip("cuda.bindings", reason="`make kernels` installs NVRTC and runs these")
 
 from plait._runtime.cuda import compiler
 
-INSTANCES = dense_results.INSTANCES + sparse_results.INSTANCES + entries.INSTANCES
+INSTANCES = dense_results.INSTANCES + sparse_results.INSTANCES + entries.INSTANCES + solvers.INSTANCES
 
 
 def test_no_kernel_is_left_out():
@@ -22,4 +22,6 @@ def test_no_kernel_is_left_out():
 @pytest.mark.parametrize("which", [0, -1], ids=["oldest", "newest"])
 @pytest.mark.parametrize("instance", INSTANCES, ids=lambda instance: instance.instance)
 def test_compiles(instance, which):
+    if instance.function == "end_loop_if_stopped" and compiler.version() < (12, 4):
+        pytest.skip("graphs have no loops yet")
     assert_compiles(instance, compiler.architectures()[which])

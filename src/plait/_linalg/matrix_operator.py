@@ -12,11 +12,11 @@ from plait._core.options import DEFAULTS
 from plait._execution.dense_results.call import DenseResultCall
 from plait._execution.dense_results.gpu_product import GpuProduct
 from plait._execution.dense_results.operation import DenseResultOperation
+from plait._execution.dense_results.product import Product
 from plait._linalg.engine.operator import Apply, Operator
 from plait._linalg.engine.recording import Vector
 from plait._matrix.matrix import SparseMatrix, wrap
-from plait._ops.multiply import MULTIPLY, multiply
-from plait._ops.solve import triangular_solve
+from plait._ops.multiply import MULTIPLY
 from plait._runtime.arrays import NUMPY, Array, Dense, DType
 from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
@@ -39,7 +39,6 @@ class MatrixOperator(Operator):
     ) -> None:
         self.matrix, self.shape, self.dtype, self.device = a, a.shape, sum_dtype(a.dtype), device
         self._operation, self._options = operation, DEFAULTS._replace(deterministic=deterministic)
-        self._function = multiply if operation is MULTIPLY else triangular_solve
         self._claims, self._version, self._is_gathered = a._claims(), -1, False
         self._use(a)
         self.refresh()
@@ -47,7 +46,7 @@ class MatrixOperator(Operator):
     def _use(self, read: SparseMatrix) -> None:
         self._read, self.storages = read, [read._view.storage]
         self._calls: dict[DType, DenseResultCall] = {}
-        self._planned: dict[DType, Any] = {}
+        self._planned: dict[DType, Product] = {}
 
     def refresh(self) -> None:
         storage = self.matrix._view.storage
@@ -79,37 +78,33 @@ class MatrixOperator(Operator):
 
     @contextmanager
     def ready(self, place: Place, dtype: DType, calls: int) -> Iterator[tuple[Apply, Hashable]]:
-        storage = self.storages[0]
-        if not place.gpu:
-            yield self.apply, None
-        elif self._is_gathered:
+        storage, gpu = self.storages[0], place.gpu
+        if gpu and self._is_gathered:
             with storage.reading(place, "a solver's product"):
-                yield self.apply, tuple(map(place.gpu.address, self.arrays()))
-        else:
-            product, address = self._product(place, dtype, calls), place.gpu.address
-            alpha, strides = self._operation.with_scale(1.0, self._read._view.scale), ((dtype.itemsize, 0),) * 2
-            self.fits_a_graph = product.choice.backend == "native"
-            with product.lent(place.stream) as kernel:
+                yield self.apply, tuple(map(gpu.address, self.arrays()))
+            return
+        product, alpha = self._product(place, dtype, calls), self._operation.with_scale(1.0, self._read._view.scale)
+        if not gpu:
+            product.catch_up(0)
+            run = product.kernel.run
+            yield lambda x, y, stream: run((x,), y, alpha, 0.0), None
+            return
+        assert isinstance(product, GpuProduct)
+        self.fits_a_graph, strides = product.choice.backend == "native", ((dtype.itemsize, 0),) * 2
+        with product.lent(place.stream) as kernel:
 
-                def apply(x: Array, y: Array, stream: Any) -> None:
-                    if len(y):
-                        kernel.run((address(x), address(y)), strides, alpha, 0.0, stream)
+            def apply(x: Array, y: Array, stream: Any) -> None:
+                if len(y):
+                    kernel.run((gpu.address(x), gpu.address(y)), strides, alpha, 0.0, stream)
 
-                yield apply, (kernel, storage.version, alpha)
+            yield apply, (kernel, storage.version, alpha)
 
-    def _product(self, place: Place, dtype: DType, calls: int) -> GpuProduct:
+    def _product(self, place: Place, dtype: DType, calls: int) -> Product:
         if not (call := self._calls.get(dtype)):
             x = Dense(NUMPY, None, self.shape[1:], dtype, self.device)
             call = self._calls[dtype] = DenseResultCall(self._operation, (self._read, x), None, 1, 0, self._options)
-        product: Any
-        if not self._options.deterministic or self._operation is not MULTIPLY:
-            product = call.counted(place, calls)[0].current
-        elif not (product := self._planned.get(dtype)):  # its history would never move on, and must not decide
-            product = self._planned[dtype] = call.product(
-                place, call.layouts(planned=False), self._options, planned=True
-            )
-        assert isinstance(product, GpuProduct)
-        return product
-
-    def apply(self, x: Array, y: Array, stream: Any) -> None:
-        self._function(self._read, x, out=y, deterministic=self._options.deterministic)
+        if not (place.gpu and self._options.deterministic and self._operation is MULTIPLY):
+            return call.counted(place, calls)[0].current
+        if dtype not in self._planned:  # such a history never moves on to a plan, since the past must not decide
+            self._planned[dtype] = call.product(place, call.layouts(planned=False), self._options, planned=True)
+        return self._planned[dtype]

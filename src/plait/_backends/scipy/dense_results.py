@@ -14,6 +14,7 @@ from plait._runtime.arrays import Array
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
 from plait._runtime.numbers.sparse_types import real_dtype, sum_dtype
 from plait._runtime.places import Place
+from plait._runtime.scipy_private import kernels
 
 
 class _Kernel(HostKernel, ABC):
@@ -81,6 +82,18 @@ class Multiply(_Kernel):
 
     def _apply(self, state: Any, x: Array) -> Array:
         return state @ x
+
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
+        """A vector of the matrix's own type needs no temporary, nor SciPy's checks, which take 8 us."""
+        x, a = inputs[0], self._state
+        if out is None or x.ndim != 1 or beta or self._conjugated or not x.dtype == out.dtype == a.data.dtype:
+            return super().run(inputs, out, alpha, beta)
+        if not out.flags.carray or np.may_share_memory(out, x) or np.may_share_memory(out, a.data):
+            return super().run(inputs, out, alpha, beta)
+        out.fill(0)
+        add_product = kernels.csc_matvec if self._as_csc else kernels.csr_matvec
+        add_product(len(out), len(x), a.indptr, a.indices, a.data, x, out)
+        return scale_in_place(out, alpha)
 
 
 class Solve(_Kernel):

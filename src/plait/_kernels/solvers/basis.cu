@@ -6,6 +6,7 @@
 #include "state.cuh"
 
 constexpr int GROUP = 8;  // of vectors that a thread reads together
+constexpr int SCRATCH_ROWS = 6;
 
 // The fields are those of engine/gpu_basis.py, and the table's layout is that of engine/basis.py.
 template <class T>
@@ -23,10 +24,10 @@ struct Basis {
   __device__ double& sum_of_squares() const { return header(2); }
   __device__ double& scale() const { return header(3); }  // of the next vector, or -1 if there is to be none
   __device__ W* null_vector() const { return table + width; }
-  __device__ W* scratch(int row) const { return table + (2 + row) * width; }
-  __device__ W* triangle(int column) const { return table + (6 + column) * width; }
-  __device__ W* relation(int column) const { return table + (6 + width + column) * width; }
-  __device__ W* inverse(int column) const { return table + (6 + 2 * width + column) * width; }
+  __device__ W* scratch() const { return table + 2 * width; }
+  __device__ W* triangle(int column) const { return table + (SCRATCH_ROWS + 2 + column) * width; }
+  __device__ W* relation(int column) const { return table + (SCRATCH_ROWS + 2 + width + column) * width; }
+  __device__ W* inverse(int column) const { return table + (SCRATCH_ROWS + 2 + 2 * width + column) * width; }
 
   // The blocks of `project` are dealt out to groups of vectors.
   __device__ int groups() const { return last() / GROUP + 1; }
@@ -37,12 +38,13 @@ struct Basis {
 template <class T>
 __global__ void __launch_bounds__(BLOCK, resident_blocks(BLOCK, 2))
 project(Basis<T> basis, const Control* control, const T* w) {
+  wait_for_earlier_kernel();
   if (control->status != RUNNING) return;
   const int groups = basis.groups(), group = blockIdx.x % groups, part = blockIdx.x / groups;
   const int parts = basis.blocks_a_group(), size = basis.last() + 1;
   if (part >= parts) return;
   const int first = group * size / groups, count = (group + 1) * size / groups - first;
-  const T* vectors = basis.vectors + first * basis.stride;
+  const T *vectors = basis.vectors + first * basis.stride, *last = basis.vectors + (size - 1) * basis.stride;
 
   constexpr int ITEMS = sizeof(T) < 16 ? 2 : 1;
   T with_newest[GROUP]{}, with_w[GROUP]{};
@@ -55,7 +57,7 @@ project(Basis<T> basis, const Control* control, const T* w) {
       // From the end, where the product has left w in the cache.
       const int64 index = basis.stride - 1 - ((rank + item * step) ^ (WARP - 1));
       const bool is_inside = uint64(index) < uint64(basis.length);
-      newest[item] = load_cached_if(is_inside, basis.newest + index), next[item] = load_cached_if(is_inside, w + index);
+      newest[item] = load_cached_if(is_inside, last + index), next[item] = load_cached_if(is_inside, w + index);
 #pragma unroll
       for (int each = 0; each < GROUP; ++each)
         own[item][each] = load_cached_if(is_inside && each < count, vectors + each * basis.stride + index);
@@ -108,59 +110,76 @@ __device__ void for_each_sum(int rows, int places, Term term, Finish finish) {
   __syncthreads();
 }
 
-// One block does what `HostBasis.extend` does between its passes over the basis.
+// One block does what `HostBasis.extend` does between its passes over the basis. Its steps wait for each other, so
+// for a basis of the usual size they pass their results on through shared memory.
 template <class T>
-__global__ void __launch_bounds__(BLOCK)
-orthogonalize(Basis<T> basis, Control* control, double* residuals, double smallest, bool only_measures) {
+__global__ void __launch_bounds__(BLOCK) orthogonalize(Basis<T> basis, Control* control, double* residuals, double smallest) {
   using W = Wide<T>;
+  constexpr int SMALL = 47;
+  __shared__ W near[SMALL + SCRATCH_ROWS][SMALL];
+  wait_for_earlier_kernel();
   const int j = basis.last();
-  if (control->status != RUNNING) {
+  Control state = *control;
+  const double earlier_squares = basis.sum_of_squares(), tolerance = basis.tolerance();
+  if (state.status != RUNNING) {
     if (threadIdx.x == 0) basis.scale() = -1;
     return;
   }
-  W *gram = basis.scratch(0), *with_w = basis.scratch(1), *along = basis.scratch(2), *of_w = basis.scratch(3);
-  W *triangle = basis.triangle(j), *inverse = basis.inverse(j), *relation = basis.relation(j), *null = basis.null_vector();
-  const double earlier_squares = basis.sum_of_squares(), tolerance = basis.tolerance();
+  const bool is_small = j < SMALL;
+  const int64 stride = is_small ? SMALL : basis.width;
+  W *gram = is_small ? near[SMALL] : basis.scratch(), *with_w = gram + stride, *above = with_w + stride;
+  W *along = above + stride, *of_w = along + stride, *null = is_small ? of_w + stride : basis.null_vector();
+  const W* inverse = is_small ? near[0] : basis.inverse(0);
+  if (is_small) {
+    const int row = threadIdx.x % 64;
+    const W own = row <= j ? basis.null_vector()[row] : W{};
+#pragma unroll 4
+    for (int column = threadIdx.x / 64; column < j && row < j; column += BLOCK / 64)
+      near[column][row] = basis.inverse(column)[row];
+    if (threadIdx.x <= j) null[row] = own;
+  }
 
   for_each_sum<W>(2 * j + 3, basis.blocks_a_group(),
       [&](int row, int part) { return basis.sums[row * basis.blocks + part]; },
       [&](int row, W sum) { (row == 0 ? of_w : row % 2 ? gram + row / 2 : with_w + row / 2 - 1)[0] = sum; });
   for_each_sum<W>(2 * j, j,
-      [&](int row, int i) { return conjugate(basis.inverse(row / 2)[i]) * (row % 2 ? with_w : gram)[i]; },
-      [&](int row, W sum) { (row % 2 ? along : triangle)[row / 2] = sum; });
+      [&](int row, int i) { return conjugate(inverse[row / 2 * stride + i]) * (row % 2 ? with_w : gram)[i]; },
+      [&](int row, W sum) { (row % 2 ? along : above)[row / 2] = sum; });
 
+  // Each warp works these out for itself, which needs no barrier.
   W dots[2]{};
-  for (int i = threadIdx.x; i < j; i += BLOCK)
-    dots[0] = dots[0] + squared(triangle[i]), dots[1] = dots[1] + conjugate(triangle[i]) * along[i];
-  sum_over_block(dots);
-  const double whole = real_part(gram[j]), left = whole - real_part(dots[0]), size = sqrt(real_part(of_w[0]));
-  const double height = sqrt(larger(left, 0.0)), reciprocal = ratio(1.0, height);
-  const W along_newest = (with_w[j] + -dots[1]) * reciprocal;
-  __syncthreads();
+  for (int i = lane_index(); i < j; i += WARP)
+    dots[0] = dots[0] + squared(above[i]), dots[1] = dots[1] + conjugate(above[i]) * along[i];
+  const double whole = real_part(gram[j]), left = whole - real_part(group_sum(dots[0])), size = sqrt(real_part(of_w[0]));
+  const double height = sqrt(larger(left, 0.0)), reciprocal = ratio(1.0, height), scale = ratio(1.0, size);
+  const W along_newest = (with_w[j] + -group_sum(dots[1])) * reciprocal;
 
+  // These two rows have been used up.
+  W *of_above = gram, *of_along = with_w;
   for_each_sum<W>(2 * j, j,
-      [&](int row, int i) { return basis.inverse(i)[row / 2] * (row % 2 ? along : triangle)[i]; },
-      [&](int row, W sum) { (row % 2 ? relation : inverse)[row / 2] = row % 2 ? sum : sum * -reciprocal; });
+      [&](int row, int i) { return inverse[i * stride + row / 2] * (row % 2 ? along : above)[i]; },
+      [&](int row, W sum) { (row % 2 ? of_along : of_above)[row / 2] = sum; });
+  if (threadIdx.x >= WARP) return;
   dots[0] = dots[1] = W{};
-  for (int i = threadIdx.x; i <= j; i += BLOCK) {
-    if (i == j) triangle[j] = convert<W>(height), inverse[j] = convert<W>(reciprocal), relation[j] = W{};
-    relation[i] = relation[i] + inverse[i] * along_newest;
-    dots[0] = dots[0] + null[i] * inverse[i], dots[1] = dots[1] + null[i] * relation[i];
+  for (int i = threadIdx.x; i <= j; i += WARP) {
+    const W own = i == j ? convert<W>(reciprocal) : of_above[i] * -reciprocal;
+    const W factor = (i == j ? W{} : of_along[i]) + own * along_newest;
+    basis.triangle(j)[i] = i == j ? convert<W>(height) : above[i], basis.inverse(j)[i] = own, basis.relation(j)[i] = factor;
+    dots[0] = dots[0] + null[i] * own, dots[1] = dots[1] + null[i] * factor;
   }
-  sum_over_block(dots);
+  const double squares = earlier_squares + squared(group_sum(dots[0]));
+  const W next_null = group_sum(dots[1]) * -scale;
   if (threadIdx.x != 0) return;
 
-  const bool is_invariant = height <= smallest || left < whole / 4;
-  const double squares = earlier_squares + squared(dots[0]), residual = is_invariant ? 0 : 1 / sqrt(squares);
-  residuals[control->count] = residual;
-  basis.scale() = -1;
-  if ((whole + size) * 0 != 0) control->status = NOT_FINITE;
-  else if (is_invariant || residual <= tolerance) control->status = CONVERGED;
-  else if (!only_measures) {
-    basis.sum_of_squares() = squares, basis.scale() = ratio(1.0, size), basis.header(0) = j + 1;
-    relation[j + 1] = convert<W>(size), null[j + 1] = dots[1] * -ratio(1.0, size);
-    if (++control->count >= control->limit) control->status = PAUSED;
+  const double residual = height <= smallest || left < whole / 4 ? 0 : 1 / sqrt(squares);
+  const bool is_finite = (whole + size) * 0 == 0, goes_on = is_finite && !(residual <= tolerance);
+  if (goes_on) {
+    basis.sum_of_squares() = squares, basis.header(0) = j + 1, residuals[state.count++] = residual;
+    basis.relation(j)[j + 1] = convert<W>(size), basis.null_vector()[j + 1] = next_null;
   }
+  basis.scale() = goes_on ? scale : -1;
+  state.status = !is_finite ? NOT_FINITE : !goes_on ? CONVERGED : state.count >= state.limit ? PAUSED : RUNNING;
+  *control = state;
 }
 
 // The sum of the first `count` vectors times `factors`, at one index.
@@ -181,6 +200,7 @@ __device__ T combination(const Basis<T>& basis, const Wide<T>* factors, int coun
 
 template <class T>
 __global__ void __launch_bounds__(BLOCK) subtract_projection(Basis<T> basis, const T* w) {
+  wait_for_earlier_kernel();
   const int64 index = thread_index();
   const int j = basis.last();
   const double scale = basis.scale();

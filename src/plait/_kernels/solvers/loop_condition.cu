@@ -6,5 +6,6 @@ extern "C" __device__ __cudart_builtin__ void cudaGraphSetConditional(uint64 con
 #endif
 
 __global__ void __launch_bounds__(WARP) end_loop_if_stopped(const Control* control, uint64 condition) {
+  wait_for_earlier_kernel();
   if (threadIdx.x == 0 && control->status != RUNNING) cudaGraphSetConditional(condition, 0);
 }

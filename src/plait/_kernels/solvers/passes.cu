@@ -115,5 +115,6 @@ __device__ __forceinline__ void select_pass(const Pass& pass);
 
 template <class T>
 __global__ void __launch_bounds__(BLOCK, resident_blocks(BLOCK, 4)) run_pass(const __grid_constant__ Pass pass) {
+  wait_for_earlier_kernel();
   select_pass<T>(pass);
 }

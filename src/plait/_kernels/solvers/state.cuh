@@ -17,6 +17,16 @@ struct alignas(16) Control {
   }
 };
 
+// A graph may start a kernel that calls this first while the one before it still runs, which hides the launch.
+__device__ inline void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#ifdef EARLY
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+#endif
+}
+
 template <class T> struct WideOf { using Type = double; };
 template <class Part> struct WideOf<Complex<Part>> { using Type = Complex<double>; };
 // Scalars and sums have double precision, whatever the vectors have.

@@ -11,24 +11,26 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from scipy.linalg import get_blas_funcs
 
+from plait._linalg.engine.machine import Machine
 from plait._linalg.engine.operator import Ranks
 from plait._linalg.engine.recording import Status
 from plait._runtime.arrays import Array, DType
 from plait._runtime.cuda.launch import WARP, blocks_for
 from plait._runtime.places import Place
 
-# The table's first row has these. Its second has the null vector, and four more are the GPU's.
+# The table's first row has these. Its second has the null vector, and six more are the GPU's.
 _LAST, _TOLERANCE, _SQUARES, _FIELDS = 0, 1, 2, 4
-_ROWS_BEFORE_MATRICES = 6
+_ROWS_BEFORE_MATRICES = 8
 
 
 class Basis(ABC):
-    """The host's copy of the table is current from `measure` to the next step. Use it while `allocating` at `place`."""
+    """The host's copy of the table is current between calls of `grow`. Use it while `allocating` at `place`."""
 
     def __init__(self, place: Place, ranks: Ranks, length: int, steps: int, dtype: DType) -> None:
         self.place, self._ranks, self.length, self.dtype = place, ranks, length, dtype
@@ -70,11 +72,19 @@ class Basis(ABC):
         self.vectors[kept] = self.newest
         self._send_table()
 
-    def measure(self) -> tuple[Status, float]:
-        """Finds the newest vector's column of R. Gives what a step would have said, and GMRES's residual."""
-        status, residual = self._measure()
-        self.is_invariant = not residual
-        return status, residual
+    def grow(self, machine: Machine, steps: int, section: str = "step") -> tuple[Status, list[float]]:
+        """Runs a section that extends this basis. Gives the last status, and GMRES's residual before each step."""
+        statuses, residuals = zip(*machine.iterate(section, steps), strict=True)
+        self._fetch_table()
+        self.is_invariant, j = statuses[-1] is Status.CONVERGED, self.last
+        if statuses[-1] is Status.PAUSED:  # the newest vector counts as orthogonal, until the next step knows better
+            self.r[j, j] = height = self.norm_of_newest()
+            self.inverse[j, j], self.is_invariant = 1 / height if height else 0, height <= self._smallest
+        return statuses[-1], [*chain.from_iterable(residuals)]
+
+    def norm_of_newest(self) -> float:
+        with self._ranks.batch():
+            return math.sqrt(self._ranks.total(self._square_of_newest()))
 
     def hessenberg(self, first: int = 0) -> Array:
         """Gives the H of A Q = Q H, from the vector `first` on. It has one more row than columns."""
@@ -90,8 +100,11 @@ class Basis(ABC):
     def _send_table(self) -> None:  # noqa: B027
         pass
 
+    def _fetch_table(self) -> None:  # noqa: B027
+        pass
+
     @abstractmethod
-    def _measure(self) -> tuple[Status, float]: ...
+    def _square_of_newest(self) -> float: ...
 
     @abstractmethod
     def _combine(self, factors: Array, out: Array) -> None: ...
@@ -106,14 +119,13 @@ class HostBasis(Basis):
         super().__init__(place, ranks, length, steps, dtype)
         self._gemv, self._gemm, self._norm = get_blas_funcs(["gemv", "gemm", "nrm2"], dtype=dtype)
 
-    def extend(self, w: Array | None, residuals: list[float]) -> Status:
-        """Does a step, or without w only measures. A step that ends in convergence adds no vector and no residual."""
+    def extend(self, w: Array, residuals: list[float]) -> Status:
+        """Does a step. One that ends in convergence adds no vector and no residual."""
         j = self.last
         vectors, inverse, sums = self.vectors[: j + 1].T, self.inverse[:j, :j], np.zeros(2 * j + 3, self._table.dtype)
         if self.length:
             sums[: j + 1] = self._gemv(1, vectors, self.newest, trans=2)
-            if w is not None:
-                sums[j + 1 : -1], sums[-1] = self._gemv(1, vectors, w, trans=2), np.float64(self._norm(w)) ** 2
+            sums[j + 1 : -1], sums[-1] = self._gemv(1, vectors, w, trans=2), np.float64(self._norm(w)) ** 2
         sums = self._ranks.total(sums)
         gram, with_w, whole, size = sums[:j], sums[j + 1 : -1], float(sums[j].real), math.sqrt(abs(sums[-1].real))
 
@@ -125,13 +137,11 @@ class HostBasis(Basis):
         inverse, null = self.inverse[: j + 1, : j + 1], self._null[: j + 1]
         squares = self._header[_SQUARES] + abs(null @ inverse[:, j]) ** 2
         is_invariant = height <= self._smallest or left < whole / 4
-        self._residual = residual = 0.0 if is_invariant else float(1 / np.sqrt(squares))
+        residual = 0.0 if is_invariant else float(1 / np.sqrt(squares))
         if not math.isfinite(whole + size):
             return Status.NOT_FINITE
         if residual <= self._header[_TOLERANCE]:
             return Status.CONVERGED
-        if w is None:
-            return Status.RUNNING
 
         self.b[: j + 1, j] = factors = inverse @ (with_w.conj() @ inverse).conj()
         scale = 1 / size if size else 0.0
@@ -143,9 +153,9 @@ class HostBasis(Basis):
         residuals.append(residual)
         return Status.RUNNING
 
-    def _measure(self) -> tuple[Status, float]:
-        with self._ranks.batch(), np.errstate(all="ignore"):
-            return self.extend(None, []), self._residual
+    def _square_of_newest(self) -> float:
+        length = float(self._norm(self.newest)) if self.length else 0.0
+        return length * length
 
     def _combine(self, factors: Array, out: Array) -> None:
         if not self.length:

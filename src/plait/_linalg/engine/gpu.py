@@ -61,8 +61,8 @@ class GpuMachine(Machine):
         self._graphs: dict[str, tuple[Graph, int]] = {}
         self._fits_a_graph = False
 
-    def _new_vector(self, number: int, length: int) -> Array:
-        return super()._new_vector(number, length if number in self._compiled.stored else 0)
+    def _is_stored(self, vector: int) -> bool:
+        return vector in self._compiled.stored
 
     def __getitem__(self, variable: Scalar) -> Any:
         value = complex(self._scalars[self._compiled.slots[variable.name]])
@@ -136,7 +136,9 @@ class GpuMachine(Machine):
         sums = [self._gpu.address(self._sums) + each * self._sums.nbytes // 2 for each in (side, 1 - side)]
         state = self._address(side), self._address(1 - side), *sums, self._address(2), len(self._scalars)
         fields = [*state, self._workers, length, is_backwards, step.number, *arrays, *[0] * (MOST_ARRAYS - len(arrays))]
-        return self._gpu.launcher(self._compiled.kernel, 1 + self._workers * bool(arrays), pack(self._gpu, [fields]))
+        return self._gpu.launcher(
+            self._compiled.kernel, 1 + self._workers * bool(arrays), pack(self._gpu, [fields]), waits_itself=True
+        )
 
     def _graph(self, section: str) -> tuple[Graph, int]:
         """Gives a graph, and the most iterations that one launch of it does."""
@@ -152,7 +154,7 @@ class GpuMachine(Machine):
             self._pass(Launch(ONLY_COPIES_STATE, [], None, 0), 1, False)(chain)
         if loops:
             arguments = pack(self._gpu, [self._address(0), condition])
-            self._gpu.launcher(kernel("end_loop_if_stopped"), 1, arguments, threads=WARP)(chain)
+            self._gpu.launcher(kernel("end_loop_if_stopped"), 1, arguments, threads=WARP, waits_itself=True)(chain)
         graph.finish()
         return graph, LONGEST_BATCH if loops else unrolled
 

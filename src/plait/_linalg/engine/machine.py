@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import accumulate
 from typing import Any
 
 from plait._execution.sparse_results.computation import locked
@@ -16,6 +17,7 @@ from plait._runtime.places import Place
 
 LONGEST_BATCH = 1024
 _FIRST_BATCH = 8
+_ROUNDED = 64  # elements, so that each vector is aligned
 _BATCH_SECONDS = 0.05  # after which Ctrl-C and the progress bar get their turn
 _MOST_AMONG_RANKS = 32
 
@@ -27,23 +29,26 @@ class Machine(ABC):
 
     def __init__(self, recording: Recording, place: Place, ranks: Ranks) -> None:
         self.recording, self.place, self._ranks = recording, place, ranks
-        place.require_memory(sum(recording.lengths) * recording.dtype.itemsize, "a solver's vectors")
-        self._arrays: list[Array] = [
-            self._new_vector(number, length) if source is None else source
-            for number, (length, source) in enumerate(zip(recording.lengths, recording.sources, strict=True))
-        ]
+        # One block: the host's allocator would give several back to the system, and fault their pages in again.
+        lengths = {at: length for at, length in enumerate(recording.lengths) if recording.sources[at] is None}
+        lengths = {at: length * self._is_stored(at) for at, length in lengths.items()}
+        *starts, total = accumulate((-(-length // _ROUNDED) * _ROUNDED for length in lengths.values()), initial=0)
+        place.require_memory(total * recording.dtype.itemsize, "a solver's vectors")
+        self._block = place.xp.empty(total, recording.dtype)
+        self._arrays: list[Array] = [*recording.sources]
+        for (number, length), start in zip(lengths.items(), starts, strict=True):
+            self._arrays[number] = self._block[start : start + length]
         self._iterations, self._batch = 0, _FIRST_BATCH
 
-    def _new_vector(self, number: int, length: int) -> Array:
-        return self.place.xp.empty(length, self.recording.dtype)
+    def _is_stored(self, vector: int) -> bool:
+        return True
 
     def array(self, vector: Vector) -> Array:
         return self._arrays[vector.number]
 
     @property
     def nbytes(self) -> int:
-        own = (array for array, source in zip(self._arrays, self.recording.sources, strict=True) if source is None)
-        return sum(array.nbytes for array in own) + (self.recording.basis.nbytes if self.recording.basis else 0)
+        return int(self._block.nbytes) + (self.recording.basis.nbytes if self.recording.basis else 0)
 
     @abstractmethod
     def __getitem__(self, variable: Scalar) -> Any: ...

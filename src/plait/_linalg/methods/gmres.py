@@ -35,9 +35,8 @@ class Gmres(Method):
         machine, basis, first = self.machine, self._basis, self.machine[self.residual]
         machine.run("start")
         basis.begin(tolerance=machine[self.aim] / first)
-        batches = [*machine.iterate("step", min(most, self._restart))]
-        status, last = basis.measure()
-        if Status.NOT_FINITE in (status, batches[-1][0]):
+        status, shares = basis.grow(machine, min(most, self._restart))
+        if status is Status.NOT_FINITE:
             yield Status.NOT_FINITE, []
             return
         hessenberg = basis.hessenberg()
@@ -46,6 +45,5 @@ class Gmres(Method):
         factors = scipy.linalg.lstsq(hessenberg, right_side, check_finite=False, lapack_driver="gelsy")[0]
         basis.combine(factors[:, None], basis.newest[None])
         machine.run("update")
-        # A step finds the residual that the step before has left.
-        shares = [*(each for _, residuals in batches for each in residuals), last][1:]
-        yield status, [first * each for each in shares]
+        last = float(np.linalg.norm(right_side - hessenberg @ factors))
+        yield status, [first * each for each in [*shares, last][1:]]

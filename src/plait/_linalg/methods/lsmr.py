@@ -24,7 +24,7 @@ def _rotation(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar, Scalar]:
     return a / length, b / length, length
 
 
-class _Lsmr:
+class Lsmr:
     def __init__(self, setting: Setting, damp: float, atol: float, btol: float, conlim: float) -> None:
         self._setting, self._a, self._adjoint = setting, setting.a, setting.a.adjoint()
         self._tolerances, run = (atol, btol, conlim), setting.recording()
@@ -37,7 +37,7 @@ class _Lsmr:
         )
         self._record_check(run)
         self._record_steps(run, *map(run.constant, self._tolerances))
-        self._machine = setting.machine(run)
+        self.machine = setting.machine(run)
 
     def _record_check(self, run: Recording) -> None:
         """The check finds the true norms of the damped problem, and leaves u = b - A x and v = A.H u - damp**2 step."""
@@ -121,7 +121,7 @@ class _Lsmr:
             run.end_iteration(r_norm, is_solved + is_minimised + (self._condition * (1 / conlim).or_larger(eps) > 1))
 
     def solve(self, b: Array, x0: Array | None, most: int, report: Any) -> tuple[Any, ...]:
-        setting, machine, x = self._setting, self._machine, self._machine.array(self._x)
+        setting, machine, x = self._setting, self.machine, self.machine.array(self._x)
         setting.load(machine.array(self._b), b)
         if x0 is None:
             x.fill(0)
@@ -149,12 +149,12 @@ class _Lsmr:
         return x, reason, iterations, r_norm, ar_norm, machine[self._a_norm], machine[self._condition], x_norm
 
     def _rescale(self, factor: float) -> None:
-        self._machine[self._factor] = factor
-        self._machine.run("rescale")
+        self.machine[self._factor] = factor
+        self.machine.run("rescale")
 
     def _reason(self) -> int:
         """Tests the true norms, and not their estimates."""
-        machine, (atol, btol, conlim), eps = self._machine, self._tolerances, self._setting.eps
+        machine, (atol, btol, conlim), eps = self.machine, self._tolerances, self._setting.eps
         b_norm, r_norm, ar_norm, a_norm = (
             machine[each] for each in (self._b_norm, self._r_norm, self._ar_norm, self._a_norm)
         )
@@ -191,7 +191,7 @@ def lsmr(
     check_progress(progress)
     with setting.working("lsmr"), reporting(progress or show, "lsmr") as report:
         sides, guesses = right_sides(setting, length)
-        method = _Lsmr(setting, checked_real(damp, "damp"), *tolerances)
+        method = Lsmr(setting, checked_real(damp, "damp"), *tolerances)
         x, results = setting.place.result((length, len(guesses)), setting.dtype), []
         for column, guess in enumerate(guesses):
             x[:, column], *rest = method.solve(sides[:, column], guess, most, report)

@@ -86,9 +86,7 @@ def _largest_eigenvalue(a: SparseMatrix, inverse: Any, setting: Setting) -> floa
         run.extend(basis, w)
     basis.newest[...] = setting.noise(0)
     basis.begin()
-    for _ in setting.machine(run).iterate("step", steps):
-        pass
-    basis.measure()
+    basis.grow(setting.machine(run), steps)
     return min(bound, _MARGIN * float(abs(np.linalg.eigvals(basis.hessenberg()[:-1])).max()))
 
 

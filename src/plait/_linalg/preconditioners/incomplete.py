@@ -126,7 +126,7 @@ class IncompleteFactors(Approximation):
             row = first_not_finite(xp, pivots / (xp.maximum(sign * pivots.real, 0) if sign else pivots))
         if row is not None:
             raise UnsuitableMatrixError(
-                f"{self.title} breaks down in row {arrangement.row_of_a(row)}, whose pivot is {pivots[row]}. "
+                f"{self.title} breaks down in row {arrangement.row_of_a(row)}, whose pivot is {pivots[row].item()}. "
                 "Reorder the rows, add to the diagonal, or use another preconditioner"
             )
         if first_not_finite(xp, values) is not None:
@@ -140,7 +140,7 @@ class IncompleteFactors(Approximation):
         if len(wrong := xp.flatnonzero(sign * diagonal <= 0)):
             raise UnsuitableMatrixError(
                 f"IC(0) needs a definite matrix, but the diagonal entry of row {int(wrong[0])} is "
-                f"{diagonal[int(wrong[0])]}; use ilu0"
+                f"{diagonal[int(wrong[0])].item()}; use ilu0"
             )
         return sign
 

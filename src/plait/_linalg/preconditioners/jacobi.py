@@ -35,7 +35,8 @@ def inverse_diagonal(a: SparseMatrix, xp: Any, title: str) -> Array:
         inverse = 1 / diagonal
         if (row := first_not_finite(xp, inverse * diagonal)) is not None:
             raise UnsuitableMatrixError(
-                f"{title} divides by the diagonal, but that of row {row} is {diagonal[row]}; use ilu0 or larger blocks"
+                f"{title} divides by the diagonal, but that of row {row} is {diagonal[row].item()}; "
+                "use ilu0, or larger blocks"
             )
     return inverse
 

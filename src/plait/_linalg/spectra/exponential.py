@@ -87,8 +87,7 @@ class _Propagator:
         basis = self._basis
         basis.begin()
         for size in self._sizes if left < 2 * self._step else self._sizes[-1:]:
-            statuses = [status for status, _ in self._machine.iterate("step", size - basis.last)]
-            if Status.NOT_FINITE in (*statuses, basis.measure()[0]):
+            if basis.grow(self._machine, size - basis.last)[0] is Status.NOT_FINITE:
                 raise ConvergenceError("expm_multiply met an infinity or a NaN in a product with A")
             is_invariant = basis.is_invariant or basis.last == basis.length
             projection = _Projection(basis.hessenberg(), is_invariant, sign)

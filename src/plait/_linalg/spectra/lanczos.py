@@ -29,6 +29,7 @@ _SCORES: dict[str, Callable[[Array], Array]] = {
 # A Ritz vector with a residual of this share of its distance holds at most that share of a better eigenvector.
 _PROOF = 1e-3
 _FAR_FROM_DONE = 1e3  # in tolerances: then a new start with a filter pays
+_SECONDS_BETWEEN_TESTS, _HOST_BYTES_A_SECOND = 1e-3, 1e10  # a test takes a fifth of that
 _HIGHEST_FILTERED = 1e3  # beyond which the smaller values would lose digits
 
 
@@ -78,8 +79,11 @@ class Lanczos:
     def _use(self, polynomial: Filter, which: str) -> None:
         self._filter, self._score = polynomial, _SCORES[which]
         run = self._setting.recording()
+        v = run.given(self.basis.newest)
         with run.section("step"):
-            run.extend(self.basis, polynomial.record(self._setting.a, run.given(self.basis.newest)))
+            run.extend(self.basis, polynomial.record(self._setting.a, v))
+        with run.section("measure"):
+            run.extend(self.basis, run.vector(v.length).set(v))
         self._machine = self._setting.machine(run)
 
     def _begin(self, start: Array | None) -> None:
@@ -88,7 +92,7 @@ class Lanczos:
         self._seed += 1
         self._setting.load(basis.newest, self._setting.noise(self._seed) if start is None else start)
         basis.begin(first)
-        basis.measure()
+        basis.grow(self._machine, 1, "measure")
         if not 0 < basis.r[first, first].real < math.inf:
             if start is None:
                 raise ConvergenceError("eigsh found no vector that is orthogonal to those it has; ask for a smaller k")
@@ -99,7 +103,7 @@ class Lanczos:
     def _converge(self) -> tuple[_Ritz, int]:
         """Restarts until the Ritz pairs that beat locked ones have converged. Gives those, and their number."""
         while True:
-            ritz = self._cycle()
+            ritz = self._advance()
             if self._filter.degree > 1 and self._has_failed(ritz):
                 self._locked, self.may_filter = self._filter.eigenvalues(self._locked), False
                 self._use(Filter(), self._which)
@@ -112,20 +116,34 @@ class Lanczos:
             self._report(self.found + min(len(self._locked) + int((excess <= 1).sum()), self._count - 1))
             if self.basis.is_invariant or excess.max() <= 1:
                 return ritz, better
+            if self._steps_left():
+                continue
+            if (cycles := self.cycles + 1) >= self._most_cycles:
+                raise ConvergenceError(
+                    f"eigsh has not converged after maxiter={self._most_cycles} restarts; raise maxiter, ncv or tol",
+                    iterations=cycles,
+                )
+            self.cycles = cycles
             if not (excess.max() > _FAR_FROM_DONE and self._sharpen_filter(ritz)):
                 self._restart(ritz, min(max(better, 1) + (len(ritz.values) - better) // 3, len(ritz.values) - 1))
 
-    def _cycle(self) -> _Ritz:
+    def _steps_left(self) -> int:
+        return min(self._first + self._room, self._length) - self.basis.last
+
+    def _steps_between_tests(self) -> int:
+        """The first cycle is never cut short, so that a start near the wrong eigenvector can still leave it."""
+        a, gpu = self._setting.a, self._setting.place.gpu
+        if not self.cycles and not self._first:
+            return self._room
+        vector, matrix = self.basis.newest.nbytes, sum(each.nbytes for each in a.storages)
+        seconds = (self._filter.degree * (matrix + 4 * vector) + self._room * vector) / (
+            gpu.bytes_a_second if gpu else _HOST_BYTES_A_SECOND
+        )
+        return max(int(_SECONDS_BETWEEN_TESTS / seconds), 3)
+
+    def _advance(self) -> _Ritz:
         basis, first = self.basis, self._first
-        if self.cycles >= self._most_cycles:
-            raise ConvergenceError(
-                f"eigsh has not converged after maxiter={self._most_cycles} restarts; raise maxiter, ncv or tol",
-                iterations=self.cycles,
-            )
-        self.cycles += 1
-        steps = min(first + self._room, self._length) - basis.last
-        statuses = [status for status, _ in self._machine.iterate("step", steps)]
-        if Status.NOT_FINITE in (*statuses, basis.measure()[0]):
+        if basis.grow(self._machine, min(self._steps_left(), self._steps_between_tests()))[0] is Status.NOT_FINITE:
             raise ConvergenceError("eigsh met an infinity or a NaN in a product with A", iterations=self.cycles)
         basis.is_invariant |= basis.last == self._length
         hessenberg = basis.hessenberg(first)

@@ -257,7 +257,13 @@ class Gpu(Attributes):
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), strides)
 
     def launcher(
-        self, kernel: KernelName, blocks: int, arguments: Arguments, shared_bytes: int = 0, threads: int = BLOCK
+        self,
+        kernel: KernelName,
+        blocks: int,
+        arguments: Arguments,
+        shared_bytes: int = 0,
+        threads: int = BLOCK,
+        waits_itself: bool = False,
     ) -> Callable[[Any], None]:
         """Gives a function of the stream that queues the kernel. The driver copies `arguments` at each launch.
 
@@ -268,7 +274,7 @@ class Gpu(Attributes):
 
         def launch(stream: Any) -> None:
             if type(stream) is not int:
-                return stream.append(Node(kernel, blocks, arguments, shared_bytes, threads))
+                return stream.append(Node(kernel, blocks, arguments, shared_bytes, threads, waits_itself))
             try:
                 launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments.address, 0)
             except cupy.cuda.driver.CUDADriverError as error:

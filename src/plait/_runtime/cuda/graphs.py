@@ -23,6 +23,11 @@ def has_while_nodes() -> bool:
     return bool(check(cuda.cuDriverGetVersion()) >= 12040 and compiler.version() >= (12, 4))
 
 
+def _with_edges(name: str) -> Any:
+    """Gives the version of a function that takes the edges' data. CUDA 13 gave it the plain name."""
+    return getattr(cuda, f"{name}_v2", None) or getattr(cuda, name)
+
+
 def _parameters(gpu: Gpu, launch: Node) -> Any:
     parameters = cuda.CUDA_KERNEL_NODE_PARAMS()
     parameters.func, parameters.kernelParams = gpu.function(launch.kernel), launch.arguments.address
@@ -35,13 +40,20 @@ def _parameters(gpu: Gpu, launch: Node) -> Any:
 class Chain:
     """A chain takes launches as a stream does, and makes them nodes that follow each other. It needs no capture."""
 
-    def __init__(self, gpu: Gpu, graph: Any) -> None:
-        self._gpu, self._graph = gpu, graph
+    def __init__(self, gpu: Gpu, graph: Any, may_overlap: bool = False) -> None:
+        self._gpu, self._graph, self._may_overlap = gpu, graph, may_overlap
         self._last: list[Any] = []
 
     def append(self, launch: Node) -> None:
-        parameters = _parameters(self._gpu, launch)
-        self._last = [check(cuda.cuGraphAddKernelNode(self._graph, self._last, len(self._last), parameters))]
+        overlaps = self._last and self._may_overlap and launch.waits_itself
+        before = [] if overlaps else self._last
+        node = check(cuda.cuGraphAddKernelNode(self._graph, before, len(before), _parameters(self._gpu, launch)))
+        if overlaps:
+            edge = cuda.CUgraphEdgeData()
+            edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+            edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            check(_with_edges("cuGraphAddDependencies")(self._graph, self._last, [node], [edge], 1))
+        self._last = [node]
 
 
 class Graph:
@@ -93,9 +105,8 @@ class Graph:
         node.type = cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
         node.conditional.type = cuda.CUgraphConditionalNodeType.CU_GRAPH_COND_TYPE_WHILE
         node.conditional.handle, node.conditional.ctx, node.conditional.size = condition, context, 1
-        add = getattr(cuda, "cuGraphAddNode_v2", cuda.cuGraphAddNode)  # CUDA 13 gave that version the plain name
-        check(add(self._graph, None, None, 0, node))
-        return Chain(self._gpu, node.conditional.phGraph_out[0]), int(condition)
+        check(_with_edges("cuGraphAddNode")(self._graph, None, None, 0, node))
+        return Chain(self._gpu, node.conditional.phGraph_out[0], self._gpu.architecture >= 90), int(condition)
 
     def finish(self) -> None:
         self._executable = check(cuda.cuGraphInstantiate(self._graph, 0))

@@ -113,6 +113,7 @@ class Node(NamedTuple):
     arguments: Arguments
     shared_bytes: int
     threads: int = BLOCK
+    waits_itself: bool = False  # for the kernel before it, so that a graph may start it early
 
 
 def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:

@@ -21,7 +21,7 @@ _REAL_VECTORS = struct.Struct("<6qd24xd24x")  # the same, with real scalars of t
 _SECOND = struct.Struct("<3q")
 
 
-def bind(gpu: Gpu, name: KernelName, blocks: int, *arguments: Any, is_pair: bool = False, **block: int) -> Run:
+def bind(gpu: Gpu, name: KernelName, blocks: int, *arguments: Any, is_pair: bool = False, **block: Any) -> Run:
     """Gives a function that launches the kernel. Keep arrays in `arguments` alive. `block` is for `Gpu.launcher`.
 
     `Vectors` has the one input and the output. A `Pair` has the first input and the last, which may be the same.

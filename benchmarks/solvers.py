@@ -8,15 +8,16 @@ their iterations. A new matrix is a copy that has never been multiplied, with th
 import statistics
 import sys
 import time
+from contextlib import suppress
 from functools import partial
+from itertools import product
 
 import numpy as np
 import scipy.sparse.linalg
 from tables import ceiling, print_table, verdict
 
-import plait
 from plait import linalg
-from plait._bench.matrices import heisenberg, poisson7
+from plait._bench.matrices import convection, heisenberg, poisson7
 
 ON_CPU = "--cpu" in sys.argv
 if ON_CPU:
@@ -26,7 +27,7 @@ else:
     import cupyx.scipy.sparse.linalg as peers
 
     wait = xp.cuda.runtime.deviceSynchronize
-RTOL, MOST_SECONDS = 1e-8, 1.0
+RTOL, MOST_SECONDS = 1e-8, 0.5
 
 
 def timed(call, before=tuple, warm_up=True):
@@ -49,16 +50,6 @@ def system(own):
 
 def poisson(side):
     return system(poisson7(xp, (side / 200) ** 3))
-
-
-def convection(side, dimensions, peclet):
-    """Gives upwind differences for a flow along the diagonal, with that Péclet number in each cell."""
-    line = plait.diags([-1 - peclet, 2 + peclet, -1.0], offsets=[-1, 0, 1], shape=(side, side))
-    whole = line = line.to("cpu" if ON_CPU else "cuda")
-    for _ in range(dimensions - 1):
-        ones = partial(plait.eye, device=line.device)
-        whole = plait.kron(whole, ones(side)) + plait.kron(ones(whole.shape[0]), line)
-    return system(whole)
 
 
 def residual(a, x, b):
@@ -122,43 +113,43 @@ def eigsh():
 
 
 def ilu():
-    def peer(name, a, b, preconditioner, most):
-        m = None
+    def peer(name, a, b, preconditioner, most_seconds, **options):
+        """It is given up once it has taken longer than one that has finished."""
+        end, m = time.perf_counter() + most_seconds, None
         if preconditioner == "Jacobi":
             inverse = 1 / a.diagonal()
             m = peers.LinearOperator(a.shape, lambda r: inverse * r, dtype=float)
         elif preconditioner == "ILU(0)":
             m = peers.LinearOperator(a.shape, peers.spilu(a, fill_factor=1).solve, dtype=float)
-        return getattr(peers, name)(a, b, rtol=RTOL, M=m, maxiter=most)[0]
+
+        def watch(value):
+            if time.perf_counter() > end:
+                raise TimeoutError
+
+        with suppress(TimeoutError):
+            return getattr(peers, name)(a, b, rtol=RTOL, M=m, callback=watch, **options)[0]
 
     def ours(b, ordering, new):
         return linalg.bicgstab(new, b, rtol=RTOL, M=ordering and linalg.ilu0(new, ordering))[0]
 
     met = []
-    for side, dimensions in [(100, 3), (1000, 2)]:
-        (own, a, b), rows, best = convection(side, dimensions, 0.1 if dimensions == 3 else 0.01), [], {}
-        calls = {
-            **{
-                f"plait: bicgstab, {ordering or 'plain'}": (partial(ours, b, ordering), lambda own=own: [own.copy()])
-                for ordering in ("auto", "natural", None)
-            },
-            "plait: solve": (lambda new, b=b: linalg.solve(new, b), lambda own=own: [own.copy()]),
-            **{
-                f"CuPy: {name}, {m}": (partial(peer, name, a, b, m, most), tuple)
-                for name in ("bicgstab", "cgs", "gmres")
-                for m, most in [("plain", 4000), ("Jacobi", 4000), ("ILU(0)", 4000 if name == "bicgstab" else 100)]
-                if hasattr(peers, name)
-            },
-        }
-        for name, (call, before) in calls.items():
-            seconds, x = timed(call, before, warm_up=dimensions == 3)
-            rows.append([name, f"{1e3 * seconds:,.1f}", f"{(found := residual(a, x, b)):.1e}"])
-            assert name.startswith("CuPy") or found <= 1.01 * RTOL
-            if found <= 2 * RTOL:
-                best[name] = seconds
+    for side, dimensions, peclet in [(100, 3, 0.1), (1000, 2, 0.01)]:
+        (own, a, b), rows, best = system(convection(xp, 1 / 8, peclet, dimensions)), [], 4.0
+        for name, m in product(("bicgstab", "cgs", "gmres"), ("plain", "Jacobi", "ILU(0)")):
+            peer(name, a, b, m, 1, maxiter=1)
+            seconds, x = timed(partial(peer, name, a, b, m, 1.5 * best), warm_up=False)
+            found = np.inf if x is None else residual(a, x, b)
+            rows.append([f"CuPy: {name}, {m}", f"{'over ' * (x is None)}{1e3 * seconds:,.0f}", f"{found:.1e}"])
+            best = min(best, seconds) if found <= 2 * RTOL else best
+        calls = {f"bicgstab, {each or 'plain'}": partial(ours, b, each) for each in ("auto", "natural", None)}
+        times = {}
+        for name, call in (calls | {"solve": lambda new, b=b: linalg.solve(new, b)}).items():
+            times[name], x = timed(call, lambda own=own: [own.copy()], warm_up=not met)
+            found = residual(a, x, b)
+            assert found <= 1.01 * RTOL
+            rows.append([f"plait: {name}", f"{1e3 * times[name]:,.1f}", f"{found:.1e}"])
         print_table([f"Convection on {side}^{dimensions}", "ms", "Residual"], rows)
-        theirs = min(seconds for name, seconds in best.items() if name.startswith("CuPy"))
-        met.append(compared("With ILU and its set-up", best["plait: bicgstab, auto"], theirs, 3))
+        met.append(compared("With ILU and its set-up", times["bicgstab, auto"], best, 3))
     return met
 
 
@@ -171,7 +162,7 @@ def count(solver, *arguments, **options):
 def on_cpu():
     met = []
     for side in (12, 46):
-        symmetric, general = poisson(side), convection(side, 3, 0.1)
+        symmetric, general = poisson(side), system(convection(xp, (side / 200) ** 3))
         for name, (own, a, b), options, preconditioner in [
             *[("cg", symmetric, {}, each) for each in (None, linalg.jacobi, linalg.ic0)],
             *[("bicgstab", general, {}, each) for each in (None, linalg.ilu0)],
@@ -193,6 +184,11 @@ def on_cpu():
             ("lsmr", partial(linalg.lsmr, own, b, maxiter=100), partial(peers.lsmr, a, b, maxiter=100)),
             ("eigsh", partial(linalg.eigsh, own, 4, tol=1e-6), partial(peers.eigsh, a, 4, tol=1e-6)),
             ("expm_multiply", partial(linalg.expm_multiply, -own, b), partial(peers.expm_multiply, -a, b)),
+            (
+                "expm_multiply of 100 A",
+                partial(linalg.expm_multiply, -100 * own, b),
+                partial(peers.expm_multiply, -100 * a, b),
+            ),
         ]:
             (ours, found), (theirs, expected) = timed(ours), timed(theirs)
             if name != "eigsh":  # ARPACK may miss copies of an eigenvalue

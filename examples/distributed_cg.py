@@ -10,8 +10,7 @@ import numpy as np
 import scipy.sparse
 from mpi4py import MPI
 
-import plait
-from plait import distributed
+from plait import distributed, linalg
 
 
 def poisson_rows(side: int, own: slice) -> Any:
@@ -27,30 +26,6 @@ def poisson_rows(side: int, own: slice) -> Any:
     return scipy.sparse.csr_array((values, (row - own.start, column)), shape=(len(nodes), side**3))
 
 
-def conjugate_gradient(
-    a: distributed.DistributedMatrix, b: Any, *, tolerance: float = 1e-10, most_iterations: int = 10_000
-) -> tuple[Any, int]:
-    """Solves a x = b for a real, symmetric, positive definite a. `b` and x are this rank's parts."""
-
-    def dot(u: Any, v: Any) -> float:
-        return a.comm.allreduce(float((u * v).sum()))
-
-    x, r, p, q = 0 * b, b.copy(), b.copy(), b.copy()
-    rho, iterations = dot(r, r), 0
-    enough = tolerance**2 * rho
-    with plait.plan(distributed.multiply, a, p) as product:
-        while rho > enough and iterations < most_iterations:
-            product(p, out=q)
-            step = rho / dot(p, q)
-            x += step * p
-            r -= step * q
-            rho, previous = dot(r, r), rho
-            p *= rho / previous
-            p += r
-            iterations += 1
-    return x, iterations
-
-
 def ones_on(device: str, count: int) -> Any:
     if device == "cpu":
         return np.ones(count)
@@ -64,7 +39,8 @@ if __name__ == "__main__":
     side, device = int(sys.argv[1]) if sys.argv[1:] else 50, sys.argv[2] if sys.argv[2:] else "auto"
     own = distributed.share(side**3)
     A = distributed.matrix(poisson_rows(side, own), device=device)
-    x, iterations = conjugate_gradient(A, A @ ones_on(A.device, own.stop - own.start))
+    b = A @ ones_on(A.device, own.stop - own.start)
+    x, info = linalg.cg(A, b, rtol=1e-10, M=linalg.ic0(A))  # each rank factorises its own block
     error = A.comm.allreduce(float(abs(x - 1).max()) if len(x) else 0.0, MPI.MAX)
     if A.comm.rank == 0:
-        print(f"{A.comm.size} ranks, the first on {A.device}: {iterations} iterations, largest error {error:.1e}")
+        print(f"{A.comm.size} ranks, the first on {A.device}: info {info}, largest error {error:.1e}")

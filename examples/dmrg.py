@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse.linalg
 
 import plait
+from plait import linalg
 
 IDENTITY, Z, RAISE = np.eye(2), np.diag([0.5, -0.5]), np.array([[0.0, 1], [0, 0]])
 BOND = [(0.5 * RAISE, RAISE.T), (0.5 * RAISE.T, RAISE), (Z, Z)]  # S . S, as a sum of products
@@ -26,20 +26,11 @@ def site_operator() -> np.ndarray:
     return operator
 
 
-def lowest(hamiltonian: tuple[Any, ...], start: Any, xp: Any, most_steps: int = 20) -> tuple[float, Any]:
-    """The lowest eigenvalue and its vector, by a few steps of the Lanczos method."""
-    basis, vector = xp.empty((most_steps, start.size)), start.ravel().copy()
-    diagonal, norms = [], [float(xp.linalg.norm(vector))]
-    while len(diagonal) < most_steps and norms[-1] > 1e-10:
-        known = basis[: len(diagonal) + 1]
-        known[-1] = vector / norms[-1]
-        plait.einsum(HAMILTONIAN, known[-1].reshape(start.shape), *hamiltonian, out=vector.reshape(start.shape))
-        diagonal.append(float(known[-1] @ vector))
-        for _ in range(2):  # once is not enough to keep the basis orthogonal
-            plait.einsum("ki,kj,j->i", known, known, vector, out=vector, alpha=-1, beta=1)
-        norms.append(float(xp.linalg.norm(vector)))
-    energies, weights = scipy.linalg.eigh_tridiagonal(diagonal, norms[1:-1], select="i", select_range=(0, 0))
-    return float(energies[0]), (xp.asarray(weights[:, 0]) @ known).reshape(start.shape)
+def lowest(hamiltonian: tuple[Any, ...], start: Any) -> tuple[float, Any]:
+    """The lowest eigenvalue and its vector. The Hamiltonian is a plan that holds all operands but the state."""
+    with plait.plan(plait.einsum, HAMILTONIAN, start, *hamiltonian, constants=[1, 2, 3, 4], tune=False) as operator:
+        energies, states = linalg.eigsh(operator, k=1, which="SA", v0=start, ncv=10, tol=1e-6)
+    return float(energies[0]), states.reshape(start.shape)
 
 
 def split(pair: Any, most_states: int, rightwards: bool, xp: Any) -> tuple[Any, Any]:
@@ -65,7 +56,7 @@ def ground_energy(spins: int, most_states: int, xp: Any = np, sweeps: int = 3) -
     steps = [(site, True) for site in range(spins - 1)] + [(site, False) for site in range(spins - 2, -1, -1)]
     for site, rightwards in steps * sweeps:
         pair = plait.einsum("asb,btc->astc", sites[site], sites[site + 1])
-        energy, pair = lowest((left[site], operator, operator, right[site + 2]), pair, xp)
+        energy, pair = lowest((left[site], operator, operator, right[site + 2]), pair)
         first, second = sites[site : site + 2] = split(pair, most_states, rightwards, xp)
         if rightwards:
             left[site + 1] = plait.einsum(GROW_LEFT, left[site], first, operator, first)

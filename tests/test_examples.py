@@ -3,27 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.sparse.linalg
 
-from examples import conjugate_gradient, dmrg, lanczos, pagerank
-from tests.helpers import host, listed, random_values
-
-
-def test_conjugate_gradients(place, rng):
-    source, b = conjugate_gradient.poisson(40), random_values(rng, 1600)
-    counts = []
-    for preconditioned in (False, True):
-        x, iterations = conjugate_gradient.conjugate_gradient(
-            place.matrix(source), place.array(b), preconditioned=preconditioned
-        )
-        np.testing.assert_allclose(host(x), scipy.sparse.linalg.spsolve(source, b), atol=1e-6)
-        counts.append(iterations)
-    assert counts[1] < counts[0] / 2
-
-
-def test_conjugate_gradients_that_converge_within_a_batch(place):
-    x, _ = conjugate_gradient.conjugate_gradient(place.matrix(2 * np.eye(3)), place.array([2.0, 4, 6]))
-    assert listed(x) == pytest.approx([1, 2, 3])
+from examples import dmrg, lanczos, pagerank
+from plait import linalg
+from tests.helpers import host, listed
 
 
 def test_pagerank(place):
@@ -35,17 +18,10 @@ def test_pagerank(place):
     np.testing.assert_allclose(host(pagerank.pagerank(links)), expected, rtol=1e-7)
 
 
-def test_lanczos(place):
-    assert lanczos.ground_state(lanczos.heisenberg_ring(4, place.device))[0] == pytest.approx(-2)
-    hamiltonian = lanczos.heisenberg_ring(8, place.device)
-    energy, state = lanczos.ground_state(hamiltonian)
-    assert energy == pytest.approx(np.linalg.eigvalsh(hamiltonian.to_scipy().toarray())[0], abs=1e-10)
-    np.testing.assert_allclose(host(hamiltonian @ state), energy * host(state), atol=1e-9)
-
-
-def test_lanczos_survives_its_breakdown_on_the_identity(place):  # cupy/cupy#7495
-    energy, state = lanczos.ground_state(place.matrix(np.eye(100)))
-    assert (energy, np.linalg.norm(host(state))) == pytest.approx((1, 1))
+def test_the_heisenberg_ring(place):
+    for spins, expected in [(4, [-2, -1, -1, -1]), (6, [-2.802776, *[-2.118034] * 3])]:
+        energies = linalg.eigsh(lanczos.heisenberg_ring(spins, place.device), 4, which="SA")[0]
+        assert listed(energies) == pytest.approx(expected)
 
 
 def test_dmrg_against_exact_diagonalisation(place):
@@ -64,7 +40,7 @@ def test_the_graph_network_finds_the_communities(place):
 @pytest.mark.parametrize(
     ("name", "printed"),
     [
-        ("conjugate_gradient", "preconditioned=True"),
+        ("conjugate_gradient", "IC(0)"),
         ("dmrg", "DMRG:  -6.026724"),
         ("pagerank", "page 0: "),
         ("lanczos", "energy a site: -0.447396"),

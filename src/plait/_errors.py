@@ -9,6 +9,10 @@ class InvalidValueError(PlaitError, ValueError):
     pass
 
 
+class UnsuitableMatrixError(InvalidValueError):
+    """The matrix has no such preconditioner, though it may have others."""
+
+
 class InvalidTypeError(PlaitError, TypeError):
     pass
 

@@ -1,7 +1,9 @@
 import json
 
+import numpy as np
 import pytest
 import scipy.io
+import scipy.sparse
 from click.testing import CliRunner
 
 import plait
@@ -10,6 +12,7 @@ from plait._bench.case import CASES, on_host
 from plait._bench.matrices import SUITE
 from plait._cli.main import app
 from tests.helpers import random_sparse
+from tests.linalg.problems import poisson
 
 
 def bench(*arguments):
@@ -151,3 +154,23 @@ def test_a_contraction(place, subscripts, shapes):
 def test_a_bad_contraction(arguments, message):
     run = bench(*arguments)
     assert run.exit_code == 2 and message in " ".join(run.stderr.split())
+
+
+def test_solvers(place, tmp_path, file):
+    scipy.io.mmwrite(square := tmp_path / "square.mtx", poisson(6))
+    run = bench(square, file, "--op", "solve", "--json", "--device", place.device)
+    assert run.exit_code == 0 and "left out: a solve needs a square matrix" in run.stderr
+    results = {result["contender"]: result for result in json.loads(run.stdout)["results"]}
+    for name in ("plait solve", "plait cg, ic0", f"{'SciPy' if place.device == 'cpu' else 'CuPy'} cg, jacobi"):
+        result = results[name]
+        assert result["residual"] <= 1.01e-8 and result["speedup"] > 0
+        assert len(result["residuals"]) == result["iterations"] + 1 and result["residuals"][0] == pytest.approx(1)
+
+
+def test_the_chart_of_solvers_and_one_that_fails(tmp_path):
+    pytest.importorskip("matplotlib")
+    scipy.io.mmwrite(singular := tmp_path / "singular.mtx", scipy.sparse.coo_array(np.triu(np.ones((3, 3)), 1)))
+    assert "not converged" in bench(singular, "--op", "solve", "--device", "cpu").stdout
+    run = bench("--op", "solve", "--size", 1e-4, "--device", "cpu", "--plot", chart := tmp_path / "residuals.svg")
+    assert run.exit_code == 0 and "plait bicgstab, ilu0" in run.stdout
+    assert "relative residual" in chart.read_text()

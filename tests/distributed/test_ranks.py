@@ -87,10 +87,8 @@ for call in lambda: A @ x, lambda: distributed.einsum("i", x):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_conjugate_gradient_example(device):
-    one, three = (printed_on_ranks(ranks, "examples/distributed_cg.py", 12, device) for ranks in (1, 3))
-    pattern = rf"on {device}.*: (\d+) iterations, largest error (\S+)"
-    (count, error), (other_count, other_error) = (re.search(pattern, each).groups() for each in (one, three))
-    assert abs(int(count) - int(other_count)) <= 1 and max(float(error), float(other_error)) < 1e-6
+    printed = printed_on_ranks(3, "examples/distributed_cg.py", 12, device)
+    assert float(re.search(rf"on {device}.*: info 0, largest error (\S+)", printed)[1]) < 1e-6
 
 
 @pytest.mark.parametrize(

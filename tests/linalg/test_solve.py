@@ -32,7 +32,7 @@ CHOICES = {
     "saddle point": (saddle_point(6), "minres .* zeros or both signs"),
     "convection": (convection(8), r"bicgstab with ILU\(0\).* not Hermitian"),
     "one uneven entry": (poisson(8) + sp.coo_array(([1e-3], ([9], [10])), (64, 64)) + WITH_PENALTY, "bicgstab"),
-    "no pivots": (sp.csr_array(np.roll(np.eye(40), 1, axis=0)), "gmres with a scaling"),
+    "no pivots": (sp.csr_array(np.roll(np.eye(40), 1, axis=0)), "long gmres with a scaling"),
 }
 
 

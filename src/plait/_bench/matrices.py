@@ -1,7 +1,7 @@
-"""Ten generated matrices, one for each family that users bring; at size 1, each is many times an H100's L2 cache.
+"""Generated matrices. `SUITE` has ten families that users bring, each at size 1 many times an H100's L2 cache.
 
 A generator takes an array module (NumPy or CuPy) and `size`, a factor on the number of rows.
-Only `poisson7` and `heisenberg` have few distinct values, as they do in real use.
+Of those only `poisson7` and `heisenberg` have few distinct values, as they do in real use.
 """
 
 import itertools
@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait._matrix.matrix import SparseMatrix
+from plait._ops.entries.constructors import diags, eye
+from plait._ops.entries.stacking import kron
 from plait._runtime.arrays import Array
 
 
@@ -38,6 +40,15 @@ def poisson7(xp: Any, size: float = 1.0) -> SparseMatrix:
     side = round(200 * size ** (1 / 3))
     rows, cols = _grid_edges(xp, side, [o for o in _CUBE if sum(map(abs, o)) <= 1])
     return SparseMatrix.from_coo(rows, cols, xp.where(rows == cols, 6.0, -1.0), (side**3, side**3))
+
+
+def convection(xp: Any, size: float = 1.0, peclet: float = 0.1, dimensions: int = 3) -> SparseMatrix:
+    """Makes upwind differences for diffusion in a flow along a grid's diagonal, with a cell's Péclet number."""
+    side, device = round((8e6 * size) ** (1 / dimensions)), "cpu" if xp.__name__ == "numpy" else "cuda"
+    whole = line = diags([-1 - peclet, 2 + peclet, -1.0], [-1, 0, 1], (side, side)).to(device)
+    for _ in range(dimensions - 1):
+        whole = kron(whole, eye(side, device=device)) + kron(eye(whole.shape[0], device=device), line)
+    return whole
 
 
 def stencil27(xp: Any, size: float = 1.0) -> SparseMatrix:

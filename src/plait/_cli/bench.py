@@ -3,13 +3,14 @@
 import importlib.util
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
 from plait._cli.output import fail, json_option, show_json
 from plait._errors import DeviceError, PlaitError
 
-_OPERATIONS = ("spmv", "spmm", "spsv", "spsm", "sddmm", "add", "spgemm")  # importing the cases would slow --help
+_OPERATIONS = ("spmv", "spmm", "spsv", "spsm", "sddmm", "add", "spgemm", "solve")  # importing them would slow --help
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -27,7 +28,9 @@ _CHART_SUFFIXES = (".png", ".svg", ".pdf")
     "--size", type=click.FloatRange(1e-4, 8), help="Scales the generated matrices; 1 is about 50 million entries."
 )
 @json_option
-@click.option("--plot", type=Path, help="Also draw the speed-ups to this .png, .svg or .pdf file.")
+@click.option(
+    "--plot", type=Path, help="Also draw the speed-ups, or the residuals of solve, to this .png, .svg or .pdf file."
+)
 def bench(
     files: tuple[str, ...],
     operation: str,
@@ -42,14 +45,14 @@ def bench(
 ) -> None:
     """Time an operation on every back end and installed peer, and check each result.
 
-    A FILE is .mtx, .mtx.gz or .npz. Without any, it times ten generated matrices.
+    A FILE is any that plait.read_matrix takes. Without any, it times generated matrices.
 
     For a contraction: plait bench --einsum 'ij,jk->ik' --shapes 200x300 300x64
     """
     from rich.console import Console
 
+    from plait._bench import report, solvers
     from plait._bench.einsum.suite import EinsumSuite
-    from plait._bench.report import print_table, save_chart
     from plait._bench.suite import Suite
 
     if plot:
@@ -57,8 +60,10 @@ def bench(
     if (subscripts is not None) != shapes or (shapes and (size or operation != "spmv")):
         fail("--einsum and --shapes go together, without --op or --size: --einsum 'ij,j' --shapes 200x300 300", 2)
     try:
-        suite: Suite | EinsumSuite
-        if subscripts is None:
+        suite: Any
+        if operation == "solve":
+            suite = solvers.SolverSuite([*map(Path, files)], device, dtype, size)
+        elif subscripts is None:
             suite = Suite([*map(Path, files)], device, dtype, size, operation, columns)
         else:
             suite = EinsumSuite(subscripts, files, device, dtype)
@@ -66,13 +71,14 @@ def bench(
     except PlaitError as error:
         fail(str(error), 1 if isinstance(error, DeviceError) else 2)
 
+    shown: Any = solvers if operation == "solve" else report
     if as_json:
         show_json({"device": suite.hardware, "baseline": suite.baseline, "results": [*map(asdict, results)]})
     else:
-        print_table(Console(), results, suite.work, suite.baseline)
+        shown.print_table(Console(), results, suite.work, suite.baseline)
     if plot:
         try:
-            save_chart(plot, results, suite.work, suite.baseline)
+            shown.save_chart(plot, results, suite.work, suite.baseline)
         except OSError as error:
             fail(f"{plot}: {error.strerror}", 2)
     if wrong := [f"{each.contender} on {each.subject}" for each in results if each.correct is False]:

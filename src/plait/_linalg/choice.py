@@ -32,7 +32,16 @@ PRECONDITIONERS: dict[str, Callable[[SparseMatrix, int], Approximation]] = {
 OWN_PRECONDITIONERS = PRECONDITIONERS | {"row sizes": RowSizes}
 GIVEN = "given"  # stands for the user's own preconditioner
 
-_FEWEST_VECTORS, _MOST_VECTORS, _BASIS_BYTES = 30, 300, 1 << 26  # of GMRES, which gains from more where they are cheap
+_LONG_GMRES = "long gmres"  # with as many vectors as are cheap: slower where the usual number serves, but surer
+_USUAL_VECTORS, _MOST_VECTORS, _BASIS_BYTES = 30, 300, 1 << 30
+_AUTOMATIC: dict[str, list[str | None]] = {
+    "cg": ["jacobi"],
+    "minres": ["row sizes"],
+    "bicgstab": ["ilu0"],
+    "gmres": ["ilu0"],
+    _LONG_GMRES: ["ilu0", "row sizes"],
+}
+_FOR_A_GIVEN_METHOD: dict[str, list[str | None]] = {"cg": ["jacobi", None], "bicgstab": ["ilu0", "row sizes"]}
 
 
 class Attempt(NamedTuple):
@@ -60,13 +69,12 @@ def choose(setting: Setting, method: str, preconditioner: str | None) -> Choice:
     if preconditioner in PRECONDITIONERS and not has_entries:
         raise InvalidValueError(f"preconditioner={preconditioner!r} needs A's entries; pass A as a sparse matrix")
     reason, methods = ("it was asked for", [method]) if method != "auto" else _methods_for(setting, preconditioner)
+    methods += [_LONG_GMRES] * (methods[-1] == "gmres")
     if preconditioner != "auto" or not has_entries:
         return Choice(
             reason, tuple(Attempt(each, None if preconditioner == "auto" else preconditioner) for each in methods)
         )
-    own = {"cg": ["jacobi"], "minres": ["row sizes"], "bicgstab": ["ilu0"], "gmres": ["ilu0", "row sizes"]}
-    if method != "auto":
-        own |= {"cg": ["jacobi", None], "bicgstab": ["ilu0", "row sizes"]}  # type: ignore[list-item]
+    own = _AUTOMATIC if method == "auto" else _AUTOMATIC | _FOR_A_GIVEN_METHOD
     return Choice(reason, tuple(Attempt(each, name) for each in methods for name in own[each]))
 
 
@@ -90,7 +98,7 @@ def _methods_for(setting: Setting, preconditioner: str | None) -> tuple[str, lis
 def method_for(name: str, setting: Setting, m: Operator | None, has_alternative: bool) -> Method:
     if name == "cg":
         return ConjugateGradients(setting, m, insists_on_definite=has_alternative)
-    if name == "gmres":
-        cheap = _BASIS_BYTES // max(setting.a.order * setting.dtype.itemsize, 1)
-        return Gmres(setting, m, max(min(max(cheap, _FEWEST_VECTORS), _MOST_VECTORS, setting.a.order), 1))
+    if name in ("gmres", _LONG_GMRES):
+        cheap = _BASIS_BYTES // max(setting.a.order * setting.dtype.itemsize, 1) * (name == _LONG_GMRES)
+        return Gmres(setting, m, max(min(max(cheap, _USUAL_VECTORS), _MOST_VECTORS, setting.a.order), 1))
     return Minres(setting, m) if name == "minres" else BiCgStab(setting, m)

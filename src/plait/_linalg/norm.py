@@ -67,6 +67,7 @@ def _of_vectors(a: SparseMatrix, power: Any, axis: int | None) -> Any:
 
 
 def _largest_singular_value(a: SparseMatrix) -> Any:
+    a._view.storage.check_external_values()  # which refuses a gradient
     size = _of_vectors(a, 2, None)
     if not 0 < float(size) < math.inf:
         return size

@@ -31,6 +31,10 @@ from plait._runtime.memory import format_bytes
 from plait._runtime.pytorch.hook import differentiable, untraced
 
 
+def default_rtol(setting: Setting) -> float:
+    return 1e-8 if setting.eps < 1e-10 else 1e-4
+
+
 class SolvePlan(Plan):
     """This is the plan of `linalg.solve`. Calls from several threads take turns."""
 
@@ -47,8 +51,10 @@ class SolvePlan(Plan):
             a, {"b": b, "x0": x0}, options, None if is_named else preconditioner, copy=copy
         )
         length = setting.require_square("solve", ". For least squares, use lsmr")
-        default_rtol = 1e-8 if setting.eps < 1e-10 else 1e-4
-        tolerances = checked_tolerance(default_rtol if rtol is None else rtol, "rtol"), checked_tolerance(atol, "atol")
+        tolerances = (
+            checked_tolerance(default_rtol(setting) if rtol is None else rtol, "rtol"),
+            checked_tolerance(atol, "atol"),
+        )
         goal = Goal(*tolerances, checked_count(maxiter, "maxiter", 10 * length + 1000))
         self._kinds = {name: (each.shape, each.dtype, each.device) for name, each in setting.dense.items() if each}
         self._progress, self._lock, self._outcomes = progress, threading.Lock(), [Outcome(residuals=[np.nan])]

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from plait._errors import UnsuitableMatrixError
 from plait._linalg.choice import GIVEN, OWN_PRECONDITIONERS, Attempt, Choice, choose, method_for
 from plait._linalg.engine.recording import Status
 from plait._linalg.matrix_operator import MatrixOperator
 from plait._linalg.methods.method import Goal, Method, Outcome
 from plait._linalg.preconditioners.incomplete import IncompleteFactors
-from plait._linalg.preconditioners.preconditioner import Approximation, UnsuitableMatrixError
+from plait._linalg.preconditioners.preconditioner import Approximation
 from plait._linalg.setting import Setting
 from plait._runtime.arrays import Array
 

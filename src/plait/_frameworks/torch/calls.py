@@ -51,6 +51,8 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
         return operation(*arguments, **options)  # which refuses the gradient
     else:
         refuse_transforms()
+        if name == "solve" and operands and not is_sparse(operands[0]):
+            raise InvalidTypeError("solve has gradients only for a sparse matrix; make A one, or detach b")
         if not all(map(_is_operand, operands)):
             operands = [_as_operand(each, f"operand {place}", rest) for place, each in enumerate(operands)]
         alpha = alpha if type(alpha) in _NUMBER_TYPES or name == "add" else _as_operand(alpha, "alpha", {})

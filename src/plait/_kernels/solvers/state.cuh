@@ -17,13 +17,10 @@ struct alignas(16) Control {
   }
 };
 
-// A graph may start a kernel that calls this first while the one before it still runs, which hides the launch.
+// A graph may start a kernel that calls this first as the one before it ends, which hides a part of the launch.
 __device__ inline void wait_for_earlier_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#ifdef EARLY
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 

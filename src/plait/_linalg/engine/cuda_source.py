@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -64,19 +65,28 @@ def _compiled(method: _Method) -> Compiled:
     # Arrays are numbered within a pass, so the steps of a recurrence can share one function.
     functions: dict[str, int] = {}
 
-    def launch(step: Pass) -> Launch:
-        body = "\n".join(_Writer(step, method, slots, stored).lines())
+    def launch(step: Pass, used_once: Collection[int] = ()) -> Launch:
+        body = "\n".join(_Writer(step, method, slots, stored, used_once).lines())
         return Launch(functions.setdefault(body, len(functions)), step.arrays, step.extent, len(step.dots))
 
     launch(Pass([]))
     launches = {
-        name: [launch(step) if isinstance(step, Pass) else step for step in section]
+        name: [launch(step, once) if isinstance(step, Pass) else step for step in section]
         for name, section in sections.items()
+        for once in [_used_once(section) if name == "step" else ()]
     }
     cases = "".join(f"if (pass.number == {number}) {{\n{body}\nreturn;\n}}\n" for body, number in functions.items())
     text = f"template <class T>\n__device__ __forceinline__ void select_pass(const Pass& pass) {{\n{cases}}}\n"
     kernel = KernelName(sources()["run_pass"], "run_pass", (method.dtype,), text)
     return Compiled(kernel, launches, slots, stored, max(len(each.dots) for each in [Pass([]), *passes]))
+
+
+def _used_once(section: list[Pass | Statement]) -> set[int]:
+    """Gives the vectors that only one pass of an iteration touches, and which should leave the cache to the others."""
+    uses = Counter(
+        at for step in section for at in (step.arrays if isinstance(step, Pass) else (step.vector, *step.vectors))
+    )
+    return {vector for vector, count in uses.items() if count == 1}
 
 
 def _inputs(step: Pass) -> list[str]:
@@ -91,12 +101,18 @@ def _inputs(step: Pass) -> list[str]:
 class _Writer:
     """A stop lets the element-wise statements before it run. `reached` counts those."""
 
-    def __init__(self, step: Pass, method: _Method, slots: dict[str, int], stored: set[int]) -> None:
+    def __init__(
+        self, step: Pass, method: _Method, slots: dict[str, int], stored: set[int], used_once: Collection[int]
+    ) -> None:
         self._step, self._method, self._slots, self._stored = step, method, slots, stored
         self._dtypes = dict(method.dtypes)
         self._local = {vector: f"v{place}" for place, vector in enumerate(step.arrays)}
         self._factors: list[str] = []
-        self._loads = [f"e.{self._local[vector]} = {self._local[vector]}[i];" for vector in step.loaded]
+        self._streamed = {name for vector, name in self._local.items() if vector in used_once}
+        self._loads = [
+            f"e.{name} = load_streamed({name} + i);" if name in self._streamed else f"e.{name} = {name}[i];"
+            for name in map(self._local.get, step.loaded)
+        ]
         self._fields: list[str] = []
         self._scalar_lines: list[str] = []
         self._element_lines: list[str] = []
@@ -199,6 +215,8 @@ class _Writer:
         yield from self._element_lines
         for vector, first in self._first_writes.items():
             if vector in self._stored:
-                yield f"if (reached > {first}) {self._local[vector]}[i] = {self._of(vector)};"
+                name = self._local[vector]
+                store = f"store_streamed({name} + i, e.{name})" if name in self._streamed else f"{name}[i] = e.{name}"
+                yield f"if (reached > {first}) {store};"
         yield "});"
         yield "pass.post(sums);" * bool(dots)

@@ -26,8 +26,8 @@ Queue = Callable[[Any], object]  # takes a stream or a `Chain`
 _BLOCKS_A_MULTIPROCESSOR = 4  # as in passes.cu
 _SLOT = 16  # bytes
 _LAUNCH_SECONDS = 2e-6  # in a graph
-_BODY_SECONDS = 6e-5  # of a loop: long beside the time of its test, and short enough to run once in vain
-_MOST_UNROLLED = 8
+_BODY_SECONDS = 4e-4  # of a loop: long beside the time of its test, and short enough to run once in vain
+_MOST_UNROLLED = 6
 _FEWEST_FOR_A_GRAPH = 3  # iterations
 
 
@@ -149,7 +149,7 @@ class GpuMachine(Machine):
             max(self.recording.lengths) * self.recording.dtype.itemsize,
         )
         seconds = len(steps) * (_LAUNCH_SECONDS + 4 * vector_bytes / self._gpu.bytes_a_second)
-        unrolled = min(max(int(_BODY_SECONDS / seconds / (4 if self.recording.basis else 1)), 1), _MOST_UNROLLED)
+        unrolled = min(max(int(_BODY_SECONDS / seconds), 1), _MOST_UNROLLED)
         if self._queue(section, unrolled, chain):
             self._pass(Launch(ONLY_COPIES_STATE, [], None, 0), 1, False)(chain)
         if loops:

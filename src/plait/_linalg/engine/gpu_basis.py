@@ -57,5 +57,6 @@ class GpuBasis(Basis):
 
     def _combine(self, factors: Array, out: Array) -> None:
         outputs, count = factors.shape
-        arguments = self._fields, self.place.bring(factors), count, outputs, out, out.strides[0] // out.itemsize
+        (there := self.place.xp.empty(factors.shape, factors.dtype)).set(factors)
+        arguments = self._fields, there, count, outputs, out, out.strides[0] // out.itemsize
         launch(self._gpu, kernel("combine_basis", self.dtype), blocks_for(self.length), self.place.stream, *arguments)

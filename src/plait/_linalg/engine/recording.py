@@ -187,6 +187,7 @@ class Recording:
         self.outputs: set[int] = set()  # the vectors that the host reads
         self.operators: list[Operator] = []
         self.basis: Basis | None = None
+        self._given: dict[int, Vector] = {}
         self._made: dict[Hashable, Operator] = {}
         self._gathered: dict[Operator, tuple[int, ...]] = {}
 
@@ -221,9 +222,10 @@ class Recording:
 
     def given(self, array: Array) -> Vector:
         """Gives a vector on a contiguous array, which may have a narrower type if it is only read."""
-        made = Vector(self, len(array), array)
-        self.outputs.add(made.number)
-        self.dtypes[made.number] = array.dtype
+        if not (made := self._given.get(id(array))):  # under two numbers, a pass would not see its own writes
+            made = self._given[id(array)] = Vector(self, len(array), array)
+            self.outputs.add(made.number)
+            self.dtypes[made.number] = array.dtype
         return made
 
     def stop_unless(self, condition: Scalar, status: Status) -> None:

@@ -7,8 +7,6 @@ from plait._linalg.methods.method import Method
 
 
 class BiCgStab(Method):
-    name = "bicgstab"
-
     def record(self, run: Recording) -> None:
         x, r = self.x, self.r
         shadow, p = run.vector(self.length), run.vector(self.length)

@@ -9,8 +9,6 @@ from plait._linalg.setting import Setting
 
 
 class ConjugateGradients(Method):
-    name = "cg"
-
     def __init__(self, setting: Setting, m: Operator | None, insists_on_definite: bool = False) -> None:
         """It often solves an indefinite system too, so by default only a curvature of zero stops it."""
         self._insists = insists_on_definite

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait._linalg.engine.operator import Operator
-from plait._linalg.engine.recording import Recording, Scalar, Status, Vector
+from plait._linalg.engine.recording import Combination, Recording, Scalar, Status, Vector
 from plait._linalg.setting import Setting
 from plait._runtime.arrays import Array
 
@@ -46,7 +46,7 @@ def norm(x: Vector) -> Scalar:
 class Method(ABC):
     """A method records the sections "start" and "step". They find the residual of x in `r`, and may change both."""
 
-    name: str
+    after_a_round: str | None = "residual"  # the section that then finds the true residual, if the round has not
 
     def __init__(self, setting: Setting, m: Operator | None) -> None:
         self.setting, self.a, self.m, self.length = setting, setting.a, m, setting.a.shape[0]
@@ -55,9 +55,9 @@ class Method(ABC):
         self.aim, self.residual, factor = run.variable(), run.variable(), run.variable()
         self._factor, self.scale = factor, 1.0  # by which b and x are multiplied, so that no dot product overflows
         with run.section("without_x"):
-            self.residual.set(norm(self.r.set(self.b)))
+            self.set_residual(self.b)
         with run.section("residual"):
-            self.residual.set(norm(self.r.set(self.b - self.product(self.x))))
+            self.set_residual(self.b - self.product(self.x))
         with run.section("rescale"):
             self.b.set(factor * self.b)
             self.x.set(factor * self.x)
@@ -66,6 +66,9 @@ class Method(ABC):
 
     @abstractmethod
     def record(self, run: Recording) -> None: ...
+
+    def set_residual(self, value: Combination) -> None:
+        self.residual.set(norm(self.r.set(value)))
 
     def product(self, x: Vector) -> Vector:
         return self.a(x)
@@ -96,7 +99,7 @@ class Method(ABC):
             for status, residuals in self.improve(int(min(goal.iterations, checkpoint)) - before, one_by_one):  # noqa: B007
                 outcome.residuals += residuals if self.scale == 1 else [each / self.scale for each in residuals]
                 watch(outcome, len(residuals))
-            outcome.residuals[-1] = residual = self._true_residual()
+            outcome.residuals[-1] = residual = self._true_residual(self.after_a_round)
             if status is Status.BREAKDOWN and outcome.iterations > before:
                 status = Status.RUNNING  # a new start takes another way
             if status is Status.CONVERGED:
@@ -122,8 +125,9 @@ class Method(ABC):
             return Status.OUT_OF_ITERATIONS
         return Status.STAGNATED if in_vain >= _ROUNDS_IN_VAIN else Status.RUNNING
 
-    def _true_residual(self, section: str = "residual") -> float:
-        self.machine.run(section)
+    def _true_residual(self, section: str | None = "residual") -> float:
+        if section:
+            self.machine.run(section)
         return float(self.machine[self.residual] / self.scale)
 
     def _load(self, b: Array, x0: Array | None) -> float:

@@ -9,8 +9,6 @@ from plait._linalg.setting import Setting
 
 
 class Minres(Method):
-    name = "minres"
-
     def __init__(self, setting: Setting, m: Operator | None, shift: float = 0.0) -> None:
         self._shift = shift
         super().__init__(setting, m)

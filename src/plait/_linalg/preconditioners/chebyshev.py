@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from plait._errors import UnsuitableMatrixError
 from plait._linalg.engine.recording import Vector
 from plait._linalg.matrix_operator import MatrixOperator
 from plait._linalg.preconditioners.jacobi import Jacobi
-from plait._linalg.preconditioners.preconditioner import Preconditioner, UnsuitableMatrixError, made_from
+from plait._linalg.preconditioners.preconditioner import Preconditioner, made_from
 from plait._linalg.setting import Setting, checked_count
 from plait._matrix.matrix import SparseMatrix
 from plait._runtime.pytorch.hook import untraced

@@ -15,13 +15,13 @@ import numpy as np
 
 from plait._backends.native import factors as on_gpu
 from plait._backends.threads import factors as on_host
-from plait._errors import InvalidValueError
+from plait._errors import InvalidValueError, UnsuitableMatrixError
 from plait._linalg.engine.operator import Apply, Operator
 from plait._linalg.engine.recording import Vector
 from plait._linalg.matrix_operator import MatrixOperator
 from plait._linalg.operators import Composition
 from plait._linalg.preconditioners.jacobi import first_not_finite
-from plait._linalg.preconditioners.preconditioner import Approximation, Preconditioner, UnsuitableMatrixError, made_from
+from plait._linalg.preconditioners.preconditioner import Approximation, Preconditioner, made_from
 from plait._linalg.setting import Setting
 from plait._linalg.symmetry import has_hermitian_entries
 from plait._matrix.matrix import SparseMatrix, wrap

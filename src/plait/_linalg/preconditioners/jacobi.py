@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from plait._errors import InvalidValueError
+from plait._errors import InvalidValueError, UnsuitableMatrixError
 from plait._kernels import kernel
 from plait._linalg.engine.operator import Operator
 from plait._linalg.engine.recording import Vector
 from plait._linalg.matrix_operator import MatrixOperator
-from plait._linalg.preconditioners.preconditioner import Approximation, Preconditioner, UnsuitableMatrixError, made_from
+from plait._linalg.preconditioners.preconditioner import Approximation, Preconditioner, made_from
 from plait._linalg.setting import Setting, checked_count
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import expand

@@ -21,10 +21,6 @@ from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.pytorch.hook import needs_gradient, pytorch, untraced
 
 
-class UnsuitableMatrixError(InvalidValueError):
-    """The matrix has no such preconditioner, though it may have others."""
-
-
 class Approximation(Operator, ABC):
     """This is an approximate inverse of a matrix. Its arrays never move, so that graphs follow `update`."""
 

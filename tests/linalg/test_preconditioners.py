@@ -44,8 +44,11 @@ def by_definition(a, ordering):
     """Gives L U of ILU(0), by elimination on a dense array."""
     size, stored = a.shape[0], (a.toarray() != 0) | np.eye(a.shape[0], dtype=bool)
     colors = np.zeros(size, int)
-    for row in range(size if ordering == "colors" else 0):
-        colors[row] = min(set(range(size)) - set(colors[:row][(stored | stored.T)[row, :row]]))
+    for neighbours in (stored, stored | stored.T) if ordering == "colors" else ():
+        for row in range(size):
+            colors[row] = min(set(range(size)) - set(colors[:row][neighbours[row, :row]]))
+        if (stored & (colors == colors[:, None])).sum() == size:
+            break
     order = np.ix_(*[np.argsort(colors, kind="stable")] * 2)
     both, stored, product = a.toarray()[order].astype(complex), stored[order], np.empty(a.shape, complex)
     for step in range(size):

@@ -1,5 +1,7 @@
 """`plait.linalg` on tensors, and the gradients of `solve`."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -80,3 +82,14 @@ def test_a_compiled_function_may_solve(torch, place):
     a, b = place.matrix(source), leaf(torch, place, right_side(source))
     torch.compile(lambda b: linalg.solve(a, 2 * b).sum(), backend="eager")(b).backward()
     np.testing.assert_allclose(host(b.grad), 2 * np.linalg.solve(source.toarray(), np.ones(9)), rtol=1e-7)
+
+
+def test_an_operator_in_pytorch_on_a_stream_of_its_own(torch, place):
+    source = poisson(5)
+    dense, b = (torch.tensor(each, device=place.device) for each in (source.toarray(), right_side(source)))
+    options, seen = {"stream": torch.cuda.Stream()} if b.is_cuda else {}, []
+    if b.is_cuda:
+        torch.cuda.synchronize()
+    result = linalg.cg(SimpleNamespace(shape=(25, 25), matvec=dense.mv), b, callback=seen.append, **options)
+    assert_solves(source, result, b, 1e-5)
+    assert torch.equal(seen[-1], result[0])

@@ -139,10 +139,6 @@ class Work:
         return wrap(storage)
 
     def array(self, place: Place, made: Array, model: Dense | None) -> Any:
-        if model and model.is_stream_ordered and tensor_kind(self.device, model):
-            tensor, memory = place.empty_like_kind(model, made.shape, made.dtype)
-            memory[...] = made
-            return tensor
         if not model and place.gpu:
             return made
         return place.deliver(made, model or Dense(NUMPY, None, (), made.dtype, CPU), None)

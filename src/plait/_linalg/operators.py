@@ -64,6 +64,7 @@ class _ThroughFunction(Operator):
 
     is_foreign = True
     _home: int | None  # None if it is the device of the work
+    _like: Dense | None = None  # an array of the library, and so of the stream, that it works with
     _name: str
 
     def product(self, x: Array) -> Any:
@@ -71,10 +72,13 @@ class _ThroughFunction(Operator):
 
     def apply(self, x: Array, y: Array, stream: Any) -> None:
         here = Place() if isinstance(y, np.ndarray) else Place.on(y.data.device_id, stream=stream)
-        there = here if self._home in (None, here.device) else Place.on(self._home)
+        there = Place.on(here.device if self._home is None else self._home, self._like)
+        if there != here:
+            here.wait()
         with there.allocating(f"a product with {self._name}"):
-            given = x if there is here else there.fetch(describe(x, "x"))
-            result = describe(self.product(given), f"the result of {self._name}")
+            result = describe(self.product(there.fetch(describe(x, "x"))), f"the result of {self._name}")
+            if there != here:
+                there.wait()
         if math.prod(result.shape) != len(y):
             raise InvalidValueError(f"{self._name} has {len(y)} rows, but gave a result of shape {result.shape}")
         if result.dtype.kind == "c" and y.dtype.kind != "c":

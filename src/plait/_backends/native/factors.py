@@ -38,19 +38,28 @@ def factorize(place: Place, pattern: Pattern, diagonal: Array, values: Array) ->
     launch(place.gpu, name, blocks_for(rows, BLOCK // lanes), place.stream, fields, rows, marks[rows:], marks)
 
 
-def substitutions(
-    place: Place, pattern: Pattern, diagonal: Array, values: Array, order: Array, starts: Sequence[int], *vectors: Array
-) -> list[Callable[[Any], None]]:
-    """Gives the launches of z = inverse(L U) r, for the `vectors` r, y and z. `starts` has each colour's first row."""
-    gpu = place.gpu
-    assert gpu
-    lanes = lanes_for(max(pattern.mean_row / 8, pattern.longest_row / 256))
-    name = kernel("substitute_color", pattern.indices.dtype, values.dtype, vectors[0].dtype)
-    *others, final = pairwise(starts)
-    steps = [*((*each, True, False) for each in others), (*final, True, True)]
-    steps += [(*each, False, True) for each in reversed(others)]
-    fields = [*pattern.csr, diagonal, values, lanes]
-    return [
-        gpu.launcher(name, blocks_for(step[1] - step[0], BLOCK // lanes), pack(gpu, [fields, order, *step, *vectors]))
-        for step in steps
-    ]
+class ColorSubstitution:
+    """This applies the inverse of L U, whose rows are in the `order` of their colours, from each of `starts` on."""
+
+    def __init__(self, place: Place, pattern: Pattern, diagonal: Array, order: Array, starts: Sequence[int]) -> None:
+        assert place.gpu
+        self._gpu, self._pattern, self._diagonal, self._order = place.gpu, pattern, diagonal, order
+        self.columns = place.xp.concatenate([~order[: starts[1]], order[starts[1] :]]).take(pattern.indices)
+        *others, final = pairwise(starts)
+        self._steps = [*((*each, True, False) for each in others[1:]), (*final, True, True)]
+        self._steps += [(*each, False, True) for each in reversed(others)]
+
+    def launches(self, values: Array, r: Array, z: Array) -> list[Callable[[Any], None]]:
+        gpu, pattern = self._gpu, self._pattern
+        lanes = lanes_for(max(pattern.mean_row / 8, pattern.longest_row / 256))
+        name = kernel("substitute_color", pattern.indices.dtype, values.dtype, r.dtype)
+        fields = [pattern.indptr, self.columns, self._diagonal, values, lanes]
+        return [
+            gpu.launcher(
+                name,
+                blocks_for(last - first, BLOCK // lanes),
+                pack(gpu, [fields, self._order, first, last, *parts, r, z]),
+                waits_itself=True,
+            )
+            for first, last, *parts in self._steps
+        ]

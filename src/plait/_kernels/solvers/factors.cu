@@ -2,6 +2,7 @@
 //
 // The factors share one CSR matrix with A's pattern and its whole diagonal. L's own diagonal, of ones, is not stored.
 // Repeated runs agree bit for bit.
+#include "state.cuh"
 #include "sweep.cuh"
 
 template <class Index>
@@ -87,12 +88,15 @@ factorize_rows(Factors<Index, Value> factors, int64 rows, unsigned* tickets, int
 }
 
 // Solves for the rows of one colour, which do not depend on each other: with L, with U, or for the last colour both.
-// `y` is in the factors' order, and `r` and `z` are in A's, which `order` leads to.
+//
+// `r` and `z` are in A's order, which `order` leads to, and so are the factors' columns here. L leaves the first colour
+// as it is in r, so it needs no launch, and its columns stand as their complements.
 template <class Index, class Value, class T>
 __global__ void __launch_bounds__(BLOCK) substitute_color(
     Factors<Index, Value> factors, const Index* order, int64 first, int64 last, bool with_lower, bool with_upper,
-    const T* r, T* y, T* z) {
-  constexpr int AT_ONCE = 4;
+    const T* r, T* z) {
+  constexpr int AT_ONCE = sizeof(T) < 16 ? 8 : 4;
+  wait_for_earlier_kernel();
   const int lanes = int(factors.lanes), member = threadIdx.x & (lanes - 1);
   const int64 row = first + (thread_index() >> (__ffs(lanes) - 1));
   const bool writes = row < last && member == 0;
@@ -102,7 +106,7 @@ __global__ void __launch_bounds__(BLOCK) substitute_color(
     entry = (with_lower ? factors.csr.start(row) : diagonal + 1) + member;
     end = with_lower ? diagonal : factors.csr.end(row);
   }
-  const T own = !writes ? T{} : with_lower ? load_cached(r + original) : y[row];
+  const T own = !writes ? T{} : (with_lower || first == 0 ? r : z)[original];
   const Value pivot = load_cached_if(writes && with_upper, factors.values + diagonal);
   T sum{};
   for (; entry < end; entry += AT_ONCE * lanes) {
@@ -116,12 +120,11 @@ __global__ void __launch_bounds__(BLOCK) substitute_color(
       values[each] = load_cached_if(at < end, factors.values + at);
     }
 #pragma unroll
-    for (int each = 0; each < AT_ONCE; ++each) known[each] = load_cached_if(entry + each * lanes < end, y + columns[each]);
+    for (int each = 0; each < AT_ONCE; ++each)
+      known[each] = load_cached_if(entry + each * lanes < end, columns[each] < 0 ? r + ~columns[each] : z + columns[each]);
 #pragma unroll
     for (int each = 0; each < AT_ONCE; ++each) sum = multiply_add(values[each], known[each], sum);
   }
   sum = multiply_add(-1, group_sum(sum, lanes), own);
-  if (!writes) return;
-  if (with_upper) z[original] = sum = divide(sum, pivot);
-  if (first > 0 || !with_upper) y[row] = sum;  // no row needs the first colour's final values
+  if (writes) z[original] = with_upper ? divide(sum, pivot) : sum;
 }

@@ -16,7 +16,7 @@ from plait._runtime.arrays import Array
 from plait._runtime.places import Place
 
 LONGEST_BATCH = 1024
-_FIRST_BATCH = 8
+_FIRST_BATCH, _FIRST_BATCH_OF_PASSES = 8, 256  # a section of passes alone works in the cache, and so is quick
 _ROUNDED = 64  # elements, so that each vector is aligned
 _BATCH_SECONDS = 0.05  # after which Ctrl-C and the progress bar get their turn
 _MOST_AMONG_RANKS = 32
@@ -38,7 +38,11 @@ class Machine(ABC):
         self._arrays: list[Array] = [*recording.sources]
         for (number, length), start in zip(lengths.items(), starts, strict=True):
             self._arrays[number] = self._block[start : start + length]
-        self._iterations, self._batch = 0, _FIRST_BATCH
+        self._iterations, self._batch = 0, LONGEST_BATCH
+        self._calls = {
+            name: [each.number for each in statements if each.kind == "apply"]
+            for name, statements in recording.sections.items()
+        }
 
     def _is_stored(self, vector: int) -> bool:
         return True
@@ -75,15 +79,15 @@ class Machine(ABC):
 
     def run(self, section: str) -> Status:
         """Runs a section that is no iteration."""
-        with self._operators(1) as (applies, mark):
+        with self._operators(section, 1) as (applies, mark):
             return self._run(section, 0, applies, mark)[0]
 
     def iterate(self, section: str, most: int, one_by_one: bool = False) -> Iterator[tuple[Status, list[float]]]:
         """Repeats a section up to `most` times. Gives the status and the residuals of each batch of iterations."""
         status = Status.PAUSED
         while most > 0 and status is Status.PAUSED:
-            count = 1 if one_by_one else min(self._next_batch(), most)
-            with self._operators(count) as (applies, mark):
+            count = 1 if one_by_one else min(self._next_batch(section), most)
+            with self._operators(section, count) as (applies, mark):
                 start = time.perf_counter()
                 status, residuals = self._run(section, count, applies, mark)
             if residuals:
@@ -91,20 +95,25 @@ class Machine(ABC):
             self._iterations, most = self._iterations + len(residuals), most - len(residuals)
             yield status, residuals
 
-    def _next_batch(self) -> int:
+    def _next_batch(self, section: str) -> int:
         if self._ranks.are_several:  # their clocks differ
             return min(1 + self._iterations // 4, _MOST_AMONG_RANKS)
         # A short solve must not pay for the plan of a long batch, nor for the products after its end.
-        by_count = max(16 * self._iterations, _FIRST_BATCH) if self.stops_at_once else self._iterations // 8
+        first = _FIRST_BATCH if self._calls[section] else _FIRST_BATCH_OF_PASSES
+        by_count = max(16 * self._iterations, first) if self.stops_at_once else self._iterations // 8
         return max(min(self._batch, by_count, LONGEST_BATCH), 1)
 
     @contextmanager
-    def _operators(self, calls: int) -> Iterator[tuple[list[Apply], Hashable]]:
+    def _operators(self, section: str, times: int) -> Iterator[tuple[list[Apply], Hashable]]:
         operators, dtype = self.recording.operators, self.recording.dtype
+        calls = self._calls[section]
         with ExitStack() as held:
             if self.place.gpu:
                 held.enter_context(locked(storage for each in operators for storage in each.storages))
-            ready = [held.enter_context(each.ready(self.place, dtype, calls)) for each in operators]
+            ready = [
+                held.enter_context(each.ready(self.place, dtype, times * calls.count(number)))
+                for number, each in enumerate(operators)
+            ]
             held.enter_context(self._ranks.batch())
             yield [self._ranks.guarded(apply) for apply, _ in ready], tuple(mark for _, mark in ready)
 

@@ -94,7 +94,9 @@ class _System:
             def watch(column: int, outcome: Outcome, count: int) -> None:
                 report(100 * column + share_done(outcome), 100 * width)
                 if request.callback and count and reports == "x":
-                    request.callback(setting.deliver(self._shaped(method.machine.array(method.x) / method.scale)))
+                    iterate = setting.deliver(self._shaped(method.machine.array(method.x) / method.scale))
+                    setting.place.wait()  # the callback may work on another stream
+                    request.callback(iterate)
                 elif request.callback and count:
                     for residual in outcome.residuals[-count:]:
                         request.callback(residual / outcome.b_norm)

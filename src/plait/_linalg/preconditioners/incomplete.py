@@ -39,21 +39,29 @@ _MOST_COLORS = 128  # that "auto" takes: each is two launches
 _FIRST_SHIFT, _LAST_SHIFT = 1e-3, 1e4  # of IC(0), beside the diagonal
 
 
+def _colors(a: SparseMatrix, place: Place) -> Array:
+    """Most patterns are symmetric, and testing the lower triangle's colours costs less than adding the transpose."""
+    find, pattern = (on_gpu if place.gpu else on_host).find_colors, a._view.storage.pattern
+    colors = find(place, tril(a)._view.storage.pattern)
+    are_alike = colors.take(expand(place, pattern.indptr, pattern.nnz)) == colors.take(pattern.indices)
+    return colors if int(are_alike.sum()) == a.shape[0] else find(place, tril(a + a.T)._view.storage.pattern)
+
+
 class _Arrangement:
     """This is all that depends only on the pattern: the order of the rows, and where each entry's value is from."""
 
-    def __init__(self, a: SparseMatrix, place: Place, by_colors: bool, is_symmetric: bool) -> None:
+    def __init__(self, a: SparseMatrix, place: Place, by_colors: bool, is_symmetric: bool, has_diagonal: bool) -> None:
         xp, storage, rows = place.xp, a._view.storage, a.shape[0]
         # Each entry's value is its number, so that the matrix operations tell where they have moved it.
-        numbered = wrap(storage.sibling(place, xp.arange(4, 4 * storage.nnz + 4, 4, dtype=float)))
-        whole = numbered + eye(rows, device=device_name(place.device))
-        if is_symmetric or by_colors:
-            mirrored = whole + wrap(storage.sibling(place, xp.ones(storage.nnz))).T
-            whole = mirrored if is_symmetric else whole
+        whole = wrap(storage.sibling(place, xp.arange(4, 4 * storage.nnz + 4, 4, dtype=float)))
+        if not has_diagonal:
+            whole = whole + eye(rows, device=device_name(place.device))
+        if is_symmetric:
+            whole = whole + wrap(storage.sibling(place, xp.ones(storage.nnz))).T
         self.order: Array = None
         self.starts = [0, rows]  # of the colours
         if by_colors and rows:
-            colors = (on_gpu if place.gpu else on_host).find_colors(place, tril(mirrored)._view.storage.pattern)
+            colors = _colors(whole, place)
             order = xp.argsort(colors, kind="stable")
             self.starts = xp.searchsorted(colors[order], xp.arange(int(colors.max()) + 2, dtype=colors.dtype)).tolist()
             whole = whole[order][:, order]
@@ -62,6 +70,9 @@ class _Arrangement:
         self.sources = (whole._view.storage.values / 4).astype(pattern.indices.dtype)  # from 1; 0 for a new entry
         is_diagonal = expand(place, pattern.indptr, pattern.nnz) == pattern.indices
         self.diagonal = xp.flatnonzero(is_diagonal).astype(pattern.indices.dtype)
+        self.substitution = None
+        if place.gpu and self.order is not None:
+            self.substitution = on_gpu.ColorSubstitution(place, pattern, self.diagonal, self.order, self.starts)
 
     def factors(self, a: SparseMatrix, place: Place, shift: float) -> tuple[Array, Array]:
         """Gives the values of L and U, and the pivots, for A with its diagonal times 1 + shift."""
@@ -94,8 +105,11 @@ class IncompleteFactors(Approximation):
             )
         if self._factors is not None:
             return self._factors.set_values(self._factorized(a, place))
-        for by_colors in self._orders(a, place):
-            self._arrangement = _Arrangement(a, place, by_colors, self._is_cholesky)
+        # A row with no diagonal entry gets its pivot from the rows that its author has put before it.
+        has_diagonal = bool((a.diagonal() != 0).all())
+        automatic = [True, False] if place.gpu and has_diagonal else [False]
+        for by_colors in automatic if self._ordering == "auto" else [self._ordering == "colors"]:
+            self._arrangement = _Arrangement(a, place, by_colors, self._is_cholesky, has_diagonal)
             is_a_trial = by_colors and self._ordering == "auto"
             if is_a_trial and len(self._arrangement.starts) > _MOST_COLORS + 1:
                 continue
@@ -107,12 +121,6 @@ class IncompleteFactors(Approximation):
                 raise
             self._factors = wrap(Storage(place, self._arrangement.pattern, values))
             return
-
-    def _orders(self, a: SparseMatrix, place: Place) -> list[bool]:
-        if self._ordering != "auto":
-            return [self._ordering == "colors"]
-        # A row with no diagonal entry gets its pivot from the rows that its author has put before it.
-        return [True, False] if place.gpu and (a.diagonal() != 0).all() else [False]
 
     def _factorized(self, a: SparseMatrix, place: Place) -> Array:
         xp, arrangement, shift = place.xp, self._arrangement, 0.0
@@ -147,9 +155,9 @@ class IncompleteFactors(Approximation):
     @property
     def nbytes(self) -> int:
         own = self._arrangement
-        return int(
-            own.pattern.nbytes + own.pattern.nnz * self.dtype.itemsize + own.sources.nbytes + own.diagonal.nbytes
-        )
+        arrays = [*own.pattern.csr, own.sources, own.diagonal, own.order]
+        arrays += [own.substitution.columns] if own.substitution else []
+        return own.pattern.nnz * self.dtype.itemsize + sum(each.nbytes for each in arrays if each is not None)
 
     def describe(self) -> str:
         own = self._arrangement
@@ -158,9 +166,8 @@ class IncompleteFactors(Approximation):
 
     def record(self, x: Vector, y: Vector) -> None:
         assert self._factors is not None
-        storage = self._factors._view.storage
-        by_colors = storage.gpu and self._arrangement.order is not None
-        x.recording.once(self, partial(_ByColors, storage, self._arrangement) if by_colors else self._solves)(x, y)
+        storage, substitution = self._factors._view.storage, self._arrangement.substitution
+        x.recording.once(self, partial(_ByColors, storage, substitution) if substitution else self._solves)(x, y)
 
     def adjoint(self) -> Operator:
         return self._solves().adjoint()
@@ -181,27 +188,21 @@ class IncompleteFactors(Approximation):
 class _ByColors(Operator):
     fits_a_graph = True
 
-    def __init__(self, factors: Storage, arrangement: _Arrangement) -> None:
+    def __init__(self, factors: Storage, substitution: on_gpu.ColorSubstitution) -> None:
         self.shape, self.dtype, self.storages = factors.pattern.shape, factors.dtype, [factors]
-        self._arrangement = arrangement
-        self._between: Array = None
+        self._substitution = substitution
         self._launches: dict[tuple[int, int], list[Any]] = {}
 
     @contextmanager
     def ready(self, place: Place, dtype: DType, calls: int) -> Iterator[tuple[Apply, Hashable]]:
-        (factors,), own = self.storages, self._arrangement
-        with factors.reading(place, "applying incomplete factors") as xp:
-            if self._between is None:
-                self._between = xp.empty(self.shape[0], dtype)
-            fields = place, own.pattern, own.diagonal, factors.values, own.order, own.starts
+        with self.storages[0].reading(place, "applying incomplete factors"):
+            yield self.apply, None
 
-            def apply(x: Array, y: Array, stream: Any) -> None:
-                if (key := (x.data.ptr, y.data.ptr)) not in self._launches:
-                    self._launches[key] = on_gpu.substitutions(*fields, x, self._between, y)
-                for launch in self._launches[key]:
-                    launch(stream)
-
-            yield apply, None
+    def apply(self, x: Array, y: Array, stream: Any) -> None:
+        if (key := (x.data.ptr, y.data.ptr)) not in self._launches:
+            self._launches[key] = self._substitution.launches(self.storages[0].values, x, y)
+        for launch in self._launches[key]:
+            launch(stream)
 
 
 @untraced

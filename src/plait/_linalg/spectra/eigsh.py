@@ -17,7 +17,7 @@ from plait._runtime.numbers.sparse_types import real_dtype
 from plait._runtime.pytorch.hook import untraced
 
 _ROUNDINGS = 1000  # of A's norm, that a residual may always have
-_FEWEST_VECTORS = 24
+_FEWEST_VECTORS = 20
 
 
 @untraced

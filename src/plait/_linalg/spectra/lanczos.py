@@ -29,7 +29,7 @@ _SCORES: dict[str, Callable[[Array], Array]] = {
 # A Ritz vector with a residual of this share of its distance holds at most that share of a better eigenvector.
 _PROOF = 1e-3
 _FAR_FROM_DONE = 1e3  # in tolerances: then a new start with a filter pays
-_SECONDS_BETWEEN_TESTS, _HOST_BYTES_A_SECOND = 1e-3, 1e10  # a test takes a fifth of that
+_SECONDS_BETWEEN_TESTS, _HOST_BYTES_A_SECOND = 2.5e-3, 1e10  # a test takes a sixth of that
 _HIGHEST_FILTERED = 1e3  # beyond which the smaller values would lose digits
 
 

@@ -154,6 +154,11 @@ class PyTorch(StreamFramework):
             self._stored(dense)[...] = with_signs(values, tensor.is_conj(), tensor.is_neg())
 
     def adopt(self, values: Array, like: Dense) -> Any:
+        if like.device != CPU:  # a copy, since CuPy would lend the memory again without regard to PyTorch's streams
+            gpu = open_gpu(like.device)
+            tensor = self.empty(gpu, values.shape, values.dtype, gpu.current_stream())[0]
+            self._stored(self.describe(tensor))[...] = values
+            return tensor
         if values.dtype.kind == "V":  # bfloat16, which PyTorch does not take from NumPy
             return self._torch.from_numpy(values.view(np.int16)).view(self._torch.bfloat16)
         return self._torch.from_numpy(values)

@@ -50,7 +50,7 @@ def members(kind):
     return {name for name in [*dir(kind), *fields] if not name.startswith("_") and name not in inherited}
 
 
-@pytest.mark.parametrize("title", ["plait", "plait.distributed", "plait.toolchain"])
+@pytest.mark.parametrize("title", ["plait", "plait.linalg", "plait.distributed", "plait.toolchain"])
 def test_it_has_every_public_name_and_signature(title):
     module = import_module(title)
     top, below = sections(sections(PAGE, "##")[1][title], "###")

@@ -1,7 +1,7 @@
 """What a `SparseMatrix` says to code that takes it for one of SciPy's matrices, and to SciPy's own functions.
 
 SciPy has no protocol for other libraries' matrices, so this module goes by the names of the functions that ask. They
-are tested with SciPy 1.15 to 1.18. Under other names an error is only less clear.
+are tested with SciPy 1.17 and 1.18. Under other names an error is only less clear.
 """
 
 from __future__ import annotations
@@ -45,9 +45,9 @@ _ADVICE = {name: way for names, way in _WAYS.items() for name in names.split()}
 
 # These ask whether a matrix is SciPy's, and would then make it dense, or fail without saying what to do.
 _WOULD_GO_WRONG = {
-    "_ident_like": "pass A.to_scipy(), or scipy.sparse.linalg.aslinearoperator(A) with traceA=A.trace().item()",
+    "_ident_like": "pass A.to_scipy(), or use plait.linalg.expm_multiply",
     "__init__": "pass A.to_scipy()",
-    "norm": "pass A.to_scipy(), or write abs(A).power(2).sum() ** 0.5",
+    "norm": "pass A.to_scipy(), or use plait.linalg.norm",
 }
 
 

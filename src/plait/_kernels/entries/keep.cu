@@ -77,7 +77,8 @@ move_marked(Csr<Index> a, const Value* from_values, int64 rows, int64 entries, i
   Index columns[ITEMS];
   Value moved[ITEMS];
 #pragma unroll
-  for (int item = 0; item < ITEMS; ++item) is_kept[item] = first + item * BLOCK < end && marks.has(first + item * BLOCK);
+  for (int item = 0; item < ITEMS; ++item)
+    is_kept[item] = first + item * BLOCK < end && marks.has(first + item * BLOCK);
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     columns[item] = load_cached_if(is_kept[item], a.indices + first + item * BLOCK);

@@ -20,9 +20,11 @@ kron_entries(Csr<Index> a, const Value* a_values, Csr<Index> b, const Value* b_v
   const Csr<Index> result{indptr, nullptr};
   const Share<Index> share(result, rows, entries, span);
   for (int64 entry = share.first + threadIdx.x; entry < share.end; entry += BLOCK) {
-    const Index row = result.row_among(entry, share.first_row, share.last_row), along = Index(entry) - result.start(row);
+    const Index row = result.row_among(entry, share.first_row, share.last_row);
+    const Index along = Index(entry) - result.start(row);
     const Index i = Index(quotient(row, b_rows)), k = row - i * Index(b_rows), length = b.end(k) - b.start(k);
-    const Index steps = Index(quotient(along, length)), in_a = a.start(i) + steps, in_b = b.start(k) + along - steps * length;
+    const Index steps = Index(quotient(along, length));
+    const Index in_a = a.start(i) + steps, in_b = b.start(k) + along - steps * length;
     indices[entry] = a.column(in_a) * Index(b_columns) + b.column(in_b);
     values[entry] = Value(multiply_add(load_cached(a_values + in_a), load_cached(b_values + in_b), Sum<Value>{}));
   }

@@ -4,7 +4,9 @@
 #include "vectors.cuh"
 
 // In the order of `Function` and `Per` in routines.py.
-enum Function { MULTIPLY, DIVIDE, POWER, ABS, REAL, IMAG, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, NOT_SMALL };
+enum Function {
+  MULTIPLY, DIVIDE, POWER, ABS, REAL, IMAG, NOT_EQUAL, LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, NOT_SMALL
+};
 enum Per { MATRIX, ROW, COLUMN, ENTRY };
 
 template <class T>
@@ -40,11 +42,13 @@ __device__ Out apply(A a, B b) {
   else if constexpr (FUNCTION == DIVIDE) return Out(divide(convert<Sum<Out>>(a), b));
   else if constexpr (FUNCTION == POWER && is_complex<Out>)
     return convert<Out>(complex_power(convert<Complex<double>>(a), convert<Complex<double>>(b)));
-  else if constexpr (FUNCTION == POWER) return Out(b == 2 ? a * a : B(b == 0.5 ? sqrt(double(a)) : pow(double(a), double(b))));
+  else if constexpr (FUNCTION == POWER)
+    return Out(b == 2 ? a * a : B(b == 0.5 ? sqrt(double(a)) : pow(double(a), double(b))));
   else if constexpr (FUNCTION == ABS) return Out(magnitude(a));
   else if constexpr (FUNCTION == REAL) return Out(real_part(a));
   else if constexpr (FUNCTION == IMAG) return Out(imaginary_part(a));
-  else if constexpr (FUNCTION == NOT_EQUAL) return real_part(a) != real_part(b) || imaginary_part(a) != imaginary_part(b);
+  else if constexpr (FUNCTION == NOT_EQUAL)
+    return real_part(a) != real_part(b) || imaginary_part(a) != imaginary_part(b);
   else if constexpr (FUNCTION == LESS) return a < b;
   else if constexpr (FUNCTION == LESS_EQUAL) return a <= b;
   else if constexpr (FUNCTION == GREATER) return a > b;

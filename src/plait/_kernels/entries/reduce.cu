@@ -43,7 +43,8 @@ __device__ Out reduce_row(const Value* values, int64 start, int64 end, int64 wid
   for (int64 at = start + (threadIdx.x & (lanes - 1)); at < end; at += LOADS * lanes) {
     Value loaded[LOADS];
 #pragma unroll
-    for (int each = 0; each < LOADS; ++each) loaded[each] = load_cached_if(at + each * lanes < end, values + at + each * lanes);
+    for (int each = 0; each < LOADS; ++each)
+      loaded[each] = load_cached_if(at + each * lanes < end, values + at + each * lanes);
 #pragma unroll
     for (int each = 0; each < LOADS; ++each)
       if (at + each * lanes < end) result = combined<KIND>(result, term_of<Out, KIND>(loaded[each]));
@@ -58,7 +59,9 @@ template <class Index, class Value, class Out, int KIND>
 __global__ void __launch_bounds__(BLOCK)
 reduce_rows(const Index* indptr, const Value* values, Out* results, int64 rows, int64 entries, int64 length,
             int64 width, int lanes) {
-  const auto start_of = [&](int64 row) { return indptr ? int64(load_cached(indptr + row)) : smaller(row * length, entries); };
+  const auto start_of = [&](int64 row) {
+    return indptr ? int64(load_cached(indptr + row)) : smaller(row * length, entries);
+  };
   const auto is_long = [&](int64 start, int64 end) { return lanes == BLOCK || end - start > MOST_A_LANE * lanes; };
   const int64 first_row = int64(blockIdx.x) * (BLOCK / lanes), end_row = smaller(first_row + BLOCK / lanes, rows);
 

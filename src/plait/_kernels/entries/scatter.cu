@@ -22,7 +22,8 @@ add_to_columns(const Index* indices, const Value* values, Sum<Value>* sums, int6
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item) {
     const int64 entry = first + item * BLOCK;
-    columns[item] = load_cached_if(entry < end, indices + entry), terms[item] = load_cached_if(entry < end, values + entry);
+    columns[item] = load_cached_if(entry < end, indices + entry);
+    terms[item] = load_cached_if(entry < end, values + entry);
   }
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item)

@@ -55,5 +55,6 @@ copy_picked_rows(const Index* from_indices, const Value* from_values, const Inde
     }
 #pragma unroll
   for (int item = 0; item < ITEMS; ++item)
-    if (const int64 entry = first + item * BLOCK; entry < end) indices[entry] = columns[item], values[entry] = moved[item];
+    if (const int64 entry = first + item * BLOCK; entry < end)
+      indices[entry] = columns[item], values[entry] = moved[item];
 }

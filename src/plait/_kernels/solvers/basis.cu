@@ -34,7 +34,7 @@ struct Basis {
   __device__ int blocks_a_group() const { return int(blocks) / groups(); }
 };
 
-// The dot products of every vector with the newest and with w. Blocks that run side by side share those two in the cache.
+// The dot products of every vector with the newest and with w. Blocks side by side share those in the cache.
 template <class T>
 __global__ void __launch_bounds__(BLOCK, resident_blocks(BLOCK, 2))
 project(Basis<T> basis, const Control* control, const T* w) {
@@ -93,7 +93,7 @@ project(Basis<T> basis, const Control* control, const T* w) {
   basis.sums[(2 * first + row) * basis.blocks + part] = sum;
 }
 
-// Calls `finish(row, sum of term(row, place) over the places)` for each row, with a few lanes for each. It is a barrier.
+// Calls `finish(row, sum of term(row, place) over the places)` for each row, by a few lanes. It is a barrier.
 template <class W, class Term, class Finish>
 __device__ void for_each_sum(int rows, int places, Term term, Finish finish) {
   int lanes = WARP;
@@ -113,7 +113,8 @@ __device__ void for_each_sum(int rows, int places, Term term, Finish finish) {
 // One block does what `HostBasis.extend` does between its passes over the basis. Its steps wait for each other, so
 // for a basis of the usual size they pass their results on through shared memory.
 template <class T>
-__global__ void __launch_bounds__(BLOCK) orthogonalize(Basis<T> basis, Control* control, double* residuals, double smallest) {
+__global__ void __launch_bounds__(BLOCK)
+orthogonalize(Basis<T> basis, Control* control, double* residuals, double smallest) {
   using W = Wide<T>;
   constexpr int SMALL = 47;
   __shared__ W near[SMALL + SCRATCH_ROWS][SMALL];
@@ -150,7 +151,8 @@ __global__ void __launch_bounds__(BLOCK) orthogonalize(Basis<T> basis, Control* 
   W dots[2]{};
   for (int i = lane_index(); i < j; i += WARP)
     dots[0] = dots[0] + squared(above[i]), dots[1] = dots[1] + conjugate(above[i]) * along[i];
-  const double whole = real_part(gram[j]), left = whole - real_part(group_sum(dots[0])), size = sqrt(real_part(of_w[0]));
+  const double whole = real_part(gram[j]), left = whole - real_part(group_sum(dots[0]));
+  const double size = sqrt(real_part(of_w[0]));
   const double height = sqrt(larger(left, 0.0)), reciprocal = ratio(1.0, height), scale = ratio(1.0, size);
   const W along_newest = (with_w[j] + -group_sum(dots[1])) * reciprocal;
 
@@ -164,7 +166,8 @@ __global__ void __launch_bounds__(BLOCK) orthogonalize(Basis<T> basis, Control* 
   for (int i = threadIdx.x; i <= j; i += WARP) {
     const W own = i == j ? convert<W>(reciprocal) : of_above[i] * -reciprocal;
     const W factor = (i == j ? W{} : of_along[i]) + own * along_newest;
-    basis.triangle(j)[i] = i == j ? convert<W>(height) : above[i], basis.inverse(j)[i] = own, basis.relation(j)[i] = factor;
+    basis.triangle(j)[i] = i == j ? convert<W>(height) : above[i];
+    basis.inverse(j)[i] = own, basis.relation(j)[i] = factor;
     dots[0] = dots[0] + null[i] * own, dots[1] = dots[1] + null[i] * factor;
   }
   const double squares = earlier_squares + squared(group_sum(dots[0]));
@@ -205,7 +208,8 @@ __global__ void __launch_bounds__(BLOCK) subtract_projection(Basis<T> basis, con
   const int j = basis.last();
   const double scale = basis.scale();
   if (scale < 0 || index >= basis.length) return;
-  const T own = load_cached(w + index), left = multiply_add(-1, combination(basis, basis.relation(j - 1), j, index), own);
+  const T own = load_cached(w + index);
+  const T left = multiply_add(-1, combination(basis, basis.relation(j - 1), j, index), own);
   basis.vectors[j * basis.stride + index] = basis.newest[index] = convert<T>(convert<Wide<T>>(left) * scale);
 }
 

@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(BLOCK) invert_blocks(T* blocks, int64 count, i
       if (row == step) continue;
       const T factor = multiply_add(-1, at(row, step), T{});
       at(row, step) = T{};
-      for (int column = 0; column < size; ++column) at(row, column) = multiply_add(factor, at(step, column), at(row, column));
+      for (int column = 0; column < size; ++column)
+        at(row, column) = multiply_add(factor, at(step, column), at(row, column));
     }
   }
   for (int step = size - 1; step >= 0; --step)

@@ -69,7 +69,8 @@ factorize_rows(Factors<Index, Value> factors, int64 rows, unsigned* tickets, int
   const Index diagonal = finished ? 0 : factors.diagonal[row], end = finished ? 0 : factors.csr.end(row);
   while (__ballot_sync(ALL_LANES, !finished)) {
     const Index above = entry < diagonal ? factors.csr.column(entry) : 0;
-    const bool is_ready = from_lane(int(entry < diagonal && member == 0 && poll(is_done + above)), lane_index() - member);
+    const int has_seen = entry < diagonal && member == 0 && poll(is_done + above);
+    const bool is_ready = from_lane(has_seen, lane_index() - member);
     Value factor{};
     if (is_ready) {
       __threadfence();
@@ -120,8 +121,10 @@ __global__ void __launch_bounds__(BLOCK) substitute_color(
       values[each] = load_cached_if(at < end, factors.values + at);
     }
 #pragma unroll
-    for (int each = 0; each < AT_ONCE; ++each)
-      known[each] = load_cached_if(entry + each * lanes < end, columns[each] < 0 ? r + ~columns[each] : z + columns[each]);
+    for (int each = 0; each < AT_ONCE; ++each) {
+      const T* source = columns[each] < 0 ? r + ~columns[each] : z + columns[each];
+      known[each] = load_cached_if(entry + each * lanes < end, source);
+    }
 #pragma unroll
     for (int each = 0; each < AT_ONCE; ++each) sum = multiply_add(values[each], known[each], sum);
   }

@@ -4,7 +4,7 @@
 // partial sum for each block. Every block of the next pass adds those up and works out the scalars for itself, while
 // its first elements are on their way. So no kernel only reduces, nothing is atomic, and runs agree bit for bit.
 //
-// A pass reads one copy of the state and the partial sums, and writes the other. Block 0 does nothing but write the state.
+// A pass reads one copy of the state and the partial sums, and writes the other. Block 0 only writes the state.
 #include "resident.cuh"
 #include "state.cuh"
 

@@ -40,7 +40,9 @@ __device__ inline Number operator*(double a, Number b) { return b * a; }
 template <class T> __device__ T conjugate(T number) { return conjugate_if(true, number); }
 __device__ inline double magnitude(double number) { return fabs(number); }
 __device__ inline double magnitude(Number number) { return hypot(number.re, number.im); }
-template <class T> __device__ double squared(T number) { return real_part(multiply_add(conjugate(number), number, Wide<T>{})); }
+
+template <class T>
+__device__ double squared(T number) { return real_part(multiply_add(conjugate(number), number, Wide<T>{})); }
 
 // The quotient, or 0 if the divisor is.
 __device__ inline double ratio(double a, double b) { return b == 0 ? 0 : a / b; }

@@ -1,8 +1,10 @@
 """All that a solver takes as A or as M."""
 
+import gc
 import os
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -13,6 +15,7 @@ import scipy.sparse.linalg as theirs
 
 import plait
 from plait import linalg
+from plait._linalg.engine.recording import Recording
 from tests.emulator import not_emulated
 from tests.helpers import VIEWS, capturing, host, refused
 from tests.linalg.problems import assert_solves, convection, in_type, poisson, right_side, second_difference
@@ -125,6 +128,23 @@ def test_values_that_change_during_a_solve_are_seen(place):
     matrix, changes = place.matrix(a), [2 * a.data]
     result = linalg.gmres(matrix, B.real, progress=lambda *report: changes and matrix.set_values(changes.pop()))
     assert_solves(2 * a, result, B.real, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", ["cg", "minres", "bicgstab", "gmres", "lsmr", "solve", "expm_multiply", "eigsh", "chebyshev"]
+)
+def test_no_cycle_keeps_a_calls_vectors(place, monkeypatch, name):
+    made, start = [], Recording.__init__
+    monkeypatch.setattr(Recording, "__init__", lambda own, dtype: made.append(weakref.ref(own)) or start(own, dtype))
+    matrix, b = place.matrix(poisson(4)), np.ones(16)
+    gc.disable()
+    try:
+        linalg.chebyshev(matrix) @ b if name == "chebyshev" else getattr(linalg, name)(
+            matrix, 2 if name == "eigsh" else b
+        )
+        assert made and not any(each() for each in made)
+    finally:
+        gc.enable()
 
 
 @not_emulated

@@ -81,10 +81,16 @@ def test_operators_without_entries_are_tested_for_symmetry_too(place):
         linalg.solve(theirs.aslinearoperator(a), b, preconditioner="ilu0")
 
 
+def test_a_method_that_wanders_leaves_the_others_their_turn(place):
+    skew = sp.random(80, 80, 0.05, random_state=np.random.default_rng(0))
+    a = sp.csr_array(skew - skew.T + 0.01 * sp.eye_array(80))
+    assert relative_residual(a, linalg.solve(place.matrix(a), np.ones(80)), np.ones(80)) <= 1e-8
+
+
 def test_a_failure_has_the_last_iterate(place):
     a = poisson(12)
     b = right_side(a)
-    with pytest.raises(linalg.ConvergenceError, match="cg with Jacobi reached maxiter after 5 iterations") as caught:
+    with pytest.raises(linalg.ConvergenceError, match="cg with Jacobi ran out after 5 iterations") as caught:
         linalg.solve(place.matrix(a), b, maxiter=5)
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.iterations, len(error.residuals)) == (5, 6)

@@ -69,6 +69,36 @@ def test_clustered_eigenvalues_are_found_through_a_filter(place, monkeypatch, wh
     assert len(inversions) > 1
 
 
+@pytest.mark.parametrize(
+    ("diagonal", "options"),
+    [
+        (np.repeat(np.arange(11.0), 12), {"k": 6}),
+        (np.repeat(np.arange(-2.0, 4), 25) + 1e-12 * np.random.default_rng(0).normal(size=150), {"k": 3}),
+        (np.repeat(np.arange(-3.0, 8), 7), {"k": 6, "which": "BE", "ncv": 11}),
+        (np.linspace(0.02, 2, 80) ** 2, {"k": 4, "which": "BE", "tol": 1e-3}),
+    ],
+    ids=["many copies", "tight clusters", "both ends", "ends of unlike size"],
+)
+def test_hard_spectra_take_few_restarts(place, rng, diagonal, options):
+    rotation = np.linalg.qr(rng.normal(size=(len(diagonal),) * 2))[0]
+    dense = rotation * diagonal @ rotation.T
+    for a in (sp.diags_array(diagonal), sp.csr_array((dense + dense.T) / 2)):
+        result = linalg.eigsh(place.matrix(a), **options, maxiter=300)
+        assert_eigenpairs(a, result, options.get("which", "LM"), options.get("tol", 0))
+
+
+def test_inner_eigenvalues_are_right_or_refused(place):
+    rng = np.random.default_rng(7)
+    a = sp.random(200, 200, 3 / 200, random_state=rng)
+    a = a + a.T + sp.diags_array(rng.uniform(-1, 1, 200))
+    assert_eigenpairs(a, linalg.eigsh(place.matrix(a), 1, which="SM", tol=1e-6), "SM", 1e-6)
+    for sign in (1, -1):
+        a = sign * sp.diags_array(np.r_[-0.5, np.arange(1100.0) ** 0.25])
+        assert_eigenpairs(a, linalg.eigsh(place.matrix(a), 3, which="SM", tol=1e-3), "SM", 1e-3)
+        with refused(linalg.ConvergenceError, "A is indefinite"):
+            linalg.eigsh(place.matrix(a), 1, which="SM", tol=1e-3)
+
+
 def test_an_eigenvalue_that_the_start_lacks_is_found(place):
     a = sp.block_diag([second_difference(200), [[50.0]], [[-50.0]]], format="csr")
     assert_eigenpairs(a, linalg.eigsh(place.matrix(a), 2, which="LA", v0=np.r_[np.arange(200.0), 0, 0]), "LA")
@@ -84,7 +114,7 @@ def test_tiny_and_trivial_matrices(place, count):
 def test_the_options_of_eigsh(place):
     a, reports = poisson(6), []
     matrix = place.matrix(a)
-    assert_eigenpairs(a, linalg.eigsh(matrix, 2, ncv=5, progress=lambda *each: reports.append(each)), "LM")
+    assert_eigenpairs(a, linalg.eigsh(matrix, 2, ncv=5, rng=3, progress=lambda *each: reports.append(each)), "LM")
     assert reports[-1] == ("eigsh", 2, 2)
     first, second = (linalg.eigsh(matrix, return_eigenvectors=False, deterministic=True) for _ in range(2))
     assert first.shape == (6,) and np.array_equal(host(first), host(second))
@@ -141,6 +171,22 @@ def test_a_range_of_times(place, times):
         assert_close(each, scipy.linalg.expm(time * a.toarray()) @ b, 2000)
 
 
+@pytest.mark.parametrize(
+    ("dense", "dtype"),
+    [
+        ([[0, 1e-5], [-1e7, -1]], "float64"),
+        ([[0, 1e-2], [-1e4, -1]], "float32"),
+        ([[-2, 1e8], [1e-8, -2]], "float64"),
+        (200 * (np.eye(50, k=-1) - np.eye(50)), "float64"),
+        (300 * np.eye(100, k=-1), "float64"),
+    ],
+    ids=["oscillator", "in float32", "scaled", "decaying chain", "growing chain"],
+)
+def test_matrices_that_are_far_from_normal(place, dense, dtype):
+    a, b = sp.csr_array(np.array(dense, dtype)), np.ones(len(dense), dtype)
+    assert_close(linalg.expm_multiply(place.matrix(a), b), theirs.expm_multiply(a.astype(float), b.astype(float)), 3000)
+
+
 def test_the_edges_of_expm_multiply(place):
     nilpotent = place.matrix(sp.eye_array(3, k=1))
     np.testing.assert_allclose(linalg.expm_multiply(nilpotent, [0, 0, 1e-300]), [0.5e-300, 1e-300, 1e-300])
@@ -150,6 +196,9 @@ def test_the_edges_of_expm_multiply(place):
         linalg.expm_multiply(nilpotent, [0, 0, np.nan])
     with refused(linalg.ConvergenceError, "an infinity or a NaN"):
         linalg.expm_multiply(nilpotent * np.inf, np.ones(3))
+    with refused(linalg.ConvergenceError, "over 1e.08 steps"):
+        linalg.expm_multiply(place.matrix(1e18 * np.array([[-1.0, 2], [1, -2]])), np.ones(2))
+    assert_close(linalg.expm_multiply(theirs.aslinearoperator(np.diag([1.0, 3])), np.ones(2), traceA=4), np.exp([1, 3]))
     with refused(TypeError, "pass a dense array"):
         linalg.expm_multiply(nilpotent, nilpotent)
 
@@ -188,6 +237,7 @@ def test_the_edges_of_lsmr(place, rng):
     x, reasons, *_ = linalg.lsmr(a, np.array([[1, 1e-250], [4, 4e-250], [0, 1e-250]]))
     np.testing.assert_allclose(x, [[1, 1e-250], [2, 2e-250]])
     assert reasons == (1, 2)
+    assert linalg.lsmr(place.matrix(rng.normal(size=(1, 9))), [0.3], 0.1, atol=0, btol=0)[1] != 7
     assert linalg.lsmr(a, [1, np.nan, 0])[1] == 7
     dense = rng.normal(size=(30, 8))
     wrong = theirs.LinearOperator(dense.shape, lambda x: dense @ x, lambda y: (dense + 0.3).T @ y)

@@ -16,7 +16,7 @@ class Application:
         self._setting, self._machine = setting, setting.machine(run)
 
     def move_to(self, setting: Setting) -> None:
-        """Serves another call of the same type and device. The last one's arrays are let go."""
+        """Serves another call of the same type and device."""
         self._setting = setting
         self._machine.refresh(setting.place)
 

@@ -23,7 +23,7 @@ from plait._linalg.methods.method import Goal, Outcome
 from plait._linalg.methods.systems import right_sides, share_done
 from plait._linalg.operators import operator_for
 from plait._linalg.setting import Setting, checked_count, checked_tolerance, options_of, work_dtype
-from plait._linalg.solver import Solver
+from plait._linalg.solver import UNLIMITED, Solver
 from plait._runtime.arrays import describe
 from plait._runtime.cuda.streams import stream_handle
 from plait._runtime.devices import device_name
@@ -55,7 +55,7 @@ class SolvePlan(Plan):
             checked_tolerance(default_rtol(setting) if rtol is None else rtol, "rtol"),
             checked_tolerance(atol, "atol"),
         )
-        goal = Goal(*tolerances, checked_count(maxiter, "maxiter", 10 * length + 1000))
+        goal = Goal(*tolerances, checked_count(maxiter, "maxiter", UNLIMITED))
         self._kinds = {name: (each.shape, each.dtype, each.device) for name, each in setting.dense.items() if each}
         self._progress, self._lock, self._outcomes = progress, threading.Lock(), [Outcome(residuals=[np.nan])]
         with setting.working("choosing a solver"):

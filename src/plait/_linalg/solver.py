@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -23,9 +24,10 @@ _ENDINGS = {
     Status.NOT_FINITE: "met an infinity or a NaN",
     Status.INDEFINITE: "found A or its preconditioner indefinite",
     Status.STAGNATED: "stagnated",
-    Status.OUT_OF_ITERATIONS: "reached maxiter",
+    Status.OUT_OF_ITERATIONS: "ran out",
 }
-_LEAST_PATIENCE = 1000
+UNLIMITED = sys.maxsize  # iterations of all attempts together; each then has a bound of its own
+_PATIENCE = 1000  # iterations; fewer for a small matrix, and more for a wide mesh
 
 
 class _Renewal:
@@ -113,8 +115,9 @@ class Solver:
         method = self._prepared(attempt)
         # CG's residual says nothing of its progress, and it cannot stall on a definite matrix.
         may_stall = attempt.method != "cg" and (has_alternative or self._asked[0] == "auto")
-        patience = max(_LEAST_PATIENCE, 4 * math.isqrt(method.length)) if may_stall else math.inf
+        patience = max(min(_PATIENCE, 4 * method.length + 50), 4 * math.isqrt(method.length)) if may_stall else math.inf
         left, is_on_trial = self._goal.iterations - max(whole.iterations, 0), bool(self._own) and self._is_stale
+        left = 10 * method.length + _PATIENCE if self._goal.iterations == UNLIMITED else left
         most = min(left, self._renewal.most_iterations) if is_on_trial else left
         start = time.perf_counter()
         outcome = method.solve(b, x, self._goal._replace(iterations=most, patience=patience), watch)

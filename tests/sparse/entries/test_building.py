@@ -137,3 +137,10 @@ def test_with_identity_rows(place, rows, columns):
 def test_refusals(work, kind, message):
     with refused(kind, message):
         work(plait.matrix(np.ones((2, 3))))
+
+
+def test_stacking_matrices_without_rows_or_columns(place):
+    no_rows = place.matrix(np.zeros((0, 3)))
+    assert plait.hstack([no_rows] * 2).shape == plait.block([[no_rows] * 2] * 2).shape == (0, 6)
+    assert plait.vstack([no_rows.T] * 2).shape == plait.hstack([no_rows] * 2).T.shape
+    assert plait.hstack([no_rows.T] * 2).shape == (3, 0)

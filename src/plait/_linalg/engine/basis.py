@@ -1,4 +1,4 @@
-"""A basis of a Krylov space, for GMRES, Lanczos and the exponential.
+"""A basis of a Krylov space, for GMRES and Lanczos.
 
 A step takes w = A u, for the newest vector u, subtracts its projection on the basis U, and stores what is left. It
 reads U twice, and is as stable as modified Gram-Schmidt: the vectors are only nearly orthogonal, and not of unit

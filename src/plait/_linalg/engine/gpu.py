@@ -56,7 +56,7 @@ class GpuMachine(Machine):
         self._memory = place.xp.empty(2 * self._state_bytes + 8 * (LONGEST_BATCH + 1), np.uint8)
         self._state = np.zeros(self._state_bytes, np.uint8)
         self._control, self._scalars = self._state[:_SLOT].view(np.int32), self._state[_SLOT:].view(np.complex128)
-        self._mark: Hashable = self
+        self._mark: Hashable = None
         self._queues: dict[tuple[str, int], tuple[list[Queue], int]] = {}
         self._graphs: dict[str, tuple[Graph, int]] = {}
         self._fits_a_graph = False
@@ -68,7 +68,7 @@ class GpuMachine(Machine):
         value = complex(self._scalars[self._compiled.slots[variable.name]])
         return value if variable.is_complex else value.real
 
-    def _set(self, name: str, value: float) -> None:
+    def _set(self, name: str, value: complex) -> None:
         self._scalars[self._compiled.slots[name]] = value
 
     def _run(self, section: str, count: int, applies: list[Apply], mark: Hashable) -> tuple[Status, list[float]]:

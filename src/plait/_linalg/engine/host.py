@@ -56,17 +56,19 @@ class HostMachine(Machine):
             "total": ranks.total,
             "basis": recording.basis,
         }
+        self._sections: dict[str, Any] = {}
         for name, statements in recording.sections.items():
-            exec(_code(name, tuple(statements), ranks.are_several), self._names)
+            # They go in a dictionary of their own: among their globals, they would keep the vectors in a cycle.
+            exec(_code(name, tuple(statements), ranks.are_several), self._names, self._sections)
 
     def __getitem__(self, variable: Scalar) -> Any:
         return self._names[variable.name]
 
-    def _set(self, name: str, value: float) -> None:
+    def _set(self, name: str, value: complex) -> None:
         self._names[name] = value
 
     def _run(self, section: str, count: int, applies: list[Apply], mark: Hashable) -> tuple[Status, list[float]]:
-        function, status = self._names[f"run_{section}"], None
+        function, status = self._sections[section], None
         residuals: list[float] = []
         with np.errstate(all="ignore"):
             if not count:
@@ -87,7 +89,7 @@ def _code(section: str, statements: tuple[Statement, ...], sums_over_ranks: bool
             unsummed = []
         unsummed += [statement.scalar] * (statement.kind == "dot")
         lines += _lines(statement)
-    return compile("\n ".join([f"def run_{section}(applies, residuals):", *lines]), f"<plait's {section}>", "exec")
+    return compile("\n ".join([f"def {section}(applies, residuals):", *lines]), f"<plait's {section}>", "exec")
 
 
 def _lines(statement: Statement) -> Iterator[str]:

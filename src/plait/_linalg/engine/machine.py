@@ -57,11 +57,11 @@ class Machine(ABC):
     @abstractmethod
     def __getitem__(self, variable: Scalar) -> Any: ...
 
-    def __setitem__(self, variable: Scalar, value: float) -> None:
-        self._set(variable.name, float(value))
+    def __setitem__(self, variable: Scalar, value: complex) -> None:
+        self._set(variable.name, complex(value) if variable.is_complex else float(value.real))
 
     @abstractmethod
-    def _set(self, name: str, value: float) -> None: ...
+    def _set(self, name: str, value: complex) -> None: ...
 
     def refresh(self, place: Place) -> None:
         """Moves to another stream, and reads what may have changed since the last solve."""

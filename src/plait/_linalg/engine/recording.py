@@ -143,11 +143,11 @@ class Combination:
 
 
 class Vector(Combination):
-    def __init__(self, recording: Recording, length: int, source: Array | Operator | None) -> None:
-        self.recording, self.length, self.number = recording, length, len(recording.lengths)
-        super().__init__(Term(1.0, None, self.number))
-        recording.lengths.append(length)
-        recording.sources.append(source)
+    """A recording keeps only its vectors' numbers, so that no cycle holds on to the arrays."""
+
+    def __init__(self, recording: Recording, number: int) -> None:
+        self.recording, self.length, self.number = recording, recording.lengths[number], number
+        super().__init__(Term(1.0, None, number))
 
     def set(self, value: Combination | None) -> Vector:
         """Overwrites the vector, with zeros for None."""
@@ -187,7 +187,7 @@ class Recording:
         self.outputs: set[int] = set()  # the vectors that the host reads
         self.operators: list[Operator] = []
         self.basis: Basis | None = None
-        self._given: dict[int, Vector] = {}
+        self._given: dict[int, int] = {}
         self._made: dict[Hashable, Operator] = {}
         self._gathered: dict[Operator, tuple[int, ...]] = {}
 
@@ -213,7 +213,7 @@ class Recording:
 
     def vector(self, length: int) -> Vector:
         """Gives a vector for the method alone. What no later pass reads of it is never stored."""
-        return Vector(self, length, None)
+        return Vector(self, self._new_vector(length, None))
 
     def output(self, length: int) -> Vector:
         """Gives a vector that the host can read and write too."""
@@ -222,11 +222,11 @@ class Recording:
 
     def given(self, array: Array) -> Vector:
         """Gives a vector on a contiguous array, which may have a narrower type if it is only read."""
-        if not (made := self._given.get(id(array))):  # under two numbers, a pass would not see its own writes
-            made = self._given[id(array)] = Vector(self, len(array), array)
-            self.outputs.add(made.number)
-            self.dtypes[made.number] = array.dtype
-        return made
+        if id(array) not in self._given:  # under two numbers, a pass would not see its own writes
+            number = self._given[id(array)] = self._new_vector(len(array), array)
+            self.outputs.add(number)
+            self.dtypes[number] = array.dtype
+        return Vector(self, self._given[id(array)])
 
     def stop_unless(self, condition: Scalar, status: Status) -> None:
         self.note(Statement("stop", scalars=(condition.name,), number=int(status)))
@@ -243,7 +243,7 @@ class Recording:
         """Notes y = operator @ x, as a part of a pass that reads the operator's `arrays`."""
         self._number_of(operator)
         if operator not in self._gathered:
-            self._gathered[operator] = tuple(Vector(self, 0, operator).number for _ in dtypes)
+            self._gathered[operator] = tuple(self._new_vector(0, operator) for _ in dtypes)
             self.dtypes.update(zip(self._gathered[operator], dtypes, strict=True))
         self.note(Statement("gather", vector=y.number, vectors=(x.number, *self._gathered[operator])))
 
@@ -251,6 +251,11 @@ class Recording:
         """Notes a step of Arnoldi's process, with w = A @ basis.newest. It ends an iteration."""
         self.basis = basis
         self.note(Statement("extend", vectors=(w.number,)))
+
+    def _new_vector(self, length: int, source: Array | Operator | None) -> int:
+        self.lengths.append(length)
+        self.sources.append(source)
+        return len(self.lengths) - 1
 
     def _number_of(self, operator: Operator) -> int:
         if operator not in self.operators:

@@ -7,7 +7,7 @@ from typing import Any
 
 from plait._core.progress import Progress, check_progress, reporting
 from plait._errors import InvalidTypeError
-from plait._linalg.engine.recording import Recording, Scalar, Status
+from plait._linalg.engine.recording import Recording, Scalar
 from plait._linalg.methods.method import norm, safe_scale
 from plait._linalg.methods.systems import right_sides
 from plait._linalg.setting import Setting, checked_count, checked_real, checked_tolerance, options_of
@@ -138,11 +138,10 @@ class Lsmr:
         iterations, reason = 0, _NOTHING_TO_DO
         machine.run("start")
         if machine[self._ar_norm]:
-            status = Status.PAUSED
-            for status, residuals in machine.iterate("step", most):  # noqa: B007
+            for _, residuals in machine.iterate("step", most):
                 report(iterations := iterations + len(residuals), most)
             machine.run("check")
-            reason = self._reason() if status is Status.CONVERGED else _FAILED
+            reason = self._reason()
         r_norm, ar_norm, x_norm = (machine[each] / scale for each in (self._r_norm, self._ar_norm, self._x_norm))
         if scale != 1:
             self._rescale(1 / scale)

@@ -133,7 +133,8 @@ class Preconditioner:
             result = setting.place.result(columns.shape, setting.dtype)
             for column in range(columns.shape[1]):
                 result[:, column] = application.of(columns[:, column])
-            return setting.deliver(result.reshape(dense.shape))
+            setting.dense = {}  # the application keeps the setting
+            return setting.place.deliver(result.reshape(dense.shape), dense, None)
 
     def matvec(self, r: Any) -> Any:
         """Gives M @ r, for a vector or for each column."""

@@ -1,1 +1,1 @@
-"""Eigenvalues and the exponential, which both come from a Krylov basis."""
+"""Eigenvalues and the exponential."""

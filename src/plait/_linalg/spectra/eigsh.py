@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,12 +20,14 @@ from plait._runtime.pytorch.hook import untraced
 
 _ROUNDINGS = 1000  # of A's norm, that a residual may always have
 _FEWEST_VECTORS = 20
+_MOST_ROWS_FOR_INNER_VALUES = 1000
 
 
 @untraced
 def eigsh(
     A: Any, k: int = 6, M: Any = None, sigma: Any = None, which: str = "LM", v0: Any = None, ncv: int | None = None,
-    maxiter: int | None = None, tol: float = 0, return_eigenvectors: bool = True, *,
+    maxiter: int | None = None, tol: float = 0, return_eigenvectors: bool = True,
+    Minv: Any = None, OPinv: Any = None, mode: str = "normal", rng: Any = None, *,
     progress: Progress = False, device: Any = None, stream: Any = None, deterministic: bool = False,
 ) -> Any:  # fmt: skip
     """Gives k eigenvalues of a Hermitian A in ascending order, repeated ones too, and their vectors as columns.
@@ -31,7 +35,7 @@ def eigsh(
     `which` is "LA" or "SA" for the largest or the smallest, "LM" or "SM" for those in magnitude, or "BE" for both ends.
     Each pair's true residual is within `tol` times its value, or rounding. Otherwise it raises `ConvergenceError`.
     """
-    if M is not None or sigma is not None:
+    if any(each is not None for each in (M, sigma, Minv, OPinv)) or mode != "normal":
         raise InvalidValueError(
             "eigsh takes neither M nor sigma. For the lowest eigenvalues pass which='SA'; for inner ones, pass an "
             "operator that solves with A - sigma I"
@@ -53,8 +57,12 @@ def eigsh(
         start = None if v0 is None else setting.columns("v0", length)
         if start is not None and start.shape[1] != 1:
             raise InvalidValueError(f"v0 has {start.shape[1]} columns; pass one vector")
-        lanczos = Lanczos(setting, count, room, tol, most_cycles, lambda done: report(done, count))
-        values = _checked_values(setting, lanczos, which, count, None if start is None else start[:, 0], tol)
+        seed = 0 if rng is None else int(np.random.default_rng(rng).integers(1 << 20))
+        search = _Search(setting, count, None if start is None else start[:, 0], tol)
+        make = partial(
+            Lanczos, setting, count, seed=seed, most_cycles=most_cycles, report=lambda done: report(done, count)
+        )
+        lanczos, values = search.smallest(make, room) if which == "SM" else search.checked(make(room), which)
         report(count, count)
         order = np.argsort(values, kind="stable")
         result = setting.deliver(setting.place.bring(values[order].astype(real_dtype(setting.dtype))))
@@ -66,27 +74,49 @@ def eigsh(
         return result, setting.deliver(vectors.T)
 
 
-def _checked_values(
-    setting: Setting, lanczos: Lanczos, which: str, count: int, start: Array | None, tol: float
-) -> Array:
-    searches = {"LA": count - count // 2, "SA": count // 2} if which == "BE" else {which: count}
-    while True:
-        lanczos.found = 0
-        for place, (end, wanted) in enumerate(searches.items()):
-            if wanted:
-                lanczos.find(end, wanted, None if place else start)
-        size = lanczos.norm or 1.0
-        values, shares = _rayleigh_quotients(setting, lanczos, size)
-        if np.all(shares <= np.maximum(tol * abs(values) / size, _ROUNDINGS * setting.eps)):
-            return values
-        if not lanczos.may_filter:
+class _Search(NamedTuple):
+    setting: Setting
+    wanted: int
+    start: Array | None
+    tol: float
+
+    def checked(self, lanczos: Lanczos, which: str) -> tuple[Lanczos, Array]:
+        """Gives the values, in the order of the first vectors of the basis."""
+        count, setting = self.wanted, self.setting
+        for tol in (self.tol, 0):
+            lanczos.found = 0
+            if which == "BE":  # the second end's vectors take up the residuals of the first's
+                lanczos.find("LA", count - count // 2, self.start, 0)
+                if count > 1:
+                    lanczos.find("SA", count // 2, None, tol)
+            else:
+                lanczos.find(which, count, self.start, tol)
+            size = lanczos.norm or 1.0
+            values, shares = _rayleigh_quotients(setting, lanczos, size)
+            if np.all(shares <= np.maximum(self.tol * abs(values) / size, _ROUNDINGS * setting.eps)):
+                return lanczos, values
+            lanczos.may_filter = False  # which costs some digits
+        raise ConvergenceError(
+            f"eigsh's vectors have a residual of {shares.max():.1e} of A's norm, which misses tol={self.tol:g}. A must "
+            "be Hermitian and linear, and its products as precise as their type; otherwise raise tol",
+            iterations=lanczos.cycles,
+            residuals=shares * size,
+        )
+
+    def smallest(self, make: Callable[[int], Lanczos], room: int) -> tuple[Lanczos, Array]:
+        """Lanczos can vouch only for the ends of a spectrum, unless its basis spans the whole space."""
+        setting, lanczos, length = self.setting, make(room), self.setting.a.shape[0]
+        lanczos.basis.vectors[0], lanczos.found = setting.noise(0), 1
+        sign = 1 if _rayleigh_quotients(setting, lanczos, 1.0)[0][0] >= 0 else -1
+        values = sign * self.checked(lanczos, "SA" if sign > 0 else "LA")[1]
+        if -values.min() <= values.max() + 2 * _ROUNDINGS * setting.eps * lanczos.norm:  # all others lie further out
+            return lanczos, sign * values
+        if length > _MOST_ROWS_FOR_INNER_VALUES:
             raise ConvergenceError(
-                f"eigsh's vectors have a residual of {shares.max():.1e} of A's norm, which misses tol={tol:g}. A must "
-                "be Hermitian and linear, and its products as precise as their type; otherwise raise tol",
-                iterations=lanczos.cycles,
-                residuals=(shares * size).tolist(),
+                f"A is indefinite, and with over {_MOST_ROWS_FOR_INNER_VALUES} rows which='SM' could miss its inner "
+                "eigenvalues. They are the reciprocals of those with which='LM' of an operator that solves with A"
             )
-        lanczos.may_filter = False  # which costs some digits
+        return self.checked(make(length), "SM")
 
 
 def _rayleigh_quotients(setting: Setting, lanczos: Lanczos, size: float) -> tuple[Array, Array]:

@@ -30,6 +30,8 @@ _SCORES: dict[str, Callable[[Array], Array]] = {
 _PROOF = 1e-3
 _FAR_FROM_DONE = 1e3  # in tolerances: then a new start with a filter pays
 _SECONDS_BETWEEN_TESTS, _HOST_BYTES_A_SECOND = 2.5e-3, 1e10  # a test takes a sixth of that
+_MOST_DOUBLINGS = 7  # of the least residual that is asked for
+_LEAST_GAP = 4e-4  # of the spectrum, between the wanted values and those that a filter damps
 _HIGHEST_FILTERED = 1e3  # beyond which the smaller values would lose digits
 
 
@@ -45,18 +47,18 @@ class Lanczos:
     """The basis starts with the vectors that earlier searches have found, and then this one's locked vectors."""
 
     def __init__(
-        self, setting: Setting, count: int, room: int, tol: float, most_cycles: int, report: Callable[[int], object]
+        self, setting: Setting, count: int, room: int, seed: int, most_cycles: int, report: Callable[[int], object]
     ) -> None:
-        self._setting, self._length, self._room, self._tol = setting, setting.a.shape[0], room, tol
+        self._setting, self._length, self._room, self._seed = setting, setting.a.shape[0], room, seed
         self._most_cycles, self._report = most_cycles, report
         self.basis = setting.basis(min(count + room, self._length))
-        self.found = self.cycles = self._seed = 0
+        self.found = self.cycles = 0
         self.norm = 0.0  # of A, from below
         self.may_filter = isinstance(setting.a, MatrixOperator)  # other products may cost more than the basis does
 
-    def find(self, which: str, count: int, start: Array | None) -> None:
-        """Adds `count` eigenvectors to those that were found."""
-        self._which, self._count, self._locked = which, count, np.empty(0)
+    def find(self, which: str, count: int, start: Array | None, tol: float) -> None:
+        """Adds `count` eigenvectors to those that were found. For "SM" the basis must have room for the whole space."""
+        self._which, self._count, self._tol, self._locked = which, count, tol, np.empty(0)
         self._bounds: tuple[float, float] | None = None
         self._use(Filter(), which)
         while True:
@@ -133,7 +135,7 @@ class Lanczos:
     def _steps_between_tests(self) -> int:
         """The first cycle is never cut short, so that a start near the wrong eigenvector can still leave it."""
         a, gpu = self._setting.a, self._setting.place.gpu
-        if not self.cycles and not self._first:
+        if (not self.cycles and not self._first) or self._which == "SM":
             return self._room
         vector, matrix = self.basis.newest.nbytes, sum(each.nbytes for each in a.storages)
         seconds = (self._filter.degree * (matrix + 4 * vector) + self._room * vector) / (
@@ -164,6 +166,9 @@ class Lanczos:
         best = everything[np.argsort(-self._score(everything), kind="stable")[:count]]
         # A vector's residual takes up some of the locked ones', so all get the tightest tolerance, and a margin.
         tolerance = self._tol * abs(self._filter.eigenvalues(best)).min() / (2 * math.sqrt(count))
+        # In a tight cluster, rounding keeps the residuals from all being at their least at the same time.
+        roundings = 2 ** min(self.cycles / 2, _MOST_DOUBLINGS)
+        tolerance = max(tolerance, roundings * self._setting.eps * self.norm)
         size = self.norm if self._filter.degree == 1 else abs(everything).max()
         rounding = max(self._setting.eps * size, np.finfo(float).tiny)
         allowed = np.maximum(tolerance * self._filter.residual_share(ritz.values), rounding)
@@ -208,7 +213,7 @@ class Lanczos:
     def _sharpen_filter(self, ritz: _Ritz) -> bool:
         """Starts anew from the best Ritz vectors, if their values now allow a filter of twice the degree."""
         count, old, which = self._count, self._filter, self._which
-        if not self.may_filter or which == "SM" or len(self._locked) or len(ritz.values) < count + 4:
+        if not self.may_filter or len(self._locked) or len(ritz.values) < count + 4:
             return False
         values = old.eigenvalues(ritz.values)
         if not self._bounds:
@@ -216,6 +221,11 @@ class Lanczos:
             self._bounds = (values - margins)[values.argmin()], (values + margins)[values.argmax()]
         # Ritz values lie within the eigenvalues of the same rank, so all that are wanted lie beyond the edge.
         edge, (low, high) = values[count + 1], self._bounds
+        side = np.sign(edge) if which == "LM" else 1 if which == "LA" else -1
+        best, last = _SCORES[which](values[[0, count - 1]])
+        edge = side * min(side * edge, last - max(_LEAST_GAP * (high - low), (best - last) / 10))
+        if which == "LM" and side * edge <= 0:
+            return False
         if which == "LM" and -low < 0.9 * edge > 0:
             which = "LA"
         elif which == "LM" and high < -0.9 * edge > 0:

@@ -127,7 +127,7 @@ class Routines(ABC):
     def side_by_side(self, pieces: Sequence[Entries], first_columns: Sequence[int], width: int) -> Entries:
         """Joins pieces of one height. In each row, a piece's entries must all lie before those of the next."""
         stacked, count, height = self.concatenate(pieces, first_columns, width), len(pieces), pieces[0].pattern.shape[0]
-        if count == 1:
+        if count == 1 or not height:
             return stacked
         order = self.xp.arange(count * height, dtype=index_dtype(count * height)).reshape(count, height).T.ravel()
         pattern, values = self.take_rows(stacked, order)

@@ -10,6 +10,7 @@ import scipy.sparse.linalg as theirs
 
 from plait import linalg
 from plait._linalg.spectra.filter import Filter
+from tests.emulator import IS_EMULATED
 from tests.helpers import DTYPES, counted_calls, host, random_sparse, random_values, refused
 from tests.linalg.problems import convection, in_type, poisson, right_side, second_difference
 
@@ -72,7 +73,7 @@ def test_clustered_eigenvalues_are_found_through_a_filter(place, monkeypatch, wh
 @pytest.mark.parametrize(
     ("diagonal", "options"),
     [
-        (np.repeat(np.arange(11.0), 12), {"k": 6}),
+        (np.repeat(np.arange(11.0), 30 if not IS_EMULATED else 9), {"k": 6}),
         (np.repeat(np.arange(-2.0, 4), 25) + 1e-12 * np.random.default_rng(0).normal(size=150), {"k": 3}),
         (np.repeat(np.arange(-3.0, 8), 7), {"k": 6, "which": "BE", "ncv": 11}),
         (np.linspace(0.02, 2, 80) ** 2, {"k": 4, "which": "BE", "tol": 1e-3}),
@@ -100,6 +101,7 @@ def test_inner_eigenvalues_are_right_or_refused(place):
 
 
 def test_an_eigenvalue_that_the_start_lacks_is_found(place):
+    assert_eigenpairs(poisson(12), linalg.eigsh(place.matrix(poisson(12)), 1, v0=np.ones(144), tol=1e-6), "LM", 1e-6)
     a = sp.block_diag([second_difference(200), [[50.0]], [[-50.0]]], format="csr")
     assert_eigenpairs(a, linalg.eigsh(place.matrix(a), 2, which="LA", v0=np.r_[np.arange(200.0), 0, 0]), "LA")
 

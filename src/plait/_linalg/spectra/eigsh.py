@@ -86,7 +86,7 @@ class _Search(NamedTuple):
         for tol in (self.tol, 0):
             lanczos.found = 0
             if which == "BE":  # the second end's vectors take up the residuals of the first's
-                lanczos.find("LA", count - count // 2, self.start, 0)
+                lanczos.find("LA", count - count // 2, self.start, tol * (count == 1))
                 if count > 1:
                     lanczos.find("SA", count // 2, None, tol)
             else:

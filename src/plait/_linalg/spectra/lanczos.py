@@ -30,6 +30,7 @@ _SCORES: dict[str, Callable[[Array], Array]] = {
 _PROOF = 1e-3
 _FAR_FROM_DONE = 1e3  # in tolerances: then a new start with a filter pays
 _SECONDS_BETWEEN_TESTS, _HOST_BYTES_A_SECOND = 2.5e-3, 1e10  # a test takes a sixth of that
+_EQUAL = 64  # roundings, within which Ritz values count as one
 _MOST_DOUBLINGS = 7  # of the least residual that is asked for
 _LEAST_GAP = 4e-4  # of the spectrum, between the wanted values and those that a filter damps
 _HIGHEST_FILTERED = 1e3  # beyond which the smaller values would lose digits
@@ -41,6 +42,20 @@ class _Ritz(NamedTuple):
     values: Array
     vectors: Array  # in its coordinates
     couplings: Array  # to its next vector, whose sizes are the residuals
+
+
+def _unmix(values: Array, vectors: Array, last_row: Array, distance: float) -> None:
+    """Rotates the vectors of equal values so that only the last of them has a residual.
+
+    Rounding keeps bringing in new copies of a repeated eigenvalue, and each would spoil those that had converged.
+    """
+    first = 0
+    for end in range(1, len(values) + 1):
+        if end == len(values) or abs(values[end] - values[first]) > distance:
+            if end - first > 1:
+                couplings = last_row @ vectors[:, first:end]
+                vectors[:, first:end] @= np.linalg.qr(couplings.conj()[:, None], "complete")[0][:, ::-1]
+            first = end
 
 
 class Lanczos:
@@ -64,7 +79,8 @@ class Lanczos:
         while True:
             self._begin(start)
             ritz, better = self._converge()
-            is_trusted = start is None or not self.basis.is_invariant  # or it may have lacked the best ones
+            # A user's start may lack the best vectors. But in DMRG, say, a second search would undo its gain.
+            is_trusted = start is None or not (self.basis.is_invariant or isinstance(self._setting.a, MatrixOperator))
             self._lock(ritz, better)
             if len(self._locked) == count:
                 # More vectors for the last value are not wanted.
@@ -158,7 +174,9 @@ class Lanczos:
             if len(values) > 1 and abs(square - square.conj().T).max() > limit:
                 raise InvalidValueError("A is not Hermitian, which eigsh needs")
         order = np.argsort(-self._score(values), kind="stable")
-        return _Ritz(values[order], vectors[:, order], hessenberg[-1] @ vectors[:, order])
+        values, vectors = values[order], vectors[:, order]
+        _unmix(self._filter.eigenvalues(values), vectors, hessenberg[-1], _EQUAL * self._setting.eps * self.norm)
+        return _Ritz(values, vectors, hessenberg[-1] @ vectors)
 
     def _compare(self, ritz: _Ritz) -> tuple[Array, int]:
         """Gives the residual that each pair may have, and how many of them belong among the best."""

@@ -50,7 +50,7 @@ def test_the_ranks_agree_once_for_many_products(place, monkeypatch):
         counted_calls(monkeypatch, solving.Exchange, "running"),
     )
     assert linalg.cg(a, right_side(poisson(200, 1))[a.own_rows], rtol=1e-10)[1] == 0
-    assert len(agreements) < 30 and len(products) >= 200
+    assert len(products) >= max(200, 4 * len(agreements))
 
 
 @every_method

@@ -14,7 +14,7 @@ from plait._linalg.engine.machine import LONGEST_BATCH, Machine
 from plait._linalg.engine.operator import Apply, Ranks
 from plait._linalg.engine.passes import MOST_ARRAYS
 from plait._linalg.engine.recording import Recording, Scalar, Status
-from plait._runtime.arrays import Array, DType
+from plait._runtime.arrays import Array
 from plait._runtime.cuda.launch import WARP, blocks_for, pack
 from plait._runtime.places import Place
 
@@ -29,10 +29,6 @@ _LAUNCH_SECONDS = 2e-6  # in a graph
 _BODY_SECONDS = 4e-4  # of a loop: long beside the time of its test, and short enough to run once in vain
 _MOST_UNROLLED = 6
 _FEWEST_FOR_A_GRAPH = 3  # iterations
-
-
-def wide_dtype(dtype: DType) -> DType:
-    return np.promote_types(dtype, np.float64)
 
 
 def sum_over_ranks(ranks: Ranks, sums: Array, stream: int) -> None:
@@ -50,7 +46,8 @@ class GpuMachine(Machine):
         super().__init__(recording, place, ranks)
         most_blocks = _BLOCKS_A_MULTIPROCESSOR * place.gpu.multiprocessors - 1
         self._workers = max(min(blocks_for(max(recording.lengths)), most_blocks), 1)
-        self._sums = place.xp.empty((2, max(self._compiled.most_dots, 1), self._workers), wide_dtype(recording.dtype))
+        wide = np.promote_types(recording.dtype, float)
+        self._sums = place.xp.empty((2, max(self._compiled.most_dots, 1), self._workers), wide)
         # The two copies of the state, and then a batch's residuals.
         self._state_bytes = _SLOT * (1 + len(self._compiled.slots))
         self._memory = place.xp.empty(2 * self._state_bytes + 8 * (LONGEST_BATCH + 1), np.uint8)
@@ -144,11 +141,10 @@ class GpuMachine(Machine):
         """Gives a graph, and the most iterations that one launch of it does."""
         graph, loops = _graphs().Graph(self._gpu), self.stops_at_once
         chain, condition = graph.while_loop() if loops else (graph.chain(), 0)
-        steps, vector_bytes = (
-            self._compiled.sections[section],
-            max(self.recording.lengths) * self.recording.dtype.itemsize,
+        vector_bytes = max(self.recording.lengths) * self.recording.dtype.itemsize
+        seconds = len(self._compiled.sections[section]) * (
+            _LAUNCH_SECONDS + 4 * vector_bytes / self._gpu.bytes_a_second
         )
-        seconds = len(steps) * (_LAUNCH_SECONDS + 4 * vector_bytes / self._gpu.bytes_a_second)
         unrolled = min(max(int(_BODY_SECONDS / seconds), 1), _MOST_UNROLLED)
         if self.recording.basis and unrolled < _MOST_UNROLLED:  # its cycles end often, and mostly at an even count
             unrolled = min(unrolled, 2)

@@ -33,7 +33,8 @@ RTOL, MOST_SECONDS = 1e-8, 0.5
 def timed(call, before=tuple, warm_up=True):
     """Gives the seconds and the result. `before` makes the arguments of each call, outside its time."""
     times = []
-    while len(times) < 1 + warm_up or (len(times) < 8 and sum(times[warm_up:]) < MOST_SECONDS):
+    # A kernel may be compiled only in the second call, when a loop has repaid it.
+    while len(times) < (4 if warm_up else 1) or (len(times) < 8 and sum(times[warm_up:]) < MOST_SECONDS):
         arguments = before()
         wait()
         start = time.perf_counter()

@@ -235,6 +235,12 @@ def test_columns_are_solved_each_to_its_own_tolerance(place, method):
     assert method(place.matrix(a), b * [0, 1, 0], maxiter=1)[1] == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_vectors_that_blas_takes_in_pieces(dtype):
+    a = in_type(second_difference(25_001) + sp.eye_array(25_001), dtype)
+    assert_solves(a, linalg.bicgstab(a, right_side(a), rtol=1e-4), right_side(a), 1e-4)
+
+
 def test_the_guess_may_be_the_preconditioned_b(place):
     a, counter = place.matrix(sp.diags_array([1.0, 2, 4])), Counter()
     x, info = linalg.gmres(a, [1, 1, 1], "Mb", M=linalg.jacobi(a), callback=counter)

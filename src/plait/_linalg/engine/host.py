@@ -15,7 +15,7 @@ from plait._errors import InvalidValueError
 from plait._linalg.engine.machine import Machine
 from plait._linalg.engine.operator import Apply, Ranks
 from plait._linalg.engine.recording import Recording, Scalar, Statement, Status
-from plait._runtime.arrays import DType
+from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place
 
 _FUNCTIONS = {
@@ -30,16 +30,32 @@ _FUNCTIONS = {
     "copyto": np.copyto,
     "isfinite": math.isfinite,
 }
-_FOR_EMPTY_VECTORS = {  # which BLAS's wrappers refuse
-    "axpy": lambda x, y, a: np.add(y, a * x, out=y),
-    "scal": lambda a, x: np.multiply(x, a, out=x),
-    "dotc": np.vdot,
-}
+# OpenBLAS wakes its threads for more elements than a piece has. Only for long vectors does that pay, since they then
+# spin on the cores that the product's threads need.
+_PIECE, _LONG = 10_000, 1 << 19
+
+
+@lru_cache(64)
+def _pieces(length: int) -> list[tuple[int, int]]:
+    step = _PIECE if length < _LONG else length
+    return [(start, min(step, length - start)) for start in range(0, length, step)]
 
 
 @cache
 def _blas(dtype: DType) -> dict[str, Any]:
-    return dict(zip(_FOR_EMPTY_VECTORS, get_blas_funcs([*_FOR_EMPTY_VECTORS], dtype=dtype), strict=True))
+    axpy, scal, dot = get_blas_funcs(["axpy", "scal", "dotc"], dtype=dtype)
+
+    def add(x: Array, y: Array, a: complex) -> None:
+        for start, count in _pieces(len(x)):
+            axpy(x, y, count, a, start, 1, start)
+
+    def dotc(x: Array, y: Array) -> complex:
+        total = 0.0
+        for start, count in _pieces(len(x)):
+            total += dot(x, y, count, start, 1, start)
+        return total
+
+    return {"axpy": add, "dotc": dotc, "scal": lambda a, x: len(x) and scal(a, x)}
 
 
 class HostMachine(Machine):
@@ -49,7 +65,7 @@ class HostMachine(Machine):
         super().__init__(recording, place, ranks)
         self._names: dict[str, Any] = {
             **_FUNCTIONS,
-            **(_blas(recording.dtype) if all(recording.lengths) else _FOR_EMPTY_VECTORS),
+            **_blas(recording.dtype),
             **dict.fromkeys(recording.variables, 0.0),
             **{f"v{number}": array for number, array in enumerate(self._arrays)},
             "plain": complex if recording.dtype.kind == "c" else float,
@@ -122,7 +138,7 @@ def _combination(statement: Statement) -> Iterator[str]:
     for place, (factor, scalar, vector) in enumerate(sorted(statement.terms, key=lambda term: term.vector != target)):
         times = f"{factor!r} * {scalar}" if scalar else repr(factor)
         if place:
-            yield f"axpy(v{vector}, v{target}, a={times})"
+            yield f"axpy(v{vector}, v{target}, {times})"
         elif vector != target:
             yield f"copyto(v{target}, v{vector})" if times == "1.0" else f"multiply(v{vector}, {times}, out=v{target})"
         elif times != "1.0":

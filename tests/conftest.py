@@ -37,7 +37,10 @@ def pytest_configure():
     if os.environ.get("PLAIT_TEST_WITHOUT_POOL") and not why_no_gpu():  # for tools/sanitize.sh
         import cupy
 
+        from plait._runtime.cuda import graphs
+
         cupy.cuda.set_allocator(None)
+        graphs.has_while_nodes = lambda: False  # under compute-sanitizer 2025.3 such a node can fault, with no report
 
 
 def freeze_what_was_imported():

@@ -23,16 +23,10 @@ def _passes(name, dtype):
     return (Lsmr(setting, 0, 0, 0, 0) if name == "lsmr" else method_for(name, setting, setting.m, False)).machine
 
 
-_OF_ONE_TYPE = "orthogonalize", "combine_basis", "invert_blocks"
+_OF_ONE_TYPE = "project", "orthogonalize", "subtract_projection", "combine_basis", "invert_blocks"
 INSTANCES = [
     *(_passes(name, dtype) for name in (*METHODS, "lsmr") for dtype in (F64, C64)),
     *(kernel(name, dtype) for name in _OF_ONE_TYPE for dtype in _TYPES),
-    *(
-        kernel(name, dtype, streams)
-        for name in ("project", "subtract_projection")
-        for dtype in _TYPES
-        for streams in (0, 1)
-    ),
     *(kernel("fill_with_noise", dtype) for dtype in (F32, F64)),
     *(kernel("find_colors", index) for index in (I32, I64)),
     *(kernel("factorize_rows", *types) for types in [(I32, F64), (I32, C64), (I64, F32), (I64, C128)]),

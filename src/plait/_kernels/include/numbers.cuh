@@ -204,25 +204,6 @@ __device__ T load_cached_if(bool wanted, const T* address) {
   return wanted ? load_cached(address) : T{};
 }
 
-// The same for what is read once.
-template <class T>
-__device__ T load_streamed_if(bool wanted, const T* address) {
-#ifdef __CUDA_ARCH__
-  if constexpr (sizeof(T) == 4) {
-    unsigned word = 0;
-    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.cs.nc.b32 %0, [%1];}"
-        : "+r"(word) : "l"(address), "r"(int(wanted)));
-    return same_bits<T>(word);
-  } else if constexpr (sizeof(T) == 8) {
-    uint64 word = 0;
-    asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.cs.nc.b64 %0, [%1];}"
-        : "+l"(word) : "l"(address), "r"(int(wanted)));
-    return same_bits<T>(word);
-  }
-#endif
-  return wanted ? load_streamed(address) : T{};
-}
-
 // start + index * stride in one instruction, which the compiler does not find once the stride is widened in a loop.
 __device__ inline const char* stepped(const char* start, int index, int stride) {
 #ifdef __CUDA_ARCH__

@@ -34,15 +34,8 @@ struct Basis {
   __device__ int blocks_a_group() const { return int(blocks) / groups(); }
 };
 
-// A basis that outgrows the cache `STREAMS` through it, and so leaves w and the newest vector there.
-template <bool STREAMS, class T>
-__device__ T load_of_basis_if(bool wanted, const T* address) {
-  if constexpr (STREAMS) return load_streamed_if(wanted, address);
-  else return load_cached_if(wanted, address);
-}
-
 // The dot products of every vector with the newest and with w. Blocks side by side share those in the cache.
-template <class T, bool STREAMS>
+template <class T>
 __global__ void __launch_bounds__(BLOCK, resident_blocks(BLOCK, 2))
 project(Basis<T> basis, const Control* control, const T* w) {
   wait_for_earlier_kernel();
@@ -67,7 +60,7 @@ project(Basis<T> basis, const Control* control, const T* w) {
       newest[item] = load_cached_if(is_inside, last + index), next[item] = load_cached_if(is_inside, w + index);
 #pragma unroll
       for (int each = 0; each < GROUP; ++each)
-        own[item][each] = load_of_basis_if<STREAMS>(is_inside && each < count, vectors + each * basis.stride + index);
+        own[item][each] = load_cached_if(is_inside && each < count, vectors + each * basis.stride + index);
     }
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
@@ -193,14 +186,14 @@ orthogonalize(Basis<T> basis, Control* control, double* residuals, double smalle
 }
 
 // The sum of the first `count` vectors times `factors`, at one index.
-template <bool STREAMS, class T>
+template <class T>
 __device__ T combination(const Basis<T>& basis, const Wide<T>* factors, int count, int64 index) {
   T sum{};
   for (int first = 0; first < count; first += 2 * GROUP) {
     T own[2 * GROUP];
 #pragma unroll
     for (int each = 0; each < 2 * GROUP; ++each)
-      own[each] = load_of_basis_if<STREAMS>(first + each < count, basis.vectors + (first + each) * basis.stride + index);
+      own[each] = load_cached_if(first + each < count, basis.vectors + (first + each) * basis.stride + index);
 #pragma unroll
     for (int each = 0; each < 2 * GROUP; ++each)
       if (first + each < count) sum = multiply_add(convert<T>(load_cached(factors + first + each)), own[each], sum);
@@ -208,7 +201,7 @@ __device__ T combination(const Basis<T>& basis, const Wide<T>* factors, int coun
   return sum;
 }
 
-template <class T, bool STREAMS>
+template <class T>
 __global__ void __launch_bounds__(BLOCK) subtract_projection(Basis<T> basis, const T* w) {
   wait_for_earlier_kernel();
   const int64 index = thread_index();
@@ -216,10 +209,8 @@ __global__ void __launch_bounds__(BLOCK) subtract_projection(Basis<T> basis, con
   const double scale = basis.scale();
   if (scale < 0 || index >= basis.length) return;
   const T own = load_cached(w + index);
-  const T left = multiply_add(-1, combination<STREAMS>(basis, basis.relation(j - 1), j, index), own);
-  const T next = basis.newest[index] = convert<T>(convert<Wide<T>>(left) * scale);
-  if constexpr (STREAMS) store_streamed(basis.vectors + j * basis.stride + index, next);
-  else basis.vectors[j * basis.stride + index] = next;
+  const T left = multiply_add(-1, combination(basis, basis.relation(j - 1), j, index), own);
+  basis.vectors[j * basis.stride + index] = basis.newest[index] = convert<T>(convert<Wide<T>>(left) * scale);
 }
 
 // Each of `outputs` rows of `out` is a combination of the first `count` vectors, by a row of `factors`.

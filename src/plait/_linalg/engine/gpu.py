@@ -146,8 +146,6 @@ class GpuMachine(Machine):
             _LAUNCH_SECONDS + 4 * vector_bytes / self._gpu.bytes_a_second
         )
         unrolled = min(max(int(_BODY_SECONDS / seconds), 1), _MOST_UNROLLED)
-        if self.recording.basis and unrolled < _MOST_UNROLLED:  # its cycles end often, and mostly at an even count
-            unrolled = min(unrolled, 2)
         if self._queue(section, unrolled, chain):
             self._pass(Launch(ONLY_COPIES_STATE, [], None, 0), 1, False)(chain)
         if loops:

@@ -10,7 +10,7 @@ from plait._linalg.engine.basis import Basis
 from plait._linalg.engine.gpu import Queue, sum_over_ranks
 from plait._linalg.engine.operator import Ranks
 from plait._runtime.arrays import Array, DType
-from plait._runtime.cuda.launch import BLOCK, KernelName, blocks_for, launch, pack
+from plait._runtime.cuda.launch import BLOCK, blocks_for, launch, pack
 from plait._runtime.places import Place
 
 _GROUP, _BLOCKS_A_MULTIPROCESSOR = 8, 2  # as in basis.cu
@@ -21,8 +21,6 @@ class GpuBasis(Basis):
         super().__init__(place, ranks, length, steps, dtype)
         assert place.gpu
         self._gpu, groups = place.gpu, blocks_for(steps + 1, _GROUP)
-        streams = int(self.nbytes > 2 * place.gpu.cache_bytes)
-        self._project, self._subtract = (kernel(name, dtype, streams) for name in ("project", "subtract_projection"))
         useful = min(groups * blocks_for(length, 2 * BLOCK), _BLOCKS_A_MULTIPROCESSOR * place.gpu.multiprocessors)
         self._blocks = blocks_for(max(useful, groups), 2) * 2  # so that rows of sums are aligned as a state must be
         self._sums = place.xp.zeros((2 * steps + 3, self._blocks), self._table.dtype)
@@ -33,18 +31,18 @@ class GpuBasis(Basis):
         self._of_newest = place.xp.zeros((5, self._blocks), self._table.dtype)
         alone = [self.newest, self.newest, self._of_newest[3], self._of_newest, *self._fields[4:]]
         arguments = pack(self._gpu, [alone, self._of_newest[4], self.newest])
-        self._project_newest = self._gpu.launcher(self._project, self._blocks, arguments)
+        self._project_newest = self._gpu.launcher(kernel("project", dtype), self._blocks, arguments)
 
-    def _launcher(self, name: KernelName, blocks: int, *arguments: Any) -> Queue:
+    def _launcher(self, function: str, blocks: int, *arguments: Any) -> Queue:
         packed = pack(self._gpu, [self._fields, *arguments])
-        return self._gpu.launcher(name, max(blocks, 1), packed, waits_itself=True)
+        return self._gpu.launcher(kernel(function, self.dtype), max(blocks, 1), packed, waits_itself=True)
 
     def queues(self, w: Array, control: int, residuals: int) -> list[Queue]:
         return [
-            self._launcher(self._project, self._blocks, control, w),
+            self._launcher("project", self._blocks, control, w),
             *[partial(sum_over_ranks, self._ranks, self._sums)] * self._ranks.are_several,
-            self._launcher(kernel("orthogonalize", self.dtype), 1, control, residuals, self._smallest),
-            self._launcher(self._subtract, blocks_for(self.length), w),
+            self._launcher("orthogonalize", 1, control, residuals, self._smallest),
+            self._launcher("subtract_projection", blocks_for(self.length), w),
         ]
 
     def _send_table(self) -> None:

@@ -189,7 +189,13 @@ def test_jaxs_arrays_may_be_donated_once_they_are_taken(cupy, take):
                 "constant": lambda x: plait.plan(plait.einsum, "i,i->i", ones, x, constants=[1]),
             }[take](x)
             overwrite(x).block_until_ready()
-            found = made if take == "product" else made(ones) if take == "constant" else (made or a) @ ones
+            found = (
+                made
+                if take == "product"
+                else made(ones)
+                if take == "constant"
+                else (a if made is None else made) @ ones
+            )
             assert listed(found) == [1, 1, 1]
 
 

@@ -47,7 +47,7 @@ def test_every_bit_comes_back(tmp_path, place, rng, monkeypatch, suffix, dtype):
     count = len(values)
     a = plait.SparseMatrix.from_csr([0, 0, count], np.arange(count), values, (2, count + 1), device=place.device)
     write_matrix(path, a)
-    expected = a.to_scipy()
+    expected = a.to("cpu").to_scipy()
     assert bits(plait.read_matrix(path, dtype=dtype).to_scipy()) == bits(expected)
     if suffix != ".npz":
         expected.data = expected.data.astype(np.result_type(expected.dtype, float))

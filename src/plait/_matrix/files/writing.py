@@ -18,7 +18,7 @@ from plait._matrix.building.foreign import is_foreign_sparse, raw_arrays
 from plait._matrix.files.errors import name_of, naming
 from plait._matrix.files.market_writer import write_market
 from plait._matrix.files.replacing import replace_file
-from plait._matrix.matrix import SparseMatrix, matrix
+from plait._matrix.matrix import matrix
 from plait._runtime.arrays import describe
 from plait._runtime.devices import CPU
 from plait._runtime.places import Place
@@ -101,7 +101,7 @@ def _on_host(a: Any) -> Any:
     with torch.no_grad() if torch else nullcontext():  # saving is no computation, so it drops no gradient
         if is_foreign_sparse(a):
             _check_integers(raw_arrays(a).data)
-        return (a if isinstance(a, SparseMatrix) else matrix(a, copy=False)).to_scipy()
+        return matrix(a, device="cpu", copy=False).to_scipy()  # a GPU would drop a NaN's sign in widening a half
 
 
 def _check_integers(data: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -109,9 +110,8 @@ class _System:
             raise TimeoutError
 
     def _own(self, found: Solution, **options: Any) -> Any:
-        self._end = math.inf
-        with suppress(ConvergenceError):  # it compiles the kernels
-            solve(self._a, self._b, maxiter=4, **options)
+        with suppress(TimeoutError):  # it compiles the kernels, of which some come only late in a solve
+            self._timed(lambda: solve(self._a, self._b, progress=self._watch, **options))
         new = self._a.copy()
         planning, solver = self._timed(lambda: plan(solve, new, self._b, progress=self._watch, **options))
         first, x = self._timed(lambda: solver(self._b))
@@ -122,7 +122,8 @@ class _System:
 
     def _peer(self, found: Solution, method: str, preconditioner: str | None) -> Any:
         module = importlib.import_module("cupyx.scipy.sparse.linalg" if self._place.gpu else "scipy.sparse.linalg")
-        a, options = self._theirs, {"restart": 30, "callback_type": "x"} if method == "gmres" else {}
+        a = self._theirs
+        options: dict[str, Any] = {"restart": 30, "callback_type": "x"} if method == "gmres" else {}
         if preconditioner:
             inverse = 1 / a.diagonal()
             options["M"] = module.LinearOperator(a.shape, lambda r: inverse * r.ravel(), dtype=a.dtype)
@@ -132,8 +133,11 @@ class _System:
             self._watch()
 
         run, found.residuals = getattr(module, method), [1.0]
-        self._timed(lambda: run(a, self._b, rtol=self._rtol, callback=note, **options))
-        found.seconds, (x, _) = self._timed(lambda: run(a, self._b, rtol=self._rtol, **options))
+        options["rtol" if "rtol" in inspect.signature(run).parameters else "tol"] = (
+            self._rtol
+        )  # as CuPy's minres has it
+        self._timed(lambda: run(a, self._b, callback=note, **options))
+        found.seconds, (x, _) = self._timed(lambda: run(a, self._b, **options))
         found.iterations = (len(found.residuals) - 1) * (30 if method == "gmres" else 1)
         return x
 

@@ -56,6 +56,6 @@ class EmulatedGpu(Attributes):
     def to_host(self, array):
         return array
 
-    def launcher(self, kernel, blocks, arguments, shared_bytes=0, threads=BLOCK):
+    def launcher(self, kernel, blocks, arguments, shared_bytes=0, threads=BLOCK, waits_itself=False):
         built = host_kernel(kernel, False)
         return lambda stream: built.run(blocks, threads, built.copy_arguments(arguments.address))

@@ -86,11 +86,12 @@ def test_ilu0_is_its_definition(place, rng, ordering, dtype, density):
 
 @needs_numba
 @both_orders
-@pytest.mark.parametrize("dtype", ["float64", "complex64"])
+@pytest.mark.parametrize("dtype", ["float64", "complex64", "complex128"])
 def test_the_compiled_factorisation_is_the_same(rng, monkeypatch, ordering, dtype):
     monkeypatch.setattr(factors, "_FEWEST_COMPILED_STEPS", 0)
     a = sp.csr_array(random_sparse(rng, (40, 40), dtype) + 12 * sp.eye_array(40, dtype=dtype))
     assert_inverts(linalg.ilu0(a, ordering), by_definition(a, ordering))
+    assert not factors.why_no_numba()  # or the interpreter has stood in
 
 
 @both_orders

@@ -39,7 +39,7 @@ def factor_rows(jobs: Any, number: int, thread: int) -> None:
             places[indices[entry]] = entry
         for entry in range(indptr[row], diagonal[row]):
             above = indices[entry]
-            factor = values[entry] / values[diagonal[above]]
+            factor = np.divide(values[entry], values[diagonal[above]])  # Numba's complex `/` may raise
             values[entry] = factor
             other, other_end = diagonal[above] + 1, indptr[above + 1]
             if other_end - other < 16 * (end - entry):
@@ -66,8 +66,9 @@ def _run(function: Callable[..., None], job: ColorJob | FactorJob, result: str, 
         with suppress(DeviceError):
             return pool.run(operands.load(instance), job, 1, 1)
     lists = {name: each.tolist() for name, each in arrays.items()}
-    function([job._replace(**lists)], 0, 0)
-    arrays[result][...] = lists[result]
+    with np.errstate(all="ignore"):
+        function([job._replace(**lists)], 0, 0)
+        arrays[result][...] = lists[result]
 
 
 def find_colors(place: Place, lower: Pattern) -> Array:

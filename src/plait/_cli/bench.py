@@ -51,7 +51,7 @@ def bench(
     """
     from rich.console import Console
 
-    from plait._bench import report, solvers
+    from plait._bench import report
     from plait._bench.einsum.suite import EinsumSuite
     from plait._bench.suite import Suite
 
@@ -61,8 +61,11 @@ def bench(
         fail("--einsum and --shapes go together, without --op or --size: --einsum 'ij,j' --shapes 200x300 300", 2)
     try:
         suite: Any
+        shown: Any = report
         if operation == "solve":
-            suite = solvers.SolverSuite([*map(Path, files)], device, dtype, size)
+            from plait._bench import solvers  # it imports all of plait.linalg
+
+            suite, shown = solvers.SolverSuite([*map(Path, files)], device, dtype, size), solvers
         elif subscripts is None:
             suite = Suite([*map(Path, files)], device, dtype, size, operation, columns)
         else:
@@ -71,7 +74,6 @@ def bench(
     except PlaitError as error:
         fail(str(error), 1 if isinstance(error, DeviceError) else 2)
 
-    shown: Any = solvers if operation == "solve" else report
     if as_json:
         show_json({"device": suite.hardware, "baseline": suite.baseline, "results": [*map(asdict, results)]})
     else:

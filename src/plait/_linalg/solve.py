@@ -12,7 +12,7 @@ import numpy as np
 from plait._core.operation import PUBLIC, Backward, Operation, Public, Spec
 from plait._core.options import Options
 from plait._core.plan import Plan, planned_by
-from plait._core.prepared import Kind, as_planned, closed_plan
+from plait._core.prepared import Kind, as_planned, closed_plan, kinds_of
 from plait._core.progress import Progress, check_progress, reporting
 from plait._errors import InvalidTypeError
 from plait._linalg.choice import GIVEN, check_names
@@ -56,7 +56,7 @@ class SolvePlan(Plan):
             checked_tolerance(atol, "atol"),
         )
         goal = Goal(*tolerances, checked_count(maxiter, "maxiter", UNLIMITED))
-        self._kinds = {name: (each.shape, each.dtype, each.device) for name, each in setting.dense.items() if each}
+        self._kinds = kinds_of({name: each for name, each in setting.dense.items() if each})
         self._progress, self._lock, self._outcomes = progress, threading.Lock(), [Outcome(residuals=[np.nan])]
         with setting.working("choosing a solver"):
             setting.columns("b", length)

@@ -112,6 +112,12 @@ def place(request):
     return Target(request.param)
 
 
+def skip_without(library):
+    """An optional library of NVIDIA's that did not open is a string, which says why."""
+    if isinstance(library, str):
+        (pytest.fail if os.environ.get("PLAIT_REQUIRE_WHEELS") else pytest.skip)(library)
+
+
 def contractor_for(backend):
     if backend in ("cutensor", "cutensornet"):
         from plait._backends.cutensor.library import open_library as open_cutensor
@@ -119,8 +125,7 @@ def contractor_for(backend):
 
         gpu = open_gpu()
         library = open_cutensor(gpu) if backend == "cutensor" else open_cutensornet(gpu.architecture)
-        if isinstance(library, str):
-            (pytest.fail if os.environ.get("PLAIT_REQUIRE_WHEELS") else pytest.skip)(library)
+        skip_without(library)
     return Contractor(backend)
 
 

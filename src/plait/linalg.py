@@ -5,6 +5,7 @@ from plait._linalg.methods.lsmr import lsmr
 from plait._linalg.methods.systems import bicgstab, cg, gmres, minres
 from plait._linalg.norm import norm
 from plait._linalg.preconditioners.chebyshev import chebyshev
+from plait._linalg.preconditioners.direct import factorize
 from plait._linalg.preconditioners.incomplete import ic0, ilu0
 from plait._linalg.preconditioners.jacobi import jacobi
 from plait._linalg.preconditioners.preconditioner import Preconditioner
@@ -20,6 +21,7 @@ __all__ = [
     "chebyshev",
     "eigsh",
     "expm_multiply",
+    "factorize",
     "gmres",
     "ic0",
     "ilu0",

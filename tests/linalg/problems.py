@@ -21,6 +21,12 @@ def poisson(side, dimensions=2):
     return on_a_grid(second_difference(side), dimensions)
 
 
+def neumann(side, dimensions=2):
+    """It is singular: the constants are its null space."""
+    a = poisson(side, dimensions)
+    return sp.csr_array(a - sp.diags_array(a.sum(axis=1)))
+
+
 def convection(side, dimensions=2, speed=0.5):
     upwind = sp.diags_array([-speed, speed], offsets=[-1, 0], shape=(side, side))
     return on_a_grid(second_difference(side) + upwind, dimensions)

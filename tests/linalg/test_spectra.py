@@ -12,18 +12,20 @@ from plait import linalg
 from plait._linalg.spectra.filter import Filter
 from tests.emulator import IS_EMULATED
 from tests.helpers import DTYPES, counted_calls, host, random_sparse, random_values, refused
-from tests.linalg.problems import convection, in_type, poisson, right_side, second_difference
+from tests.linalg.problems import convection, in_type, neumann, poisson, right_side, second_difference
 
 
-def assert_eigenpairs(a, result, which, tol=0):
+def assert_eigenpairs(a, result, which, tol=0, sigma=None):
     values, vectors = map(host, result)
     count, everything = len(values), np.linalg.eigvalsh(a.toarray().astype(complex))
+    scores = everything if sigma is None else 1 / (everything - sigma)
+    ascending = everything[np.argsort(scores)]
     ranked = {
-        "LA": everything[::-1],
-        "SA": everything,
-        "LM": everything[np.argsort(-abs(everything))],
-        "SM": everything[np.argsort(abs(everything))],
-        "BE": np.r_[everything[: count // 2], everything[::-1]],
+        "LA": ascending[::-1],
+        "SA": ascending,
+        "LM": everything[np.argsort(-abs(scores))],
+        "SM": everything[np.argsort(abs(scores))],
+        "BE": np.r_[ascending[: count // 2], ascending[::-1]],
     }
     rounding = 1000 * np.finfo(vectors.dtype).eps
     allowed = np.maximum(tol * abs(values), rounding * abs(everything).max())
@@ -97,7 +99,31 @@ def test_inner_eigenvalues_are_right_or_refused(place):
         a = sign * sp.diags_array(np.r_[-0.5, np.arange(1100.0) ** 0.25])
         assert_eigenpairs(a, linalg.eigsh(place.matrix(a), 3, which="SM", tol=1e-3), "SM", 1e-3)
         with refused(linalg.ConvergenceError, "A is indefinite"):
-            linalg.eigsh(place.matrix(a), 1, which="SM", tol=1e-3)
+            linalg.eigsh(theirs.aslinearoperator(a), 1, which="SM", tol=1e-3)
+
+
+@pytest.mark.parametrize("nearest", [0.0, 0.1], ids=["singular", "regular"])
+def test_inner_eigenvalues_of_a_large_matrix(place, nearest):
+    a = sp.diags_array(np.r_[-9, -5, -0.5, nearest, np.linspace(1, 2, 1000)])
+    values = linalg.eigsh(place.matrix(a), 2, which="SM", return_eigenvectors=False)
+    np.testing.assert_allclose(host(values), [-0.5, nearest], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("which", "dtype"), [*zip(["LM", "LA", "SA", "BE"], DTYPES, strict=True), ("SM", "float64"), ("LM", "float64")]
+)
+def test_eigsh_with_a_shift(place, rng, which, dtype):
+    a = random_sparse(rng, (50, 50), dtype, 0.1)
+    a = a + a.conj().T
+    result = linalg.eigsh(place.matrix(a), 3, sigma=0.4, which=which)
+    assert_eigenpairs(a, result, which, sigma=0.4)
+    assert (result[0].dtype, result[1].dtype) == (np.finfo(dtype).dtype, dtype)
+
+
+@pytest.mark.parametrize(("sigma", "tol"), [(-1e-3, 1e-6), (-1e-8, 0), (1e-12, 0)])
+def test_a_shift_very_near_an_eigenvalue(place, sigma, tol):
+    a = neumann(9)
+    assert_eigenpairs(a, linalg.eigsh(place.matrix(a), 4, sigma=sigma, tol=tol), "LM", tol, sigma)
 
 
 def test_an_eigenvalue_that_the_start_lacks_is_found(place):
@@ -135,7 +161,13 @@ def test_eigsh_says_why_it_has_no_result(place):
         (ValueError, "k=145 is more than", a, {"k": 145}),
         (ValueError, "ncv=6 is too small", a, {"ncv": 6}),
         (ValueError, "which='LR'", a, {"which": "LR"}),
-        (ValueError, "neither M nor sigma", a, {"sigma": 0}),
+        (ValueError, "takes no M", a, {"M": a}),
+        (ValueError, "sigma=4 is an eigenvalue of A", a, {"sigma": 4}),
+        (ValueError, "sigma=1j is not a real number", a, {"sigma": 1j}),
+        (ValueError, "sigma=inf is not finite", a, {"sigma": np.inf}),
+        (ValueError, "sigma needs A's entries", imprecise, {"sigma": 1}),
+        (ValueError, "A is not Hermitian", place.matrix(convection(12)), {"sigma": 1}),
+        (ValueError, "an infinity or a NaN", a * np.nan, {"sigma": 1}),
     ]:
         with refused(kind, message):
             linalg.eigsh(operator, **options)

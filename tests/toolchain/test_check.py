@@ -23,6 +23,8 @@ def test_plaits_own_extras():
         "extra cu13",
         "extra cu12-tensor",
         "extra cu13-tensor",
+        "extra cu12-direct",
+        "extra cu13-direct",
     ]
     assert done.exit_code == 0
 

@@ -31,6 +31,7 @@ def test_nothing_installed_is_no_problem(world):
     assert {name.removesuffix(" back end") for name in findings if name.endswith("back end")} == {
         *SPARSE_BACKENDS,
         *TENSOR_BACKENDS,
+        "cudss",
     }
     printed = world.plait("doctor").stdout
     assert printed.endswith("No problems found.\n")
@@ -48,6 +49,15 @@ def test_a_healthy_machine(healthy):
     assert findings["cutensor"]["message"] == f"2.5.0 for CUDA 13: {healthy.site}/cutensor/lib/libcutensor.so.2"
     assert findings["cudart"]["severity"] == "info"  # the machine's own toolkit is of another major
     assert "error" not in [finding["severity"] for finding in findings.values()]
+
+
+def test_cudss_must_be_one_that_nvmath_takes(healthy):
+    folder, links = healthy.site / "nvidia/cu13/lib", ["libnvrtc.so.13"]
+    healthy.versioned(folder / "libcudss.so.0", "cudss", "0.7.1", links=links)
+    problem = healthy.problems()["cudss"]
+    assert problem["fix"] == "pip install --upgrade nvidia-cudss-cu13"
+    path = healthy.versioned(folder / "libcudss.so.1", "cudss", "1.2.3", links=links)
+    assert by_component(healthy.doctor())["cudss"]["message"] == f"1.2.3 for CUDA 13: {path}"
 
 
 def test_the_wrong_cuda_major(world):

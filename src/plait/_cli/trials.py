@@ -23,11 +23,13 @@ BACKENDS = {
     "cutensor": ([*_ON_GPU, "nvmath"], ["nvrtc", "cutensor"]),
     "cutensormg": (_ON_GPU, ["nvrtc", "cutensor", "cutensorMg"]),
     "cutensornet": (_ON_GPU, ["nvrtc", "cutensornet"]),
+    "cudss": ([*_ON_GPU, "nvmath"], ["nvrtc", "cudss"]),
 }
 _SPARSE = ("scipy", "threads", "native", "cusparse")
 _OPTIONAL = {
     "threads": "products on the CPU use one core without it",
     **dict.fromkeys(["cutensor", "cutensormg", "cutensornet"], "einsum runs without it"),
+    "cudss": "without it, direct solves are on the CPU",
 }
 _NEWER_NUMBA = "pip install --upgrade numba"
 _MATRIX, _VECTOR, _PRODUCT = [[1.0, 0, 2], [0, 3, 0], [4, 0, 5]], [1.0, 2, 3], [7.0, 6, 19]
@@ -90,6 +92,9 @@ def _multiply(backend: str, device: str) -> list[float] | str:
     import plait
 
     try:
+        if backend == "cudss":
+            solution = plait.linalg.factorize(plait.matrix(_MATRIX, device=device)) @ _PRODUCT
+            return (_MATRIX @ solution).round(9).tolist()
         if backend in _SPARSE:
             return plait.multiply(plait.matrix(_MATRIX, device=device), _VECTOR, backend=backend).tolist()
         return plait.einsum("ij,j->i", _MATRIX, _VECTOR, backend=backend, device=device).tolist()

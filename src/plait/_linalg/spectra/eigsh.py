@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait._core.progress import Progress, check_progress, reporting
-from plait._errors import InvalidValueError
+from plait._errors import InvalidValueError, UnsuitableMatrixError
 from plait._linalg.errors import ConvergenceError
-from plait._linalg.methods.method import norm
-from plait._linalg.setting import Setting, checked_count, checked_tolerance, options_of
+from plait._linalg.matrix_operator import MatrixOperator
+from plait._linalg.setting import Setting, checked_count, checked_real, checked_tolerance, options_of
 from plait._linalg.spectra.lanczos import Lanczos
+from plait._linalg.spectra.residuals import ROUNDINGS, are_converged, rayleigh_quotients
+from plait._linalg.spectra.shift_invert import ShiftInvert
 from plait._runtime.arrays import Array
 from plait._runtime.numbers.sparse_types import real_dtype
 from plait._runtime.pytorch.hook import untraced
 
-_ROUNDINGS = 1000  # of A's norm, that a residual may always have
 _FEWEST_VECTORS = 20
 _MOST_ROWS_FOR_INNER_VALUES = 1000
 
@@ -33,13 +34,13 @@ def eigsh(
     """Gives k eigenvalues of a Hermitian A in ascending order, repeated ones too, and their vectors as columns.
 
     `which` is "LA" or "SA" for the largest or the smallest, "LM" or "SM" for those in magnitude, or "BE" for both ends.
+    With `sigma` it ranks 1 / (value - sigma), so "LM" gives those nearest to `sigma`. That factorises A - sigma I.
     Each pair's true residual is within `tol` times its value, or rounding. Otherwise it raises `ConvergenceError`.
     """
-    if any(each is not None for each in (M, sigma, Minv, OPinv)) or mode != "normal":
-        raise InvalidValueError(
-            "eigsh takes neither M nor sigma. For the lowest eigenvalues pass which='SA'; for inner ones, pass an "
-            "operator that solves with A - sigma I"
-        )
+    if any(each is not None for each in (M, Minv, OPinv)) or mode != "normal":
+        raise InvalidValueError("eigsh takes no M, Minv, OPinv or mode; for a generalised problem, use SciPy's")
+    if not math.isfinite(shift := 0.0 if sigma is None else checked_real(sigma, "sigma")):
+        raise InvalidValueError(f"sigma={sigma!r} is not finite")
     if which not in ("LM", "SM", "LA", "SA", "BE"):
         raise InvalidValueError(f"which={which!r} is none of 'LM', 'SM', 'LA', 'SA' and 'BE'")
     setting = Setting(A, {"v0": v0}, options_of(device, stream, deterministic))
@@ -59,10 +60,14 @@ def eigsh(
             raise InvalidValueError(f"v0 has {start.shape[1]} columns; pass one vector")
         seed = 0 if rng is None else int(np.random.default_rng(rng).integers(1 << 20))
         search = _Search(setting, count, None if start is None else start[:, 0], tol)
-        make = partial(
-            Lanczos, setting, count, seed=seed, most_cycles=most_cycles, report=lambda done: report(done, count)
-        )
-        lanczos, values = search.smallest(make, room) if which == "SM" else search.checked(make(room), which)
+
+        def make(on: Setting, room: int = room) -> Lanczos:
+            return Lanczos(on, count, room, seed, most_cycles, lambda done: report(done, count))
+
+        if sigma is not None:
+            lanczos, values = ShiftInvert(*search).find(make, shift, which)
+        else:
+            lanczos, values = search.smallest(make) if which == "SM" else search.checked(make(setting), which)
         report(count, count)
         order = np.argsort(values, kind="stable")
         result = setting.deliver(setting.place.bring(values[order].astype(real_dtype(setting.dtype))))
@@ -92,8 +97,8 @@ class _Search(NamedTuple):
             else:
                 lanczos.find(which, count, self.start, tol)
             size = lanczos.norm or 1.0
-            values, shares = _rayleigh_quotients(setting, lanczos, size)
-            if np.all(shares <= np.maximum(self.tol * abs(values) / size, _ROUNDINGS * setting.eps)):
+            values, shares = rayleigh_quotients(setting, lanczos, size)
+            if are_converged(setting, values / size, shares, self.tol).all():
                 return lanczos, values
             lanczos.may_filter = False  # which costs some digits
         raise ConvergenceError(
@@ -103,35 +108,23 @@ class _Search(NamedTuple):
             residuals=shares * size,
         )
 
-    def smallest(self, make: Callable[[int], Lanczos], room: int) -> tuple[Lanczos, Array]:
+    def smallest(self, make: Callable[..., Lanczos]) -> tuple[Lanczos, Array]:
         """Lanczos can vouch only for the ends of a spectrum, unless its basis spans the whole space."""
-        setting, lanczos, length = self.setting, make(room), self.setting.a.shape[0]
+        setting, lanczos, length = self.setting, make(self.setting), self.setting.a.shape[0]
         lanczos.basis.vectors[0], lanczos.found = setting.noise(0), 1
-        sign = 1 if _rayleigh_quotients(setting, lanczos, 1.0)[0][0] >= 0 else -1
+        sign = 1 if rayleigh_quotients(setting, lanczos, 1.0)[0][0] >= 0 else -1
         values = sign * self.checked(lanczos, "SA" if sign > 0 else "LA")[1]
-        if -values.min() <= values.max() + 2 * _ROUNDINGS * setting.eps * lanczos.norm:  # all others lie further out
+        if -values.min() <= values.max() + 2 * ROUNDINGS * setting.eps * lanczos.norm:  # all others lie further out
             return lanczos, sign * values
-        if length > _MOST_ROWS_FOR_INNER_VALUES:
+        if length <= _MOST_ROWS_FOR_INNER_VALUES:
+            return self.checked(make(setting, length), "SM")
+        if not isinstance(setting.a, MatrixOperator):
             raise ConvergenceError(
                 f"A is indefinite, and with over {_MOST_ROWS_FOR_INNER_VALUES} rows which='SM' could miss its inner "
-                "eigenvalues. They are the reciprocals of those with which='LM' of an operator that solves with A"
+                "eigenvalues. Pass A as a sparse matrix, which eigsh can factorise"
             )
-        return self.checked(make(length), "SM")
-
-
-def _rayleigh_quotients(setting: Setting, lanczos: Lanczos, size: float) -> tuple[Array, Array]:
-    """Gives the value of each vector that was found, and its residual over `size`."""
-    run, basis = setting.recording(), lanczos.basis
-    v, value, share, scale = run.given(basis.newest), run.variable(), run.variable(), run.constant(1 / size)
-    with run.section("check"):
-        w = setting.a(v)
-        along, squares = v.dot(w), v.dot(v)
-        value.set(along.real / squares.real)
-        share.set(norm(w.set(scale * w - (scale * value) * v)))
-    machine, found = setting.machine(run), []
-    for row in range(lanczos.found):
-        basis.newest[...] = basis.vectors[row]
-        machine.run("check")
-        found.append((machine[value], machine[share]))
-    values, shares = np.array(found).T
-    return values, shares
+        near_zero = ShiftInvert(*self)
+        try:
+            return near_zero.find(make, 0.0, "LM")
+        except UnsuitableMatrixError:  # a shift within the rounding that is allowed ranks them as well
+            return near_zero.find(make, ROUNDINGS / 4 * setting.eps * near_zero.size, "LM")

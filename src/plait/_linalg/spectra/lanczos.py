@@ -69,6 +69,7 @@ class Lanczos:
         self.basis = setting.basis(min(count + room, self._length))
         self.found = self.cycles = 0
         self.norm = 0.0  # of A, from below
+        self.tests_symmetry = True
         self.may_filter = isinstance(setting.a, MatrixOperator)  # other products may cost more than the basis does
 
     def find(self, which: str, count: int, start: Array | None, tol: float) -> None:
@@ -171,7 +172,7 @@ class Lanczos:
         if self._filter.degree == 1:
             self.norm = max(self.norm, float(abs(values).max()))
             limit = max(10 * math.sqrt(self._setting.eps), self._tol) * self.norm
-            if len(values) > 1 and abs(square - square.conj().T).max() > limit:
+            if self.tests_symmetry and len(values) > 1 and abs(square - square.conj().T).max() > limit:
                 raise InvalidValueError("A is not Hermitian, which eigsh needs")
         order = np.argsort(-self._score(values), kind="stable")
         values, vectors = values[order], vectors[:, order]

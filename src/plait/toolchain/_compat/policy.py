@@ -1,4 +1,4 @@
-"""What plait itself supports. Three floors are set here; every other limit follows from the release data."""
+"""What plait itself supports. Three floors and cuDSS's range are set here; the release data gives the rest."""
 
 from functools import cache
 
@@ -11,6 +11,7 @@ from plait.toolchain._versions import capability
 OLDEST_ARCHITECTURE = 70
 OLDEST_CUDA = "12.2"
 _OLDEST_CUTENSOR = "2"
+_CUDSS = ">=1,<2"  # what nvmath-python 1.1 takes
 _ON_CUTENSOR = ("cutensor", "cutensornet", "cuquantum")
 
 
@@ -24,6 +25,8 @@ def versions_for(library: str, cuda: int, architecture: int | None) -> Specifier
     """Gives the versions of a library that a back end accepts, or None where the data sets no limit."""
     if library == "cublas":
         return None
+    if library == "cudss":
+        return SpecifierSet(_CUDSS)
     component = {"nvrtc": "cuda", "cutensorMg": "cutensor"}.get(library, library)  # NVRTC has its toolkit's number
     found = supported(component, cuda, architecture)
     if not found.ok and architecture:  # then each copy is rejected for the GPU, which says more than a range

@@ -19,8 +19,8 @@ from plait.toolchain._search.copies import Copy
 from plait.toolchain._search.inventory import Inventory
 
 # Those that need the most come last.
-_NAMES = "cudart nvrtc nvJitLink cublasLt cublas cusparse cusolver custatevec cutensor cutensorMg cutensornet"
-_UNDER_POLICY = ("nvrtc", "cusparse", "cutensor", "cutensorMg", "cutensornet")
+_NAMES = "cudart nvrtc nvJitLink cublasLt cublas cusparse cusolver cudss custatevec cutensor cutensorMg cutensornet"
+_UNDER_POLICY = ("nvrtc", "cusparse", "cudss", "cutensor", "cutensorMg", "cutensornet")
 _PART_OF_THE_ENVIRONMENT = (places.WHEEL, places.CONDA, places.OVERRIDE)
 
 

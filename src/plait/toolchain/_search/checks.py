@@ -53,7 +53,7 @@ def wrong_version(copy: Copy, version: Version | None, asked: SpecifierSet | Non
         return Rejection(Cause.VERSION, f"it is version {version}, and {shown(asked)} was asked for", copy)
     # Its version is asked for once it is loaded, unless what its file tells already rules it out.
     abi = copy.library.abi_of(copy.file) if copy.library.asked_by else None
-    possible = SpecifierSet(f">={copy.floor}" + (f",=={abi}.*" if abi else ""))
+    possible = SpecifierSet(f">={copy.floor}" + (f",=={abi}.*" if abi is not None else ""))
     if any(witnesses(asked & possible)):
         return None
     at_least = max(copy.floor, Version(str(abi or 0)))

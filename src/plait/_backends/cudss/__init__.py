@@ -1,0 +1,1 @@
+"""cuDSS, the direct solver on a GPU."""

@@ -19,12 +19,12 @@ import scipy.sparse
 from tables import print_table, verdict
 
 import plait
-from plait._backends.threads.limits import thread_count
 from plait._bench.case import CASES, Add, Case, Spgemm, Spsm, Spsv
 from plait._bench.contenders import SCIPY, Contender
 from plait._bench.matrices import social, stencil27
 from plait._bench.measure import Pace, measure
 from plait._bench.peers import Prepared
+from plait._runtime.host.thread_limits import thread_count
 
 COLUMNS = 8
 PACE = Pace(warm_up_seconds=0.005, batch_seconds=0.005, rounds=3)

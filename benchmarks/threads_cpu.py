@@ -22,9 +22,9 @@ import numpy as np
 from tables import print_table, verdict
 
 import plait
-from plait._backends.threads.limits import thread_count
 from plait._bench.matrices import SUITE
 from plait._core.timing import batch_seconds
+from plait._runtime.host.thread_limits import thread_count
 
 COLUMNS = 16
 BATCH_SECONDS, BATCHES = 0.03, 3

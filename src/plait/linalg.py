@@ -4,6 +4,7 @@ from plait._linalg.errors import ConvergenceError
 from plait._linalg.methods.lsmr import lsmr
 from plait._linalg.methods.systems import bicgstab, cg, gmres, minres
 from plait._linalg.norm import norm
+from plait._linalg.preconditioners.amg import amg
 from plait._linalg.preconditioners.chebyshev import chebyshev
 from plait._linalg.preconditioners.direct import factorize
 from plait._linalg.preconditioners.incomplete import ic0, ilu0
@@ -16,6 +17,7 @@ from plait._linalg.spectra.exponential import expm_multiply
 __all__ = [
     "ConvergenceError",
     "Preconditioner",
+    "amg",
     "bicgstab",
     "cg",
     "chebyshev",

@@ -179,7 +179,7 @@ def test_equal_operands_may_lie_differently_on_each_rank(world, anywhere, rng, d
 def test_ranks_on_one_host_share_its_cores(world, rng, monkeypatch, apart):
     import threadpoolctl
 
-    from plait._backends.threads.limits import thread_count
+    from plait._runtime.host.thread_limits import thread_count
     from plait.distributed._einsum import einsum
 
     def threads():

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from plait._backends.threads import limits
 from plait._runtime.host import control_groups, launcher
+from plait._runtime.host import thread_limits as limits
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 from plait._backends.threads.code import is_loaded, was_compiled
 from plait._backends.threads.jobs import Instance
-from plait._backends.threads.limits import thread_count
 from plait._matrix.pattern import Pattern
+from plait._runtime.host.thread_limits import thread_count
 
 # To load the kernels from the disk, and to compile them. The model of SciPy below is low, by up to three times.
 _LOADING_SECONDS, _COMPILING_SECONDS = 0.15, 6.0

@@ -18,7 +18,7 @@ import numpy as np
 from plait._backends.threads import board
 from plait._backends.threads.code import address_of
 from plait._backends.threads.jobs import Instance, Job, packed
-from plait._backends.threads.limits import thread_count
+from plait._runtime.host.thread_limits import thread_count
 
 LEAD, SERVE = Instance("lead"), Instance("serve")
 _WORK_A_THREAD = 8192  # in entries of a product with a vector: less would not repay the hand-over

@@ -142,9 +142,9 @@ class GpuMachine(Machine):
         graph, loops = _graphs().Graph(self._gpu), self.stops_at_once
         chain, condition = graph.while_loop() if loops else (graph.chain(), 0)
         vector_bytes = max(self.recording.lengths) * self.recording.dtype.itemsize
-        seconds = len(self._compiled.sections[section]) * (
-            _LAUNCH_SECONDS + 4 * vector_bytes / self._gpu.bytes_a_second
-        )
+        more = sum(self.recording.operators[number].passes - 1 for number in self._calls[section])
+        passes = len(self._compiled.sections[section]) + more
+        seconds = passes * (_LAUNCH_SECONDS + 4 * vector_bytes / self._gpu.bytes_a_second)
         unrolled = min(max(int(_BODY_SECONDS / seconds), 1), _MOST_UNROLLED)
         if self._queue(section, unrolled, chain):
             self._pass(Launch(ONLY_COPIES_STATE, [], None, 0), 1, False)(chain)

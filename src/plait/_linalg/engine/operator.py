@@ -50,6 +50,7 @@ class Operator:
     storages: Sequence[Storage] = ()  # that it reads
     is_foreign = False  # whether it takes vectors of any precision, so that its own does not count
     fits_a_graph = False  # whether it only launches plait's kernels, and so can take a `Chain` as its stream
+    passes = 1  # of a solver, that a product on a GPU costs about as much as
 
     @property
     def order(self) -> int:

@@ -22,7 +22,9 @@ from plait._runtime.pytorch.hook import needs_gradient, pytorch, untraced
 
 
 class Approximation(Operator, ABC):
-    """This is an approximate inverse of a matrix. Its arrays never move, so that graphs follow `update`."""
+    """This is an approximate inverse of a matrix. A solver's graph follows `update`: its arrays never move, or
+    the mark of its operator changes.
+    """
 
     device: int
     title: str
@@ -49,6 +51,10 @@ class Approximation(Operator, ABC):
     def describe(self) -> str:
         return self.title
 
+    def details(self) -> list[str]:
+        """Gives further lines for `explain`."""
+        return []
+
 
 def made_from(a: Any, device: Any, make: Callable[[SparseMatrix, int], Approximation]) -> Preconditioner:
     with (ranks := ranks_of(a)).together():
@@ -72,12 +78,12 @@ def _outside_autograd(a: SparseMatrix, function: Callable[..., Any], *arguments:
 
 
 class Preconditioner:
-    """This approximates a matrix's inverse. `jacobi`, `chebyshev`, `ilu0` and `ic0` make one."""
+    """This approximates a matrix's inverse. `jacobi`, `chebyshev`, `ilu0`, `ic0`, `amg` and `factorize` make one."""
 
     __array_ufunc__ = None
 
     def __init__(self, *arguments: object, **options: object) -> None:
-        raise InvalidTypeError("make a Preconditioner with linalg.jacobi, chebyshev, ilu0 or ic0")
+        raise InvalidTypeError("make a Preconditioner with linalg.jacobi, chebyshev, ilu0, ic0, amg or factorize")
 
     def _start(self, approximation: Approximation, source: Any) -> None:
         self._approximation, self._source, self._lock = approximation, source, threading.Lock()
@@ -112,6 +118,9 @@ class Preconditioner:
 
     def explain(self) -> str:
         """Says what it is, and how it is applied."""
+        return "\n".join([self._title(), *self._approximation.details()])
+
+    def _title(self) -> str:
         rows = self.shape[0]
         return f"{self._approximation.describe()}, for a {rows} x {rows} matrix of {self.dtype} on {self.device}"
 
@@ -151,4 +160,4 @@ class Preconditioner:
         raise InvalidTypeError("a preconditioner cannot be copied or pickled; make another from the matrix")
 
     def __repr__(self) -> str:
-        return f"<plait.linalg.Preconditioner: {self.explain()}>"
+        return f"<plait.linalg.Preconditioner: {self._title()}>"

@@ -11,7 +11,6 @@ import numpy as np
 from opt_einsum import get_symbol
 
 from plait._backends.for_contractions import TENSOR_BACKENDS
-from plait._backends.threads.limits import thread_count
 from plait._einsum.einsum import einsum
 from plait._einsum.order.choice import ONE_CALL, PLANNED_CALLS
 from plait._einsum.parse.expression import split_arguments
@@ -25,6 +24,7 @@ from plait._execution.operands import is_sparse
 from plait._problems.network import UNIT, Network
 from plait._runtime.arrays import Array, Dense, describe
 from plait._runtime.devices import CPU, open_gpu
+from plait._runtime.host.thread_limits import thread_count
 from plait._runtime.numbers.contraction_types import widened
 from plait._runtime.numbers.scalars import DeviceScalar, Factor, Scalar, on_device
 from plait._runtime.places import Place

@@ -31,33 +31,38 @@ def _rows_a_batch(problem: ProductProblem) -> int:
     return max(blocks_for(rows, problem.most_terms // _TERMS_A_BATCH + 1), _FEWEST_ROWS_A_BATCH)
 
 
+def product_pattern(problem: ProductProblem, a: Pattern, b: Pattern) -> Pattern:
+    """`a` and `b` are as `with_common_indices` gives them, but A's rows need not be sorted. Call while `allocating`."""
+    gpu, place, shape = problem.gpu, problem.place, problem.shape
+    lanes = lanes_for(min(a.longest_row, 2.5 * a.mean_row), fewest=2)
+
+    def over_rows(start: int, end: int, indptr: Array, indices: Array | None) -> None:
+        name, rows = kernel("product_pattern", a.indices.dtype, indptr.dtype), end - start
+        a_ends, ends = (gpu.address(each) + start * each.itemsize for each in (a.indptr, indptr))
+        arguments = [a_ends, a.indices], b.csr, rows, lanes, ends, indices
+        launch(gpu, name, blocks_for(rows, BLOCK // lanes), place.stream, *arguments)
+
+    lengths = place.result(shape[0] + 1, index_dtype(*shape, min(shape[0] * shape[1], a.nnz * b.longest_row)))
+    room, step, counted = Room(problem), _rows_a_batch(problem), 0
+    for start in range(0, shape[0], step):
+        over_rows(start, end := min(start + step, shape[0]), lengths, None)
+        if end < shape[0]:
+            counted += int(gpu.to_host(lengths[start:end]).sum(dtype=np.int64))
+            room.require(counted)
+    running_sum(report := Report(gpu, place.stream), lengths)
+    found = report.read()
+    dtype = index_dtype(*shape, found.total)
+    with gpu.making_results():
+        pattern = Pattern(shape, lengths.astype(dtype, copy=False), gpu.xp.empty(found.total, dtype), found.longest)
+    if pattern.nnz:
+        over_rows(0, shape[0], *pattern.csr)
+    return pattern
+
+
 def sparse_product(problem: ProductProblem) -> ProductValues:
-    gpu = problem.gpu
-    place, shape = problem.place, problem.shape
-    with place.allocating("finding the pattern of a product") as xp:
+    with problem.place.allocating("finding the pattern of a product"):
         a, b = with_common_indices(problem)
-        lanes = lanes_for(min(a.longest_row, 2.5 * a.mean_row), fewest=2)
-
-        def over_rows(start: int, end: int, indptr: Array, indices: Array | None) -> None:
-            name, rows = kernel("product_pattern", a.indices.dtype, indptr.dtype), end - start
-            a_ends, ends = (gpu.address(each) + start * each.itemsize for each in (a.indptr, indptr))
-            arguments = [a_ends, a.indices], b.csr, rows, lanes, ends, indices
-            launch(gpu, name, blocks_for(rows, BLOCK // lanes), place.stream, *arguments)
-
-        lengths = place.result(shape[0] + 1, index_dtype(*shape, min(shape[0] * shape[1], a.nnz * b.longest_row)))
-        room, step, counted = Room(problem), _rows_a_batch(problem), 0
-        for start in range(0, shape[0], step):
-            over_rows(start, end := min(start + step, shape[0]), lengths, None)
-            if end < shape[0]:
-                counted += int(gpu.to_host(lengths[start:end]).sum(dtype=np.int64))
-                room.require(counted)
-        running_sum(report := Report(gpu, place.stream), lengths)
-        found = report.read()
-        dtype = index_dtype(*shape, found.total)
-        with gpu.making_results():
-            pattern = Pattern(shape, lengths.astype(dtype, copy=False), xp.empty(found.total, dtype), found.longest)
-        if pattern.nnz:
-            over_rows(0, shape[0], *pattern.csr)
+        pattern = product_pattern(problem, a, b)
         values = ProductValues(problem, a, b, pattern, "the pattern by merging, hashing or marking")
-        place.wait()
+        problem.place.wait()
     return values

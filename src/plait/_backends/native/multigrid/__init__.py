@@ -1,0 +1,1 @@
+"""Multigrid's parts on a GPU. Call all of them while `allocating`."""

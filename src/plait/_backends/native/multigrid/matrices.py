@@ -1,0 +1,140 @@
+"""Block matrices on a GPU: their products, their adjoints, and the steps of a cycle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from plait._backends.native.sparse_results.patterns import product_pattern
+from plait._backends.shared.matrices.values import ProductValues, with_common_indices
+from plait._backends.shared.multigrid import BlockMatrix, Kind, Step
+from plait._kernels import kernel
+from plait._matrix.pattern import Pattern
+from plait._problems.sparse_results import ProductProblem
+from plait._runtime.arrays import Array, DType
+from plait._runtime.cuda.launch import BLOCK, KernelName, blocks_for, lanes_for, launch, pack
+from plait._runtime.numbers.sparse_types import real_dtype
+from plait._runtime.places import Place
+
+_AT_ONCE = 8  # entries of a lane
+_MOST_TURNS = 16  # of a lane in a step's row, beyond which the block takes that row
+_MOST_SUMMING_BLOCKS = 1024
+
+
+def fields(a: BlockMatrix) -> list[Any]:
+    """Gives those of `Blocks` in nodes.cuh."""
+    return [*a.pattern.csr, a.values, a.pattern.shape[0], *a.block]
+
+
+def types(a: BlockMatrix) -> tuple[DType, DType]:
+    return a.pattern.indices.dtype, a.values.dtype
+
+
+def lanes_of(place: Place, rows: int, mean: float, longest: int = 0, each: int = _AT_ONCE) -> int:
+    """Gives the size of a row's group, whose lanes take about `each` entries. Few rows get more, to fill the GPU."""
+    assert place.gpu
+    return lanes_for(max(mean / each, longest / 256, min(mean / 2, place.gpu.resident_threads / (4 * rows))))
+
+
+def over_rows(place: Place, name: KernelName, rows: int, lanes: int, *arguments: Any) -> None:
+    assert place.gpu
+    launch(place.gpu, name, blocks_for(rows * lanes), place.stream, *arguments)
+
+
+def _empty(place: Place, pattern: Pattern, block: tuple[int, int], dtype: DType) -> BlockMatrix:
+    return BlockMatrix(pattern, block, place.xp.empty(pattern.nnz * block[0] * block[1], dtype))
+
+
+def _pattern_of_product(place: Place, a: Pattern, b: Pattern, dtype: DType) -> Pattern:
+    problem = ProductProblem(place, dtype, False, a, b, None)
+    found = product_pattern(problem, *with_common_indices(problem))
+    return found.with_indices(np.result_type(found.indices.dtype, a.indices.dtype))
+
+
+def in_blocks(place: Place, plain: Pattern, values: Array, size: int, known: Pattern | None) -> BlockMatrix:
+    if size == 1:
+        return BlockMatrix(plain, (1, 1), values)
+    xp, rows = place.xp, plain.shape[0]
+    if not known:
+        numbers, nodes = xp.arange(rows + 1, dtype=plain.indices.dtype), rows // size
+        by_nodes = Pattern((nodes, rows), plain.indptr[::size].copy(), plain.indices, size * plain.longest_row)
+        known = _pattern_of_product(
+            place, by_nodes, Pattern((rows, nodes), numbers, numbers[:-1] // size, 1), values.dtype
+        )
+    if known.nnz * size**2 == plain.nnz:
+        return BlockMatrix(known, (size, size), values)
+    a = BlockMatrix(known, (size, size), xp.zeros(known.nnz * size**2, values.dtype))
+    lanes = lanes_of(place, rows, plain.mean_row, plain.longest_row)
+    over_rows(place, kernel("fill_blocks", *types(a)), rows, lanes, plain.csr, values, fields(a), lanes)
+    return a
+
+
+def product(place: Place, a: BlockMatrix, b: BlockMatrix, known: Pattern | None) -> BlockMatrix:
+    assert place.gpu
+    dtype = a.values.dtype
+    c = _empty(place, known or _pattern_of_product(place, a.pattern, b.pattern, dtype), (a.block[0], b.block[1]), dtype)
+    index = np.result_type(*(each.pattern.indices.dtype for each in (a, b, c)))
+    a, b, wide = (each._replace(pattern=each.pattern.with_indices(index)) for each in (a, b, c))
+    if a.block == b.block == (1, 1):
+        values = ProductValues(
+            ProductProblem(place, dtype, False, a.pattern, b.pattern, None, True), a.pattern, b.pattern, c.pattern, ""
+        )
+        values.run(
+            [place.gpu.address(each.values) for each in (a, b, c)], [(dtype.itemsize, 0)] * 3, 1.0, 0.0, place.stream
+        )
+    else:
+        name, entries = kernel("multiply_blocks", index, dtype, *a.block), c.pattern.nnz
+        over_rows(place, name, entries, c.block[1], fields(a), fields(b), fields(wide), entries)
+    return c
+
+
+def adjoint(place: Place, a: BlockMatrix, known: Pattern | None) -> BlockMatrix:
+    if not known and a.block == (1, 1) and a.values.dtype.kind != "c":
+        pattern, values = a.pattern.transposed(place, a.values)
+        return BlockMatrix(pattern, a.block, values)
+    made = _empty(place, known or a.pattern.transposed(place)[0], a.block[::-1], a.values.dtype)
+    lanes = lanes_of(place, made.shape[0], made.pattern.mean_row, made.pattern.longest_row, each=2)
+    over_rows(place, kernel("fill_adjoint", *types(a)), made.shape[0], lanes, fields(a), fields(made), lanes)
+    return made
+
+
+def row_sizes(place: Place, a: BlockMatrix) -> tuple[Array, Array]:
+    rows, dtype = a.shape[0], a.values.dtype
+    found = place.xp.empty(rows, dtype), place.xp.empty(rows, real_dtype(dtype))
+    lanes = lanes_of(place, rows, a.pattern.mean_row * a.block[1], a.pattern.longest_row)
+    over_rows(place, kernel("size_rows", *types(a)), rows, lanes, fields(a), lanes, *found)
+    return found
+
+
+def prepared(place: Place, step: Step) -> Callable[[Any], object]:
+    """It keeps only the arrays' addresses."""
+    assert place.gpu
+    kind, a, x, y, b, weights, factor, first = step
+    lanes = lanes_of(place, a.shape[0], a.pattern.mean_row * a.block[1])
+    longest = _MOST_TURNS * _AT_ONCE * lanes // a.block[1]
+    own = [int(kind), x, y, b, weights, factor, first]
+    arguments = pack(place.gpu, [fields(a), own, lanes, longest * (a.pattern.longest_row > longest)])
+    name = kernel("cycle_step", *types(a), y.dtype, *a.block)
+    return place.gpu.launcher(name, blocks_for(a.shape[0], BLOCK // lanes), arguments, waits_itself=True)
+
+
+def lanczos(place: Place, a: BlockMatrix, inverse: Array, v: Array, steps: int) -> Array:
+    gpu, xp, blocks = place.gpu, place.xp, min(blocks_for(len(v), 4 * BLOCK), _MOST_SUMMING_BLOCKS)
+    assert gpu
+    w, before, sums = xp.empty_like(v), xp.empty_like(v), xp.empty((steps, blocks, 2))
+    arguments = pack(gpu, [[inverse, w, v, before, sums, len(v)], 0])
+    queues = [prepared(place, Step(Kind.PRODUCT, a, v, w))]
+    queues += [gpu.launcher(kernel(name, v.dtype), blocks, arguments) for name in ("lanczos_sums", "lanczos_next")]
+    for step in range(steps):
+        arguments.buffer[-1] = step
+        for queue in queues:
+            queue(place.stream)
+    return sums.get().sum(axis=1)
+
+
+def dense_inverse(place: Place, a: BlockMatrix, noise: Array) -> Array:
+    table = place.xp.zeros(a.shape[0] ** 2, np.promote_types(a.values.dtype, float))
+    over_rows(place, kernel("invert_level", *types(a)), 1, BLOCK, fields(a), noise, table)
+    return table.astype(a.values.dtype, copy=False)

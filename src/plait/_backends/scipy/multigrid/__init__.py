@@ -1,0 +1,1 @@
+"""Multigrid's parts on the host."""

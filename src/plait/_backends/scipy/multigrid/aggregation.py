@@ -1,0 +1,127 @@
+"""Aggregates and prolongators on the host. aggregates.cu and prolongators.cu describe the same steps."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from plait._backends.scipy.multigrid.chunks import Chunk, chunks_of, for_each, joined, stacked
+from plait._backends.scipy.multigrid.matrices import chunks_of_blocks
+from plait._backends.shared.multigrid import DEPENDENT, MOST_NEIGHBOURS, ROOT, Aggregates, BlockMatrix, Tentative
+from plait._matrix.pattern import Pattern
+from plait._runtime.arrays import Array
+from plait._runtime.places import Place
+
+
+def _hashed(rows: slice) -> Array:
+    bits = np.arange(rows.start + 1, rows.stop + 1).astype(np.uint32) * np.uint32(0x9E3779B1)
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x85EBCA6B)
+    return ((bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35) >> 8).astype(np.int32)
+
+
+def strengths(place: Place, a: BlockMatrix, scales: Array, threshold: float) -> tuple[Array, Array]:
+    scales, keys = scales.reshape(-1, a.block[0]), np.empty(a.pattern.shape[0], np.int32)
+
+    def of_chunk(chunk: Chunk) -> Array:
+        own, is_dense = scales[chunk.rows], np.diff(chunk.indptr) > MOST_NEIGHBOURS
+        scaled = abs(a.values[chunk.entries]) * scales.take(chunk.indices, axis=0)[:, None, :]
+        scaled *= chunk.spread(own * ~is_dense[:, None])[:, :, None]
+        sizes = np.sqrt(np.einsum("eab,eab->e", scaled, scaled))
+        sizes[chunk.own_rows() == chunk.indices] = 0
+        shares = sizes / chunk.spread(chunk.reduce(np.maximum, sizes))
+        found = np.where(shares >= threshold, 255 * shares + 0.5, 0).astype(np.uint8)
+        degrees = np.minimum(chunk.reduce(np.add, (found > 0).astype(np.int32)), 63)
+        keys[chunk.rows] = np.where(is_dense, ROOT, degrees << 24 | _hashed(chunk.rows) | 1) * own.any(axis=1)
+        return found
+
+    return joined(of_chunk, chunks_of_blocks(a)), keys
+
+
+def aggregates(place: Place, pattern: Pattern, strengths: Array, keys: Array) -> Aggregates:
+    def with_strong_entries(chunk: Chunk) -> tuple[Chunk, Array]:
+        strong = np.flatnonzero(own := strengths[chunk.entries])
+        return chunk._replace(indptr=strong.searchsorted(chunk.indptr), indices=chunk.indices[strong]), own[strong]
+
+    def largest_near(of_nodes: Array, part: tuple[Chunk, Array]) -> Array:
+        return np.maximum(of_nodes[part[0].rows], part[0].reduce(np.maximum, of_nodes.take(part[0].indices)))
+
+    def decide(near: Array, part: tuple[Chunk, Array]) -> bool:
+        own, largest = keys[part[0].rows], largest_near(near, part)
+        own[(own == largest) & (own > 0)] = ROOT
+        own[(own < ROOT) & (largest == ROOT)] = 0
+        return bool((own % ROOT).any())
+
+    def join(of_nodes: Array, part: tuple[Chunk, Array]) -> Array:
+        own, others = of_nodes[part[0].rows], of_nodes.take(part[0].indices)
+        best = part[0].reduce(np.maximum, (part[1].astype(np.int64) << 48 | others + 1) * (others >= 0))
+        return np.where(own >= 0, own, best % (1 << 48) - 1).astype(own.dtype)
+
+    parts = for_each(with_strong_entries, chunks_of(pattern))
+    while any(for_each(partial(decide, joined(partial(largest_near, keys), parts)), parts)):
+        pass
+    of_nodes = np.cumsum(keys == ROOT, dtype=pattern.indices.dtype) * (keys == ROOT) - 1
+    total = int(of_nodes.max()) + 1
+    for _ in range(2):
+        of_nodes = joined(partial(join, of_nodes), parts)
+    return Aggregates(of_nodes, total)
+
+
+def orthonormal_modes(place: Place, aggregates: Aggregates, modes: Array) -> tuple[Array, Array]:
+    owners, width = np.repeat(aggregates.of_nodes, len(modes) // len(aggregates.of_nodes)), modes.shape[1]
+    inside = np.flatnonzero(owners >= 0)
+    members = csr_array((np.ones(len(inside), bool), (owners[inside], inside)), shape=(aggregates.total, len(modes)))
+    factors = np.tile(np.eye(width, dtype=modes.dtype), (aggregates.total, 1, 1))
+    coarse = np.zeros_like(factors)
+
+    def of_chunk(chunk: Chunk) -> None:
+        q, w, r = modes[chunk.indices], factors[chunk.rows], coarse[chunk.rows]
+        lengths = np.sqrt(chunk.reduce(np.add, abs(q) ** 2))
+        for at in range(width):
+            for _ in range(2 * bool(at)):
+                along = chunk.reduce(np.add, q[:, :at].conj() * q[:, at, None])
+                q[:, at] -= np.einsum("im,im->i", q[:, :at], chunk.spread(along))
+                w[:, :, at] -= np.einsum("akm,am->ak", w[:, :, :at], along)
+                r[:, :at, at] += along
+            length = np.sqrt(chunk.reduce(np.add, abs(q[:, at]) ** 2))
+            is_new = length > DEPENDENT * lengths[:, at]
+            r[:, at, at], scale = length * is_new, np.where(is_new, 1 / length, 0)
+            q[:, at] *= chunk.spread(scale)
+            w[:, :, at] *= scale[:, None]
+
+    for_each(of_chunk, chunks_of(Pattern.of(members.shape, members.indptr, members.indices), width**2))
+    return factors, coarse.reshape(-1, width)
+
+
+def prolongator(
+    place: Place, a: BlockMatrix, tentative: Tentative, strengths: Array, weights: Array, known: Pattern | None
+) -> BlockMatrix:
+    (of_nodes, total), size, width = tentative.aggregates, a.block[0], tentative.width
+    modes = None if tentative.modes is None else tentative.modes.reshape(-1, size, width)
+
+    def of_chunk(chunk: Chunk) -> tuple[Array, Array, Array]:
+        nodes, own = np.arange(len(chunk.indptr) - 1), of_nodes[chunk.rows]
+        rows, owners = nodes[own >= 0], own[own >= 0]
+        terms = np.ones((len(rows), 1, 1), a.values.dtype) if modes is None else modes[chunk.rows][rows]
+        if strengths is not None:
+            others, is_smoothed = of_nodes.take(chunk.indices), (own >= 0) & (np.diff(chunk.indptr) <= MOST_NEIGHBOURS)
+            used = np.flatnonzero((others >= 0) & chunk.spread(is_smoothed))
+            more, values = chunk.spread(nodes)[used], a.values[chunk.entries][used]
+            values *= -weights.reshape(-1, size, 1)[chunk.rows].take(more, axis=0)
+            rows = np.concatenate([rows, more])
+            owners = np.concatenate([owners, np.where(strengths[chunk.entries][used], others[used], own[more])])
+            terms = np.concatenate([terms, values if modes is None else values @ modes[chunk.indices[used]]])
+        order = np.argsort(keys := rows * total + owners, kind="stable")
+        firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+        blocks, columns = np.add.reduceat(terms.take(order, axis=0), firsts), owners[order[firsts]]
+        indptr = rows[order[firsts]].searchsorted(np.arange(len(nodes) + 1))
+        return (
+            indptr,
+            columns,
+            (blocks if modes is None else blocks @ tentative.factors[columns]).astype(a.values.dtype),
+        )
+
+    parts = for_each(of_chunk, chunks_of(a.pattern, 4 * size * width))
+    pattern = stacked(total, a.pattern.indices.dtype, [each[:2] for each in parts])
+    return BlockMatrix(pattern, (size, width), np.concatenate([each[2] for each in parts]))

@@ -1,0 +1,150 @@
+"""Block matrices on the host: their products, their adjoints, and the steps of a cycle."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.sparse import bsr_array
+
+from plait._backends.scipy.multigrid.chunks import Chunk, chunks_of, for_each, joined, stacked
+from plait._backends.scipy.product import Product
+from plait._backends.shared.multigrid import BlockMatrix, Kind, Step
+from plait._matrix.pattern import Pattern
+from plait._problems.sparse_results import ProductProblem
+from plait._runtime.arrays import Array
+from plait._runtime.places import Place
+from plait._runtime.scipy_private import kernels
+
+
+def chunks_of_blocks(a: BlockMatrix) -> list[Chunk]:
+    return chunks_of(a.pattern, a.block[0] * a.block[1])
+
+
+def _part(a: BlockMatrix, chunk: Chunk) -> Any:
+    shape = (len(chunk.indptr) - 1) * a.block[0], a.shape[1]
+    return bsr_array((a.values[chunk.entries], chunk.indices, chunk.indptr), shape=shape)
+
+
+def _of_parts(model: Pattern, columns: int, parts: list[Any]) -> BlockMatrix:
+    pattern = stacked(columns, model.indices.dtype, [(each.indptr, each.indices) for each in parts])
+    return BlockMatrix(pattern, parts[0].blocksize, np.concatenate([each.data for each in parts]))
+
+
+def in_blocks(place: Place, plain: Pattern, values: Array, size: int, known: Pattern | None) -> BlockMatrix:
+    if size == 1:
+        return BlockMatrix(plain, (1, 1), values.reshape(-1, 1, 1))
+
+    def of_chunk(chunk: Chunk) -> Any:
+        indptr = plain.indptr[chunk.rows.start * size : chunk.rows.stop * size + 1] - chunk.entries.start
+        own = Pattern((len(indptr) - 1, plain.shape[1]), indptr, chunk.indices, 0).to_scipy(values[chunk.entries])
+        (blocks := own.tobsr((size, size))).sort_indices()
+        return blocks
+
+    nodes = plain.shape[0] // size
+    by_nodes = Pattern((nodes, plain.shape[1]), plain.indptr[::size], plain.indices, size * plain.longest_row)
+    return _of_parts(plain, nodes, for_each(of_chunk, chunks_of(by_nodes)))
+
+
+def product(place: Place, a: BlockMatrix, b: BlockMatrix, known: Pattern | None) -> BlockMatrix:
+    """SciPy finds the pattern on its way, so a `known` one saves nothing."""
+    chunks, columns = chunks_of(a.pattern, 4 * a.block[0] * a.block[1]), b.pattern.shape[1]
+
+    def of_numbers(chunk: Chunk) -> tuple[Pattern, Array]:
+        own = Pattern((len(chunk.indptr) - 1, a.shape[1]), chunk.indptr, chunk.indices, a.pattern.longest_row)
+        kernel = Product(ProductProblem(place, a.values.dtype, False, own, b.pattern, None))  # it drops no zeros
+        values = kernel.run([a.values[chunk.entries].ravel(), b.values.ravel()], None, 1, 0)
+        assert kernel.pattern
+        return kernel.pattern, values
+
+    def of_blocks(chunk: Chunk) -> Any:
+        (found := _part(a, chunk) @ whole).sort_indices()
+        return found
+
+    if a.block == b.block == (1, 1):
+        patterns, values = zip(*for_each(of_numbers, chunks), strict=True)
+        pattern = stacked(columns, a.pattern.indices.dtype, [(each.indptr, each.indices) for each in patterns])
+        return BlockMatrix(pattern, (1, 1), np.concatenate(values).reshape(-1, 1, 1))
+    whole = bsr_array((b.values, b.pattern.indices, b.pattern.indptr), shape=b.shape)
+    return _of_parts(a.pattern, columns, for_each(of_blocks, chunks))
+
+
+def adjoint(place: Place, a: BlockMatrix, known: Pattern | None) -> BlockMatrix:
+    pattern, order = a.pattern.transposed(place)
+    chunks = chunks_of(pattern, a.block[0] * a.block[1])
+    values = joined(lambda chunk: a.values.take(order[chunk.entries], axis=0).conj().swapaxes(1, 2).copy(), chunks)
+    return BlockMatrix(pattern, a.block[::-1], values)
+
+
+def row_sizes(place: Place, a: BlockMatrix) -> tuple[Array, Array]:
+    diagonal = np.zeros((a.pattern.shape[0], a.block[0]), a.values.dtype)
+
+    def of_chunk(chunk: Chunk) -> Array:
+        values = a.values[chunk.entries]
+        inside = np.flatnonzero(chunk.own_rows() == chunk.indices)
+        diagonal[chunk.indices[inside]] = values[inside].diagonal(0, 1, 2)
+        return chunk.reduce(np.add, abs(values)).sum(axis=2).ravel()
+
+    return diagonal.ravel(), joined(of_chunk, chunks_of_blocks(a))
+
+
+def prepared(place: Place, step: Step) -> Callable[[Any], object]:
+    kind, a, x, y, b, weights, factor, first = step
+    chunks, values, height = chunks_of_blocks(a), a.values.astype(y.dtype, copy=False).ravel(), a.block[0]
+    if kind is Kind.TWO_SWEEPS:
+        x = np.empty_like(y)
+
+    def rows_of(chunk: Chunk) -> slice:
+        return slice(chunk.rows.start * height, chunk.rows.stop * height)
+
+    def sweep_from_zero(rows: slice) -> None:
+        np.multiply(weights[rows], b[rows], out=x[rows])
+        x[rows] *= first
+
+    def of_chunk(chunk: Chunk) -> None:
+        own = y[rows := rows_of(chunk)]
+        if kind is not Kind.ADD:
+            own.fill(0)
+        indptr = a.pattern.indptr[chunk.rows.start : chunk.rows.stop + 1]
+        kernels.bsr_matvec(len(indptr) - 1, a.pattern.shape[1], *a.block, indptr, a.pattern.indices, values, x, own)
+        if kind >= Kind.RESIDUAL:
+            np.subtract(b[rows], own, out=own)
+        if kind >= Kind.SWEEP:
+            own *= weights[rows]
+            own *= factor
+            own += x[rows]
+
+    stages = [partial(for_each, sweep_from_zero, [*map(rows_of, chunks)])] * (kind is Kind.TWO_SWEEPS)
+    stages.append(partial(for_each, of_chunk, chunks))
+    return lambda stream: [each() for each in stages]
+
+
+def lanczos(place: Place, a: BlockMatrix, inverse: Array, v: Array, steps: int) -> Array:
+    w, before, sums = np.empty_like(v), np.zeros_like(v), np.zeros((steps, 2))
+    sizes, x = np.where(inverse == 0, 0, 1 / abs(inverse)), v.copy()
+    multiply = prepared(place, Step(Kind.PRODUCT, a, x, w))
+    for step in range(steps):
+        multiply(0)
+        w *= inverse
+        weighted = sizes * x
+        squares, along = sums[step] = np.vdot(weighted, x).real, np.vdot(weighted, w).real
+        if not squares:
+            break
+        w -= float(along / squares) * x + float(step and squares / sums[step - 1, 0]) * before
+        before[...], x[...] = x, w
+    return sums
+
+
+def dense_inverse(place: Place, a: BlockMatrix, noise: Array) -> Array:
+    table = bsr_array((a.values, a.pattern.indices, a.pattern.indptr), shape=a.shape).toarray()
+    table = table.astype(np.promote_types(table.dtype, float))
+    for at in range(len(table)):
+        row, column, pivot = table[at].copy(), table[:, at].copy(), table[at, at]
+        if abs(pivot) <= noise[at] + abs(row[:at] * column[:at]) @ noise[:at]:
+            table[at] = table[:, at] = 0
+            continue
+        table -= np.outer(column, row / pivot)
+        table[at], table[:, at], table[at, at] = row / pivot, -column / pivot, 1 / pivot
+    return table.astype(a.values.dtype).reshape(-1, 1, 1)

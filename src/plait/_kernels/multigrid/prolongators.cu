@@ -1,0 +1,119 @@
+// The prolongator: the near-null vectors B, cut into aggregates and made orthonormal there, after one sweep.
+//
+// Its block for node i and aggregate J is (B[i], if J is i's own, less weights[i] * the sum of A[i, j] B[j]) times
+// factors[J]. The sum is over the entries that J owns. A strong entry's owner is its neighbour's aggregate. A weak one's
+// is i's own, which keeps the pattern small and still lets P give B.
+#include "nodes.cuh"
+
+template <class Index>
+struct Owners {
+  const Index* of_nodes;
+  const unsigned char* strengths;  // null if P is not smoothed
+
+  __device__ Entries<Index> smoothed(Csr<Index> a, int64 node, bool is_wanted) const {
+    return {a, node, strengths && is_wanted && Entries(a, node).length() <= MOST_NEIGHBOURS};
+  }
+
+  __device__ Index of(int64 entry, Index neighbour, Index own) const {
+    const Index other = load_cached(of_nodes + neighbour);
+    return load_cached(strengths + entry) || other < 0 ? other : own;
+  }
+};
+
+// Counting, with no `indices`, puts each row's length in `indptr[row]`. Writing reads their running sum there.
+template <class Index>
+__global__ void __launch_bounds__(BLOCK)
+prolongator_pattern(Csr<Index> a, int64 nodes, int lanes, Owners<Index> owners, Index* indptr, Index* indices) {
+  constexpr int HELD = 8;
+  const Group group(nodes, lanes);
+  const Index own = group.has_row ? owners.of_nodes[group.row] : -1, none = Index(nodes);
+  const Entries entries = owners.smoothed(a, group.row, own >= 0);
+  const auto owner_of = [&](int64 entry) { return entry < entries.end ? owners.of(entry, a.column(entry), own) : own; };
+  Index held[HELD], last = -1, count = 0;
+#pragma unroll
+  for (int each = 0; each < HELD; ++each) held[each] = owner_of(entries.start + group.member + each * lanes);
+  while (__ballot_sync(ALL_LANES, last != none)) {
+    Index next = own > last ? own : none;
+    const auto offer = [&](Index owner) { next = owner > last ? smaller(next, owner) : next; };
+#pragma unroll
+    for (int each = 0; each < HELD; ++each) offer(held[each]);
+    for (int64 entry = entries.start + group.member + HELD * lanes; entry < entries.end; entry += lanes) offer(owner_of(entry));
+    last = warp_min(next, lanes);
+    if (last != none && indices && group.leads) indices[indptr[group.row] + count] = last;
+    count += last != none;
+  }
+  if (!indices && group.leads) indptr[group.row] = count;
+}
+
+// A group owns a plain row, and a lane one block's part of it. `modes` and `factors` are null where they are ones.
+template <class Index, class T, int WIDTH>
+__global__ void __launch_bounds__(BLOCK) prolongator_values(
+    Blocks<Index, T> a, Blocks<Index, T> p, int lanes, Owners<Index> owners, const T* weights, const Wide<T>* modes,
+    const Wide<T>* factors) {
+  const Group group(a.nodes * a.height, lanes);
+  if (!group.has_row) return;
+  const int64 node = quotient(group.row, a.height), part = group.row - node * a.height;
+  const Index own = owners.of_nodes[node];
+  const Entries entries = owners.smoothed(a.csr, node, own >= 0), blocks(p.csr, node);
+  const T* const values = a.row(entries.start, entries.end, part);
+  const auto mode = [=](int64 row, int each) { return modes ? load_cached(modes + row * WIDTH + each) : convert<Wide<T>>(1); };
+  for (int64 block = blocks.start + group.member; block < blocks.end; block += lanes) {
+    const Index aggregate = p.csr.column(block);
+    Wide<T> sums[WIDTH] = {};
+#pragma unroll 2
+    for (int64 entry = entries.start; entry < entries.end; ++entry) {
+      const Index neighbour = a.csr.column(entry);
+      if (owners.of(entry, neighbour, own) != aggregate) continue;
+      for (int inner = 0; inner < a.width; ++inner)
+#pragma unroll
+        for (int each = 0; each < WIDTH; ++each)
+          sums[each] = multiply_add(values[entry * a.width + inner], mode(neighbour * a.width + inner, each), sums[each]);
+    }
+#pragma unroll
+    for (int each = 0; each < WIDTH; ++each)
+      sums[each] = multiply_add(negative(weights[group.row]), sums[each], aggregate == own ? mode(group.row, each) : Wide<T>{});
+    for (int across = 0; across < WIDTH; ++across) {
+      Wide<T> sum = factors ? Wide<T>{} : sums[0];
+#pragma unroll
+      for (int each = 0; each < WIDTH; ++each)
+        if (factors) sum = multiply_add(sums[each], factors[(int64(aggregate) * WIDTH + each) * WIDTH + across], sum);
+      p.row(blocks.start, blocks.end, part)[block * WIDTH + across] = convert<T>(sum);
+    }
+  }
+}
+
+// Gram-Schmidt, twice for each vector, by a warp for each aggregate. It overwrites `modes` there by Q = B W, and
+// writes W to `factors`, and to `coarse` the R of B = Q R. Both start as zeros. A dependent vector's column of W stays so.
+template <class Index, class T, int WIDTH>
+__global__ void __launch_bounds__(BLOCK)
+orthonormalize_modes(Csr<Index> members, int64 aggregates, int height, T* modes, T* factors, T* coarse) {
+  const int64 aggregate = warp_index();
+  if (aggregate >= aggregates) return;
+  const Entries nodes(members, aggregate);
+  const int lane = lane_index();
+  T *const w = factors + (aggregate * WIDTH + lane) * WIDTH, *const r = coarse + aggregate * WIDTH * WIDTH;
+  const auto for_rows = [&](auto visit) {
+    for (int64 at = nodes.start * height + lane; at < nodes.end * height; at += WARP)
+      visit(modes + (members.column(at / height) * int64(height) + at % height) * WIDTH);
+  };
+  const auto dot = [&](int first, int second) {
+    T sum{};
+    for_rows([&](T* q) { sum = multiply_add(conjugate(q[first]), q[second], sum); });
+    return group_sum(sum);
+  };
+  for (int at = 0; at < WIDTH; ++at) {
+    const double before = sqrt(real_part(dot(at, at)));
+    if (lane == at) w[at] = convert<T>(1);
+    for (int pass = 0; pass < 2 * at; ++pass) {
+      const int earlier = pass % at;
+      const T along = dot(earlier, at);
+      for_rows([&](T* q) { q[at] = multiply_add(negative(along), q[earlier], q[at]); });
+      if (lane < WIDTH) w[at] = multiply_add(negative(along), w[earlier], w[at]);
+      if (lane == 0) r[earlier * WIDTH + at] = r[earlier * WIDTH + at] + along;
+    }
+    const double length = sqrt(real_part(dot(at, at))), scale = length > DEPENDENT * before ? 1 / length : 0;
+    for_rows([&](T* q) { q[at] = multiply_add(scale, q[at], T{}); });
+    if (lane < WIDTH) w[at] = multiply_add(scale, w[at], T{});
+    if (lane == 0) r[at * WIDTH + at] = convert<T>(scale ? length : 0);
+  }
+}

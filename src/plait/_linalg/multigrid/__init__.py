@@ -1,0 +1,1 @@
+"""Smoothed aggregation, described once for both back ends."""

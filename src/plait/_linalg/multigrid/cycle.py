@@ -1,0 +1,86 @@
+"""The V-cycle, as an operator of the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from plait._backends.shared.multigrid import Kind, Step
+from plait._linalg.engine.operator import Apply, Operator
+from plait._linalg.multigrid.hierarchy import Level
+from plait._linalg.multigrid.parts import matrices
+from plait._runtime.arrays import Array, DType
+from plait._runtime.places import Place
+
+_STEPS_A_LEVEL = 6
+
+
+def _steps(
+    levels: Sequence[Level], factors: tuple[float, float], b: Array, y: Array, spare: Sequence[Array]
+) -> Iterator[Step]:
+    """The sweeps after the coarse correction mirror those before it, so the cycle is Hermitian where A is."""
+    (a, weights, p, r, inverse), *coarser = levels
+    if inverse:
+        yield Step(Kind.PRODUCT, inverse, b, y)
+        return
+    work, *spare = spare
+    yield Step(Kind.TWO_SWEEPS, a, b, y, b, weights, factors[1], factors[0])
+    if p and r:
+        coarse_b, coarse_y, *spare = spare
+        yield Step(Kind.RESIDUAL, a, y, work, b)
+        yield Step(Kind.PRODUCT, r, work, coarse_b)
+        yield from _steps(coarser, factors, coarse_b, coarse_y, spare)
+        yield Step(Kind.ADD, p, coarse_y, y)
+    yield Step(Kind.SWEEP, a, y, work, b, weights, factors[1])
+    yield Step(Kind.SWEEP, a, work, y, b, weights, factors[0])
+
+
+def spare_lengths(levels: Sequence[Level]) -> list[int]:
+    """Gives the lengths of the vectors that a cycle works in."""
+    return [level.a.shape[0] for level in levels for _ in range(3)][2:]
+
+
+class Cycle(Operator):
+    """It serves one recording. Between runs it holds no level, so that an update frees the old ones."""
+
+    fits_a_graph = True
+
+    def __init__(
+        self,
+        model: Operator,
+        current: Callable[[Place], tuple[Sequence[Level], Hashable]],
+        factors: tuple[float, float],
+        depth: int,
+    ) -> None:
+        """`current` gives the levels, and a mark that changes with them."""
+        self.shape, self.dtype, self.device, self.passes = (
+            model.shape,
+            model.dtype,
+            model.device,
+            _STEPS_A_LEVEL * depth,
+        )
+        self._current, self._factors = current, factors
+        self._spare: list[Array] = []
+        self._mark: Hashable = None
+        self._prepared: dict[tuple[int, int], list[Callable[[Any], object]]] = {}
+
+    @contextmanager
+    def ready(self, place: Place, dtype: DType, calls: int) -> Iterator[tuple[Apply, Hashable]]:
+        self._place, (self._levels, mark) = place, self._current(place)
+        self._spare = self._spare or [place.xp.empty(length, dtype) for length in spare_lengths(self._levels)]
+        if mark != self._mark:
+            self._prepared, self._mark = {}, mark
+        try:
+            yield self.apply, mark
+        finally:
+            self._levels = ()
+            if not place.gpu:  # its steps hold arrays, and a GPU's only addresses
+                self._prepared = {}
+
+    def apply(self, x: Array, y: Array, stream: Any) -> None:
+        if (key := (id(x), id(y))) not in self._prepared:  # a machine keeps its arrays
+            steps = _steps(self._levels, self._factors, x, y, self._spare) if self._levels else []
+            self._prepared[key] = [matrices(self._place).prepared(self._place, each) for each in steps]
+        for step in self._prepared[key]:
+            step(stream)

@@ -1,0 +1,101 @@
+"""The levels for one set of a matrix's values. A hierarchy never changes: an update makes another."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from plait._backends.shared.multigrid import BlockMatrix
+from plait._linalg.multigrid.coarsening import Coarsening, coarsened
+from plait._linalg.multigrid.parts import matrices, times
+from plait._linalg.multigrid.smoothing import (
+    CHEBYSHEV,
+    Smoother,
+    chebyshev_weights,
+    diagonal_of,
+    l1_weights,
+    relaxed_constant,
+)
+from plait._matrix.pattern import Pattern
+from plait._runtime.arrays import Array
+from plait._runtime.places import Place
+
+MOST_DENSE_ROWS = 128  # as in dense_level.cu
+_ROUNDINGS = 4  # of the terms of a coarse diagonal entry, that it must exceed
+
+
+class Level(NamedTuple):
+    """The last has no P and R. It has a dense `inverse` if it is small, and else it is only smoothed."""
+
+    a: BlockMatrix
+    weights: Array = None
+    p: BlockMatrix | None = None
+    r: BlockMatrix | None = None
+    inverse: BlockMatrix | None = None
+
+    def adjoint(self, place: Place) -> Level:
+        adjoint = matrices(place).adjoint
+        r, p, inverse = (each and adjoint(place, each, None) for each in (self.p, self.r, self.inverse))
+        return Level(adjoint(place, self.a, None), None if self.weights is None else self.weights.conj(), p, r, inverse)
+
+    def arrays(self) -> list[Array]:
+        own = [
+            one for each in (self.a, self.p, self.r, self.inverse) if each for one in (each.values, *each.pattern.csr)
+        ]
+        return own if self.weights is None else [*own, self.weights]
+
+
+class Hierarchy:
+    def __init__(
+        self, place: Place, a: BlockMatrix, random: Array, smoother: Smoother, modes: Array, earlier: Hierarchy | None
+    ) -> None:
+        """It keeps the aggregates and patterns of an `earlier` one, and else finds them for the near-null `modes`."""
+        self.smoother, backend, noise = smoother, matrices(place), None
+        self.levels: list[Level] = []
+        self.coarsenings: list[Coarsening] = [*earlier.coarsenings] if earlier else []
+        self._of_adjoints: list[Pattern] = []
+        while True:
+            number, diagonal = len(self.levels), diagonal_of(place, a, noise)
+            noise = diagonal.sizes * (_ROUNDINGS * float(np.finfo(a.values.dtype).eps)) if noise is None else noise
+            if a.shape[0] <= MOST_DENSE_ROWS:
+                self.levels.append(Level(a, inverse=_dense_inverse(place, a, noise)))
+                return
+            adjoint = (
+                None if smoother is CHEBYSHEV else backend.adjoint(place, a, earlier and earlier._of_adjoints[number])
+            )
+            if adjoint:
+                self._of_adjoints.append(adjoint.pattern)
+            weights = l1_weights(place, adjoint, diagonal) if adjoint else chebyshev_weights(place, a, diagonal, random)
+            if not (earlier or number or adjoint) and modes is None:
+                modes = relaxed_constant(place, a, diagonal, weights)
+            damped = smoother.of_prolongator * weights
+            if number < len(self.coarsenings):
+                p, r, coarse = self.coarsenings[number].matrices(place, a, adjoint, damped)
+            elif found := not earlier and coarsened(place, a, adjoint, diagonal, damped, modes):
+                coarsening, (p, r, coarse), modes = found
+                self.coarsenings.append(coarsening)
+            else:
+                self.levels.append(Level(a, weights))
+                return
+            self.levels.append(Level(a, weights, _narrowed(place, p), _narrowed(place, r)))
+            # A part of a singular matrix may shrink to one row, which then holds nothing but rounding.
+            a, noise = coarse, times(place, r._replace(values=abs(r.values) ** 2), noise)
+
+    def arrays(self) -> list[Array]:
+        own = [one for each in self.levels for one in each.arrays()]
+        own += [one for each in self.coarsenings for one in each.arrays()]
+        return own + [one for each in self._of_adjoints for one in each.csr]
+
+
+def _narrowed(place: Place, transfer: BlockMatrix) -> BlockMatrix:
+    """Rounding P and R to single precision changes a correction's energy only by a rounding of double precision."""
+    single = np.complex64 if transfer.values.dtype.kind == "c" else np.float32
+    return transfer._replace(values=transfer.values.astype(single, copy=False)) if place.gpu else transfer
+
+
+def _dense_inverse(place: Place, a: BlockMatrix, noise: Array) -> BlockMatrix:
+    """It is a generalised inverse: an unknown whose pivot is within the `noise` stays zero."""
+    xp, rows = place.xp, a.shape[0]
+    pattern = Pattern(a.shape, xp.arange(0, rows**2 + 1, rows, "i"), xp.arange(rows**2, dtype="i") % rows, rows)
+    return BlockMatrix(pattern, (1, 1), matrices(place).dense_inverse(place, a, noise))

@@ -1,0 +1,81 @@
+"""A level's smoother: two sweeps of weighted Jacobi, which together are a polynomial in A over its diagonal."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from plait._backends.shared.multigrid import BlockMatrix, Kind, Step
+from plait._errors import UnsuitableMatrixError
+from plait._linalg.multigrid.parts import matrices
+from plait._linalg.preconditioners.jacobi import first_not_finite
+from plait._runtime.arrays import Array
+from plait._runtime.places import Place
+
+_STEPS, _MARGIN = 10, 1.1  # of the estimate of the largest eigenvalue
+_DOMINANT = 2.2  # Gershgorin's bound, up to which the diagonal nearly dominates
+
+
+class Smoother(NamedTuple):
+    """These are factors of a level's weights, which bring A's eigenvalues to 1 at most."""
+
+    title: str
+    sweeps: tuple[float, float]
+    of_prolongator: float
+
+
+# Its roots are those of the polynomial of the fourth kind (Lottes, 2023), which needs no lower bound, and which still
+# damps eigenvalues up to 1.25.
+CHEBYSHEV = Smoother("Chebyshev", (1 / math.sin(math.pi / 5) ** 2, 1 / math.sin(2 * math.pi / 5) ** 2), 1.5)
+L1_JACOBI = Smoother("l1-Jacobi", (2.3, 1.1), 4 / 3)  # milder, for eigenvalues off the real axis
+
+
+class Diagonal(NamedTuple):
+    inverse: Array  # zero for a row that is only rounding
+    sizes: Array
+    sums: Array  # of each row's magnitudes
+    ratios: Array  # of those to the diagonal's
+
+
+def diagonal_of(place: Place, a: BlockMatrix, noise: Array) -> Diagonal:
+    """`noise` bounds the rounding in each diagonal entry. It is None for the user's matrix, which this checks."""
+    xp = place.xp
+    diagonal, sums = matrices(place).row_sizes(place, a)
+    sizes = abs(diagonal)
+    inverse = xp.where(sizes > (0 if noise is None else noise), 1 / diagonal, diagonal.dtype.type(0))
+    if noise is None and (row := first_not_finite(xp, (sums + abs(inverse)) / (sizes + (sums == 0)) * 0)) is not None:
+        problem = f"{diagonal[row].item()} on the diagonal" if xp.isfinite(sums[row]) else "an infinity or a NaN"
+        raise UnsuitableMatrixError(f"multigrid cannot smooth row {row}, which has {problem}; use ilu0 or factorize")
+    return Diagonal(inverse, sizes, sums, sums * abs(inverse))
+
+
+def chebyshev_weights(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Array) -> Array:
+    """Gives the inverse diagonal, over the largest eigenvalue that A has with it."""
+    if (largest := float(diagonal.ratios.max())) > _DOMINANT:
+        start = random[: a.shape[0]] * place.xp.sqrt(abs(diagonal.inverse))
+        sums = matrices(place).lanczos(place, a, diagonal.inverse, start, _STEPS)
+        squares, alongs = sums[np.logical_and.accumulate((sums[:, 0] > 0) & np.isfinite(sums).all(axis=1))].T
+        if len(squares):
+            tridiagonal = np.diag(alongs / squares) + np.diag(np.sqrt(squares[1:] / squares[:-1]), -1)
+            largest = min(largest, _MARGIN * float(abs(np.linalg.eigvalsh(tridiagonal)).max()))
+    return diagonal.inverse / max(largest, 1.0)
+
+
+def l1_weights(place: Place, adjoint: BlockMatrix, diagonal: Diagonal) -> Array:
+    """Each is one over the geometric mean of its row's and its column's sums, with the diagonal's phase."""
+    xp = place.xp
+    sums = xp.sqrt(diagonal.sums) * xp.sqrt(matrices(place).row_sizes(place, adjoint)[1])
+    return diagonal.inverse * xp.where(sums > 0, diagonal.sizes / sums, sums)
+
+
+def relaxed_constant(place: Place, a: BlockMatrix, diagonal: Diagonal, weights: Array) -> Array:
+    """Gives a near-null vector as a column, or None if the constant serves. Sweeps adapt that to the rows' scales."""
+    if diagonal.ratios.max() <= _DOMINANT:
+        return None
+    x, y, b = place.xp.ones_like(weights), place.xp.empty_like(weights), place.xp.zeros_like(weights)
+    for factor in CHEBYSHEV.sweeps * 2:
+        matrices(place).prepared(place, Step(Kind.SWEEP, a, x, y, b, weights, factor))(place.stream)
+        x, y = y, x
+    return x.astype(np.promote_types(x.dtype, float), copy=False)[:, None]

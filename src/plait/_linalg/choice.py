@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from plait._errors import InvalidValueError
+from plait._errors import InvalidValueError, UnsuitableMatrixError
+from plait._linalg.direct.cost import widest_front
 from plait._linalg.engine.operator import Operator
 from plait._linalg.matrix_operator import MatrixOperator, snapshot
 from plait._linalg.methods.bicgstab import BiCgStab
@@ -14,7 +16,9 @@ from plait._linalg.methods.cg import ConjugateGradients
 from plait._linalg.methods.gmres import Gmres
 from plait._linalg.methods.method import Method
 from plait._linalg.methods.minres import Minres
+from plait._linalg.preconditioners.amg import Multigrid
 from plait._linalg.preconditioners.chebyshev import Chebyshev
+from plait._linalg.preconditioners.direct import Factors, why_no_cudss
 from plait._linalg.preconditioners.incomplete import IncompleteFactors
 from plait._linalg.preconditioners.jacobi import Jacobi, RowSizes
 from plait._linalg.preconditioners.preconditioner import Approximation
@@ -23,35 +27,57 @@ from plait._linalg.symmetry import has_hermitian_entries, is_hermitian
 from plait._matrix.matrix import SparseMatrix
 
 METHODS = "cg", "minres", "bicgstab", "gmres"
-PRECONDITIONERS: dict[str, Callable[[SparseMatrix, int], Approximation]] = {
+PRECONDITIONERS = "jacobi", "chebyshev", "ilu0", "ic0", "amg", "factorize"
+GIVEN = "given"  # stands for the user's own preconditioner
+_MAKERS: dict[str, Callable[[SparseMatrix, int], Approximation]] = {
     "jacobi": Jacobi,
+    "row sizes": RowSizes,
     "chebyshev": partial(Chebyshev, degree=3),
     "ilu0": partial(IncompleteFactors, ordering="auto", is_cholesky=False),
     "ic0": partial(IncompleteFactors, ordering="auto", is_cholesky=True),
+    "amg": partial(Multigrid, block_size=None),
 }
-OWN_PRECONDITIONERS = PRECONDITIONERS | {"row sizes": RowSizes}
-GIVEN = "given"  # stands for the user's own preconditioner
+# The widest fronts for SuperLU and for cuDSS: the first take some seconds at most, and the second some minutes.
+_WIDEST_FRONTS = {"small factors": (1000, 5000), "large factors": (5000, 20_000)}
+DIRECT = "factorize", *_WIDEST_FRONTS
 
 _LONG_GMRES = "long gmres"  # with as many vectors as are cheap: slower where the usual number serves, but surer
 _USUAL_VECTORS, _MOST_VECTORS, _BASIS_BYTES = 30, 300, 1 << 30
-_AUTOMATIC: dict[str, list[str | None]] = {
-    "cg": ["jacobi"],
-    "minres": ["row sizes"],
-    "bicgstab": ["ilu0"],
-    "gmres": ["ilu0"],
-    _LONG_GMRES: ["ilu0", "row sizes"],
-}
-_FOR_A_GIVEN_METHOD: dict[str, list[str | None]] = {"cg": ["jacobi", None], "bicgstab": ["ilu0", "row sizes"]}
+# A trial is worth about as many iterations as the next attempt costs. A plan shares that one's set-up among its calls.
+_TRIAL, _TRIAL_OF_A_PLAN = 300, 120
 
 
 class Attempt(NamedTuple):
     method: str
     preconditioner: str | None
+    budget: float = math.inf  # of further iterations; it is given up once its progress says that it needs more
 
 
 class Choice(NamedTuple):
     reason: str
     attempts: tuple[Attempt, ...]
+
+
+def _automatic(first: str, trial: int) -> list[Attempt]:
+    """Gives the trials from the cheapest set-up on, and then what is slow but sure."""
+    small, large = (Attempt("gmres", name) for name in _WIDEST_FRONTS)
+    last = [Attempt(_LONG_GMRES, "ilu0"), Attempt(_LONG_GMRES, "row sizes")]
+    if first == "bicgstab":  # whose iterations have two products
+        trials = [Attempt(first, name, trial // 2) for name in ("jacobi", "amg", "ilu0")]
+        return [*trials, small, Attempt(first, "ilu0"), large, Attempt("gmres", "ilu0"), *last]
+    trials = [Attempt("cg", "jacobi", trial), Attempt("cg", "amg", trial)]
+    trials = trials if first == "cg" else [Attempt("minres", "row sizes", 3 * trial)]
+    sure = [Attempt("cg", "jacobi")] * (first == "cg") + [Attempt("minres", "row sizes")]
+    return [*trials, small, *sure, large, Attempt("gmres", "ilu0"), *last]
+
+
+def _for_a_given(method: str, trial: int) -> list[Attempt]:
+    if method == "minres":
+        return [Attempt(method, "row sizes")]
+    trials = [Attempt(method, name, trial // (1 if method == "cg" else 2)) for name in ("jacobi", "amg")]
+    if method == "gmres":
+        return [*trials, Attempt(method, "ilu0"), Attempt(_LONG_GMRES, "ilu0"), Attempt(_LONG_GMRES, "row sizes")]
+    return trials + [Attempt(method, name) for name in (("jacobi", None) if method == "cg" else ("ilu0", "row sizes"))]
 
 
 def check_names(method: Any, preconditioner: Any) -> None:
@@ -64,21 +90,22 @@ def check_names(method: Any, preconditioner: Any) -> None:
         )
 
 
-def choose(setting: Setting, method: str, preconditioner: str | None) -> Choice:
-    has_entries = isinstance(setting.a, MatrixOperator)
+def choose(setting: Setting, method: str, preconditioner: str | None, is_planned: bool) -> Choice:
+    has_entries, trial = isinstance(setting.a, MatrixOperator), _TRIAL_OF_A_PLAN if is_planned else _TRIAL
     if preconditioner in PRECONDITIONERS and not has_entries:
         raise InvalidValueError(f"preconditioner={preconditioner!r} needs A's entries; pass A as a sparse matrix")
     reason, methods = ("it was asked for", [method]) if method != "auto" else _methods_for(setting, preconditioner)
+    if preconditioner == "auto" and has_entries:
+        return Choice(reason, tuple((_automatic if method == "auto" else _for_a_given)(methods[0], trial)))
     methods += [_LONG_GMRES] * (methods[-1] == "gmres")
-    if preconditioner != "auto" or not has_entries:
-        return Choice(
-            reason, tuple(Attempt(each, None if preconditioner == "auto" else preconditioner) for each in methods)
-        )
-    own = _AUTOMATIC if method == "auto" else _AUTOMATIC | _FOR_A_GIVEN_METHOD
-    return Choice(reason, tuple(Attempt(each, name) for each in methods for name in own[each]))
+    return Choice(
+        reason, tuple(Attempt(each, None if preconditioner == "auto" else preconditioner) for each in methods)
+    )
 
 
 def _methods_for(setting: Setting, preconditioner: str | None) -> tuple[str, list[str]]:
+    if preconditioner == "factorize":
+        return "it serves with the factors of any matrix", ["gmres"]
     if isinstance(setting.a, MatrixOperator):
         a = snapshot(setting.a.matrix, setting.device)
         if not has_hermitian_entries(setting, a):
@@ -93,6 +120,26 @@ def _methods_for(setting: Setting, preconditioner: str | None) -> tuple[str, lis
     if preconditioner == "ilu0" or (setting.m and not is_hermitian(setting, setting.m)):
         return f"{reason}, but the preconditioner may not be Hermitian and definite", ["bicgstab", "gmres"]
     return reason, ["cg"] * may_be_definite + ["minres", "gmres"]
+
+
+def preconditioner_for(name: str, setting: Setting) -> Approximation:
+    """Gives one of plait's own, which has not yet taken the values."""
+    assert isinstance(setting.a, MatrixOperator)
+    a, device = setting.a.matrix, setting.device
+    if name not in DIRECT:
+        return _MAKERS[name](a, device)
+    if name in _WIDEST_FRONTS:
+        has_cudss = bool(setting.place.gpu) and not why_no_cudss(device)
+        most = _WIDEST_FRONTS[name][has_cudss]
+        if (
+            a.shape[0] > most
+            and (front := widest_front(setting.place, snapshot(a, device)._view.storage.pattern)) > most
+        ):
+            raise UnsuitableMatrixError(
+                f"A's factors would have a dense part of about {front} rows, and "
+                f"{'cuDSS' if has_cudss else 'SuperLU'} is tried here for {most} at most"
+            )
+    return Factors(a, device, setting.options.deterministic)
 
 
 def method_for(name: str, setting: Setting, m: Operator | None, has_alternative: bool) -> Method:

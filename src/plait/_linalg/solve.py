@@ -60,7 +60,7 @@ class SolvePlan(Plan):
         self._progress, self._lock, self._outcomes = progress, threading.Lock(), [Outcome(residuals=[np.nan])]
         with setting.working("choosing a solver"):
             setting.columns("b", length)
-            self._solver: Solver | None = Solver(setting, method, preconditioner if is_named else GIVEN, goal)
+            self._solver: Solver | None = Solver(setting, method, preconditioner if is_named else GIVEN, goal, copy)
         self._title = f"a solve on {device_name(setting.device)}, where A is {length} x {length}, in {setting.dtype}"
 
     @untraced
@@ -134,7 +134,7 @@ class SolvePlan(Plan):
     def explain(self) -> str:
         if not (solver := self._solver):
             return f"{self._title}\nChosen: closed"
-        attempts = ", ".join(f"{method} with {name or 'none'}" for method, name in solver.choice.attempts)
+        attempts = ", ".join(f"{method} with {name or 'none'}" for method, name, _ in solver.choice.attempts)
         lines = [self._title, f"Chosen: {solver.title}, because {solver.choice.reason}", f"In turn: {attempts}"]
         lines += [f"Workspace: {format_bytes(self.workspace_bytes)}", *["Last solve:"] * bool(solver.notes)]
         return "\n".join([*lines, *(f"  {note}" for note in solver.notes)])
@@ -153,7 +153,7 @@ def _advice(outcome: Outcome, setting: Setting) -> str:
         return "Check A and b for infinities and NaNs"
     if outcome.residuals[-1] < outcome.b_norm * setting.eps**0.4:
         return f"Rounding in {setting.dtype} may allow no less; raise rtol" + ", or use float64" * (setting.eps > 1e-10)
-    return "A may be singular; otherwise raise maxiter, or pass a stronger preconditioner"
+    return "A may be singular; otherwise raise maxiter, or pass a stronger preconditioner, such as 'factorize'"
 
 
 class _Solve(Operation):
@@ -208,8 +208,9 @@ def solve(
 ) -> Any:  # fmt: skip
     """Gives the x with norm(b - A @ x) <= max(rtol * norm(b), atol) in each column, or raises `ConvergenceError`.
 
-    `rtol` is 1e-8 by default, and 1e-4 in single precision. "auto" chooses from the matrix, and tries another method
-    when one fails; `maxiter` bounds the iterations of all together. It has gradients in b and in a matrix's values.
+    `rtol` is 1e-8 by default, and 1e-4 in single precision. "auto" chooses from the matrix, and goes on to multigrid
+    or a direct solver when a cheaper way is slow or fails; `maxiter` bounds the iterations of all together. It has
+    gradients in b and in a matrix's values.
     """
     options = options_of(device, stream, deterministic)
     return SolvePlan(A, b, method, preconditioner, rtol, atol, maxiter, x0, progress, options, copy=False).run()

@@ -8,12 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from plait._errors import UnsuitableMatrixError
-from plait._linalg.choice import GIVEN, OWN_PRECONDITIONERS, Attempt, Choice, choose, method_for
+from plait._errors import OutOfMemoryError, UnsuitableMatrixError
+from plait._linalg.choice import DIRECT, GIVEN, Attempt, Choice, choose, method_for, preconditioner_for
 from plait._linalg.engine.recording import Status
 from plait._linalg.matrix_operator import MatrixOperator
 from plait._linalg.methods.method import Goal, Method, Outcome
-from plait._linalg.preconditioners.incomplete import IncompleteFactors
 from plait._linalg.preconditioners.preconditioner import Approximation
 from plait._linalg.setting import Setting
 from plait._runtime.arrays import Array
@@ -25,13 +24,14 @@ _ENDINGS = {
     Status.INDEFINITE: "found A or its preconditioner indefinite",
     Status.STAGNATED: "stagnated",
     Status.OUT_OF_ITERATIONS: "ran out",
+    Status.SLOW: "was too slow",
 }
 UNLIMITED = sys.maxsize  # iterations of all attempts together; each then has a bound of its own
 _PATIENCE = 1000  # iterations; fewer for a small matrix, and more for a wide mesh
 
 
 class _Renewal:
-    """This says when factors of old values have cost as much time, in further iterations, as new ones would."""
+    """This says when old values in a preconditioner have cost as much time, in iterations, as an update would."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._lost = seconds, 0.0
@@ -49,21 +49,21 @@ class _Renewal:
 
     @property
     def most_iterations(self) -> int:
-        """Gives the number after which old factors are given up within a solve."""
+        """Gives the number after which an old one is given up within a solve."""
         return 2 * (self._fresh_iterations or 0) + 20
 
 
 class Solver:
-    def __init__(self, setting: Setting, method: str, preconditioner: str | None, goal: Goal) -> None:
+    def __init__(self, setting: Setting, method: str, preconditioner: str | None, goal: Goal, is_planned: bool) -> None:
         """Use it while `setting` is `working`."""
-        self.setting, self._asked, self._goal = setting, (method, preconditioner), goal
+        self.setting, self._asked, self._goal = setting, (method, preconditioner, is_planned), goal
         self._version: object = None
         self.choice = Choice("", ())
         self.notes: list[str] = []
         self.method: Method | None = None
         self._own: Approximation | None = None
         self._own_name: str | None = None
-        self._turn, self._is_stale = 0, False
+        self._turn, self._served, self._is_stale = 0, 0, False
         self.follow_matrix()
 
     @property
@@ -80,7 +80,7 @@ class Solver:
         if version != self._version:
             choice = choose(self.setting, *self._asked)
             if choice != self.choice:
-                self.choice, self._turn, self.method = choice, 0, None
+                self.choice, self._turn, self._served, self.method = choice, 0, 0, None
             self._version, self._is_stale = version, self._own is not None
         if self.method:
             self.method.machine.refresh(self.setting.place)
@@ -90,24 +90,28 @@ class Solver:
     def solve(self, b: Array, x0: Array | None, watch: Callable[[Outcome, int], None]) -> tuple[Array, Outcome]:
         """Gives the last iterate, and the residuals of all attempts. The one that served last time comes first."""
         attempts, whole, x, self.notes = self.choice.attempts, Outcome(), x0, []
+        first, self._served, is_indefinite = self._served, 0, False
         for place in range(len(attempts)):
-            if place:
-                self._turn, self.method = (self._turn + 1) % len(attempts), None
+            attempt = attempts[turn := (first + place) % len(attempts)]
+            if is_indefinite and attempt.method == "cg":
+                continue
+            if turn != self._turn:
+                self._turn, self.method = turn, None
             try:
-                x = self._attempt(attempts[self._turn], b, x, whole, watch, place + 1 < len(attempts))
-            except UnsuitableMatrixError as error:
-                self.notes.append(f"{attempts[self._turn].method} could not start: {error}")
-                if self._asked[1] != "auto":
+                found = self._attempt(attempt, b, x, whole, watch, place + 1 < len(attempts))
+            except (UnsuitableMatrixError, OutOfMemoryError) as error:
+                self.notes.append(f"{attempt.method} with {attempt.preconditioner} could not start: {error}")
+                if self._asked[1] != "auto" or (isinstance(error, OutOfMemoryError) and not whole.residuals):
                     raise
                 continue
-            if whole.status is Status.CONVERGED or whole.iterations >= self._goal.iterations:
-                break
-            if not math.isfinite(whole.b_norm):
-                break
-            is_better = whole.residuals[-1] < whole.residuals[0]
-            if place + 1 < len(attempts):
-                x = x.copy() if is_better else x0
-        return x, whole
+            is_indefinite |= whole.status is Status.INDEFINITE
+            self._served = turn if whole.status is Status.CONVERGED else 0
+            is_final = whole.status is Status.CONVERGED or whole.iterations >= self._goal.iterations
+            is_final |= attempt.preconditioner in DIRECT  # what the matrix's own factors leave is rounding
+            if is_final or not math.isfinite(whole.b_norm) or place + 1 == len(attempts):
+                return found, whole
+            x = found.copy() if whole.residuals[-1] < whole.residuals[0] else x0
+        return self.setting.place.xp.zeros(len(b), self.setting.dtype) if x is None else x, whole
 
     def _attempt(
         self, attempt: Attempt, b: Array, x: Array | None, whole: Outcome, watch: Any, has_alternative: bool
@@ -116,22 +120,24 @@ class Solver:
         # CG's residual says nothing of its progress, and it cannot stall on a definite matrix.
         may_stall = attempt.method != "cg" and (has_alternative or self._asked[0] == "auto")
         patience = max(min(_PATIENCE, 4 * method.length + 50), 4 * math.isqrt(method.length)) if may_stall else math.inf
-        left, is_on_trial = self._goal.iterations - max(whole.iterations, 0), bool(self._own) and self._is_stale
+        left, is_old = self._goal.iterations - max(whole.iterations, 0), bool(self._own) and self._is_stale
         left = 10 * method.length + _PATIENCE if self._goal.iterations == UNLIMITED else left
-        most = min(left, self._renewal.most_iterations) if is_on_trial else left
+        most = min(left, self._renewal.most_iterations) if is_old else left
+        # A trial also makes way if it cannot finish within the user's limit.
+        budget = min(attempt.budget, left) if attempt.budget < math.inf and not is_old else math.inf
         start = time.perf_counter()
-        outcome = method.solve(b, x, self._goal._replace(iterations=most, patience=patience), watch)
+        outcome = method.solve(b, x, self._goal._replace(iterations=most, patience=patience, budget=budget), watch)
         if self._own:
             self._renewal.note(outcome.iterations, time.perf_counter() - start)
         whole.residuals += outcome.residuals[bool(whole.residuals) :]
         whole.residuals[-1] = outcome.residuals[-1]
         whole.status, whole.tolerance, whole.b_norm = outcome.status, outcome.tolerance, outcome.b_norm
         self.notes.append(
-            f"{self.title}{', of older values,' * is_on_trial} {_ENDINGS[outcome.status]} after {outcome.iterations} "
+            f"{self.title}{', of older values,' * is_old} {_ENDINGS[outcome.status]} after {outcome.iterations} "
             f"iterations, with a residual of {outcome.residuals[-1]:.2e}"
         )
         result = method.machine.array(method.x)
-        if is_on_trial and outcome.status is not Status.CONVERGED and outcome.iterations < left:
+        if is_old and outcome.status is not Status.CONVERGED and outcome.iterations < left:
             self._renew()
             x = result.copy() if outcome.residuals[-1] < outcome.residuals[0] else x
             return self._attempt(attempt, b, x, whole, watch, has_alternative)
@@ -139,7 +145,7 @@ class Solver:
 
     @property
     def title(self) -> str:
-        name, preconditioner = self.choice.attempts[self._turn]
+        name, preconditioner, _ = self.choice.attempts[self._turn]
         if preconditioner == GIVEN:
             return f"{name} with the given preconditioner"
         return f"{name} with {self._own.describe() if self._own else preconditioner}" if preconditioner else name
@@ -148,13 +154,11 @@ class Solver:
         setting, name = self.setting, attempt.preconditioner
         if name != self._own_name:
             self._own = self._own_name = None
-            if name in OWN_PRECONDITIONERS:
-                assert isinstance(setting.a, MatrixOperator)
-                self._own, self._own_name = OWN_PRECONDITIONERS[name](setting.a.matrix, setting.device), name
+            if name and name != GIVEN:
+                self._own, self._own_name = preconditioner_for(name, setting), name
                 self._renew()
         elif self._own and self._is_stale:
-            # The others cost less than an iteration or two.
-            may_wait = isinstance(self._own, IncompleteFactors) and not setting.options.deterministic
+            may_wait = self._own.is_costly and not setting.options.deterministic
             if not may_wait or self._renewal.pays:
                 self._renew()
         if not self.method:

@@ -178,7 +178,8 @@ def cut_rows(ends: Array, most: int) -> list[int]:
     """
     cuts = [0]
     while (start := cuts[-1]) < len(ends) - 1:
-        cuts.append(max(int(np.searchsorted(ends, np.int64(int(ends[start]) + most), side="right")) - 1, start + 1))
+        end = ends.dtype.type(min(int(ends[start]) + most, int(ends[-1])))  # or NumPy would convert all of `ends`
+        cuts.append(max(int(ends.searchsorted(end, side="right")) - 1, start + 1))
     return cuts
 
 

@@ -17,6 +17,7 @@ from plait._runtime.places import Place
 
 LONGEST_BATCH = 1024
 _FIRST_BATCH, _FIRST_BATCH_OF_PASSES = 8, 256  # a section of passes alone works in the cache, and so is quick
+_WATCHED_BATCH = 24
 _ROUNDED = 64  # elements, so that each vector is aligned
 _BATCH_SECONDS = 0.05  # after which Ctrl-C and the progress bar get their turn
 _MOST_AMONG_RANKS = 32
@@ -26,6 +27,7 @@ class Machine(ABC):
     """Use it while `allocating` at its `place`, which may change between runs. No work is under way between them."""
 
     stops_at_once = True  # or else the rest of a batch still applies the operators
+    is_watched = False  # whether the host may give up, and so wants to see the progress early
 
     def __init__(self, recording: Recording, place: Place, ranks: Ranks) -> None:
         self.recording, self.place, self._ranks = recording, place, ranks
@@ -100,7 +102,8 @@ class Machine(ABC):
             return min(1 + self._iterations // 4, _MOST_AMONG_RANKS)
         # A short solve must not pay for the plan of a long batch, nor for the products after its end.
         first = _FIRST_BATCH if self._calls[section] else _FIRST_BATCH_OF_PASSES
-        by_count = max(16 * self._iterations, first) if self.stops_at_once else self._iterations // 8
+        first, growth = (_WATCHED_BATCH, 2) if self.is_watched else (first, 16)
+        by_count = max(growth * self._iterations, first) if self.stops_at_once else self._iterations // 8
         return max(min(self._batch, by_count, LONGEST_BATCH), 1)
 
     @contextmanager

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Status(IntEnum):
     """This says why a section has stopped. The first five are in state.cuh too."""
 
-    RUNNING, CONVERGED, PAUSED, BREAKDOWN, NOT_FINITE, INDEFINITE, STAGNATED, OUT_OF_ITERATIONS = range(8)
+    RUNNING, CONVERGED, PAUSED, BREAKDOWN, NOT_FINITE, INDEFINITE, STAGNATED, OUT_OF_ITERATIONS, SLOW = range(9)
 
 
 class Term(NamedTuple):

@@ -18,6 +18,7 @@ from plait._runtime.arrays import Array
 _ROUNDS_IN_VAIN = 3  # after which x has stagnated
 _LEAST_GAIN = 1e-9  # of a round that is not in vain
 _STALLED = 0.9  # of the residual that is left after doubling the iterations, for a goal with `patience`
+_FEWEST_FOR_A_RATE = 24  # iterations
 
 
 class Goal(NamedTuple):
@@ -25,6 +26,7 @@ class Goal(NamedTuple):
     atol: float
     iterations: int
     patience: float = math.inf  # the iterations after which it must keep gaining, as another method may do better
+    budget: float = math.inf  # it is given up once its rate says that it needs more iterations than this yet
 
 
 @dataclass
@@ -37,6 +39,13 @@ class Outcome:
     @property
     def iterations(self) -> int:
         return len(self.residuals) - 1
+
+    def needs_more_than(self, budget: float) -> bool:
+        """Judges by the rate of the later half of its iterations. A residual need not fall in each."""
+        if budget == math.inf or (count := self.iterations) < _FEWEST_FOR_A_RATE:
+            return False
+        earlier, now = (min(self.residuals[end // 2 + 1 : end + 1]) for end in (count // 2, count))
+        return not (now < earlier and now * (now / earlier) ** (2 * budget / count) <= self.tolerance)
 
 
 def norm(x: Vector) -> Scalar:
@@ -87,7 +96,7 @@ class Method(ABC):
         self, b: Array, x0: Array | None, goal: Goal, watch: Callable[[Outcome, int], None], one_by_one: bool = False
     ) -> Outcome:
         """Leaves the solution in `x`. `watch` is called after each batch, with the number of its iterations."""
-        b_norm = self._load(b, x0)
+        b_norm, self.machine.is_watched = self._load(b, x0), goal.budget < math.inf
         outcome = Outcome(b_norm=b_norm, tolerance=max(goal.rtol * b_norm, goal.atol))
         outcome.residuals.append(b_norm if x0 is None or not b_norm else self._true_residual())
         best, in_vain, status = outcome.residuals[0], 0, Status.RUNNING
@@ -96,9 +105,12 @@ class Method(ABC):
             before = outcome.iterations
             # Below a share of where it began, a recurrence says nothing of the true residual.
             self.machine[self.aim] = self.scale * max(aim, outcome.residuals[-1] * self.setting.eps / 100)
-            for status, residuals in self.improve(int(min(goal.iterations, checkpoint)) - before, one_by_one):  # noqa: B007
+            for status, residuals in self.improve(int(min(goal.iterations, checkpoint)) - before, one_by_one):
                 outcome.residuals += residuals if self.scale == 1 else [each / self.scale for each in residuals]
                 watch(outcome, len(residuals))
+                if status in (Status.RUNNING, Status.PAUSED) and outcome.needs_more_than(goal.budget):
+                    status = Status.SLOW
+                    break
             outcome.residuals[-1] = residual = self._true_residual(self.after_a_round)
             if status is Status.BREAKDOWN and outcome.iterations > before:
                 status = Status.RUNNING  # a new start takes another way

@@ -14,7 +14,6 @@ from plait._runtime.arrays import Array
 from plait._runtime.places import Place
 
 _STRONG, _STRONG_BLOCK = 0.25, 0.05  # of a row's strongest connection
-_COUPLED = 1.1  # of a diagonal entry, that its row must sum to; the smoother alone serves the other rows
 _MOST_ROWS_LEFT = 0.8
 # Smoothing fills the next level of a graph whose nodes are all near each other. These are shares of A's entries.
 _MOST_TERMS, _MOST_ENTRIES = 64, 1.5
@@ -79,15 +78,14 @@ def coarsened(
     place: Place, a: BlockMatrix, adjoint: BlockMatrix | None, diagonal: Diagonal, weights: Array, modes: Array
 ) -> tuple[Coarsening, Matrices, Array] | None:
     """Gives the next level's near-null vectors last. It gives None if that level would be empty, or hardly smaller."""
-    backend, is_coupled = aggregation(place), diagonal.ratios > _COUPLED
-    scales = place.xp.sqrt(abs(diagonal.inverse)) * is_coupled
+    backend, scales = aggregation(place), diagonal.scales
     threshold = _STRONG if a.block[0] == 1 else _STRONG_BLOCK
     strengths, keys = backend.strengths(place, a, scales, threshold)
     aggregates, factors, coarse_modes = backend.aggregates(place, a.pattern, strengths, keys), None, None
     if not 0 < aggregates.total * (1 if modes is None else modes.shape[1]) <= _MOST_ROWS_LEFT * a.shape[0]:
         return None
     if modes is not None:
-        modes = modes * is_coupled[:, None]  # a node may have some of its unknowns fixed
+        modes = modes * (scales > 0)[:, None]  # a node may have some of its unknowns fixed
         factors, coarse_modes = backend.orthonormal_modes(place, aggregates, modes)
     tentative = Tentative(aggregates, modes, factors)
     try:

@@ -47,11 +47,11 @@ class Level(NamedTuple):
 
 
 class Hierarchy:
-    def __init__(
-        self, place: Place, a: BlockMatrix, random: Array, smoother: Smoother, modes: Array, earlier: Hierarchy | None
-    ) -> None:
+    def __init__(self, place: Place, a: BlockMatrix, random: Array, modes: Array, earlier: Hierarchy | None) -> None:
         """It keeps the aggregates and patterns of an `earlier` one, and else finds them for the near-null `modes`."""
-        self.smoother, backend, noise = smoother, matrices(place), None
+        backend, diagonal = matrices(place), diagonal_of(place, a, None)
+        self.smoother: Smoother = earlier.smoother if earlier else smoother_for(place, a, diagonal, random)
+        noise = diagonal.sizes * (_ROUNDINGS * float(np.finfo(a.values.dtype).eps))
         self.levels: list[Level] = []
         self.coarsenings: list[Coarsening] = [*earlier.coarsenings] if earlier else []
         self._of_adjoints: list[Pattern] = []

@@ -9,12 +9,14 @@ import numpy as np
 
 from plait._backends.shared.multigrid import BlockMatrix, Kind, Step
 from plait._errors import UnsuitableMatrixError
-from plait._linalg.multigrid.parts import matrices
+from plait._linalg.multigrid.parts import matrices, times
 from plait._linalg.preconditioners.jacobi import first_not_finite
 from plait._runtime.arrays import Array
 from plait._runtime.places import Place
 
 _STEPS, _MARGIN = 10, 1.1  # of the estimate of the largest eigenvalue
+_COUPLED = 1.1  # of a diagonal entry, that its row must sum to; the smoother alone serves the other rows
+_NEARLY_HERMITIAN = 1e-5  # of a row's size
 _DOMINANT = 2.2  # Gershgorin's bound, up to which the diagonal nearly dominates
 
 
@@ -36,7 +38,8 @@ class Diagonal(NamedTuple):
     inverse: Array  # zero for a row that is only rounding
     sizes: Array
     sums: Array  # of each row's magnitudes
-    ratios: Array  # of those to the diagonal's
+    scales: Array  # that bring the diagonal to 1 from both sides; zero for a row that is hardly coupled to others
+    bound: float  # Gershgorin's, for A over its diagonal
 
 
 def diagonal_of(place: Place, a: BlockMatrix, noise: Array) -> Diagonal:
@@ -45,16 +48,25 @@ def diagonal_of(place: Place, a: BlockMatrix, noise: Array) -> Diagonal:
     diagonal, sums = matrices(place).row_sizes(place, a)
     sizes = abs(diagonal)
     inverse = xp.where(sizes > (0 if noise is None else noise), 1 / diagonal, diagonal.dtype.type(0))
-    if noise is None and (row := first_not_finite(xp, (sums + abs(inverse)) / (sizes + (sums == 0)) * 0)) is not None:
+    ratios = sums * (magnitudes := abs(inverse))
+    # A row of zeros is harmless, unlike one that has a zero only on its diagonal.
+    if noise is None and (row := first_not_finite(xp, ratios + sums / (sizes + (sums == 0)))) is not None:
         problem = f"{diagonal[row].item()} on the diagonal" if xp.isfinite(sums[row]) else "an infinity or a NaN"
         raise UnsuitableMatrixError(f"multigrid cannot smooth row {row}, which has {problem}; use ilu0 or factorize")
-    return Diagonal(inverse, sizes, sums, sums * abs(inverse))
+    return Diagonal(inverse, sizes, sums, xp.sqrt(magnitudes) * (ratios > _COUPLED), float(ratios.max()))
+
+
+def smoother_for(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Array) -> Smoother:
+    """Only the speed depends on it, so one pair of vectors is test enough. Rows that fix an unknown do not count."""
+    x, y = diagonal.scales * random, diagonal.scales * random[::-1]
+    defect = abs(complex((y.conj() * times(place, a, x) - times(place, a, y).conj() * x).sum()))
+    return CHEBYSHEV if defect <= _NEARLY_HERMITIAN * math.sqrt(len(x)) else L1_JACOBI
 
 
 def chebyshev_weights(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Array) -> Array:
     """Gives the inverse diagonal, over the largest eigenvalue that A has with it."""
-    if (largest := float(diagonal.ratios.max())) > _DOMINANT:
-        start = random[: a.shape[0]] * place.xp.sqrt(abs(diagonal.inverse))
+    if (largest := diagonal.bound) > _DOMINANT:
+        start = random[: a.shape[0]] * diagonal.scales
         sums = matrices(place).lanczos(place, a, diagonal.inverse, start, _STEPS)
         squares, alongs = sums[np.logical_and.accumulate((sums[:, 0] > 0) & np.isfinite(sums).all(axis=1))].T
         if len(squares):
@@ -72,7 +84,7 @@ def l1_weights(place: Place, adjoint: BlockMatrix, diagonal: Diagonal) -> Array:
 
 def relaxed_constant(place: Place, a: BlockMatrix, diagonal: Diagonal, weights: Array) -> Array:
     """Gives a near-null vector as a column, or None if the constant serves. Sweeps adapt that to the rows' scales."""
-    if diagonal.ratios.max() <= _DOMINANT:
+    if diagonal.bound <= _DOMINANT:
         return None
     x, y, b = place.xp.ones_like(weights), place.xp.empty_like(weights), place.xp.zeros_like(weights)
     for factor in CHEBYSHEV.sweeps * 2:

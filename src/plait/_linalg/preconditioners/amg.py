@@ -19,12 +19,23 @@ from plait._linalg.preconditioners.preconditioner import Approximation, Precondi
 from plait._linalg.setting import Setting, checked_count, work_dtype
 from plait._linalg.symmetry import has_hermitian_entries
 from plait._matrix.matrix import SparseMatrix
+from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array, Dense, describe
 from plait._runtime.memory import format_bytes
 from plait._runtime.places import Place
 from plait._runtime.pytorch.hook import untraced
 
 _LARGEST_BLOCK = 16  # rows or columns; a thread holds as many sums
+
+
+def _block_size_of(pattern: Pattern) -> int:
+    """The rows of a node have the same columns, but for some that a boundary condition has emptied."""
+    for size in (6, 4, 3, 2):
+        if pattern.shape[0] % size == 0 and pattern.mean_row >= 4 * size:
+            firsts = pattern.indices.take(pattern.indptr[:-1] % pattern.nnz).reshape(-1, size)
+            if ((firsts == firsts[:, :1]) & (firsts % size == 0)).mean() >= 0.8:
+                return size
+    return 1
 
 
 class _Made(NamedTuple):
@@ -34,9 +45,10 @@ class _Made(NamedTuple):
 
 
 class Multigrid(Approximation):
-    title = "multigrid"
+    title, is_costly = "multigrid", True
 
-    def __init__(self, a: SparseMatrix, device: int, modes: Dense | None = None, block_size: int = 1) -> None:
+    def __init__(self, a: SparseMatrix, device: int, modes: Dense | None = None, block_size: int | None = 1) -> None:
+        """With no `block_size`, it takes the one that the pattern shows."""
         super().__init__(a, device)
         self._given, self._block_size, self._made = modes, block_size, _Made(None, None, [])
 
@@ -45,16 +57,17 @@ class Multigrid(Approximation):
             return
         place, storage, earlier = setting.place, a._view.storage, self._made.hierarchy
         known = earlier and earlier.levels[0].a.pattern
+        self._block_size = self._block_size or _block_size_of(storage.pattern)
         with np.errstate(all="ignore"):
             blocks = matrices(place).in_blocks(place, storage.pattern, storage.values, self._block_size, known)
             smoother = earlier.smoother if earlier else CHEBYSHEV if has_hermitian_entries(setting, a) else L1_JACOBI
-            modes = None if earlier else self._modes(place)
+            modes = None if earlier else self._modes(place, self._block_size)
             hierarchy = Hierarchy(place, blocks, setting.noise(0), smoother, modes, earlier)
         place.wait()  # another thread may apply it at once, on any stream
         self._made, self._given = _Made(hierarchy, object(), []), None
 
-    def _modes(self, place: Place) -> Array:
-        xp, wide, size, rows = place.xp, np.promote_types(self.dtype, float), self._block_size, self.shape[0]
+    def _modes(self, place: Place, size: int) -> Array:
+        xp, wide, rows = place.xp, np.promote_types(self.dtype, float), self.shape[0]
         if not self._given:
             return None if size == 1 else xp.tile(xp.eye(size, dtype=wide), (rows // size, 1))
         with Place.on(place.device, self._given).allocating("reading near_nullspace"):

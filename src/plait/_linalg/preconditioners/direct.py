@@ -35,6 +35,7 @@ class Factors(Approximation):
     """On a GPU without cuDSS, SuperLU works on the host. Each product waits for its result, so no graph holds it."""
 
     title = "the direct solver's factors"
+    is_costly = True
     _scaled: Scaled
 
     def __init__(self, a: SparseMatrix, device: int, deterministic: bool = False) -> None:

@@ -89,6 +89,7 @@ class _Arrangement:
 class IncompleteFactors(Approximation):
     """For a Hermitian matrix U is D L.H, so IC(0) is ILU(0) with pivots that keep the diagonal's sign."""
 
+    is_costly = True
     _factors: SparseMatrix | None = None
 
     def __init__(self, a: SparseMatrix, device: int, ordering: str, is_cholesky: bool) -> None:

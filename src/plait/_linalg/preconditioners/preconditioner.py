@@ -28,6 +28,7 @@ class Approximation(Operator, ABC):
 
     device: int
     title: str
+    is_costly = False  # whether an update costs more than an iteration or two
 
     def __init__(self, a: SparseMatrix, device: int) -> None:
         self.matrix, self.shape, self.dtype, self.device = a, a.shape, sum_dtype(a.dtype), device

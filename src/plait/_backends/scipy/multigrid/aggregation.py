@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from scipy.sparse import csr_array
 
-from plait._backends.scipy.multigrid.chunks import Chunk, chunks_of, for_each, joined, stacked
+from plait._backends.scipy.multigrid.chunks import Chunk, chunks_of, concatenated, for_each, joined, stacked
 from plait._backends.scipy.multigrid.matrices import chunks_of_blocks
 from plait._backends.shared.multigrid import DEPENDENT, MOST_NEIGHBOURS, ROOT, Aggregates, BlockMatrix, Tentative
 from plait._matrix.pattern import Pattern
@@ -25,7 +25,7 @@ def strengths(place: Place, a: BlockMatrix, scales: Array, threshold: float) -> 
     scales, keys = scales.reshape(-1, a.block[0]), np.empty(a.pattern.shape[0], np.int32)
 
     def of_chunk(chunk: Chunk) -> Array:
-        own, is_dense = scales[chunk.rows], np.diff(chunk.indptr) > MOST_NEIGHBOURS
+        own, is_dense = scales[chunk.rows], chunk.lengths > MOST_NEIGHBOURS
         scaled = abs(a.values[chunk.entries]) * scales.take(chunk.indices, axis=0)[:, None, :]
         scaled *= chunk.spread(own * ~is_dense[:, None])[:, :, None]
         sizes = np.sqrt(np.einsum("eab,eab->e", scaled, scaled))
@@ -42,7 +42,7 @@ def strengths(place: Place, a: BlockMatrix, scales: Array, threshold: float) -> 
 def aggregates(place: Place, pattern: Pattern, strengths: Array, keys: Array) -> Aggregates:
     def with_strong_entries(chunk: Chunk) -> tuple[Chunk, Array]:
         strong = np.flatnonzero(own := strengths[chunk.entries])
-        return chunk._replace(indptr=strong.searchsorted(chunk.indptr), indices=chunk.indices[strong]), own[strong]
+        return Chunk(chunk.rows, strong.searchsorted(chunk.indptr), chunk.indices[strong]), own[strong]
 
     def largest_near(of_nodes: Array, part: tuple[Chunk, Array]) -> Array:
         return np.maximum(of_nodes[part[0].rows], part[0].reduce(np.maximum, of_nodes.take(part[0].indices)))
@@ -101,11 +101,11 @@ def prolongator(
     modes = None if tentative.modes is None else tentative.modes.reshape(-1, size, width)
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array, Array]:
-        nodes, own = np.arange(len(chunk.indptr) - 1), of_nodes[chunk.rows]
+        nodes, own = np.arange(len(chunk.ends) - 1), of_nodes[chunk.rows]
         rows, owners = nodes[own >= 0], own[own >= 0]
         terms = np.ones((len(rows), 1, 1), a.values.dtype) if modes is None else modes[chunk.rows][rows]
         if strengths is not None:
-            others, is_smoothed = of_nodes.take(chunk.indices), (own >= 0) & (np.diff(chunk.indptr) <= MOST_NEIGHBOURS)
+            others, is_smoothed = of_nodes.take(chunk.indices), (own >= 0) & (chunk.lengths <= MOST_NEIGHBOURS)
             used = np.flatnonzero((others >= 0) & chunk.spread(is_smoothed))
             more, values = chunk.spread(nodes)[used], a.values[chunk.entries][used]
             values *= -weights.reshape(-1, size, 1)[chunk.rows].take(more, axis=0)
@@ -124,4 +124,4 @@ def prolongator(
 
     parts = for_each(of_chunk, chunks_of(a.pattern, 4 * size * width))
     pattern = stacked(total, a.pattern.indices.dtype, [each[:2] for each in parts])
-    return BlockMatrix(pattern, (size, width), np.concatenate([each[2] for each in parts]))
+    return BlockMatrix(pattern, (size, width), concatenated([each[2] for each in parts]))

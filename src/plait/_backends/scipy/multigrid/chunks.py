@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from plait._matrix.pattern import Pattern, cut_rows
-from plait._runtime.arrays import Array
+from plait._runtime.arrays import Array, DType
 from plait._runtime.host.thread_limits import thread_count
+from plait._runtime.numbers.sparse_types import index_dtype
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -21,15 +22,23 @@ Result = TypeVar("Result")
 _FEWEST, _MOST = 1 << 17, 1 << 20  # numbers in a chunk
 
 
-class Chunk(NamedTuple):
-    rows: slice
-    entries: slice
-    indptr: Array  # from 0
-    indices: Array
+class Chunk:
+    def __init__(self, rows: slice, ends: Array, indices: Array) -> None:
+        """`ends` is these rows' part of an `indptr` of the `indices`."""
+        self.rows, self.ends, self.entries = rows, ends, slice(int(ends[0]), int(ends[-1]))
+        self.indices = indices[self.entries]
+
+    @property
+    def indptr(self) -> Array:
+        return self.ends - self.ends[0]
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.ends)
 
     def spread(self, of_rows: Array) -> Array:
         """Gives each entry its row's element."""
-        return np.repeat(of_rows, np.diff(self.indptr), axis=0)
+        return np.repeat(of_rows, self.lengths, axis=0)
 
     def own_rows(self) -> Array:
         return self.spread(np.arange(self.rows.start, self.rows.stop, dtype=self.indices.dtype))
@@ -37,7 +46,7 @@ class Chunk(NamedTuple):
     def reduce(self, function: np.ufunc, of_entries: Array) -> Array:
         """An empty row gives zero."""
         starts = self.indptr[:-1]
-        if (are_filled := starts < self.indptr[1:]).all():
+        if (are_filled := self.lengths > 0).all():
             return function.reduceat(of_entries, starts)
         result = np.zeros((len(starts), *of_entries.shape[1:]), of_entries.dtype)
         result[are_filled] = function.reduceat(of_entries, starts[are_filled])
@@ -47,13 +56,8 @@ class Chunk(NamedTuple):
 def chunks_of(pattern: Pattern, numbers_an_entry: int = 1) -> list[Chunk]:
     """Gives one at least. No result may depend on the cuts, since they follow the number of threads."""
     numbers = min(max(pattern.nnz * numbers_an_entry // thread_count() + pattern.longest_row, _FEWEST), _MOST)
-    ends, chunks = pattern.indptr, []
-    for first, last in [*pairwise(cut_rows(ends, numbers // numbers_an_entry))] or [(0, 0)]:
-        entries = slice(int(ends[first]), int(ends[last]))
-        chunks.append(
-            Chunk(slice(first, last), entries, ends[first : last + 1] - ends[first], pattern.indices[entries])
-        )
-    return chunks
+    cuts = [*pairwise(cut_rows(pattern.indptr, numbers // numbers_an_entry))] or [(0, 0)]
+    return [Chunk(slice(first, last), pattern.indptr[first : last + 1], pattern.indices) for first, last in cuts]
 
 
 @lru_cache(1)
@@ -68,13 +72,27 @@ def for_each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[
     return [*_pool(os.getpid(), threads).map(function, items)]
 
 
+def concatenated(parts: Sequence[Array]) -> Array:
+    ends = np.cumsum([len(each) for each in parts])
+    whole = np.empty((ends[-1], *parts[0].shape[1:]), np.result_type(*{each.dtype for each in parts}))
+    for_each(lambda pair: np.copyto(*pair), [*zip(np.split(whole, ends[:-1]), parts, strict=True)])
+    return whole
+
+
 def joined(function: Callable[[Item], Array], items: Sequence[Item]) -> Array:
-    return np.concatenate(for_each(function, items))
+    return concatenated(for_each(function, items))
 
 
-def stacked(columns: int, dtype: np.dtype[np.integer], parts: Sequence[tuple[Array, Array]]) -> Pattern:
-    """Gives the pattern of these `indptr` and `indices`, one below the other."""
-    lengths = np.concatenate([[0], *(np.diff(indptr) for indptr, _ in parts)])
-    dtype = np.promote_types(dtype, np.int64 if lengths.sum() >= 2**31 else np.int32)
-    indices = np.concatenate([each for _, each in parts], dtype=dtype)
-    return Pattern((len(lengths) - 1, columns), np.cumsum(lengths, dtype=dtype), indices, int(lengths.max()))
+def stacked(columns: int, dtype: DType, parts: Sequence[tuple[Array, Array]]) -> Pattern:
+    """Gives the pattern of these `indptr` and `indices`, one below the other, with indices of `dtype` at least."""
+    lengths, indices = (
+        np.concatenate([[0], *(np.diff(each[0]) for each in parts)]),
+        concatenated([each[1] for each in parts]),
+    )
+    dtype = np.promote_types(dtype, index_dtype(len(indices)))
+    return Pattern(
+        (len(lengths) - 1, columns),
+        np.cumsum(lengths, dtype=dtype),
+        indices.astype(dtype, copy=False),
+        int(lengths.max()),
+    )

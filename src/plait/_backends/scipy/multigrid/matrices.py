@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import bsr_array
 
-from plait._backends.scipy.multigrid.chunks import Chunk, chunks_of, for_each, joined, stacked
+from plait._backends.scipy.multigrid.chunks import Chunk, chunks_of, concatenated, for_each, joined, stacked
 from plait._backends.scipy.product import Product
 from plait._backends.shared.multigrid import BlockMatrix, Kind, Step
 from plait._matrix.pattern import Pattern
@@ -24,13 +24,13 @@ def chunks_of_blocks(a: BlockMatrix) -> list[Chunk]:
 
 
 def _part(a: BlockMatrix, chunk: Chunk) -> Any:
-    shape = (len(chunk.indptr) - 1) * a.block[0], a.shape[1]
+    shape = (len(chunk.ends) - 1) * a.block[0], a.shape[1]
     return bsr_array((a.values[chunk.entries], chunk.indices, chunk.indptr), shape=shape)
 
 
 def _of_parts(model: Pattern, columns: int, parts: list[Any]) -> BlockMatrix:
     pattern = stacked(columns, model.indices.dtype, [(each.indptr, each.indices) for each in parts])
-    return BlockMatrix(pattern, parts[0].blocksize, np.concatenate([each.data for each in parts]))
+    return BlockMatrix(pattern, parts[0].blocksize, concatenated([each.data for each in parts]))
 
 
 def in_blocks(place: Place, plain: Pattern, values: Array, size: int, known: Pattern | None) -> BlockMatrix:
@@ -53,7 +53,7 @@ def product(place: Place, a: BlockMatrix, b: BlockMatrix, known: Pattern | None)
     chunks, columns = chunks_of(a.pattern, 4 * a.block[0] * a.block[1]), b.pattern.shape[1]
 
     def of_numbers(chunk: Chunk) -> tuple[Pattern, Array]:
-        own = Pattern((len(chunk.indptr) - 1, a.shape[1]), chunk.indptr, chunk.indices, a.pattern.longest_row)
+        own = Pattern((len(chunk.ends) - 1, a.shape[1]), chunk.indptr, chunk.indices, a.pattern.longest_row)
         kernel = Product(ProductProblem(place, a.values.dtype, False, own, b.pattern, None))  # it drops no zeros
         values = kernel.run([a.values[chunk.entries].ravel(), b.values.ravel()], None, 1, 0)
         assert kernel.pattern
@@ -66,7 +66,7 @@ def product(place: Place, a: BlockMatrix, b: BlockMatrix, known: Pattern | None)
     if a.block == b.block == (1, 1):
         patterns, values = zip(*for_each(of_numbers, chunks), strict=True)
         pattern = stacked(columns, a.pattern.indices.dtype, [(each.indptr, each.indices) for each in patterns])
-        return BlockMatrix(pattern, (1, 1), np.concatenate(values).reshape(-1, 1, 1))
+        return BlockMatrix(pattern, (1, 1), concatenated(values).reshape(-1, 1, 1))
     whole = bsr_array((b.values, b.pattern.indices, b.pattern.indptr), shape=b.shape)
     return _of_parts(a.pattern, columns, for_each(of_blocks, chunks))
 
@@ -74,7 +74,7 @@ def product(place: Place, a: BlockMatrix, b: BlockMatrix, known: Pattern | None)
 def adjoint(place: Place, a: BlockMatrix, known: Pattern | None) -> BlockMatrix:
     pattern, order = a.pattern.transposed(place)
     chunks = chunks_of(pattern, a.block[0] * a.block[1])
-    values = joined(lambda chunk: a.values.take(order[chunk.entries], axis=0).conj().swapaxes(1, 2).copy(), chunks)
+    values = joined(lambda chunk: a.values.take(order[chunk.entries], axis=0).conj().swapaxes(1, 2), chunks)
     return BlockMatrix(pattern, a.block[::-1], values)
 
 
@@ -107,8 +107,9 @@ def prepared(place: Place, step: Step) -> Callable[[Any], object]:
         own = y[rows := rows_of(chunk)]
         if kind is not Kind.ADD:
             own.fill(0)
-        indptr = a.pattern.indptr[chunk.rows.start : chunk.rows.stop + 1]
-        kernels.bsr_matvec(len(indptr) - 1, a.pattern.shape[1], *a.block, indptr, a.pattern.indices, values, x, own)
+        kernels.bsr_matvec(
+            len(chunk.ends) - 1, a.pattern.shape[1], *a.block, chunk.ends, a.pattern.indices, values, x, own
+        )
         if kind >= Kind.RESIDUAL:
             np.subtract(b[rows], own, out=own)
         if kind >= Kind.SWEEP:

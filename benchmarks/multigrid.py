@@ -1,7 +1,7 @@
 """`linalg.amg` and `linalg.solve` on a GPU, or with --cpu against PyAMG. Name parts to run only those.
 
-All is float64, and CG runs to 1e-8. Each time is the median of whole calls on a new matrix, with the set-up and with the
-kernels compiled. Every result is checked by its true residual. b is random, but ones for Poisson's problem.
+All is float64, and CG runs to 1e-8. Each time is the median of whole calls on a new matrix, with the set-up and with
+the kernels compiled. Every result is checked by its true residual. b is random, but ones for Poisson's problem.
 """
 
 import os

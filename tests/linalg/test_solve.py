@@ -1,6 +1,5 @@
 """`linalg.solve` and its plan: what they choose, and that they solve or raise."""
 
-import csv
 import pickle
 import re
 
@@ -11,11 +10,18 @@ import scipy.sparse.linalg as theirs
 
 import plait
 from plait import linalg
+from plait._bench import systems
+from plait._linalg import choice
+from plait._linalg.direct.cost import widest_front
+from plait._linalg.preconditioners.amg import Multigrid
+from plait._linalg.preconditioners.direct import Factors
 from plait._linalg.preconditioners.incomplete import IncompleteFactors
+from plait._runtime.places import Place
 from tests.helpers import DTYPES, counted_calls, host, refused
 from tests.linalg.problems import (
     convection,
     in_type,
+    neumann,
     poisson,
     relative_residual,
     right_side,
@@ -28,11 +34,15 @@ WITH_PENALTY = sp.diags_array(np.r_[1e30, np.zeros(63)])
 CHOICES = {
     "definite": (unevenly_scaled(poisson(8)), "cg with Jacobi, because A is Hermitian"),
     "negative": (-poisson(8), "cg with Jacobi"),
-    "indefinite": (poisson(8) - 1.7 * sp.eye_array(64), "minres"),
-    "saddle point": (saddle_point(6), "minres .* zeros or both signs"),
-    "convection": (convection(8), r"bicgstab with ILU\(0\).* not Hermitian"),
+    "hard": (second_difference(600), "cg with multigrid"),
+    "too hard": (poisson(40) @ poisson(40), "gmres with (SuperLU|cuDSS)"),
+    "indefinite": (poisson(8) - 1.7 * sp.eye_array(64), "gmres with (SuperLU|cuDSS)"),
+    "easy saddle point": (saddle_point(3), "minres .* zeros or both signs"),
+    "saddle point": (saddle_point(30), "gmres with (SuperLU|cuDSS)"),
+    "convection": (convection(8), "bicgstab with Jacobi.* not Hermitian"),
+    "much convection": (convection(50, speed=0.05), "bicgstab with multigrid"),
     "one uneven entry": (poisson(8) + sp.coo_array(([1e-3], ([9], [10])), (64, 64)) + WITH_PENALTY, "bicgstab"),
-    "no pivots": (sp.csr_array(np.roll(np.eye(40), 1, axis=0)), "long gmres with a scaling"),
+    "no pivots": (sp.csr_array(np.roll(np.eye(40), 1, axis=0)), "gmres with (SuperLU|cuDSS)"),
 }
 
 
@@ -66,7 +76,7 @@ def test_a_complex_symmetric_matrix_is_not_hermitian(place):
 
 
 @pytest.mark.parametrize("method", ["auto", "cg", "minres", "bicgstab", "gmres"])
-@pytest.mark.parametrize("preconditioner", ["auto", None, "chebyshev", "ic0", "own"])
+@pytest.mark.parametrize("preconditioner", ["auto", None, "chebyshev", "ic0", "amg", "factorize", "own"])
 def test_each_method_and_preconditioner_can_be_asked_for(place, method, preconditioner):
     a = unevenly_scaled(poisson(6))
     b, m = right_side(a), sp.diags_array(1 / a.diagonal()) if preconditioner == "own" else preconditioner
@@ -98,9 +108,8 @@ def test_a_failure_has_the_last_iterate(place):
 
 
 def test_what_has_no_solution_raises(place):
-    neumann = second_difference(30) - sp.diags_array(np.eye(30)[0] + np.eye(30)[-1])
     for a, b, options, message in [
-        (neumann, np.ones(30) + np.eye(30)[3], {}, "may be singular"),
+        (neumann(30, 1), np.ones(30) + np.eye(30)[3], {}, "may be singular"),
         (sp.csr_array((3, 3)), np.ones(3), {}, "may be singular"),
         (poisson(3) * np.nan, np.ones(9), {}, "infinities and NaNs"),
         (poisson(3), np.full(9, np.inf), {}, "infinities and NaNs"),
@@ -124,10 +133,11 @@ def test_a_plan_follows_values_that_need_other_methods(place, in_place):
         assert relative_residual(a, plan(b), b) <= 1e-8
 
 
-def test_factors_are_renewed_only_when_that_pays(place, monkeypatch):
-    a, updates = convection(12), counted_calls(monkeypatch, IncompleteFactors, "_take")
+@pytest.mark.parametrize(("name", "kind"), [("ilu0", IncompleteFactors), ("amg", Multigrid), ("factorize", Factors)])
+def test_a_preconditioner_is_renewed_only_when_that_pays(place, monkeypatch, name, kind):
+    a, updates = convection(12), counted_calls(monkeypatch, kind, "_take")
     matrix, b = place.matrix(a), right_side(a)
-    plan = plait.plan(linalg.solve, matrix, b)
+    plan = plait.plan(linalg.solve, matrix, b, preconditioner=name)
     for scale in (1, 2, 4):
         matrix.set_values(scale * a.data)
         assert relative_residual(scale * a, plan(b), b) <= 1e-8
@@ -165,17 +175,49 @@ def test_mistakes_are_named():
 
 @pytest.mark.parametrize("name", ["apache1", "bcsstk18", "wang4", "bcircuit"])
 def test_real_systems(place, workloads, name):
-    """index.csv has the iterations that SciPy takes with Jacobi's preconditioner, or "no"."""
     a = sp.csr_array(sp.load_npz(workloads / "systems" / f"{name}.npz"), dtype=float)
-    (row,) = (
-        each
-        for each in csv.DictReader((workloads / "systems/index.csv").read_text().splitlines())
-        if each["name"] == name
-    )
-    matrix, b = place.matrix(a), a @ np.ones(a.shape[0])
-    try:
-        x = linalg.solve(matrix, b, maxiter=5000)
-    except linalg.ConvergenceError as error:
-        assert row["iters_jacobi"].startswith("no") and relative_residual(a, error.x, b) > 1e-8
-    else:
-        assert relative_residual(a, x, b) <= 1.05e-8
+    assert relative_residual(a, linalg.solve(place.matrix(a), b := right_side(a)), b) <= 1.05e-8
+
+
+def solved(place, a, b):
+    """Gives what it says of its attempts."""
+    with plait.plan(linalg.solve, place.matrix(a), b) as plan:
+        assert relative_residual(a, plan(b), b) <= 1e-8
+        return plan.explain().split("Last solve:")[1]
+
+
+def test_it_says_what_it_tried(place):
+    a = poisson(40) @ poisson(40)
+    assert re.search("(?s)Jacobi was too slow.*levels was too slow.*entries converged", solved(place, a, right_side(a)))
+
+
+def test_factors_that_are_too_large_or_do_not_fit_are_passed_over(place, monkeypatch):
+    def fail(*arguments):
+        raise MemoryError("no room")
+
+    a = poisson(12) - 1.7 * sp.eye_array(144)
+    with monkeypatch.context() as patch:
+        patch.setitem(choice._WIDEST_FRONTS, "small factors", (5, 5))
+        assert re.search("(?s)dense part of about 12 rows.*minres .* converged", solved(place, a, right_side(a)))
+    monkeypatch.setattr(Factors, "_take", fail)
+    assert re.search("(?s)out of memory.*minres .* converged", solved(place, a, right_side(a)))
+
+
+def test_a_dense_row_widens_the_front_by_one():
+    arrow = sp.block_array([[poisson(30), np.ones((900, 1))], [None, np.ones((1, 1))]])
+    for a, front in [(arrow, 31), (sp.eye_array(9), 0), (np.ones((120, 120)), 120)]:
+        assert widest_front(Place(), plait.matrix(sp.csr_array(a))._view.storage.pattern) == front
+
+
+def test_a_consistent_singular_system(place):
+    a = neumann(60)
+    assert "multigrid of 3 levels converged" in solved(place, a, a @ np.linspace(0, 1, 3600) ** 2)
+
+
+def test_its_multigrid_finds_the_nodes_of_a_pattern(place):
+    for a, said in [
+        (systems.elastic_cube(np, 5)[0], "blocks of 3"),
+        (sp.kron(*[second_difference(12)] * 2, "csr"), ""),
+    ]:
+        (m := Multigrid(matrix := place.matrix(a), matrix._view.storage.device, block_size=None)).update()
+        assert "".join(re.findall(r"blocks of \d", m.details()[1])) == said

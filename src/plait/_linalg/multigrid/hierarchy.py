@@ -16,6 +16,7 @@ from plait._linalg.multigrid.smoothing import (
     diagonal_of,
     l1_weights,
     relaxed_constant,
+    smoother_for,
 )
 from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array
@@ -55,21 +56,20 @@ class Hierarchy:
         self.levels: list[Level] = []
         self.coarsenings: list[Coarsening] = [*earlier.coarsenings] if earlier else []
         self._of_adjoints: list[Pattern] = []
-        while True:
-            number, diagonal = len(self.levels), diagonal_of(place, a, noise)
-            noise = diagonal.sizes * (_ROUNDINGS * float(np.finfo(a.values.dtype).eps)) if noise is None else noise
-            if a.shape[0] <= MOST_DENSE_ROWS:
-                self.levels.append(Level(a, inverse=_dense_inverse(place, a, noise)))
-                return
+        while a.shape[0] > MOST_DENSE_ROWS:
+            if number := len(self.levels):
+                diagonal = diagonal_of(place, a, noise)
             adjoint = (
-                None if smoother is CHEBYSHEV else backend.adjoint(place, a, earlier and earlier._of_adjoints[number])
+                None
+                if self.smoother is CHEBYSHEV
+                else backend.adjoint(place, a, earlier and earlier._of_adjoints[number])
             )
             if adjoint:
                 self._of_adjoints.append(adjoint.pattern)
             weights = l1_weights(place, adjoint, diagonal) if adjoint else chebyshev_weights(place, a, diagonal, random)
             if not (earlier or number or adjoint) and modes is None:
                 modes = relaxed_constant(place, a, diagonal, weights)
-            damped = smoother.of_prolongator * weights
+            damped = self.smoother.of_prolongator * weights
             if number < len(self.coarsenings):
                 p, r, coarse = self.coarsenings[number].matrices(place, a, adjoint, damped)
             elif found := not earlier and coarsened(place, a, adjoint, diagonal, damped, modes):
@@ -81,6 +81,7 @@ class Hierarchy:
             self.levels.append(Level(a, weights, _narrowed(place, p), _narrowed(place, r)))
             # A part of a singular matrix may shrink to one row, which then holds nothing but rounding.
             a, noise = coarse, times(place, r._replace(values=abs(r.values) ** 2), noise)
+        self.levels.append(Level(a, inverse=_dense_inverse(place, a, noise)))
 
     def arrays(self) -> list[Array]:
         own = [one for each in self.levels for one in each.arrays()]

@@ -14,10 +14,9 @@ from plait._linalg.engine.recording import Vector
 from plait._linalg.multigrid.cycle import Cycle, spare_lengths
 from plait._linalg.multigrid.hierarchy import Hierarchy, Level
 from plait._linalg.multigrid.parts import matrices
-from plait._linalg.multigrid.smoothing import CHEBYSHEV, L1_JACOBI
+from plait._linalg.multigrid.smoothing import CHEBYSHEV
 from plait._linalg.preconditioners.preconditioner import Approximation, Preconditioner, made_from
 from plait._linalg.setting import Setting, checked_count, work_dtype
-from plait._linalg.symmetry import has_hermitian_entries
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array, Dense, describe
@@ -60,9 +59,8 @@ class Multigrid(Approximation):
         self._block_size = self._block_size or _block_size_of(storage.pattern)
         with np.errstate(all="ignore"):
             blocks = matrices(place).in_blocks(place, storage.pattern, storage.values, self._block_size, known)
-            smoother = earlier.smoother if earlier else CHEBYSHEV if has_hermitian_entries(setting, a) else L1_JACOBI
             modes = None if earlier else self._modes(place, self._block_size)
-            hierarchy = Hierarchy(place, blocks, setting.noise(0), smoother, modes, earlier)
+            hierarchy = Hierarchy(place, blocks, setting.noise(0), modes, earlier)
         place.wait()  # another thread may apply it at once, on any stream
         self._made, self._given = _Made(hierarchy, object(), []), None
 

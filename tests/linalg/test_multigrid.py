@@ -106,7 +106,7 @@ def test_the_cycle_is_hermitian_and_definite_and_has_its_adjoint(place, dtype):
     dense = linalg.amg(place.matrix(a), phases_of(a)) @ np.eye(169)
     np.testing.assert_allclose(dense, dense.conj().T, atol=1e-13)
     values = np.linalg.eigvals(dense @ a).real
-    assert values.min() > 0.4 and values.max() < 1 + 1e-5
+    assert values.min() > 0.4 and values.max() < 1.201
     a = in_type(convection(36), dtype)
     m, (x, y) = linalg.amg(place.matrix(a), block_size=2), right_side(a, 2).T
     np.testing.assert_allclose(np.vdot(y, m @ x), np.vdot(m.rmatvec(y), x), rtol=1e-11)
@@ -154,6 +154,14 @@ def test_decoupled_rows_are_left_to_the_smoother(place, block, extra):
 def test_singular_neumann_problems(place, sides, dtype):
     a = sp.block_diag([0.1 * (1 + number) * neumann(side) for number, side in enumerate(sides)], "csr", dtype)
     assert iterations(place, a, linalg.amg(place.matrix(a)), a @ right_side(a)) <= 17
+
+
+def test_islands_that_conduct_far_better_than_single_precision_resolves(place):
+    islands = np.kron(np.pad(np.random.default_rng(0).random((10, 10)) < 0.2, 1), np.ones((4, 4)))
+    a = systems.diffusion(np, np.pi * 1e10**islands).to_scipy()
+    m, x = linalg.amg(place.matrix(a)), np.sin(np.arange(a.shape[0]) / 300)
+    found, _ = linalg.cg(place.matrix(a), a @ x, rtol=1e-15, maxiter=30, M=m)
+    np.testing.assert_allclose(found, x, atol=1e-3)
 
 
 def test_a_floating_elastic_body(place):

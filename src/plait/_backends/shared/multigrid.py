@@ -12,6 +12,7 @@ from plait._runtime.arrays import Array
 MOST_NEIGHBOURS = (
     1024  # of a node that joins others; with more it starts an aggregate, and its row of P is not smoothed
 )
+COUPLED = 1.1  # of a diagonal entry, that its row must sum to; the smoother alone serves the other rows
 ROOT = 1 << 30  # the key of a node that starts an aggregate; other keys are below it
 DEPENDENT = 1e-9  # what is left of a near-null vector in an aggregate, when it only repeats the earlier ones there
 
@@ -29,6 +30,17 @@ class BlockMatrix(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return self.pattern.shape[0] * self.block[0], self.pattern.shape[1] * self.block[1]
+
+
+class Diagonal(NamedTuple):
+    """A row is void if its diagonal entry is within the noise that is given for it, or else if it has only zeros."""
+
+    inverse: Array  # zero for a void row
+    sizes: Array
+    sums: Array  # of each row's magnitudes
+    scales: Array  # that bring the diagonal to 1 from both sides; zero for a row that is not `COUPLED`
+    bound: float  # Gershgorin's, for A over its diagonal; not finite if that is not
+    may_narrow: bool  # whether a cycle gains by reading the matrix in single precision, and that has the range
 
 
 class Aggregates(NamedTuple):
@@ -55,7 +67,7 @@ class Kind(IntEnum):
     """These are the steps of a cycle, as in cycle.cu. W is the diagonal matrix of the `weights`."""
 
     PRODUCT = 0  # y = A x
-    ADD = 1  # y += A x
+    ADD = 1  # y += factor A x
     RESIDUAL = 2  # y = b - A x
     SWEEP = 3  # y = x + factor W (b - A x)
     TWO_SWEEPS = 4  # a sweep whose x is `first` W b, which a sweep from zero gives
@@ -68,5 +80,5 @@ class Step(NamedTuple):
     y: Array
     b: Array = None
     weights: Array = None  # of the type of A
-    factor: float = 0.0
+    factor: float = 1.0
     first: float = 0.0

@@ -68,11 +68,11 @@ find_strengths(Blocks<Index, T> a, int lanes, const Real<T>* scales, double thre
   keys[group.row] = !is_coupled ? 0 : is_dense ? ROOT : smaller(degree, 63) << 24 | hashed(group.row) | 1;
 }
 
-// `near` starts as zeros. A root stays, so a node beside one need not look again.
+// `near` starts as ones. A node need not look again once it has seen a root, or nothing open.
 template <class Index>
 __global__ void __launch_bounds__(BLOCK) spread_keys(Strong<Index> strong, const int* keys, int* near) {
   const Group group(strong.nodes, int(strong.lanes));
-  const bool looks = group.has_row && near[group.row] != ROOT;
+  const bool looks = group.has_row && near[group.row] % ROOT;
   const int found = strong.greatest(group, looks, [=](int, Index other) { return load_cached(keys + other); });
   if (looks && group.leads) near[group.row] = larger(found, keys[group.row]);
 }

@@ -1,5 +1,6 @@
-// The values of block matrices whose patterns are known. Each finds its terms by searching, and so needs no table.
+// Work on block matrices whose patterns are known. Each kernel finds its terms by searching, and so needs no table.
 #include "nodes.cuh"
+#include "report.cuh"
 
 // Spreads a plain matrix's values over its square blocks, which start as zeros. A group owns a plain row.
 template <class Index, class T>
@@ -14,22 +15,43 @@ __global__ void __launch_bounds__(BLOCK) fill_blocks(Csr<Index> plain, const T* 
   }
 }
 
-// The diagonal, and the sum of each plain row's magnitudes.
+// The fields are those of shared/multigrid.py.
+template <class T>
+struct Diagonal {
+  T* inverse;
+  Real<T> *sizes, *sums, *scales;
+};
+
+// It reports the bits of Gershgorin's bound as LONGEST, and as INVALID a row that is near single precision's limits.
 template <class Index, class T>
-__global__ void __launch_bounds__(BLOCK) size_rows(Blocks<Index, T> a, int lanes, T* diagonal, Real<T>* sums) {
-  const Group group(a.nodes * a.height, lanes);
-  const int64 node = quotient(group.row, a.height), part = group.row - node * a.height;
-  const Entries entries(a.csr, node, group.has_row);
-  const T* const values = a.row(entries.start, entries.end, part);
-  double sum = 0;
+__global__ void __launch_bounds__(BLOCK)
+size_rows(Blocks<Index, T> a, int lanes, const Real<T>* noise, Diagonal<T> found, Report report) {
+  double bound = 0;
+  bool is_extreme = false;
+  for (int64 first = 0; first < a.nodes * a.height; first += int64(gridDim.x) * BLOCK / lanes) {
+    const Group group(a.nodes * a.height - first, lanes);
+    const int64 row = first + group.row, node = quotient(row, a.height), part = row - node * a.height;
+    const Entries entries(a.csr, node, group.has_row);
+    const T* const values = a.row(entries.start, entries.end, part);
+    double sum = 0;
 #pragma unroll 4
-  for (int64 at = entries.start * a.width + group.member; at < entries.end * a.width; at += lanes)
-    sum += size_of(load_cached(values + at));
-  sum = group_sum(sum, lanes);
-  if (!group.leads) return;
-  const int64 entry = lower_bound(a.csr.indices, entries.start, entries.end, node);
-  diagonal[group.row] = entry < entries.end && a.csr.column(entry) == node ? values[entry * a.width + part] : T{};
-  sums[group.row] = Real<T>(sum);
+    for (int64 at = entries.start * a.width + group.member; at < entries.end * a.width; at += lanes)
+      sum += size_of(load_cached(values + at));
+    sum = group_sum(sum, lanes);
+    if (!group.leads) continue;
+    const int64 entry = lower_bound(a.csr.indices, entries.start, entries.end, node);
+    const T diagonal = entry < entries.end && a.csr.column(entry) == node ? values[entry * a.width + part] : T{};
+    const bool is_void = noise ? size_of(diagonal) <= noise[row] : sum == 0;
+    const T inverse = is_void ? T{} : divide(convert<T>(1), diagonal);
+    const double own = sum * size_of(inverse);
+    found.inverse[row] = inverse, found.sizes[row] = Real<T>(size_of(diagonal)), found.sums[row] = Real<T>(sum);
+    found.scales[row] = own > COUPLED ? Real<T>(sqrt(size_of(inverse))) : 0;
+    bound = larger(bound, own == own ? own : same_bits<double>(0x7ffull << 52));  // a NaN counts as infinite
+    is_extreme |= sum > 1e30 || size_of(inverse) > 1e25;
+  }
+  report.flag(INVALID, is_extreme);
+  report.keep_greatest(LONGEST, same_bits<int64>(bound));
+  report.close();
 }
 
 // A group owns a plain row of the adjoint.

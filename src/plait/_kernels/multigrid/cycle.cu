@@ -78,5 +78,6 @@ __global__ void __launch_bounds__(BLOCK) cycle_step(Blocks<Index, Value> a, Step
     sum = multiply_add(step.first, sum, T{});
   }
   if (step.kind >= RESIDUAL) sum = multiply_add(-1, sum, b);
-  step.y[row] = step.kind >= SWEEP ? multiply_add(step.factor, multiply_add(weight, sum, T{}), before) : sum + before;
+  if (step.kind >= SWEEP) sum = multiply_add(weight, sum, T{});
+  step.y[row] = multiply_add(step.factor, sum, before);
 }

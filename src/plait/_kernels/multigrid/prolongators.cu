@@ -92,28 +92,35 @@ orthonormalize_modes(Csr<Index> members, int64 aggregates, int height, T* modes,
   const Entries nodes(members, aggregate);
   const int lane = lane_index();
   T *const w = factors + (aggregate * WIDTH + lane) * WIDTH, *const r = coarse + aggregate * WIDTH * WIDTH;
-  const auto for_rows = [&](auto visit) {
-    for (int64 at = nodes.start * height + lane; at < nodes.end * height; at += WARP)
-      visit(modes + (members.column(at / height) * int64(height) + at % height) * WIDTH);
+  const int64 first = nodes.start * height + lane, end = nodes.end * height;
+  const auto row = [=](int64 at) { return modes + (members.column(at / height) * int64(height) + at % height) * WIDTH; };
+  const auto combine = [=](int target, T own, int other, T factor) {
+    for (int64 at = first; at < end; at += WARP) {
+      T* const q = row(at);
+      q[target] = multiply_add(factor, q[other], times(own, q[target]));
+    }
+    if (lane < WIDTH) w[target] = multiply_add(factor, w[other], times(own, w[target]));
   };
-  const auto dot = [&](int first, int second) {
+  const auto dot = [=](int left, int right) {
     T sum{};
-    for_rows([&](T* q) { sum = multiply_add(conjugate(q[first]), q[second], sum); });
+    for (int64 at = first; at < end; at += WARP) {
+      const T* const q = row(at);
+      sum = multiply_add(conjugate(q[left]), q[right], sum);
+    }
     return group_sum(sum);
   };
-  for (int at = 0; at < WIDTH; ++at) {
-    const double before = sqrt(real_part(dot(at, at)));
-    if (lane == at) w[at] = convert<T>(1);
-    for (int pass = 0; pass < 2 * at; ++pass) {
-      const int earlier = pass % at;
-      const T along = dot(earlier, at);
-      for_rows([&](T* q) { q[at] = multiply_add(negative(along), q[earlier], q[at]); });
-      if (lane < WIDTH) w[at] = multiply_add(negative(along), w[earlier], w[at]);
-      if (lane == 0) r[earlier * WIDTH + at] = r[earlier * WIDTH + at] + along;
+  for (int mode = 0; mode < WIDTH; ++mode) {
+    const double before = sqrt(real_part(dot(mode, mode)));
+    if (lane == mode) w[mode] = convert<T>(1);
+    for (int pass = 0; pass < 2 * mode; ++pass) {
+      const int earlier = pass % mode;
+      const T along = dot(earlier, mode);
+      combine(mode, convert<T>(1), earlier, negative(along));
+      if (lane == 0) r[earlier * WIDTH + mode] = r[earlier * WIDTH + mode] + along;
     }
-    const double length = sqrt(real_part(dot(at, at))), scale = length > DEPENDENT * before ? 1 / length : 0;
-    for_rows([&](T* q) { q[at] = multiply_add(scale, q[at], T{}); });
-    if (lane < WIDTH) w[at] = multiply_add(scale, w[at], T{});
-    if (lane == 0) r[at * WIDTH + at] = convert<T>(scale ? length : 0);
+    const double length = sqrt(real_part(dot(mode, mode)));
+    const bool is_new = length > DEPENDENT * before;
+    combine(mode, convert<T>(is_new ? 1 / length : 0), mode, T{});
+    if (lane == 0) r[mode * WIDTH + mode] = convert<T>(is_new ? length : 0);
   }
 }

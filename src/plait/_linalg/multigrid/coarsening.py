@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from plait._backends.shared.multigrid import BlockMatrix, Tentative
+from plait._backends.shared.multigrid import BlockMatrix, Diagonal, Tentative
 from plait._linalg.multigrid.parts import aggregation, matrices
-from plait._linalg.multigrid.smoothing import Diagonal
 from plait._matrix.pattern import Pattern
 from plait._problems.sparse_results import ProductProblem
 from plait._runtime.arrays import Array

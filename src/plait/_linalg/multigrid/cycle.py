@@ -10,30 +10,31 @@ from plait._backends.shared.multigrid import Kind, Step
 from plait._linalg.engine.operator import Apply, Operator
 from plait._linalg.multigrid.hierarchy import Level
 from plait._linalg.multigrid.parts import matrices
+from plait._linalg.multigrid.smoothing import Smoother
 from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place
 
 _STEPS_A_LEVEL = 6
+_LARGE_AGGREGATE = 6  # nodes
 
 
-def _steps(
-    levels: Sequence[Level], factors: tuple[float, float], b: Array, y: Array, spare: Sequence[Array]
-) -> Iterator[Step]:
+def _steps(levels: Sequence[Level], smoother: Smoother, b: Array, y: Array, spare: Sequence[Array]) -> Iterator[Step]:
     """The sweeps after the coarse correction mirror those before it, so the cycle is Hermitian where A is."""
     (a, weights, p, r, inverse), *coarser = levels
     if inverse:
         yield Step(Kind.PRODUCT, inverse, b, y)
         return
-    work, *spare = spare
-    yield Step(Kind.TWO_SWEEPS, a, b, y, b, weights, factors[1], factors[0])
+    (first, second), (work, *spare) = smoother.sweeps, spare
+    yield Step(Kind.TWO_SWEEPS, a, b, y, b, weights, second, first)
     if p and r:
         coarse_b, coarse_y, *spare = spare
         yield Step(Kind.RESIDUAL, a, y, work, b)
         yield Step(Kind.PRODUCT, r, work, coarse_b)
-        yield from _steps(coarser, factors, coarse_b, coarse_y, spare)
-        yield Step(Kind.ADD, p, coarse_y, y)
-    yield Step(Kind.SWEEP, a, y, work, b, weights, factors[1])
-    yield Step(Kind.SWEEP, a, work, y, b, weights, factors[0])
+        yield from _steps(coarser, smoother, coarse_b, coarse_y, spare)
+        are_large = p.pattern.shape[0] >= _LARGE_AGGREGATE * p.pattern.shape[1]
+        yield Step(Kind.ADD, p, coarse_y, y, factor=smoother.of_correction if are_large else 1.0)
+    yield Step(Kind.SWEEP, a, y, work, b, weights, second)
+    yield Step(Kind.SWEEP, a, work, y, b, weights, first)
 
 
 def spare_lengths(levels: Sequence[Level]) -> list[int]:
@@ -50,7 +51,7 @@ class Cycle(Operator):
         self,
         model: Operator,
         current: Callable[[Place], tuple[Sequence[Level], Hashable]],
-        factors: tuple[float, float],
+        smoother: Smoother,
         depth: int,
     ) -> None:
         """`current` gives the levels, and a mark that changes with them."""
@@ -60,7 +61,7 @@ class Cycle(Operator):
             model.device,
             _STEPS_A_LEVEL * depth,
         )
-        self._current, self._factors = current, factors
+        self._current, self._smoother = current, smoother
         self._spare: list[Array] = []
         self._mark: Hashable = None
         self._prepared: dict[tuple[int, int], list[Callable[[Any], object]]] = {}
@@ -80,7 +81,7 @@ class Cycle(Operator):
 
     def apply(self, x: Array, y: Array, stream: Any) -> None:
         if (key := (id(x), id(y))) not in self._prepared:  # a machine keeps its arrays
-            steps = _steps(self._levels, self._factors, x, y, self._spare) if self._levels else []
+            steps = _steps(self._levels, self._smoother, x, y, self._spare) if self._levels else []
             self._prepared[key] = [matrices(self._place).prepared(self._place, each) for each in steps]
         for step in self._prepared[key]:
             step(stream)

@@ -40,6 +40,19 @@ class Level(NamedTuple):
         r, p, inverse = (each and adjoint(place, each, None) for each in (self.p, self.r, self.inverse))
         return Level(adjoint(place, self.a, None), None if self.weights is None else self.weights.conj(), p, r, inverse)
 
+    def narrowed(self) -> Level:
+        """Rounding its numbers to single precision costs no iteration, since the next level was made without that.
+
+        It changes a correction's energy by the square of that rounding, and the cycle stays Hermitian and definite.
+        """
+        single = np.complex64 if self.weights.dtype.kind == "c" else np.float32
+
+        def rounded(matrix: BlockMatrix) -> BlockMatrix:
+            return matrix._replace(values=matrix.values.astype(single, copy=False))
+
+        weights = self.weights.astype(single, copy=False)
+        return Level(rounded(self.a), weights, self.p and rounded(self.p), self.r and rounded(self.r))
+
     def arrays(self) -> list[Array]:
         own = [
             one for each in (self.a, self.p, self.r, self.inverse) if each for one in (each.values, *each.pattern.csr)
@@ -50,49 +63,43 @@ class Level(NamedTuple):
 class Hierarchy:
     def __init__(self, place: Place, a: BlockMatrix, random: Array, modes: Array, earlier: Hierarchy | None) -> None:
         """It keeps the aggregates and patterns of an `earlier` one, and else finds them for the near-null `modes`."""
-        backend, diagonal = matrices(place), diagonal_of(place, a, None)
-        self.smoother: Smoother = earlier.smoother if earlier else smoother_for(place, a, diagonal, random)
+        diagonal = diagonal_of(place, a, None)
         noise = diagonal.sizes * (_ROUNDINGS * float(np.finfo(a.values.dtype).eps))
+        self.smoother: Smoother = earlier.smoother if earlier else smoother_for(place, a, diagonal, random)
         self.levels: list[Level] = []
         self.coarsenings: list[Coarsening] = [*earlier.coarsenings] if earlier else []
         self._of_adjoints: list[Pattern] = []
         while a.shape[0] > MOST_DENSE_ROWS:
-            if number := len(self.levels):
-                diagonal = diagonal_of(place, a, noise)
-            adjoint = (
-                None
-                if self.smoother is CHEBYSHEV
-                else backend.adjoint(place, a, earlier and earlier._of_adjoints[number])
-            )
-            if adjoint:
+            number, adjoint = len(self.levels), None
+            diagonal = diagonal_of(place, a, noise) if number else diagonal
+            if self.smoother is CHEBYSHEV:
+                is_smooth = number > 0 and self.coarsenings[number - 1].is_smoothed
+                weights = chebyshev_weights(place, a, diagonal, random, is_smooth)
+                if modes is None and not (earlier or number):
+                    modes = relaxed_constant(place, a, diagonal, weights)
+            else:
+                adjoint = matrices(place).adjoint(place, a, earlier and earlier._of_adjoints[number])
+                weights = l1_weights(place, adjoint, diagonal)
                 self._of_adjoints.append(adjoint.pattern)
-            weights = l1_weights(place, adjoint, diagonal) if adjoint else chebyshev_weights(place, a, diagonal, random)
-            if not (earlier or number or adjoint) and modes is None:
-                modes = relaxed_constant(place, a, diagonal, weights)
+            p = r = None
             damped = self.smoother.of_prolongator * weights
             if number < len(self.coarsenings):
                 p, r, coarse = self.coarsenings[number].matrices(place, a, adjoint, damped)
             elif found := not earlier and coarsened(place, a, adjoint, diagonal, damped, modes):
                 coarsening, (p, r, coarse), modes = found
                 self.coarsenings.append(coarsening)
-            else:
-                self.levels.append(Level(a, weights))
+            self.levels.append(Level(a, weights, p, r).narrowed() if diagonal.may_narrow else Level(a, weights, p, r))
+            if not (r := self.levels[-1].r):
                 return
-            self.levels.append(Level(a, weights, _narrowed(place, p), _narrowed(place, r)))
             # A part of a singular matrix may shrink to one row, which then holds nothing but rounding.
-            a, noise = coarse, times(place, r._replace(values=abs(r.values) ** 2), noise)
+            squares = place.xp.ascontiguousarray((r.values * r.values.conj()).real)
+            a, noise = coarse, times(place, r._replace(values=squares), noise)
         self.levels.append(Level(a, inverse=_dense_inverse(place, a, noise)))
 
     def arrays(self) -> list[Array]:
         own = [one for each in self.levels for one in each.arrays()]
         own += [one for each in self.coarsenings for one in each.arrays()]
         return own + [one for each in self._of_adjoints for one in each.csr]
-
-
-def _narrowed(place: Place, transfer: BlockMatrix) -> BlockMatrix:
-    """Rounding P and R to single precision changes a correction's energy only by a rounding of double precision."""
-    single = np.complex64 if transfer.values.dtype.kind == "c" else np.float32
-    return transfer._replace(values=transfer.values.astype(single, copy=False)) if place.gpu else transfer
 
 
 def _dense_inverse(place: Place, a: BlockMatrix, noise: Array) -> BlockMatrix:

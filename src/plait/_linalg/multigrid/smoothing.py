@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait._backends.shared.multigrid import BlockMatrix, Kind, Step
+from plait._backends.shared.multigrid import BlockMatrix, Diagonal, Kind, Step
 from plait._errors import UnsuitableMatrixError
 from plait._linalg.multigrid.parts import matrices, times
 from plait._linalg.preconditioners.jacobi import first_not_finite
@@ -15,45 +15,36 @@ from plait._runtime.arrays import Array
 from plait._runtime.places import Place
 
 _STEPS, _MARGIN = 10, 1.1  # of the estimate of the largest eigenvalue
-_COUPLED = 1.1  # of a diagonal entry, that its row must sum to; the smoother alone serves the other rows
 _NEARLY_HERMITIAN = 1e-5  # of a row's size
 _DOMINANT = 2.2  # Gershgorin's bound, up to which the diagonal nearly dominates
+_LOOSE = 1.22  # by which that bound is then too high at least, as a rule, on a level that a smoothed P has made
 
 
 class Smoother(NamedTuple):
-    """These are factors of a level's weights, which bring A's eigenvalues to 1 at most."""
+    """The first factors are those of a level's weights, which bring A's eigenvalues to 1 at most."""
 
     title: str
     sweeps: tuple[float, float]
     of_prolongator: float
+    of_correction: float  # where the aggregates are large, since the coarse level then underestimates it
 
 
 # Its roots are those of the polynomial of the fourth kind (Lottes, 2023), which needs no lower bound, and which still
 # damps eigenvalues up to 1.25.
-CHEBYSHEV = Smoother("Chebyshev", (1 / math.sin(math.pi / 5) ** 2, 1 / math.sin(2 * math.pi / 5) ** 2), 1.5)
-L1_JACOBI = Smoother("l1-Jacobi", (2.3, 1.1), 4 / 3)  # milder, for eigenvalues off the real axis
-
-
-class Diagonal(NamedTuple):
-    inverse: Array  # zero for a row that is only rounding
-    sizes: Array
-    sums: Array  # of each row's magnitudes
-    scales: Array  # that bring the diagonal to 1 from both sides; zero for a row that is hardly coupled to others
-    bound: float  # Gershgorin's, for A over its diagonal
+CHEBYSHEV = Smoother("Chebyshev", (1 / math.sin(math.pi / 5) ** 2, 1 / math.sin(2 * math.pi / 5) ** 2), 1.5, 1.2)
+L1_JACOBI = Smoother("l1-Jacobi", (2.3, 1.1), 4 / 3, 1.0)  # milder, for eigenvalues off the real axis
 
 
 def diagonal_of(place: Place, a: BlockMatrix, noise: Array) -> Diagonal:
-    """`noise` bounds the rounding in each diagonal entry. It is None for the user's matrix, which this checks."""
-    xp = place.xp
-    diagonal, sums = matrices(place).row_sizes(place, a)
-    sizes = abs(diagonal)
-    inverse = xp.where(sizes > (0 if noise is None else noise), 1 / diagonal, diagonal.dtype.type(0))
-    ratios = sums * (magnitudes := abs(inverse))
-    # A row of zeros is harmless, unlike one that has a zero only on its diagonal.
-    if noise is None and (row := first_not_finite(xp, ratios + sums / (sizes + (sums == 0)))) is not None:
-        problem = f"{diagonal[row].item()} on the diagonal" if xp.isfinite(sums[row]) else "an infinity or a NaN"
-        raise UnsuitableMatrixError(f"multigrid cannot smooth row {row}, which has {problem}; use ilu0 or factorize")
-    return Diagonal(inverse, sizes, sums, xp.sqrt(magnitudes) * (ratios > _COUPLED), float(ratios.max()))
+    """`noise` bounds the rounding in each diagonal entry. It is None for the user's matrix."""
+    found: Diagonal = matrices(place).diagonal(place, a, noise)
+    if math.isfinite(found.bound):
+        return found
+    if noise is not None:
+        raise UnsuitableMatrixError(f"a coarse level of multigrid overflows {a.values.dtype}; scale the matrix")
+    row = first_not_finite(place.xp, found.sums * abs(found.inverse)) or 0
+    problem = f"{float(found.sizes[row])} on the diagonal" if math.isfinite(found.sums[row]) else "an infinity or a NaN"
+    raise UnsuitableMatrixError(f"multigrid cannot smooth row {row}, which has {problem}; use ilu0 or factorize")
 
 
 def smoother_for(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Array) -> Smoother:
@@ -63,9 +54,11 @@ def smoother_for(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Array
     return CHEBYSHEV if defect <= _NEARLY_HERMITIAN * math.sqrt(len(x)) else L1_JACOBI
 
 
-def chebyshev_weights(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Array) -> Array:
+def chebyshev_weights(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Array, is_smooth: bool) -> Array:
     """Gives the inverse diagonal, over the largest eigenvalue that A has with it."""
-    if (largest := diagonal.bound) > _DOMINANT:
+    if (largest := diagonal.bound) <= _DOMINANT:
+        largest /= _LOOSE if is_smooth else 1
+    else:
         start = random[: a.shape[0]] * diagonal.scales
         sums = matrices(place).lanczos(place, a, diagonal.inverse, start, _STEPS)
         squares, alongs = sums[np.logical_and.accumulate((sums[:, 0] > 0) & np.isfinite(sums).all(axis=1))].T
@@ -78,7 +71,7 @@ def chebyshev_weights(place: Place, a: BlockMatrix, diagonal: Diagonal, random: 
 def l1_weights(place: Place, adjoint: BlockMatrix, diagonal: Diagonal) -> Array:
     """Each is one over the geometric mean of its row's and its column's sums, with the diagonal's phase."""
     xp = place.xp
-    sums = xp.sqrt(diagonal.sums) * xp.sqrt(matrices(place).row_sizes(place, adjoint)[1])
+    sums = xp.sqrt(diagonal.sums) * xp.sqrt(matrices(place).diagonal(place, adjoint, None).sums)
     return diagonal.inverse * xp.where(sums > 0, diagonal.sizes / sums, sums)
 
 

@@ -118,8 +118,8 @@ class Multigrid(Approximation):
 
     def record(self, x: Vector, y: Vector, is_adjoint: bool = False) -> None:
         hierarchy = self._made.hierarchy
-        factors = (hierarchy.smoother if hierarchy else CHEBYSHEV).sweeps
-        make = partial(Cycle, self, partial(self._current, is_adjoint), factors, len(self._levels))
+        smoother = hierarchy.smoother if hierarchy else CHEBYSHEV
+        make = partial(Cycle, self, partial(self._current, is_adjoint), smoother, len(self._levels))
         x.recording.once((self, is_adjoint), make)(x, y)
 
     def adjoint(self) -> Operator:

@@ -14,7 +14,7 @@ from plait._runtime.cuda.launch import WARP, blocks_for, pack
 from plait._runtime.cuda.reports import Report
 from plait._runtime.places import Place
 
-_ROUNDS_A_WAIT = 3
+_ROUNDS_A_WAIT = 4
 
 
 def strengths(place: Place, a: BlockMatrix, scales: Array, threshold: float) -> tuple[Array, Array]:
@@ -28,7 +28,7 @@ def strengths(place: Place, a: BlockMatrix, scales: Array, threshold: float) -> 
 def aggregates(place: Place, pattern: Pattern, strengths: Array, keys: Array) -> Aggregates:
     gpu, xp, nodes, index = place.gpu, place.xp, len(keys), pattern.indices.dtype
     assert gpu
-    lanes, near = lanes_of(place, nodes, pattern.mean_row, pattern.longest_row), xp.zeros_like(keys)
+    lanes, near = lanes_of(place, nodes, pattern.mean_row, pattern.longest_row), xp.ones_like(keys)
     strong = [*pattern.csr, strengths, nodes, lanes]
     arguments = pack(gpu, [strong, keys, near, [None] * 3])
     spread, decide = (

@@ -9,12 +9,13 @@ import numpy as np
 
 from plait._backends.native.sparse_results.patterns import product_pattern
 from plait._backends.shared.matrices.values import ProductValues, with_common_indices
-from plait._backends.shared.multigrid import BlockMatrix, Kind, Step
+from plait._backends.shared.multigrid import BlockMatrix, Diagonal, Kind, Step
 from plait._kernels import kernel
 from plait._matrix.pattern import Pattern
 from plait._problems.sparse_results import ProductProblem
 from plait._runtime.arrays import Array, DType
 from plait._runtime.cuda.launch import BLOCK, KernelName, blocks_for, lanes_for, launch, pack
+from plait._runtime.cuda.reports import Report
 from plait._runtime.numbers.sparse_types import real_dtype
 from plait._runtime.places import Place
 
@@ -100,12 +101,15 @@ def adjoint(place: Place, a: BlockMatrix, known: Pattern | None) -> BlockMatrix:
     return made
 
 
-def row_sizes(place: Place, a: BlockMatrix) -> tuple[Array, Array]:
-    rows, dtype = a.shape[0], a.values.dtype
-    found = place.xp.empty(rows, dtype), place.xp.empty(rows, real_dtype(dtype))
+def diagonal(place: Place, a: BlockMatrix, noise: Array) -> Diagonal:
+    assert place.gpu
+    rows, dtype, report = a.shape[0], a.values.dtype, Report(place.gpu, place.stream)
+    arrays = [place.xp.empty(rows, each) for each in (dtype, *[real_dtype(dtype)] * 3)]
     lanes = lanes_of(place, rows, a.pattern.mean_row * a.block[1], a.pattern.longest_row)
-    over_rows(place, kernel("size_rows", *types(a)), rows, lanes, fields(a), lanes, *found)
-    return found
+    name, at_once = kernel("size_rows", *types(a)), min(rows, 4 * place.gpu.resident_threads // lanes)
+    over_rows(place, name, at_once, lanes, fields(a), lanes, noise, arrays, report.fields())
+    found = report.read()
+    return Diagonal._make([*arrays, float(np.int64(found.longest).view(float)), not found.invalid])
 
 
 def prepared(place: Place, step: Step) -> Callable[[Any], object]:

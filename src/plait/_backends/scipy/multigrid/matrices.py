@@ -11,7 +11,7 @@ from scipy.sparse import bsr_array
 
 from plait._backends.scipy.multigrid.chunks import Chunk, chunks_of, concatenated, for_each, joined, stacked
 from plait._backends.scipy.product import Product
-from plait._backends.shared.multigrid import BlockMatrix, Kind, Step
+from plait._backends.shared.multigrid import COUPLED, BlockMatrix, Diagonal, Kind, Step
 from plait._matrix.pattern import Pattern
 from plait._problems.sparse_results import ProductProblem
 from plait._runtime.arrays import Array
@@ -78,16 +78,19 @@ def adjoint(place: Place, a: BlockMatrix, known: Pattern | None) -> BlockMatrix:
     return BlockMatrix(pattern, a.block[::-1], values)
 
 
-def row_sizes(place: Place, a: BlockMatrix) -> tuple[Array, Array]:
-    diagonal = np.zeros((a.pattern.shape[0], a.block[0]), a.values.dtype)
-
-    def of_chunk(chunk: Chunk) -> Array:
-        values = a.values[chunk.entries]
+def diagonal(place: Place, a: BlockMatrix, noise: Array) -> Diagonal:
+    def of_chunk(chunk: Chunk) -> tuple[Array, ...]:
+        values, own = a.values[chunk.entries], np.zeros((len(chunk.ends) - 1, a.block[0]), a.values.dtype)
         inside = np.flatnonzero(chunk.own_rows() == chunk.indices)
-        diagonal[chunk.indices[inside]] = values[inside].diagonal(0, 1, 2)
-        return chunk.reduce(np.add, abs(values)).sum(axis=2).ravel()
+        own[chunk.indices[inside] - chunk.rows.start] = values[inside].diagonal(0, 1, 2)
+        sizes, sums = abs(own), chunk.reduce(np.add, abs(values)).sum(axis=2)
+        is_void = sums == 0 if noise is None else sizes <= noise.reshape(-1, a.block[0])[chunk.rows]
+        inverse = np.where(is_void, 0, 1 / own)
+        ratios = sums * abs(inverse)
+        return inverse, sizes, sums, np.sqrt(abs(inverse)) * (ratios > COUPLED), ratios.max()
 
-    return diagonal.ravel(), joined(of_chunk, chunks_of_blocks(a))
+    *parts, bounds = zip(*for_each(of_chunk, chunks_of_blocks(a)), strict=True)
+    return Diagonal._make([*(concatenated(each).ravel() for each in parts), float(np.max(bounds)), False])
 
 
 def prepared(place: Place, step: Step) -> Callable[[Any], object]:
@@ -105,8 +108,8 @@ def prepared(place: Place, step: Step) -> Callable[[Any], object]:
 
     def of_chunk(chunk: Chunk) -> None:
         own = y[rows := rows_of(chunk)]
-        if kind is not Kind.ADD:
-            own.fill(0)
+        before = own.copy() if kind is Kind.ADD else x[rows] if kind >= Kind.SWEEP else None
+        own.fill(0)
         kernels.bsr_matvec(
             len(chunk.ends) - 1, a.pattern.shape[1], *a.block, chunk.ends, a.pattern.indices, values, x, own
         )
@@ -114,8 +117,9 @@ def prepared(place: Place, step: Step) -> Callable[[Any], object]:
             np.subtract(b[rows], own, out=own)
         if kind >= Kind.SWEEP:
             own *= weights[rows]
+        if before is not None:
             own *= factor
-            own += x[rows]
+            own += before
 
     stages = [partial(for_each, sweep_from_zero, [*map(rows_of, chunks)])] * (kind is Kind.TWO_SWEEPS)
     stages.append(partial(for_each, of_chunk, chunks))

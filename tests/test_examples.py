@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from examples import dmrg, lanczos, pagerank
+from examples import dmrg, heat, lanczos, pagerank
 from plait import linalg
 from tests.helpers import host, listed
 
@@ -30,6 +30,11 @@ def test_dmrg_against_exact_diagonalisation(place):
     assert 1e-6 < dmrg.ground_energy(10, 4, place.xp) - dmrg.exact_energy(10) < 1e-2
 
 
+def test_heat_against_the_steady_state(place):
+    x, temperatures = map(host, heat.temperatures(30, 12, 1.0, place.xp))
+    np.testing.assert_allclose(temperatures, heat.steady(x), atol=2e-3)
+
+
 def test_the_graph_network_finds_the_communities(place):
     pytest.importorskip("torch")
     from examples import graph_network
@@ -42,6 +47,7 @@ def test_the_graph_network_finds_the_communities(place):
     [
         ("conjugate_gradient", "IC(0)"),
         ("dmrg", "DMRG:  -6.026724"),
+        ("heat", "e-04 of the steady state"),
         ("pagerank", "page 0: "),
         ("lanczos", "energy a site: -0.447396"),
     ],

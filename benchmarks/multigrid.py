@@ -7,6 +7,7 @@ the kernels compiled. Every result is checked by its true residual. b is random,
 import os
 import sys
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -97,7 +98,7 @@ def poisson_sizes():
 
 def hard():
     met = []
-    for name, a, options in [*hard_problems(128, 70)]:
+    for name, a, options in [*hard_problems(100, 70), *islice(hard_problems(200, 0), 3)]:
         seconds, _, more = measured(name, a, options, b := random_b(a))
         jacobi = cg_with(a, b, linalg.jacobi)
         met += [*more, verdict(f"    Jacobi's {1e3 * jacobi:.1f} ms over that", jacobi / seconds, 3)]
@@ -155,6 +156,7 @@ def on_cpu():
     met = []
     for name, a, options in [("Poisson, 100³", *poisson(100)), ("Elasticity, 3 x 40³", *elasticity(40))]:
         b, peer = random_b(a), peer_for(a, options)
+        plait.plan(plait.multiply, a, b)  # it compiles the kernel that single calls only load
         theirs, x = timed(lambda b=b, peer=peer: peer().solve(b, tol=RTOL, accel="cg"), warm_up=False)
         assert residual(a, x, b) <= 2 * RTOL
         met.append(compared(name, cg_with(a, b, partial(linalg.amg, **options)), theirs, 5))

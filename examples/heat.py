@@ -44,9 +44,7 @@ def temperatures(side: int, steps: int, dt: float, xp: Any) -> tuple[Any, Any]:
             M.update()
             T += solver(-dt * (K @ T) * is_free)
             if step % 5 == 0:
-                print(
-                    f"time {(step + 1) * dt:.2f}: mean temperature {float(T.mean()):.4f}, {solver.iterations} iterations"
-                )
+                print(f"step {step}: mean temperature {float(T.mean()):.4f}, {solver.iterations} iterations")
     return points[:, 0], T
 
 

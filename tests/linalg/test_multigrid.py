@@ -13,10 +13,11 @@ import scipy.sparse.linalg as theirs
 import plait
 from plait import linalg
 from plait._backends.scipy.multigrid import chunks
+from plait._backends.threads import multigrid as threads
 from plait._bench import systems
 from plait._errors import UnsuitableMatrixError
 from tests.emulator import not_emulated
-from tests.helpers import DTYPES, host, keep_busy, random_values, refused
+from tests.helpers import DTYPES, counted_calls, host, keep_busy, random_values, refused
 from tests.linalg.problems import (
     assert_solves,
     convection,
@@ -46,6 +47,10 @@ def levels(m):
 def laplacian(graph, shift=0.0):
     graph = sp.triu(graph, 1) + sp.triu(graph, 1).T
     return sp.csr_array(sp.diags_array(graph.sum(axis=1) + shift) - graph)
+
+
+def star(nodes):
+    return sp.coo_array((np.ones(nodes), (np.zeros(nodes, int), np.arange(nodes))), shape=(nodes, nodes))
 
 
 def elastic_cube(side):
@@ -173,17 +178,22 @@ def test_a_floating_elastic_body(place):
 
 def test_matrices_that_are_not_like_meshes(place, rng):
     ends = rng.integers(0, 3000, (2, 24_000))
-    star = sp.coo_array((np.ones(5000), (np.zeros(5000, int), np.arange(5000))), shape=(5000, 5000))
     for a, said in [
         (laplacian(sp.coo_array((rng.random(24_000), ends), shape=(3000, 3000)), 1e-3), "plain aggregates"),
-        (laplacian(star, 1e-3), "dense inverse"),
-        (laplacian(1e-2 * star + sp.eye_array(5000, k=1), 1e-6), "dense inverse"),
+        (laplacian(star(5000), 1e-3), "dense inverse"),
+        (laplacian(1e-2 * star(5000) + sp.eye_array(5000, k=1), 1e-6), "dense inverse"),
         (poisson(30) + 100 * sp.eye_array(900), "only smoothed"),
         (sp.block_diag([poisson(20), sp.csr_array((300, 300))], format="csr"), "dense inverse"),
     ]:
         m = linalg.amg(place.matrix(a))
         assert said in m.explain() and float(re.search(r"complexity: (\S+)", m.explain())[1]) < 2.5
         assert iterations(place, a, m, a @ right_side(a)) <= 20
+
+
+def test_a_node_of_blocks_with_many_neighbours(place):
+    a = laplacian(sp.eye_array(1700, k=1) + 0.01 * star(1700), 1e-4)
+    a = sp.csr_array(sp.kron(a, [[2.0, 1], [1, 2]]))
+    assert iterations(place, a, linalg.amg(place.matrix(a), block_size=2)) <= 25
 
 
 def test_more_modes_than_an_aggregate_has_rows_do_not_coarsen(place, rng):
@@ -270,9 +280,23 @@ def test_from_several_threads_and_in_scipys_solver(place):
 def test_the_hosts_chunks_change_no_bit(monkeypatch, name):
     a, options = HARD[name]()
     expected = linalg.amg(a, **options) @ (b := right_side(a))
-    monkeypatch.setattr(chunks, "_MOST", 20_000)
+    monkeypatch.setattr(chunks, "_MOST_NUMBERS", 20_000)
     monkeypatch.setattr(chunks, "thread_count", lambda: 3)
     np.testing.assert_array_equal(linalg.amg(a, **options) @ b, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("rough", "float64"), ("elasticity", "float64"), ("anisotropy", "complex128")]
+)
+def test_the_threads_cycle_is_scipys(monkeypatch, rng, name, dtype):
+    pytest.importorskip("numba")
+    a, options = HARD[name]()
+    expected = linalg.amg(a, **options) @ (b := random_values(rng, a.shape[0], dtype))
+    for constant, value in [("_FEWEST_VALUES", 500), ("_VALUES_A_TASK", 500), ("thread_count", lambda: 2)]:
+        monkeypatch.setattr(threads, constant, value)
+    runs = counted_calls(monkeypatch, threads.pool, "run")
+    np.testing.assert_allclose(linalg.amg(a, **options) @ b, expected, atol=1e-8 * abs(expected).max())
+    assert len(runs) > 6
 
 
 @pytest.mark.gpu

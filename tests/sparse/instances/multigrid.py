@@ -12,7 +12,7 @@ INSTANCES = [
     *(kernel(name, index) for name in _OF_A_PATTERN for index in (I32, I64)),
     *(kernel(name, dtype) for name in ("lanczos_sums", "lanczos_next") for dtype in (F32, C128)),
     *(kernel("cycle_step", *arguments) for arguments in _STEPS),
-    *(kernel("multiply_blocks", *arguments) for arguments in [(I32, F64, 6, 3), (I64, C64, 2, 2)]),
+    *(kernel("multiply_blocks", *arguments) for arguments in [(I32, F64, 6, 3, 3), (I64, C64, 2, 2, 1)]),
     *(kernel("prolongator_values", *arguments) for arguments in [(I32, F64, 1), (I32, F32, 6), (I64, C64, 2)]),
     *(kernel("orthonormalize_modes", *arguments) for arguments in [(I32, F64, 6), (I64, C128, 1)]),
 ]

@@ -157,7 +157,27 @@ class FactorJob(NamedTuple):
     rows: int
 
 
-Job: TypeAlias = ProductJob | SampledJob | CopyJob | SolveJob | SumJob | SparseProductJob | ColorJob | FactorJob
+class StepJob(NamedTuple):
+    """This is a `Step` of multigrid's cycle. A vector that its kind does not read is 0."""
+
+    tasks: Array  # the first node of each, and the end
+    indptr: Array
+    indices: Array
+    values: Array
+    x: Array
+    y: Array
+    b: Array
+    weights: Array
+    height: int
+    width: int
+    kind: int
+    factor_real: float
+    first_real: float
+
+
+Job: TypeAlias = (
+    ProductJob | SampledJob | CopyJob | SolveJob | SumJob | SparseProductJob | ColorJob | FactorJob | StepJob
+)
 
 
 class Instance(NamedTuple):

@@ -69,27 +69,34 @@ __global__ void __launch_bounds__(BLOCK) fill_adjoint(Blocks<Index, T> a, Blocks
   }
 }
 
-// C = A B, where A's blocks are HEIGHT x INNER. A thread owns a column of one of C's blocks.
-template <class Index, class T, int HEIGHT, int INNER>
+// C = A B, where A's blocks are HEIGHT x INNER. A thread owns COLUMNS columns of one of C's blocks.
+template <class Index, class T, int HEIGHT, int INNER, int COLUMNS>
 __global__ void __launch_bounds__(BLOCK)
 multiply_blocks(Blocks<Index, T> a, Blocks<Index, T> b, Blocks<Index, T> c, int64 entries) {
-  const int64 entry = quotient(thread_index(), c.width), part = thread_index() - entry * c.width;
+  const int64 first = thread_index() * COLUMNS, entry = quotient(first, c.width), part = first - entry * c.width;
   if (entry >= entries) return;
   const Index node = c.csr.row_among(entry, 0, Index(c.nodes - 1)), column = c.csr.column(entry);
   const Entries own(a.csr, node), result(c.csr, node);
-  T sums[HEIGHT] = {};
+  T sums[HEIGHT][COLUMNS] = {};
   for (int64 left = own.start; left < own.end; ++left) {
     const Index start = b.csr.start(a.csr.column(left)), end = b.csr.end(a.csr.column(left));
     const Index right = lower_bound(b.csr.indices, start, end, column);
     if (right == end || b.csr.column(right) != column) continue;
 #pragma unroll
     for (int inner = 0; inner < INNER; ++inner) {
-      const T factor = load_cached(b.row(start, end, inner) + right * b.width + part);
+      const T* const factors = b.row(start, end, inner) + right * b.width + part;
 #pragma unroll
-      for (int each = 0; each < HEIGHT; ++each)
-        sums[each] = multiply_add(load_cached(a.row(own.start, own.end, each) + left * INNER + inner), factor, sums[each]);
+      for (int down = 0; down < HEIGHT; ++down) {
+        const T factor = load_cached(a.row(own.start, own.end, down) + left * INNER + inner);
+#pragma unroll
+        for (int across = 0; across < COLUMNS; ++across)
+          sums[down][across] = multiply_add(factor, load_cached(factors + across), sums[down][across]);
+      }
     }
   }
 #pragma unroll
-  for (int each = 0; each < HEIGHT; ++each) c.row(result.start, result.end, each)[thread_index()] = sums[each];
+  for (int down = 0; down < HEIGHT; ++down)
+#pragma unroll
+    for (int across = 0; across < COLUMNS; ++across)
+      c.row(result.start, result.end, down)[first + across] = sums[down][across];
 }

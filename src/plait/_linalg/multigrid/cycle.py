@@ -9,7 +9,7 @@ from typing import Any
 from plait._backends.shared.multigrid import Kind, Step
 from plait._linalg.engine.operator import Apply, Operator
 from plait._linalg.multigrid.hierarchy import Level
-from plait._linalg.multigrid.parts import matrices
+from plait._linalg.multigrid.parts import prepared
 from plait._linalg.multigrid.smoothing import Smoother
 from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place
@@ -82,6 +82,6 @@ class Cycle(Operator):
     def apply(self, x: Array, y: Array, stream: Any) -> None:
         if (key := (id(x), id(y))) not in self._prepared:  # a machine keeps its arrays
             steps = _steps(self._levels, self._smoother, x, y, self._spare) if self._levels else []
-            self._prepared[key] = [matrices(self._place).prepared(self._place, each) for each in steps]
+            self._prepared[key] = [prepared(self._place, each) for each in steps]
         for step in self._prepared[key]:
             step(stream)

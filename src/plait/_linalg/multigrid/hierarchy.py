@@ -40,19 +40,6 @@ class Level(NamedTuple):
         r, p, inverse = (each and adjoint(place, each, None) for each in (self.p, self.r, self.inverse))
         return Level(adjoint(place, self.a, None), None if self.weights is None else self.weights.conj(), p, r, inverse)
 
-    def narrowed(self) -> Level:
-        """Rounding its numbers to single precision costs no iteration, since the next level was made without that.
-
-        It changes a correction's energy by the square of that rounding, and the cycle stays Hermitian and definite.
-        """
-        single = np.complex64 if self.weights.dtype.kind == "c" else np.float32
-
-        def rounded(matrix: BlockMatrix) -> BlockMatrix:
-            return matrix._replace(values=matrix.values.astype(single, copy=False))
-
-        weights = self.weights.astype(single, copy=False)
-        return Level(rounded(self.a), weights, self.p and rounded(self.p), self.r and rounded(self.r))
-
     def arrays(self) -> list[Array]:
         own = [
             one for each in (self.a, self.p, self.r, self.inverse) if each for one in (each.values, *each.pattern.csr)
@@ -72,9 +59,10 @@ class Hierarchy:
         while a.shape[0] > MOST_DENSE_ROWS:
             number, adjoint = len(self.levels), None
             diagonal = diagonal_of(place, a, noise) if number else diagonal
+            read = _narrowed(a) if diagonal.may_narrow else a
             if self.smoother is CHEBYSHEV:
                 is_smooth = number > 0 and self.coarsenings[number - 1].is_smoothed
-                weights = chebyshev_weights(place, a, diagonal, random, is_smooth)
+                weights = chebyshev_weights(place, read, diagonal, random, is_smooth)
                 if modes is None and not (earlier or number):
                     modes = relaxed_constant(place, a, diagonal, weights)
             else:
@@ -88,8 +76,10 @@ class Hierarchy:
             elif found := not earlier and coarsened(place, a, adjoint, diagonal, damped, modes):
                 coarsening, (p, r, coarse), modes = found
                 self.coarsenings.append(coarsening)
-            self.levels.append(Level(a, weights, p, r).narrowed() if diagonal.may_narrow else Level(a, weights, p, r))
-            if not (r := self.levels[-1].r):
+            if diagonal.may_narrow:
+                weights, p, r = _in_single(weights), p and _narrowed(p), r and _narrowed(r)
+            self.levels.append(Level(read, weights, p, r))
+            if not r:
                 return
             # A part of a singular matrix may shrink to one row, which then holds nothing but rounding.
             squares = place.xp.ascontiguousarray((r.values * r.values.conj()).real)
@@ -100,6 +90,18 @@ class Hierarchy:
         own = [one for each in self.levels for one in each.arrays()]
         own += [one for each in self.coarsenings for one in each.arrays()]
         return own + [one for each in self._of_adjoints for one in each.csr]
+
+
+def _in_single(values: Array) -> Array:
+    return values.astype(np.complex64 if values.dtype.kind == "c" else np.float32, copy=False)
+
+
+def _narrowed(matrix: BlockMatrix) -> BlockMatrix:
+    """A cycle may read its matrices in single precision, as long as the next level was made without that rounding.
+
+    It changes a correction's energy only by its square, and the cycle stays Hermitian and definite.
+    """
+    return matrix._replace(values=_in_single(matrix.values))
 
 
 def _dense_inverse(place: Place, a: BlockMatrix, noise: Array) -> BlockMatrix:

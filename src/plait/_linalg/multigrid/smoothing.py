@@ -9,7 +9,7 @@ import numpy as np
 
 from plait._backends.shared.multigrid import BlockMatrix, Diagonal, Kind, Step
 from plait._errors import UnsuitableMatrixError
-from plait._linalg.multigrid.parts import matrices, times
+from plait._linalg.multigrid.parts import matrices, prepared, times
 from plait._linalg.preconditioners.jacobi import first_not_finite
 from plait._runtime.arrays import Array
 from plait._runtime.places import Place
@@ -59,8 +59,10 @@ def chebyshev_weights(place: Place, a: BlockMatrix, diagonal: Diagonal, random: 
     if (largest := diagonal.bound) <= _DOMINANT:
         largest /= _LOOSE if is_smooth else 1
     else:
-        start = random[: a.shape[0]] * diagonal.scales
-        sums = matrices(place).lanczos(place, a, diagonal.inverse, start, _STEPS)
+        v, w = random[: a.shape[0]] * diagonal.scales, place.xp.empty_like(diagonal.inverse)
+        sums = matrices(place).lanczos(
+            place, prepared(place, Step(Kind.PRODUCT, a, v, w)), diagonal.inverse, v, w, _STEPS
+        )
         squares, alongs = sums[np.logical_and.accumulate((sums[:, 0] > 0) & np.isfinite(sums).all(axis=1))].T
         if len(squares):
             tridiagonal = np.diag(alongs / squares) + np.diag(np.sqrt(squares[1:] / squares[:-1]), -1)
@@ -81,6 +83,6 @@ def relaxed_constant(place: Place, a: BlockMatrix, diagonal: Diagonal, weights: 
         return None
     x, y, b = place.xp.ones_like(weights), place.xp.empty_like(weights), place.xp.zeros_like(weights)
     for factor in CHEBYSHEV.sweeps * 2:
-        matrices(place).prepared(place, Step(Kind.SWEEP, a, x, y, b, weights, factor))(place.stream)
+        prepared(place, Step(Kind.SWEEP, a, x, y, b, weights, factor))(place.stream)
         x, y = y, x
     return x.astype(np.promote_types(x.dtype, float), copy=False)[:, None]

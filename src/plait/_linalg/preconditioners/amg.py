@@ -70,9 +70,8 @@ class Multigrid(Approximation):
             return None if size == 1 else xp.tile(xp.eye(size, dtype=wide), (rows // size, 1))
         with Place.on(place.device, self._given).allocating("reading near_nullspace"):
             modes = place.fetch(self._given).astype(wide, order="C").reshape(rows, -1)
-            largest = abs(modes).max(axis=0)
-            if not (xp.isfinite(largest) & (largest > 0)).all():
-                raise InvalidValueError("a column of near_nullspace has an infinity, a NaN or only zeros")
+            if not 0 < (largest := float(abs(modes).max())) < np.inf:
+                raise InvalidValueError("near_nullspace has an infinity, a NaN or only zeros")
         return modes / largest
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from plait._backends.native.sparse_results.patterns import product_pattern
 from plait._backends.shared.matrices.values import ProductValues, with_common_indices
-from plait._backends.shared.multigrid import BlockMatrix, Diagonal, Kind, Step
+from plait._backends.shared.multigrid import BlockMatrix, Diagonal, Step
 from plait._kernels import kernel
 from plait._matrix.pattern import Pattern
 from plait._problems.sparse_results import ProductProblem
@@ -22,6 +22,7 @@ from plait._runtime.places import Place
 _AT_ONCE = 8  # entries of a lane
 _MOST_TURNS = 16  # of a lane in a step's row, beyond which the block takes that row
 _MOST_SUMMING_BLOCKS = 1024
+_MOST_SUMS = 18  # of a thread in a product of blocks
 
 
 def fields(a: BlockMatrix) -> list[Any]:
@@ -86,8 +87,12 @@ def product(place: Place, a: BlockMatrix, b: BlockMatrix, known: Pattern | None)
             [place.gpu.address(each.values) for each in (a, b, c)], [(dtype.itemsize, 0)] * 3, 1.0, 0.0, place.stream
         )
     else:
-        name, entries = kernel("multiply_blocks", index, dtype, *a.block), c.pattern.nnz
-        over_rows(place, name, entries, c.block[1], fields(a), fields(b), fields(wide), entries)
+        (height, width), entries = c.block, c.pattern.nnz
+        # More columns to a thread save searches, if the threads still fill the GPU.
+        most = min(_MOST_SUMS // height, 2 * entries * width // place.gpu.resident_threads)
+        columns = max(each for each in range(1, max(most, 1) + 1) if width % each == 0)
+        name = kernel("multiply_blocks", index, dtype, *a.block, columns)
+        over_rows(place, name, entries, width // columns, fields(a), fields(b), fields(wide), entries)
     return c
 
 
@@ -116,20 +121,22 @@ def prepared(place: Place, step: Step) -> Callable[[Any], object]:
     """It keeps only the arrays' addresses."""
     assert place.gpu
     kind, a, x, y, b, weights, factor, first = step
-    lanes = lanes_of(place, a.shape[0], a.pattern.mean_row * a.block[1])
-    longest = _MOST_TURNS * _AT_ONCE * lanes // a.block[1]
+    nodes, each = a.pattern.shape[0], _AT_ONCE if a.block[0] == 1 else 6
+    lanes = max(lanes_of(place, nodes, a.pattern.mean_row * a.block[1], each=each), lanes_for(a.block[0]))
+    longest = _MOST_TURNS * each * lanes // a.block[1]
     own = [int(kind), x, y, b, weights, factor, first]
     arguments = pack(place.gpu, [fields(a), own, lanes, longest * (a.pattern.longest_row > longest)])
     name = kernel("cycle_step", *types(a), y.dtype, *a.block)
-    return place.gpu.launcher(name, blocks_for(a.shape[0], BLOCK // lanes), arguments, waits_itself=True)
+    return place.gpu.launcher(name, blocks_for(nodes * lanes), arguments, waits_itself=True)
 
 
-def lanczos(place: Place, a: BlockMatrix, inverse: Array, v: Array, steps: int) -> Array:
+def lanczos(place: Place, multiply: Callable[[Any], object], inverse: Array, v: Array, w: Array, steps: int) -> Array:
+    """`multiply` writes A v to w. It gives the two sums of lanczos.cu for each step."""
     gpu, xp, blocks = place.gpu, place.xp, min(blocks_for(len(v), 4 * BLOCK), _MOST_SUMMING_BLOCKS)
     assert gpu
-    w, before, sums = xp.empty_like(v), xp.empty_like(v), xp.empty((steps, blocks, 2))
+    before, sums = xp.empty_like(v), xp.empty((steps, blocks, 2))
     arguments = pack(gpu, [[inverse, w, v, before, sums, len(v)], 0])
-    queues = [prepared(place, Step(Kind.PRODUCT, a, v, w))]
+    queues = [multiply]
     queues += [gpu.launcher(kernel(name, v.dtype), blocks, arguments) for name in ("lanczos_sums", "lanczos_next")]
     for step in range(steps):
         arguments.buffer[-1] = step

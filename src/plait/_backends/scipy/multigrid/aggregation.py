@@ -41,26 +41,34 @@ def strengths(place: Place, a: BlockMatrix, scales: Array, threshold: float) -> 
 
 def aggregates(place: Place, pattern: Pattern, strengths: Array, keys: Array) -> Aggregates:
     def with_strong_entries(chunk: Chunk) -> tuple[Chunk, Array]:
+        """Each row gets its own node too, with a strength that no other has."""
         strong = np.flatnonzero(own := strengths[chunk.entries])
-        return Chunk(chunk.rows, strong.searchsorted(chunk.indptr), chunk.indices[strong]), own[strong]
+        ends, nodes = strong.searchsorted(chunk.indptr), np.arange(chunk.rows.start, chunk.rows.stop)
+        indices = np.insert(chunk.indices[strong].astype(np.intp), ends[:-1], nodes)
+        return Chunk(chunk.rows, ends + np.arange(len(ends)), indices), np.insert(
+            own[strong].astype("h"), ends[:-1], 256
+        )
 
-    def largest_near(of_nodes: Array, part: tuple[Chunk, Array]) -> Array:
-        return np.maximum(of_nodes[part[0].rows], part[0].reduce(np.maximum, of_nodes.take(part[0].indices)))
-
-    def decide(near: Array, part: tuple[Chunk, Array]) -> bool:
-        own, largest = keys[part[0].rows], largest_near(near, part)
-        own[(own == largest) & (own > 0)] = ROOT
-        own[(own < ROOT) & (largest == ROOT)] = 0
-        return bool((own % ROOT).any())
+    def largest_near(of_nodes: Array, out: Array, part: tuple[Chunk, Array]) -> None:
+        np.maximum.reduceat(of_nodes.take(part[0].indices), part[0].indptr[:-1], out=out[part[0].rows])
 
     def join(of_nodes: Array, part: tuple[Chunk, Array]) -> Array:
-        own, others = of_nodes[part[0].rows], of_nodes.take(part[0].indices)
+        others = of_nodes.take(part[0].indices)
         best = part[0].reduce(np.maximum, (part[1].astype(np.int64) << 48 | others + 1) * (others >= 0))
-        return np.where(own >= 0, own, best % (1 << 48) - 1).astype(own.dtype)
+        return ((best & (1 << 48) - 1) - 1).astype(others.dtype)
 
-    parts = for_each(with_strong_entries, chunks_of(pattern))
-    while any(for_each(partial(decide, joined(partial(largest_near, keys), parts)), parts)):
-        pass
+    parts, near, largest = (
+        for_each(with_strong_entries, chunks_of(pattern, 2)),
+        np.empty_like(keys),
+        np.empty_like(keys),
+    )
+    open_nodes = np.flatnonzero(keys % ROOT)
+    while len(open_nodes):
+        for_each(partial(largest_near, keys, near), parts)
+        for_each(partial(largest_near, near, largest), parts)
+        own, seen = keys[open_nodes], largest[open_nodes]
+        keys[open_nodes[own == seen]], keys[open_nodes[seen == ROOT]] = ROOT, 0
+        open_nodes = open_nodes[(own != seen) & (seen != ROOT)]
     of_nodes = np.cumsum(keys == ROOT, dtype=pattern.indices.dtype) * (keys == ROOT) - 1
     total = int(of_nodes.max()) + 1
     for _ in range(2):
@@ -101,7 +109,7 @@ def prolongator(
     modes = None if tentative.modes is None else tentative.modes.reshape(-1, size, width)
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array, Array]:
-        nodes, own = np.arange(len(chunk.ends) - 1), of_nodes[chunk.rows]
+        nodes, own = np.arange(len(chunk.lengths)), of_nodes[chunk.rows]
         rows, owners = nodes[own >= 0], own[own >= 0]
         terms = np.ones((len(rows), 1, 1), a.values.dtype) if modes is None else modes[chunk.rows][rows]
         if strengths is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,22 +20,15 @@ from plait._runtime.numbers.sparse_types import index_dtype
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_FEWEST, _MOST = 1 << 17, 1 << 20  # numbers in a chunk
+# Threads take turns between their calls of NumPy, which costs about as much as work on the first of these numbers.
+_NUMBERS_A_TURN, _MOST_NUMBERS = 1 << 17, 1 << 22
 
 
 class Chunk:
     def __init__(self, rows: slice, ends: Array, indices: Array) -> None:
         """`ends` is these rows' part of an `indptr` of the `indices`."""
-        self.rows, self.ends, self.entries = rows, ends, slice(int(ends[0]), int(ends[-1]))
-        self.indices = indices[self.entries]
-
-    @property
-    def indptr(self) -> Array:
-        return self.ends - self.ends[0]
-
-    @property
-    def lengths(self) -> Array:
-        return np.diff(self.ends)
+        self.rows, self.entries = rows, slice(int(ends[0]), int(ends[-1]))
+        self.indices, self.indptr, self.lengths = indices[self.entries], ends - ends[0], np.diff(ends)
 
     def spread(self, of_rows: Array) -> Array:
         """Gives each entry its row's element."""
@@ -55,8 +49,9 @@ class Chunk:
 
 def chunks_of(pattern: Pattern, numbers_an_entry: int = 1) -> list[Chunk]:
     """Gives one at least. No result may depend on the cuts, since they follow the number of threads."""
-    numbers = min(max(pattern.nnz * numbers_an_entry // thread_count() + pattern.longest_row, _FEWEST), _MOST)
-    cuts = [*pairwise(cut_rows(pattern.indptr, numbers // numbers_an_entry))] or [(0, 0)]
+    numbers = pattern.nnz * numbers_an_entry
+    count = max(min(math.isqrt(numbers // _NUMBERS_A_TURN), thread_count()), numbers // _MOST_NUMBERS, 1)
+    cuts = [*pairwise(cut_rows(pattern.indptr, pattern.nnz // count + pattern.longest_row))] or [(0, 0)]
     return [Chunk(slice(first, last), pattern.indptr[first : last + 1], pattern.indices) for first, last in cuts]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ def chunks_of_blocks(a: BlockMatrix) -> list[Chunk]:
 
 
 def _part(a: BlockMatrix, chunk: Chunk) -> Any:
-    shape = (len(chunk.ends) - 1) * a.block[0], a.shape[1]
+    shape = (len(chunk.lengths)) * a.block[0], a.shape[1]
     return bsr_array((a.values[chunk.entries], chunk.indices, chunk.indptr), shape=shape)
 
 
@@ -53,7 +52,7 @@ def product(place: Place, a: BlockMatrix, b: BlockMatrix, known: Pattern | None)
     chunks, columns = chunks_of(a.pattern, 4 * a.block[0] * a.block[1]), b.pattern.shape[1]
 
     def of_numbers(chunk: Chunk) -> tuple[Pattern, Array]:
-        own = Pattern((len(chunk.ends) - 1, a.shape[1]), chunk.indptr, chunk.indices, a.pattern.longest_row)
+        own = Pattern((len(chunk.lengths), a.shape[1]), chunk.indptr, chunk.indices, a.pattern.longest_row)
         kernel = Product(ProductProblem(place, a.values.dtype, False, own, b.pattern, None))  # it drops no zeros
         values = kernel.run([a.values[chunk.entries].ravel(), b.values.ravel()], None, 1, 0)
         assert kernel.pattern
@@ -80,7 +79,7 @@ def adjoint(place: Place, a: BlockMatrix, known: Pattern | None) -> BlockMatrix:
 
 def diagonal(place: Place, a: BlockMatrix, noise: Array) -> Diagonal:
     def of_chunk(chunk: Chunk) -> tuple[Array, ...]:
-        values, own = a.values[chunk.entries], np.zeros((len(chunk.ends) - 1, a.block[0]), a.values.dtype)
+        values, own = a.values[chunk.entries], np.zeros((len(chunk.lengths), a.block[0]), a.values.dtype)
         inside = np.flatnonzero(chunk.own_rows() == chunk.indices)
         own[chunk.indices[inside] - chunk.rows.start] = values[inside].diagonal(0, 1, 2)
         sizes, sums = abs(own), chunk.reduce(np.add, abs(values)).sum(axis=2)
@@ -93,48 +92,31 @@ def diagonal(place: Place, a: BlockMatrix, noise: Array) -> Diagonal:
     return Diagonal._make([*(concatenated(each).ravel() for each in parts), float(np.max(bounds)), False])
 
 
-def prepared(place: Place, step: Step) -> Callable[[Any], object]:
+def prepared(step: Step) -> Callable[[Any], object]:
     kind, a, x, y, b, weights, factor, first = step
-    chunks, values, height = chunks_of_blocks(a), a.values.astype(y.dtype, copy=False).ravel(), a.block[0]
-    if kind is Kind.TWO_SWEEPS:
-        x = np.empty_like(y)
+    values = a.values.astype(y.dtype, copy=False).ravel()
 
-    def rows_of(chunk: Chunk) -> slice:
-        return slice(chunk.rows.start * height, chunk.rows.stop * height)
-
-    def sweep_from_zero(rows: slice) -> None:
-        np.multiply(weights[rows], b[rows], out=x[rows])
-        x[rows] *= first
-
-    def of_chunk(chunk: Chunk) -> None:
-        own = y[rows := rows_of(chunk)]
-        before = own.copy() if kind is Kind.ADD else x[rows] if kind >= Kind.SWEEP else None
-        own.fill(0)
-        kernels.bsr_matvec(
-            len(chunk.ends) - 1, a.pattern.shape[1], *a.block, chunk.ends, a.pattern.indices, values, x, own
-        )
+    def run(stream: Any) -> None:
+        known = first * weights * b if kind is Kind.TWO_SWEEPS else x
+        before = y.copy() if kind is Kind.ADD else known if kind >= Kind.SWEEP else None
+        y.fill(0)
+        kernels.bsr_matvec(*a.pattern.shape, *a.block, *a.pattern.csr, values, known, y)
         if kind >= Kind.RESIDUAL:
-            np.subtract(b[rows], own, out=own)
-        if kind >= Kind.SWEEP:
-            own *= weights[rows]
+            np.subtract(b, y, out=y)
         if before is not None:
-            own *= factor
-            own += before
+            np.multiply(y, factor * weights if kind >= Kind.SWEEP else factor, out=y)
+            np.add(y, before, out=y)
 
-    stages = [partial(for_each, sweep_from_zero, [*map(rows_of, chunks)])] * (kind is Kind.TWO_SWEEPS)
-    stages.append(partial(for_each, of_chunk, chunks))
-    return lambda stream: [each() for each in stages]
+    return run
 
 
-def lanczos(place: Place, a: BlockMatrix, inverse: Array, v: Array, steps: int) -> Array:
-    w, before, sums = np.empty_like(v), np.zeros_like(v), np.zeros((steps, 2))
-    sizes, x = np.where(inverse == 0, 0, 1 / abs(inverse)), v.copy()
-    multiply = prepared(place, Step(Kind.PRODUCT, a, x, w))
+def lanczos(place: Place, multiply: Callable[[Any], object], inverse: Array, x: Array, w: Array, steps: int) -> Array:
+    sizes, before, sums = np.where(inverse == 0, 0, 1 / abs(inverse)), np.zeros_like(x), np.zeros((steps, 2))
     for step in range(steps):
         multiply(0)
         w *= inverse
-        weighted = sizes * x
-        squares, along = sums[step] = np.vdot(weighted, x).real, np.vdot(weighted, w).real
+        weighted = sizes * x.conj()
+        squares, along = sums[step] = np.einsum("i,i", weighted, x).real, np.einsum("i,i", weighted, w).real
         if not squares:
             break
         w -= float(along / squares) * x + float(step and squares / sums[step - 1, 0]) * before

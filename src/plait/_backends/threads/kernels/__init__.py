@@ -20,10 +20,12 @@ from plait._backends.threads.jobs import (
     SampledJob,
     SolveJob,
     SparseProductJob,
+    StepJob,
     SumJob,
     float_fields,
 )
 from plait._backends.threads.kernels.copy import copy
+from plait._backends.threads.kernels.multigrid import cycle_step
 from plait._backends.threads.kernels.product import product
 from plait._backends.threads.kernels.sampled import sampled
 from plait._backends.threads.kernels.solve import solve
@@ -40,6 +42,7 @@ _OF_TASKS: dict[str, tuple[Any, type[Job]]] = {
     "solve": (solve, SolveJob),
     "color_rows": (color_rows, ColorJob),
     "factor_rows": (factor_rows, FactorJob),
+    "cycle_step": (cycle_step, StepJob),
     "sum_pattern": (sum_pattern, SumJob),
     "sum_values": (sum_values, SumJob),
     "product_pattern": (product_pattern, SparseProductJob),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import bsr_array, csr_array
 
 from plait._backends.scipy.multigrid.chunks import Chunk, chunks_of, concatenated, for_each, joined, stacked
 from plait._backends.scipy.multigrid.matrices import chunks_of_blocks
@@ -50,7 +50,8 @@ def aggregates(place: Place, pattern: Pattern, strengths: Array, keys: Array) ->
         )
 
     def largest_near(of_nodes: Array, out: Array, part: tuple[Chunk, Array]) -> None:
-        np.maximum.reduceat(of_nodes.take(part[0].indices), part[0].indptr[:-1], out=out[part[0].rows])
+        # Given `out`, NumPy would hold the interpreter's lock.
+        out[part[0].rows] = np.maximum.reduceat(of_nodes.take(part[0].indices), part[0].indptr[:-1])
 
     def join(of_nodes: Array, part: tuple[Chunk, Array]) -> Array:
         others = of_nodes.take(part[0].indices)
@@ -106,30 +107,29 @@ def prolongator(
     place: Place, a: BlockMatrix, tentative: Tentative, strengths: Array, weights: Array, known: Pattern | None
 ) -> BlockMatrix:
     (of_nodes, total), size, width = tentative.aggregates, a.block[0], tentative.width
-    modes = None if tentative.modes is None else tentative.modes.reshape(-1, size, width)
+    modes = np.ones((a.shape[0], 1), a.values.dtype) if tentative.modes is None else tentative.modes
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array, Array]:
+        """It sorts the blocks of I - W A into a row for each block of P, and multiplies that matrix by the modes."""
         nodes, own = np.arange(len(chunk.lengths)), of_nodes[chunk.rows]
         rows, owners = nodes[own >= 0], own[own >= 0]
-        terms = np.ones((len(rows), 1, 1), a.values.dtype) if modes is None else modes[chunk.rows][rows]
+        terms, columns = np.tile(np.eye(size, dtype=modes.dtype), (len(rows), 1, 1)), rows + chunk.rows.start
         if strengths is not None:
             others, is_smoothed = of_nodes.take(chunk.indices), (own >= 0) & (chunk.lengths <= MOST_NEIGHBOURS)
             used = np.flatnonzero((others >= 0) & chunk.spread(is_smoothed))
-            more, values = chunk.spread(nodes)[used], a.values[chunk.entries][used]
-            values *= -weights.reshape(-1, size, 1)[chunk.rows].take(more, axis=0)
-            rows = np.concatenate([rows, more])
+            more, values = chunk.spread(nodes)[used], a.values[chunk.entries].take(used, axis=0)
+            values *= (-weights.reshape(-1, size, 1)[chunk.rows]).take(more, axis=0)
+            rows, columns = np.concatenate([rows, more]), np.concatenate([columns, chunk.indices[used]])
             owners = np.concatenate([owners, np.where(strengths[chunk.entries][used], others[used], own[more])])
-            terms = np.concatenate([terms, values if modes is None else values @ modes[chunk.indices[used]]])
+            terms = np.concatenate([terms, values])
         order = np.argsort(keys := rows * total + owners, kind="stable")
-        firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-        blocks, columns = np.add.reduceat(terms.take(order, axis=0), firsts), owners[order[firsts]]
-        indptr = rows[order[firsts]].searchsorted(np.arange(len(nodes) + 1))
-        return (
-            indptr,
-            columns,
-            (blocks if modes is None else blocks @ tentative.factors[columns]).astype(a.values.dtype),
-        )
+        ends = np.append(firsts := np.flatnonzero(np.diff(keys[order], prepend=-1)), len(order))
+        by_blocks = bsr_array((terms.take(order, axis=0), columns[order], ends), shape=(len(firsts) * size, len(modes)))
+        blocks, owners = (by_blocks @ modes).reshape(-1, size, width), owners[order[firsts]]
+        if tentative.factors is not None:  # `@` would call BLAS for each block, under its lock
+            blocks = np.einsum("eak,ekm->eam", blocks, tentative.factors.take(owners, axis=0))
+        return rows[order[firsts]].searchsorted(np.arange(len(nodes) + 1)), owners, blocks.astype(a.values.dtype)
 
-    parts = for_each(of_chunk, chunks_of(a.pattern, 4 * size * width))
+    parts = for_each(of_chunk, chunks_of(a.pattern, 4 * size * size))
     pattern = stacked(total, a.pattern.indices.dtype, [each[:2] for each in parts])
     return BlockMatrix(pattern, (size, width), concatenated([each[2] for each in parts]))

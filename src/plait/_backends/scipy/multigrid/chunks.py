@@ -21,7 +21,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Threads take turns between their calls of NumPy, which costs about as much as work on the first of these numbers.
-_NUMBERS_A_TURN, _MOST_NUMBERS = 1 << 17, 1 << 22
+_NUMBERS_A_TURN, _MOST_NUMBERS = 1 << 17, 1 << 21
 
 
 class Chunk:

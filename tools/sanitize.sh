@@ -20,6 +20,8 @@ for tool in ${*:-memcheck racecheck}; do
         tests/tensor/test_kernels.py tests/tensor/sparse/test_expressions.py::test_named_expressions \
         tests/sparse/test_single_calls.py::test_sums_and_products_of_each_type \
         tests/sparse/entries tests/linalg/test_preconditioners.py tests/linalg/test_spectra.py::test_expm_multiply \
+        tests/linalg/test_multigrid.py::test_a_few_iterations_in_every_type \
+        tests/linalg/test_multigrid.py::test_incomplete_blocks_fixed_unknowns_and_repeated_modes \
         tests/linalg/test_systems.py::test_solves_in_the_type_of_its_operands \
         tests/engine/test_program.py tests/engine/test_new_extents.py::test_only_the_first_extents_are_prepared \
         tests/engine/test_sparse_contractions.py::test_each_call_sees_new_values_operands_and_scalars

@@ -42,6 +42,19 @@ def test_long_vectors_take_the_steps_of_the_cpu(name, dtype):
     np.testing.assert_allclose(*found, atol=tolerance_for(dtype))
 
 
+def test_a_graph_follows_multigrid_to_its_new_levels():
+    a = poisson(14)
+    matrix, b = plait.matrix(a, device="cuda"), right_side(a)
+    m = linalg.amg(matrix)
+    np.testing.assert_allclose(m @ b, linalg.amg(a) @ b, atol=1e-5)
+    with plait.plan(linalg.solve, matrix, b, method="cg", preconditioner=m, maxiter=12) as plan:
+        for _ in range(2):
+            assert_solves(a, (plan(b), 0), b, 1e-8)
+            a.setdiag(100 * a.diagonal())
+            matrix.set_values(a.data)
+            m.update()
+
+
 def test_a_basis_too_large_for_shared_memory():
     a = poisson(60, 1)
     values = linalg.eigsh(plait.matrix(a, device="cuda"), 1, ncv=55, tol=1e-3, return_eigenvectors=False)

@@ -53,9 +53,10 @@ def test_a_healthy_machine(healthy):
 
 def test_cudss_must_be_one_that_nvmath_takes(healthy):
     folder, links = healthy.site / "nvidia/cu13/lib", ["libnvrtc.so.13"]
-    healthy.versioned(folder / "libcudss.so.0", "cudss", "0.7.1", links=links)
+    old = healthy.versioned(folder / "libcudss.so.0", "cudss", "0.7.1", links=links)
     problem = healthy.problems()["cudss"]
     assert problem["fix"] == "pip install --upgrade nvidia-cudss-cu13"
+    old.unlink()
     path = healthy.versioned(folder / "libcudss.so.1", "cudss", "1.2.3", links=links)
     assert by_component(healthy.doctor())["cudss"]["message"] == f"1.2.3 for CUDA 13: {path}"
 

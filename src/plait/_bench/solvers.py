@@ -35,8 +35,8 @@ from plait._matrix.matrix import SparseMatrix
 _MOST_SECONDS = 5.0  # for one solve, after which it is given up
 _USUAL_SIZE = 1 / 8
 _TRIED: dict[bool, dict[str, tuple[str | None, ...]]] = {
-    True: {"cg": (None, "jacobi", "chebyshev", "ic0"), "minres": (None,)},  # for a Hermitian matrix
-    False: {"bicgstab": (None, "jacobi", "ilu0"), "gmres": (None, "jacobi", "ilu0")},
+    True: {"cg": (None, "jacobi", "chebyshev", "ic0", "amg"), "minres": (None,)},  # for a Hermitian matrix
+    False: {"bicgstab": (None, "jacobi", "ilu0", "amg"), "gmres": (None, "jacobi", "ilu0")},
 }
 
 

@@ -41,9 +41,8 @@ class Coarsening:
     def arrays(self) -> list[Array]:
         aggregates, *of_modes = self._tentative
         own = [aggregates.of_nodes, *of_modes, self._strengths, self._of_adjoint]
-        return [each for each in own if each is not None] + [
-            one for each in self._patterns.values() for one in each.csr
-        ]
+        own += [one for each in self._patterns.values() for one in each.csr]
+        return [each for each in own if each is not None]
 
     def matrices(self, place: Place, a: BlockMatrix, adjoint: BlockMatrix | None, weights: Array) -> Matrices:
         """The first call finds the patterns. With an `adjoint`, R is smoothed by that, as Petrov-Galerkin has it."""
@@ -87,10 +86,9 @@ def coarsened(
         modes = modes * (scales > 0)[:, None]  # a node may have some of its unknowns fixed
         factors, coarse_modes = backend.orthonormal_modes(place, aggregates, modes)
     tentative = Tentative(aggregates, modes, factors)
+    of_adjoint = adjoint and backend.strengths(place, adjoint, scales, threshold)[0]
     try:
-        coarsening = Coarsening(
-            tentative, strengths, adjoint and backend.strengths(place, adjoint, scales, threshold)[0]
-        )
+        coarsening = Coarsening(tentative, strengths, of_adjoint)
         return coarsening, coarsening.matrices(place, a, adjoint, weights), coarse_modes
     except _TooFull:
         coarsening = Coarsening(tentative, None, None)

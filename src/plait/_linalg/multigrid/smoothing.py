@@ -60,9 +60,8 @@ def chebyshev_weights(place: Place, a: BlockMatrix, diagonal: Diagonal, random: 
         largest /= _LOOSE if is_smooth else 1
     else:
         v, w = random[: a.shape[0]] * diagonal.scales, place.xp.empty_like(diagonal.inverse)
-        sums = matrices(place).lanczos(
-            place, prepared(place, Step(Kind.PRODUCT, a, v, w)), diagonal.inverse, v, w, _STEPS
-        )
+        multiply = prepared(place, Step(Kind.PRODUCT, a, v, w))
+        sums = matrices(place).lanczos(place, multiply, diagonal.inverse, v, w, _STEPS)
         squares, alongs = sums[np.logical_and.accumulate((sums[:, 0] > 0) & np.isfinite(sums).all(axis=1))].T
         if len(squares):
             tridiagonal = np.diag(alongs / squares) + np.diag(np.sqrt(squares[1:] / squares[:-1]), -1)

@@ -36,7 +36,8 @@ __device__ inline int hashed(int64 node) {
 // first, which gives fewer aggregates.
 template <class Index, class T>
 __global__ void __launch_bounds__(BLOCK)
-find_strengths(Blocks<Index, T> a, int lanes, const Real<T>* scales, double threshold, unsigned char* strengths, int* keys) {
+find_strengths(Blocks<Index, T> a, int lanes, const Real<T>* scales, double threshold, unsigned char* strengths,
+               int* keys) {
   const Group group(a.nodes, lanes);
   const Entries entries(a.csr, group.row, group.has_row);
   const int size = int(a.height);

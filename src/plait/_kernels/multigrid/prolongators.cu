@@ -1,8 +1,8 @@
 // The prolongator: the near-null vectors B, cut into aggregates and made orthonormal there, after one sweep.
 //
 // Its block for node i and aggregate J is (B[i], if J is i's own, less weights[i] * the sum of A[i, j] B[j]) times
-// factors[J]. The sum is over the entries that J owns. A strong entry's owner is its neighbour's aggregate. A weak one's
-// is i's own, which keeps the pattern small and still lets P give B.
+// factors[J]. The sum is over the entries that J owns. A strong entry's owner is its neighbour's aggregate. A weak
+// one's is i's own, which keeps the pattern small and still lets P give B.
 #include "nodes.cuh"
 
 template <class Index>
@@ -37,7 +37,8 @@ prolongator_pattern(Csr<Index> a, int64 nodes, int lanes, Owners<Index> owners, 
     const auto offer = [&](Index owner) { next = owner > last ? smaller(next, owner) : next; };
 #pragma unroll
     for (int each = 0; each < HELD; ++each) offer(held[each]);
-    for (int64 entry = entries.start + group.member + HELD * lanes; entry < entries.end; entry += lanes) offer(owner_of(entry));
+    for (int64 entry = entries.start + group.member + HELD * lanes; entry < entries.end; entry += lanes)
+      offer(owner_of(entry));
     last = warp_min(next, lanes);
     if (last != none && indices && group.leads) indices[indptr[group.row] + count] = last;
     count += last != none;
@@ -56,7 +57,9 @@ __global__ void __launch_bounds__(BLOCK) prolongator_values(
   const Index own = owners.of_nodes[node];
   const Entries entries = owners.smoothed(a.csr, node, own >= 0), blocks(p.csr, node);
   const T* const values = a.row(entries.start, entries.end, part);
-  const auto mode = [=](int64 row, int each) { return modes ? load_cached(modes + row * WIDTH + each) : convert<Wide<T>>(1); };
+  const auto mode = [=](int64 row, int each) {
+    return modes ? load_cached(modes + row * WIDTH + each) : convert<Wide<T>>(1);
+  };
   for (int64 block = blocks.start + group.member; block < blocks.end; block += lanes) {
     const Index aggregate = p.csr.column(block);
     Wide<T> sums[WIDTH] = {};
@@ -64,14 +67,17 @@ __global__ void __launch_bounds__(BLOCK) prolongator_values(
     for (int64 entry = entries.start; entry < entries.end; ++entry) {
       const Index neighbour = a.csr.column(entry);
       if (owners.of(entry, neighbour, own) != aggregate) continue;
-      for (int inner = 0; inner < a.width; ++inner)
+      for (int inner = 0; inner < a.width; ++inner) {
+        const T value = values[entry * a.width + inner];
 #pragma unroll
         for (int each = 0; each < WIDTH; ++each)
-          sums[each] = multiply_add(values[entry * a.width + inner], mode(neighbour * a.width + inner, each), sums[each]);
+          sums[each] = multiply_add(value, mode(neighbour * a.width + inner, each), sums[each]);
+      }
     }
+    const T weight = negative(weights[group.row]);
 #pragma unroll
     for (int each = 0; each < WIDTH; ++each)
-      sums[each] = multiply_add(negative(weights[group.row]), sums[each], aggregate == own ? mode(group.row, each) : Wide<T>{});
+      sums[each] = multiply_add(weight, sums[each], aggregate == own ? mode(group.row, each) : Wide<T>{});
     for (int across = 0; across < WIDTH; ++across) {
       Wide<T> sum = factors ? Wide<T>{} : sums[0];
 #pragma unroll
@@ -83,7 +89,7 @@ __global__ void __launch_bounds__(BLOCK) prolongator_values(
 }
 
 // Gram-Schmidt, twice for each vector, by a warp for each aggregate. It overwrites `modes` there by Q = B W, and
-// writes W to `factors`, and to `coarse` the R of B = Q R. Both start as zeros. A dependent vector's column of W stays so.
+// writes W to `factors`, and to `coarse` the R of B = Q R. Both start as zeros. A dependent vector gets none of Q.
 template <class Index, class T, int WIDTH>
 __global__ void __launch_bounds__(BLOCK)
 orthonormalize_modes(Csr<Index> members, int64 aggregates, int height, T* modes, T* factors, T* coarse) {
@@ -93,7 +99,9 @@ orthonormalize_modes(Csr<Index> members, int64 aggregates, int height, T* modes,
   const int lane = lane_index();
   T *const w = factors + (aggregate * WIDTH + lane) * WIDTH, *const r = coarse + aggregate * WIDTH * WIDTH;
   const int64 first = nodes.start * height + lane, end = nodes.end * height;
-  const auto row = [=](int64 at) { return modes + (members.column(at / height) * int64(height) + at % height) * WIDTH; };
+  const auto row = [=](int64 at) {
+    return modes + (members.column(at / height) * int64(height) + at % height) * WIDTH;
+  };
   const auto combine = [=](int target, T own, int other, T factor) {
     for (int64 at = first; at < end; at += WARP) {
       T* const q = row(at);

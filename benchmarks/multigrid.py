@@ -5,6 +5,7 @@ the kernels compiled. Every result is checked by its true residual. b is random,
 """
 
 import os
+import re
 import sys
 from functools import partial
 from itertools import islice
@@ -74,7 +75,9 @@ def measured(name, a, options, b):
     update, steps = timed(m.update)[0], iterations_of(a, b, m)
     plain = whole_time(a, b, lambda new: linalg.solve(new, b))
     print(f"{name}: {1e3 * seconds:.1f} ms with a set-up of {1e3 * set_up:.1f} and {steps} iterations")
-    print(f"    update {1e3 * update:.1f} ms; solve(A, b) {1e3 * plain:.1f} ms; {m.explain().splitlines()[-3]}")
+    print(
+        f"    update {1e3 * update:.1f} ms; solve(A, b) {1e3 * plain:.1f} ms; {re.search('Operator.*', m.explain())[0]}"
+    )
     memory = m._approximation.nbytes / (a.values.nbytes + a.indices.nbytes + a.indptr.nbytes)
     return (
         seconds,

@@ -130,6 +130,18 @@ def test_a_singular_matrix_is_an_error(place, factorize):
             factorize(place.matrix(sp.csr_array(a)))
 
 
+@pytest.mark.parametrize("shift", [2, 2.0001, 3])
+def test_small_pivots_do_not_fill_the_factors(shift):
+    m = linalg.factorize(a := shifted(poisson(60), shift))
+    assert m._approximation._factors.entries <= 1.2 * theirs.splu(a.tocsc()).nnz
+    assert relative_residual(a, m @ (b := right_side(a)), b) < 1e-9
+
+
+def test_shuffled_rows(place, factorize, rng):
+    a = poisson(100)[rng.permutation(10_000)]
+    assert relative_residual(a, factorize(place.matrix(a)) @ (b := right_side(a)), b) < 1e-12
+
+
 def test_a_nearly_singular_matrix_is_none(place, factorize):
     a = shifted(neumann(8), -1e-12)
     assert_inverts(factorize(place.matrix(a)), a)

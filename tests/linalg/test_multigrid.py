@@ -4,6 +4,7 @@ import gc
 import re
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -196,10 +197,34 @@ def test_a_node_of_blocks_with_many_neighbours(place):
     assert iterations(place, a, linalg.amg(place.matrix(a), block_size=2)) <= 25
 
 
-def test_more_modes_than_an_aggregate_has_rows_do_not_coarsen(place, rng):
-    m = linalg.amg(place.matrix(a := second_difference(300)), rng.random((300, 5)))
-    assert levels(m) == [300] and "only smoothed" in m.explain()
-    assert iterations(place, a, m) < 150
+def test_more_modes_than_an_aggregate_has_rows(place):
+    m = linalg.amg(place.matrix(a := second_difference(300)), np.vander(np.linspace(-1, 1, 300), 5))
+    assert levels(m)[1] > 300 and iterations(place, a, m) <= 10
+
+
+@pytest.mark.parametrize("sizes", [(1, 0.03), (1, 1, 0.03), (1, 0.03, 0.03)])
+def test_stretched_elements(place, sizes):
+    side = 50 if len(sizes) == 2 else 14
+    mass = abs(stiffness := second_difference(side)) + 2 * sp.eye_array(side)
+    terms = [
+        [stiffness / size if axis == own else mass * size for axis, size in enumerate(sizes)]
+        for own in range(len(sizes))
+    ]
+    a = sum(reduce(partial(sp.kron, format="csr"), each) for each in terms)
+    assert iterations(place, a, linalg.amg(place.matrix(a))) <= 23
+
+
+@pytest.mark.parametrize("axis", ["rows", "columns"])
+def test_a_laplacian_that_is_scaled_on_one_side(place, axis):
+    """The checkerboard looks the same backwards, which must not pass for symmetry."""
+    scales = sp.diags_array(np.kron(1e3 ** (np.indices((4, 4)).sum(axis=0) % 2), np.ones((9, 9))).ravel())
+    a = sp.csr_array(scales @ poisson(36) if axis == "rows" else poisson(36) @ scales).sorted_indices()
+    m, (x, y) = linalg.amg(matrix := place.matrix(a)), right_side(a, 2).T
+    assert f"Scaled: the {axis}" in m.explain() and iterations(place, a, m, method="gmres") <= 16
+    np.testing.assert_allclose(y @ (before := m @ x), m.rmatvec(y) @ x, rtol=1e-9)
+    matrix *= 4
+    m.update()
+    np.testing.assert_allclose(4 * (m @ x), before, rtol=1e-12)
 
 
 @pytest.mark.parametrize("name", ["rough", "elasticity", "convection"])

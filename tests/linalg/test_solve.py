@@ -30,12 +30,17 @@ from tests.linalg.problems import (
     unevenly_scaled,
 )
 
+
+def biharmonic(side):
+    return poisson(side) @ poisson(side)
+
+
 WITH_PENALTY = sp.diags_array(np.r_[1e30, np.zeros(63)])
 CHOICES = {
     "definite": (unevenly_scaled(poisson(8)), "cg with Jacobi, because A is Hermitian"),
     "negative": (-poisson(8), "cg with Jacobi"),
     "hard": (second_difference(600), "cg with multigrid"),
-    "too hard": (poisson(40) @ poisson(40), "gmres with (SuperLU|cuDSS)"),
+    "too hard": (biharmonic(60), "gmres with (SuperLU|cuDSS)"),
     "indefinite": (poisson(8) - 1.7 * sp.eye_array(64), "gmres with (SuperLU|cuDSS)"),
     "easy saddle point": (saddle_point(3), "minres .* zeros or both signs"),
     "saddle point": (saddle_point(30), "gmres with (SuperLU|cuDSS)"),
@@ -187,7 +192,7 @@ def solved(place, a, b):
 
 
 def test_it_says_what_it_tried(place):
-    a = poisson(40) @ poisson(40)
+    a = biharmonic(60)
     assert re.search("(?s)Jacobi was too slow.*levels was too slow.*entries converged", solved(place, a, right_side(a)))
 
 
@@ -198,15 +203,33 @@ def test_factors_that_are_too_large_or_do_not_fit_are_passed_over(place, monkeyp
     a = poisson(12) - 1.7 * sp.eye_array(144)
     with monkeypatch.context() as patch:
         patch.setitem(choice._WIDEST_FRONTS, "small factors", (5, 5))
-        assert re.search("(?s)dense part of about 12 rows.*minres .* converged", solved(place, a, right_side(a)))
+        assert re.search("(?s)dense part of about 1. rows.*minres .* converged", solved(place, a, right_side(a)))
     monkeypatch.setattr(Factors, "_take", fail)
     assert re.search("(?s)out of memory.*minres .* converged", solved(place, a, right_side(a)))
 
 
-def test_a_dense_row_widens_the_front_by_one():
-    arrow = sp.block_array([[poisson(30), np.ones((900, 1))], [None, np.ones((1, 1))]])
-    for a, front in [(arrow, 31), (sp.eye_array(9), 0), (np.ones((120, 120)), 120)]:
-        assert widest_front(Place(), plait.matrix(sp.csr_array(a))._view.storage.pattern) == front
+def test_the_front_is_that_of_a_good_order(rng):
+    tree = sp.coo_array(
+        (np.ones(5000), (np.arange(5000), (rng.random(5000) * np.arange(5000)).astype(int))), (5000, 5000)
+    )
+    for a, least, most in [
+        (sp.block_array([[poisson(30), np.ones((900, 1))], [None, np.ones((1, 1))]]), 30, 45),
+        (poisson(30)[rng.permutation(900)], 30, 70),
+        (tree + sp.eye_array(5000), 0, 0),
+        (np.ones((120, 120)), 120, 120),
+    ]:
+        assert least <= widest_front(Place(), plait.matrix(sp.csr_array(a))._view.storage.pattern) <= most
+
+
+def test_a_plan_aggregates_anew_when_an_update_is_not_enough(place):
+    a = poisson(50)
+    matrix, b = place.matrix(a + 1e3 * sp.eye_array(2500)), right_side(a)
+    with plait.plan(linalg.solve, matrix, b, preconditioner="amg") as plan:
+        plan(b)
+        matrix.set_values(a.data)
+        for _ in range(2):
+            assert relative_residual(a, plan(b), b) <= 1e-8
+        assert plan.iterations <= 13 and "of 3 levels" in plan.explain()
 
 
 def test_a_consistent_singular_system(place):

@@ -126,6 +126,18 @@ def test_a_shift_very_near_an_eigenvalue(place, sigma, tol):
     assert_eigenpairs(a, linalg.eigsh(place.matrix(a), 4, sigma=sigma, tol=tol), "LM", tol, sigma)
 
 
+def test_a_shift_far_from_all_eigenvalues(place):
+    assert_eigenpairs(a := poisson(12), linalg.eigsh(place.matrix(a), 4, sigma=-1000.0), "LM", 1e-8, -1000.0)
+
+
+@pytest.mark.parametrize(("dtype", "penalty"), [("float64", 1e30), ("float32", 1e20)])
+def test_a_shift_with_penalties_for_a_boundary(place, dtype, penalty):
+    a = sp.csr_array(poisson(12) + sp.diags_array(penalty * (np.arange(144) < 12)), dtype=dtype)
+    values = linalg.eigsh(place.matrix(a), 4, sigma=0.0, return_eigenvectors=False)
+    expected = np.linalg.eigvalsh(poisson(12).toarray()[12:, 12:])[:4]
+    np.testing.assert_allclose(host(values), expected, rtol=300 * np.finfo(dtype).eps)
+
+
 def test_an_eigenvalue_that_the_start_lacks_is_found(place):
     assert_eigenpairs(poisson(12), linalg.eigsh(place.matrix(poisson(12)), 1, v0=np.ones(144), tol=1e-6), "LM", 1e-6)
     a = sp.block_diag([second_difference(200), [[50.0]], [[-50.0]]], format="csr")

@@ -45,6 +45,7 @@ _LONG_GMRES = "long gmres"  # with as many vectors as are cheap: slower where th
 _USUAL_VECTORS, _MOST_VECTORS, _BASIS_BYTES = 30, 300, 1 << 30
 # A trial is worth about as many iterations as the next attempt costs. A plan shares that one's set-up among its calls.
 _TRIAL, _TRIAL_OF_A_PLAN = 300, 120
+_LONG_TRIAL = 30_000  # before large factors
 
 
 class Attempt(NamedTuple):
@@ -61,14 +62,18 @@ class Choice(NamedTuple):
 def _automatic(first: str, trial: int) -> list[Attempt]:
     """Gives the trials from the cheapest set-up on, and then what is slow but sure."""
     small, large = (Attempt("gmres", name) for name in _WIDEST_FRONTS)
-    last = [Attempt(_LONG_GMRES, "ilu0"), Attempt(_LONG_GMRES, "row sizes")]
     if first == "bicgstab":  # whose iterations have two products
-        trials = [Attempt(first, name, trial // 2) for name in ("jacobi", "amg", "ilu0")]
-        return [*trials, small, Attempt(first, "ilu0"), large, Attempt("gmres", "ilu0"), *last]
-    trials = [Attempt("cg", "jacobi", trial), Attempt("cg", "amg", trial)]
-    trials = trials if first == "cg" else [Attempt("minres", "row sizes", 3 * trial)]
-    sure = [Attempt("cg", "jacobi")] * (first == "cg") + [Attempt("minres", "row sizes")]
-    return [*trials, small, *sure, large, Attempt("gmres", "ilu0"), *last]
+        trials, sure = (
+            [Attempt(first, name, trial // 2) for name in ("jacobi", "amg", "ilu0")],
+            [Attempt(first, "ilu0")],
+        )
+    elif first == "cg":
+        trials = [Attempt(first, name, trial) for name in ("jacobi", "amg")]
+        sure = [Attempt(first, "jacobi"), Attempt("minres", "row sizes")]
+    else:
+        trials, sure = [Attempt(first, "row sizes", 3 * trial)], [Attempt(first, "row sizes")]
+    last = Attempt("gmres", "ilu0"), Attempt(_LONG_GMRES, "ilu0"), Attempt(_LONG_GMRES, "row sizes")
+    return [*trials, small, *(each._replace(budget=_LONG_TRIAL) for each in sure), large, *sure, *last]
 
 
 def _for_a_given(method: str, trial: int) -> list[Attempt]:

@@ -153,7 +153,7 @@ def _advice(outcome: Outcome, setting: Setting) -> str:
         return "Check A and b for infinities and NaNs"
     if outcome.residuals[-1] < outcome.b_norm * setting.eps**0.4:
         return f"Rounding in {setting.dtype} may allow no less; raise rtol" + ", or use float64" * (setting.eps > 1e-10)
-    return "A may be singular; otherwise raise maxiter, or pass a stronger preconditioner, such as 'factorize'"
+    return "A may be singular; otherwise raise maxiter, or pass a stronger preconditioner"
 
 
 class _Solve(Operation):

@@ -91,9 +91,10 @@ class Solver:
         """Gives the last iterate, and the residuals of all attempts. The one that served last time comes first."""
         attempts, whole, x, self.notes = self.choice.attempts, Outcome(), x0, []
         first, self._served, is_indefinite = self._served, 0, False
+        failed: set[tuple[str, str | None]] = set()  # for other reasons than their budgets
         for place in range(len(attempts)):
             attempt = attempts[turn := (first + place) % len(attempts)]
-            if is_indefinite and attempt.method == "cg":
+            if attempt[:2] in failed or (is_indefinite and attempt.method == "cg"):
                 continue
             if turn != self._turn:
                 self._turn, self.method = turn, None
@@ -103,7 +104,10 @@ class Solver:
                 self.notes.append(f"{attempt.method} with {attempt.preconditioner} could not start: {error}")
                 if self._asked[1] != "auto" or (isinstance(error, OutOfMemoryError) and not whole.residuals):
                     raise
+                failed.add(attempt[:2])
                 continue
+            if whole.status is not Status.SLOW:
+                failed.add(attempt[:2])
             is_indefinite |= whole.status is Status.INDEFINITE
             self._served = turn if whole.status is Status.CONVERGED else 0
             is_final = whole.status is Status.CONVERGED or whole.iterations >= self._goal.iterations
@@ -120,9 +124,14 @@ class Solver:
         # CG's residual says nothing of its progress, and it cannot stall on a definite matrix.
         may_stall = attempt.method != "cg" and (has_alternative or self._asked[0] == "auto")
         patience = max(min(_PATIENCE, 4 * method.length + 50), 4 * math.isqrt(method.length)) if may_stall else math.inf
-        left, is_old = self._goal.iterations - max(whole.iterations, 0), bool(self._own) and self._is_stale
+        left = self._goal.iterations - max(whole.iterations, 0)
+        # New values may need an update, and if that is not enough, a structure that suits them.
+        is_stale = bool(self._own) and self._is_stale
+        is_old = is_stale or bool(
+            self._own and self._own.has_structure_of_values and self._renewal is not self._first_renewal
+        )
         left = 10 * method.length + _PATIENCE if self._goal.iterations == UNLIMITED else left
-        most = min(left, self._renewal.most_iterations) if is_old else left
+        most = min(left, (self._renewal if is_stale else self._first_renewal).most_iterations) if is_old else left
         # A trial also makes way if it cannot finish within the user's limit.
         budget = min(attempt.budget, left) if attempt.budget < math.inf and not is_old else math.inf
         start = time.perf_counter()
@@ -138,7 +147,10 @@ class Solver:
         )
         result = method.machine.array(method.x)
         if is_old and outcome.status is not Status.CONVERGED and outcome.iterations < left:
-            self._renew()
+            if is_stale:
+                self._renew()
+            else:
+                self._own = self._own_name = self.method = None
             x = result.copy() if outcome.residuals[-1] < outcome.residuals[0] else x
             return self._attempt(attempt, b, x, whole, watch, has_alternative)
         return result
@@ -157,6 +169,7 @@ class Solver:
             if name and name != GIVEN:
                 self._own, self._own_name = preconditioner_for(name, setting), name
                 self._renew()
+                self._first_renewal = self._renewal
         elif self._own and self._is_stale:
             may_wait = self._own.is_costly and not setting.options.deterministic
             if not may_wait or self._renewal.pays:

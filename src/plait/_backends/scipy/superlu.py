@@ -18,6 +18,19 @@ def _on_host(array: Array) -> Array:
     return array if isinstance(array, np.ndarray) else array.get()
 
 
+def _structural_rank(a: Any) -> int:
+    """SciPy's function of that name takes minutes on a mesh whose rows are shuffled."""
+    from scipy.sparse.csgraph import maximum_flow
+
+    rows = a.shape[0]  # then come the columns, the source and the sink
+    indptr = np.concatenate([a.indptr, a.nnz + 1 + np.arange(rows), [a.nnz + 2 * rows] * 2])
+    indices = np.concatenate([a.indices + rows, np.full(rows, 2 * rows + 1), np.arange(rows)])
+    edges = np.ones(len(indices), np.int32), indices.astype(np.int32), indptr.astype(np.int32)
+    return int(
+        maximum_flow(scipy.sparse.csr_array(edges, shape=(2 * rows + 2,) * 2), 2 * rows, 2 * rows + 1).flow_value
+    )
+
+
 class SuperLu(Factorization):
     """SciPy gives no way to keep more of the analysis than the order of the columns."""
 
@@ -28,19 +41,21 @@ class SuperLu(Factorization):
         self._order: Array = None  # in which the matrix is given to SuperLU, from the second time on
 
     def factorize(self, place: Place, values: Array) -> bool:
-        from scipy.sparse.csgraph import structural_rank  # these take 0.1 s to import
-        from scipy.sparse.linalg import splu
+        from scipy.sparse.linalg import splu  # it takes 0.1 s to import
 
         indptr, indices = map(_on_host, with_narrow_indices(self._pattern).csr)
         a = scipy.sparse.csr_array((_on_host(values), indices, indptr), shape=self._pattern.shape)
         if self._factors is None:
             # SuperLU reads beyond its arrays when a column runs out of rows.
-            if not a.diagonal().all() and structural_rank(a) < a.shape[0]:
+            if not a.diagonal().all() and _structural_rank(a) < a.shape[0]:
                 return False
             order, ordering = None, self._ordering
         else:
             order, ordering = np.argsort(self._factors.perm_c) if self._order is None else self._order, "NATURAL"
             a = a[order][:, order]
+        if not self._threshold:  # a pivot that cancels exactly would leave the diagonal, and the factors would fill
+            roundings = np.random.default_rng(0).integers(-2, 3, a.shape[0]) * np.finfo(a.dtype).eps
+            a = a + scipy.sparse.diags_array((a.diagonal() * roundings).astype(a.dtype))
         try:
             factors = splu(a.tocsc(), ordering, self._threshold, options={"SymmetricMode": self._threshold < 1})
         except RuntimeError as error:
@@ -63,7 +78,7 @@ class SuperLu(Factorization):
         return place.bring(x)
 
 
-_ON_THE_DIAGONAL = partial(SuperLu, title="LU with pivots near the diagonal", ordering="MMD_AT_PLUS_A", threshold=1e-3)
+_ON_THE_DIAGONAL = partial(SuperLu, title="LU with pivots on the diagonal", ordering="MMD_AT_PLUS_A", threshold=0.0)
 _PARTIAL_PIVOTING = partial(SuperLu, title="LU with partial pivoting", ordering="COLAMD", threshold=1.0)
 
 

@@ -13,6 +13,7 @@ MOST_NEIGHBOURS = (
     1024  # of a node that joins others; with more it starts an aggregate, and its row of P is not smoothed
 )
 COUPLED = 1.1  # of a diagonal entry, that its row must sum to; the smoother alone serves the other rows
+SAME_SIGN = 0.05  # the weight of a real entry with the diagonal's sign, as stretched elements have along them
 ROOT = 1 << 30  # the key of a node that starts an aggregate; other keys are below it
 DEPENDENT = 1e-9  # what is left of a near-null vector in an aggregate, when it only repeats the earlier ones there
 
@@ -40,7 +41,7 @@ class Diagonal(NamedTuple):
     sums: Array  # of each row's magnitudes
     scales: Array  # that bring the diagonal to 1 from both sides; zero for a row that is not `COUPLED`
     bound: float  # Gershgorin's, for A over its diagonal; not finite if that is not
-    may_narrow: bool  # whether a cycle gains by reading the matrix in single precision, and that has the range
+    may_narrow: bool  # whether a cycle gains by reading the matrix in single precision, and that resolves it
 
 
 class Aggregates(NamedTuple):

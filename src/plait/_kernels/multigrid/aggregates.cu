@@ -36,12 +36,13 @@ __device__ inline int hashed(int64 node) {
 // first, which gives fewer aggregates.
 template <class Index, class T>
 __global__ void __launch_bounds__(BLOCK)
-find_strengths(Blocks<Index, T> a, int lanes, const Real<T>* scales, double threshold, unsigned char* strengths,
-               int* keys) {
+find_strengths(Blocks<Index, T> a, int lanes, const Real<T>* scales, const T* inverses, double threshold,
+               unsigned char* strengths, int* keys) {
   const Group group(a.nodes, lanes);
   const Entries entries(a.csr, group.row, group.has_row);
   const int size = int(a.height);
   const bool is_dense = entries.length() > MOST_NEIGHBOURS;
+  const bool is_positive = group.has_row && real_part(inverses[group.row * size]) > 0;
   const auto squares_of = [&](int64 entry) {
     const int64 other = a.csr.column(entry);
     double sum = 0;
@@ -50,7 +51,8 @@ find_strengths(Blocks<Index, T> a, int lanes, const Real<T>* scales, double thre
         const double scale = double(scales[group.row * size + down]) * scales[other * size + across];
         sum += squared(multiply_add(scale, a.row(entries.start, entries.end, down)[entry * size + across], Wide<T>{}));
       }
-    return sum;
+    const bool has_same_sign = !is_complex<T> && size == 1 && (real_part(a.values[entry]) > 0) == is_positive;
+    return has_same_sign ? SAME_SIGN * SAME_SIGN * sum : sum;
   };
   double greatest = 0;
   for (int64 entry = entries.start + group.member; entry < entries.end; entry += lanes)

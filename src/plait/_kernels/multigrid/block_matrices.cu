@@ -22,11 +22,12 @@ struct Diagonal {
   Real<T> *sizes, *sums, *scales;
 };
 
-// It reports the bits of Gershgorin's bound as LONGEST, and as INVALID a row that is near single precision's limits.
+// It reports the bits of three doubles: Gershgorin's bound as LONGEST, and of the coupled rows the greatest diagonal
+// entry as TOTAL, and the greatest inverse as IN_LONG_ROWS. A row that is near single precision's limits is INVALID.
 template <class Index, class T>
 __global__ void __launch_bounds__(BLOCK)
 size_rows(Blocks<Index, T> a, int lanes, const Real<T>* noise, Diagonal<T> found, Report report) {
-  double bound = 0;
+  double bound = 0, greatest = 0, of_inverses = 0;
   bool is_extreme = false;
   for (int64 first = 0; first < a.nodes * a.height; first += int64(gridDim.x) * BLOCK / lanes) {
     const Group group(a.nodes * a.height - first, lanes);
@@ -47,10 +48,14 @@ size_rows(Blocks<Index, T> a, int lanes, const Real<T>* noise, Diagonal<T> found
     found.inverse[row] = inverse, found.sizes[row] = Real<T>(size_of(diagonal)), found.sums[row] = Real<T>(sum);
     found.scales[row] = own > COUPLED ? Real<T>(sqrt(size_of(inverse))) : 0;
     bound = larger(bound, own == own ? own : same_bits<double>(0x7ffull << 52));  // a NaN counts as infinite
+    if (own > COUPLED)
+      greatest = larger(greatest, size_of(diagonal)), of_inverses = larger(of_inverses, size_of(inverse));
     is_extreme |= sum > 1e30 || size_of(inverse) > 1e25;
   }
   report.flag(INVALID, is_extreme);
   report.keep_greatest(LONGEST, same_bits<int64>(bound));
+  report.keep_greatest(TOTAL, same_bits<int64>(greatest));
+  report.keep_greatest(IN_LONG_ROWS, same_bits<int64>(of_inverses));
   report.close();
 }
 

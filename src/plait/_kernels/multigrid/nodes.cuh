@@ -5,7 +5,7 @@
 
 // As in shared/multigrid.py.
 constexpr int MOST_NEIGHBOURS = 1024, ROOT = 1 << 30;
-constexpr double DEPENDENT = 1e-9, COUPLED = 1.1;
+constexpr double DEPENDENT = 1e-9, COUPLED = 1.1, SAME_SIGN = 0.05;
 
 // A matrix of blocks. Its values are in the order of the plain CSR matrix, so each plain row is contiguous.
 template <class Index, class Value>

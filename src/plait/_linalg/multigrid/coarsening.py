@@ -12,8 +12,8 @@ from plait._problems.sparse_results import ProductProblem
 from plait._runtime.arrays import Array
 from plait._runtime.places import Place
 
-_STRONG, _STRONG_BLOCK = 0.25, 0.05  # of a row's strongest connection
-_MOST_ROWS_LEFT = 0.8
+_STRONG, _STRONG_BLOCK = 0.3, 0.05  # of a row's strongest connection
+_MOST_NODES_LEFT = 0.8
 # Smoothing fills the next level of a graph whose nodes are all near each other. These are shares of A's entries.
 _MOST_TERMS, _MOST_ENTRIES = 64, 1.5
 
@@ -66,7 +66,7 @@ class Coarsening:
             left = made("left", prolongator, adjoint, self._tentative, self._of_adjoint, weights.conj())
         r = made("R", matrices(place).adjoint, left)
         coarse = product("RAP", r, product("AP", a, p))
-        if most and coarse.values.size > _MOST_ENTRIES * a.values.size:
+        if most and coarse.pattern.nnz > _MOST_ENTRIES * a.pattern.nnz:
             raise _TooFull
         self._patterns = found
         return Matrices(p, r, coarse)
@@ -78,15 +78,15 @@ def coarsened(
     """Gives the next level's near-null vectors last. It gives None if that level would be empty, or hardly smaller."""
     backend, scales = aggregation(place), diagonal.scales
     threshold = _STRONG if a.block[0] == 1 else _STRONG_BLOCK
-    strengths, keys = backend.strengths(place, a, scales, threshold)
+    strengths, keys = backend.strengths(place, a, scales, diagonal.inverse, threshold)
     aggregates, factors, coarse_modes = backend.aggregates(place, a.pattern, strengths, keys), None, None
-    if not 0 < aggregates.total * (1 if modes is None else modes.shape[1]) <= _MOST_ROWS_LEFT * a.shape[0]:
+    if not 0 < aggregates.total <= _MOST_NODES_LEFT * a.pattern.shape[0]:
         return None
     if modes is not None:
         modes = modes * (scales > 0)[:, None]  # a node may have some of its unknowns fixed
         factors, coarse_modes = backend.orthonormal_modes(place, aggregates, modes)
     tentative = Tentative(aggregates, modes, factors)
-    of_adjoint = adjoint and backend.strengths(place, adjoint, scales, threshold)[0]
+    of_adjoint = adjoint and backend.strengths(place, adjoint, scales, diagonal.inverse, threshold)[0]
     try:
         coarsening = Coarsening(tentative, strengths, of_adjoint)
         return coarsening, coarsening.matrices(place, a, adjoint, weights), coarse_modes

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait._backends.shared.multigrid import BlockMatrix
+from plait._backends.shared.multigrid import BlockMatrix, Diagonal
 from plait._linalg.multigrid.coarsening import Coarsening, coarsened
 from plait._linalg.multigrid.parts import matrices, times
 from plait._linalg.multigrid.smoothing import (
     CHEBYSHEV,
+    Random,
     Smoother,
     chebyshev_weights,
     diagonal_of,
@@ -47,19 +48,30 @@ class Level(NamedTuple):
         return own if self.weights is None else [*own, self.weights]
 
 
-class Hierarchy:
-    def __init__(self, place: Place, a: BlockMatrix, random: Array, modes: Array, earlier: Hierarchy | None) -> None:
-        """It keeps the aggregates and patterns of an `earlier` one, and else finds them for the near-null `modes`."""
+class TopLevel(NamedTuple):
+    a: BlockMatrix
+    diagonal: Diagonal
+    smoother: Smoother
+
+    @classmethod
+    def of(cls, place: Place, a: BlockMatrix, random: Random, earlier: Hierarchy | None) -> TopLevel:
         diagonal = diagonal_of(place, a, None)
+        return cls(a, diagonal, earlier.smoother if earlier else smoother_for(place, a, diagonal, random))
+
+
+class Hierarchy:
+    def __init__(self, place: Place, top: TopLevel, random: Random, modes: Array, earlier: Hierarchy | None) -> None:
+        """It keeps the aggregates and patterns of an `earlier` one, and else finds them for the near-null `modes`."""
+        (a, diagonal, self.smoother), may_narrow = top, True
         noise = diagonal.sizes * (_ROUNDINGS * float(np.finfo(a.values.dtype).eps))
-        self.smoother: Smoother = earlier.smoother if earlier else smoother_for(place, a, diagonal, random)
         self.levels: list[Level] = []
         self.coarsenings: list[Coarsening] = [*earlier.coarsenings] if earlier else []
         self._of_adjoints: list[Pattern] = []
         while a.shape[0] > MOST_DENSE_ROWS:
             number, adjoint = len(self.levels), None
             diagonal = diagonal_of(place, a, noise) if number else diagonal
-            read = _narrowed(a) if diagonal.may_narrow else a
+            may_narrow &= diagonal.may_narrow
+            read = _narrowed(a) if may_narrow else a
             if self.smoother is CHEBYSHEV:
                 is_smooth = number > 0 and self.coarsenings[number - 1].is_smoothed
                 weights = chebyshev_weights(place, read, diagonal, random, is_smooth)
@@ -76,7 +88,7 @@ class Hierarchy:
             elif found := not earlier and coarsened(place, a, adjoint, diagonal, damped, modes):
                 coarsening, (p, r, coarse), modes = found
                 self.coarsenings.append(coarsening)
-            if diagonal.may_narrow:
+            if may_narrow:
                 weights, p, r = _in_single(weights), p and _narrowed(p), r and _narrowed(r)
             self.levels.append(Level(read, weights, p, r))
             if not r:
@@ -99,7 +111,7 @@ def _in_single(values: Array) -> Array:
 def _narrowed(matrix: BlockMatrix) -> BlockMatrix:
     """A cycle may read its matrices in single precision, as long as the next level was made without that rounding.
 
-    It changes a correction's energy only by its square, and the cycle stays Hermitian and definite.
+    The cycle stays Hermitian and definite.
     """
     return matrix._replace(values=_in_single(matrix.values))
 

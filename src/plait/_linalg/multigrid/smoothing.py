@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,10 +15,13 @@ from plait._linalg.preconditioners.jacobi import first_not_finite
 from plait._runtime.arrays import Array
 from plait._runtime.places import Place
 
+Random: TypeAlias = Callable[[int], Array]  # gives the vector of a seed, as long as the first level
+
 _STEPS, _MARGIN = 10, 1.1  # of the estimate of the largest eigenvalue
 _NEARLY_HERMITIAN = 1e-5  # of a row's size
 _DOMINANT = 2.2  # Gershgorin's bound, up to which the diagonal nearly dominates
 _LOOSE = 1.22  # by which that bound is then too high at least, as a rule, on a level that a smoothed P has made
+_ROW_OF_A_CHAIN = 6  # entries at most; its bound stays tight
 
 
 class Smoother(NamedTuple):
@@ -47,19 +51,20 @@ def diagonal_of(place: Place, a: BlockMatrix, noise: Array) -> Diagonal:
     raise UnsuitableMatrixError(f"multigrid cannot smooth row {row}, which has {problem}; use ilu0 or factorize")
 
 
-def smoother_for(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Array) -> Smoother:
+def smoother_for(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Random) -> Smoother:
     """Only the speed depends on it, so one pair of vectors is test enough. Rows that fix an unknown do not count."""
-    x, y = diagonal.scales * random, diagonal.scales * random[::-1]
+    x, y = (diagonal.scales * random(seed) for seed in range(2))
     defect = abs(complex((y.conj() * times(place, a, x) - times(place, a, y).conj() * x).sum()))
     return CHEBYSHEV if defect <= _NEARLY_HERMITIAN * math.sqrt(len(x)) else L1_JACOBI
 
 
-def chebyshev_weights(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Array, is_smooth: bool) -> Array:
+def chebyshev_weights(place: Place, a: BlockMatrix, diagonal: Diagonal, random: Random, is_smooth: bool) -> Array:
     """Gives the inverse diagonal, over the largest eigenvalue that A has with it."""
     if (largest := diagonal.bound) <= _DOMINANT:
-        largest /= _LOOSE if is_smooth else 1
+        largest /= _LOOSE if is_smooth and a.pattern.mean_row > _ROW_OF_A_CHAIN else 1
     else:
-        v, w = random[: a.shape[0]] * diagonal.scales, place.xp.empty_like(diagonal.inverse)
+        start = random(0) if len(random(0)) >= a.shape[0] else place.xp.tile(random(0), a.block[0])  # modes add rows
+        v, w = start[: a.shape[0]] * diagonal.scales, place.xp.empty_like(diagonal.inverse)
         multiply = prepared(place, Step(Kind.PRODUCT, a, v, w))
         sums = matrices(place).lanczos(place, multiply, diagonal.inverse, v, w, _STEPS)
         squares, alongs = sums[np.logical_and.accumulate((sums[:, 0] > 0) & np.isfinite(sums).all(axis=1))].T

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,9 @@ import numpy as np
 from plait._errors import InvalidValueError
 from plait._linalg.engine.operator import Operator
 from plait._linalg.engine.recording import Vector
+from plait._linalg.multigrid.balancing import balanced, unbalanced_axis
 from plait._linalg.multigrid.cycle import Cycle, spare_lengths
-from plait._linalg.multigrid.hierarchy import Hierarchy, Level
+from plait._linalg.multigrid.hierarchy import Hierarchy, Level, TopLevel
 from plait._linalg.multigrid.parts import matrices
 from plait._linalg.multigrid.smoothing import CHEBYSHEV
 from plait._linalg.preconditioners.preconditioner import Approximation, Preconditioner, made_from
@@ -44,7 +45,9 @@ class _Made(NamedTuple):
 
 
 class Multigrid(Approximation):
-    title, is_costly = "multigrid", True
+    title, is_costly, has_structure_of_values = "multigrid", True, True
+    _axis: int | None = None  # along which it divides the matrix by its diagonal
+    _factors: Array = None  # of that
 
     def __init__(self, a: SparseMatrix, device: int, modes: Dense | None = None, block_size: int | None = 1) -> None:
         """With no `block_size`, it takes the one that the pattern shows."""
@@ -55,12 +58,25 @@ class Multigrid(Approximation):
         if not a.shape[0]:
             return
         place, storage, earlier = setting.place, a._view.storage, self._made.hierarchy
-        known = earlier and earlier.levels[0].a.pattern
-        self._block_size = self._block_size or _block_size_of(storage.pattern)
+        size = self._block_size = self._block_size or _block_size_of(storage.pattern)
+        in_blocks, random = partial(matrices(place).in_blocks, place, storage.pattern), cache(setting.noise)
         with np.errstate(all="ignore"):
-            blocks = matrices(place).in_blocks(place, storage.pattern, storage.values, self._block_size, known)
-            modes = None if earlier else self._modes(place, self._block_size)
-            hierarchy = Hierarchy(place, blocks, setting.noise(0), modes, earlier)
+            axis, factors, modes = self._axis, None, None if earlier else self._modes(place, size)
+            known = earlier and earlier.levels[0].a.pattern
+            if axis is None:
+                blocks = in_blocks(storage.values, size, known)
+                top = TopLevel.of(place, blocks, random, earlier)
+                if not earlier and top.smoother is not CHEBYSHEV:
+                    axis, known = unbalanced_axis(place, a), blocks.pattern
+            if axis is not None:
+                values, factors = balanced(place, a, axis)
+                top = TopLevel.of(place, in_blocks(values, size, known), random, earlier)
+                modes = modes / factors[:, None] if axis and self._given else modes
+            hierarchy = Hierarchy(place, top, random, modes, earlier)
+        if self._factors is None:
+            self._axis, self._factors = axis, factors
+        else:
+            self._factors[...] = factors
         place.wait()  # another thread may apply it at once, on any stream
         self._made, self._given = _Made(hierarchy, object(), []), None
 
@@ -83,6 +99,7 @@ class Multigrid(Approximation):
         """It counts the vectors of one cycle, and not the pattern that it shares with the matrix."""
         hierarchy, _, adjoint = self._made
         arrays = [*(hierarchy.arrays() if hierarchy else []), *(one for each in adjoint for one in each.arrays())]
+        arrays += [] if self._factors is None else [self._factors]
         shared = [*map(id, self.matrix._view.storage.pattern.csr)]
         own = {id(each): int(each.nbytes) for each in arrays if id(each) not in shared}
         return sum(own.values()) + sum(spare_lengths(self._levels)) * self.dtype.itemsize
@@ -103,6 +120,7 @@ class Multigrid(Approximation):
             *lines,
             f"Operator complexity: {sum(each.a.values.size for each in levels) / max(self.matrix.nnz, 1):.2f}",
             f"Smoother: {hierarchy.smoother.title}, two sweeps before and after",
+            *([] if self._axis is None else [f"Scaled: the {('rows', 'columns')[self._axis]}, by the diagonal"]),
             f"Memory: {format_bytes(self.nbytes)}",
         ]
 
@@ -119,7 +137,15 @@ class Multigrid(Approximation):
         hierarchy = self._made.hierarchy
         smoother = hierarchy.smoother if hierarchy else CHEBYSHEV
         make = partial(Cycle, self, partial(self._current, is_adjoint), smoother, len(self._levels))
-        x.recording.once((self, is_adjoint), make)(x, y)
+        run = x.recording
+        cycle = run.once((self, is_adjoint), make)
+        if self._axis is None:
+            cycle(x, y)
+        elif self._axis != is_adjoint:
+            y.set_product(run.given(self._factors), cycle(x))
+        else:
+            (scaled := run.vector(x.length)).set_product(run.given(self._factors), x)
+            cycle(scaled, y)
 
     def adjoint(self) -> Operator:
         return self.recorded_by(partial(self.record, is_adjoint=True))

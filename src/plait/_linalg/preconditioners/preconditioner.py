@@ -29,6 +29,7 @@ class Approximation(Operator, ABC):
     device: int
     title: str
     is_costly = False  # whether an update costs more than an iteration or two
+    has_structure_of_values = False  # whether the first values decide a part that updates keep
 
     def __init__(self, a: SparseMatrix, device: int) -> None:
         self.matrix, self.shape, self.dtype, self.device = a, a.shape, sum_dtype(a.dtype), device

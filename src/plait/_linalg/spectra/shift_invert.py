@@ -82,10 +82,10 @@ class ShiftInvert:
             first = lanczos.found
             lanczos.norm = 0.0
             lanczos.find(which, goal - first, None if first else self._start, tol)
-            values, shares, are_good = self._checked(lanczos)
+            values, shares, are_good = self._checked(lanczos, shift, inverse)
             if inverse and not are_good.all():
                 self._purify(lanczos, inverse, first)
-                values, shares, are_good = self._checked(lanczos)
+                values, shares, are_good = self._checked(lanczos, shift, inverse)
             distances = abs(values[first:] - shift)
             are_good[first:] &= tol * distances <= 2 * self._tol * abs(values[first:])  # the search's tol is of those
             if inverse:
@@ -98,7 +98,7 @@ class ShiftInvert:
                     f"eigsh's vectors have a residual of {shares.max():.1e} of A's norm, which misses "
                     f"tol={self._tol:g}; move sigma away from A's nearest eigenvalue, or raise tol",
                     iterations=lanczos.cycles,
-                    residuals=shares * self.size,
+                    residuals=shares * (self.size + abs(shift)),
                 )
             if lanczos.found == first:
                 tol, lanczos.may_filter = 0, False
@@ -114,6 +114,10 @@ class ShiftInvert:
                     w -= (vectors[:row] @ w.conj()).conj() @ vectors[:row]
                 vectors[row] = w / (abs(w) ** 2).sum() ** 0.5
 
-    def _checked(self, lanczos: Lanczos) -> tuple[Array, Array, Array]:
-        values, shares = rayleigh_quotients(self._setting, lanczos, self.size)
-        return values, shares, are_converged(self._setting, values / self.size, shares, self._tol)
+    def _checked(self, lanczos: Lanczos, shift: float, inverse: Factors | None) -> tuple[Array, Array, Array]:
+        size = self.size + abs(shift)
+        values, shares = rayleigh_quotients(self._setting, lanczos, size)
+        if inverse:  # A's own would magnify the rounding in rows that are far larger than the others, as penalties are
+            with np.errstate(all="ignore"):
+                values = shift + 1 / rayleigh_quotients(self._with(inverse), lanczos, 1.0)[0]
+        return values, shares, are_converged(self._setting, values / size, shares, self._tol) & np.isfinite(values)

@@ -17,11 +17,13 @@ from plait._runtime.places import Place
 _ROUNDS_A_WAIT = 4
 
 
-def strengths(place: Place, a: BlockMatrix, scales: Array, threshold: float) -> tuple[Array, Array]:
+def strengths(place: Place, a: BlockMatrix, scales: Array, inverse: Array, threshold: float) -> tuple[Array, Array]:
     pattern, nodes = a.pattern, a.pattern.shape[0]
     found = place.xp.empty(pattern.nnz, np.uint8), place.xp.empty(nodes, np.int32)
     lanes = lanes_of(place, nodes, pattern.mean_row * a.block[0] ** 2, pattern.longest_row)
-    over_rows(place, kernel("find_strengths", *types(a)), nodes, lanes, fields(a), lanes, scales, threshold, *found)
+    over_rows(
+        place, kernel("find_strengths", *types(a)), nodes, lanes, fields(a), lanes, scales, inverse, threshold, *found
+    )
     return found
 
 

@@ -22,6 +22,7 @@ from plait._runtime.places import Place
 _AT_ONCE = 8  # entries of a lane
 _MOST_TURNS = 16  # of a lane in a step's row, beyond which the block takes that row
 _MOST_SUMMING_BLOCKS = 1024
+_MOST_CONTRAST = 1e7  # of the diagonal, beyond which reading it in single precision costs iterations
 _MOST_SUMS = 18  # of a thread in a product of blocks
 
 
@@ -114,7 +115,8 @@ def diagonal(place: Place, a: BlockMatrix, noise: Array) -> Diagonal:
     name, at_once = kernel("size_rows", *types(a)), min(rows, 4 * place.gpu.resident_threads // lanes)
     over_rows(place, name, at_once, lanes, fields(a), lanes, noise, arrays, report.fields())
     found = report.read()
-    return Diagonal._make([*arrays, float(np.int64(found.longest).view(float)), not found.invalid])
+    bound, greatest, of_inverses = np.array([found.longest, found.total, found.in_long_rows]).view(float).tolist()
+    return Diagonal._make([*arrays, bound, not found.invalid and greatest * of_inverses <= _MOST_CONTRAST])
 
 
 def prepared(place: Place, step: Step) -> Callable[[Any], object]:

@@ -9,7 +9,15 @@ from scipy.sparse import bsr_array, csr_array
 
 from plait._backends.scipy.multigrid.chunks import Chunk, chunks_of, concatenated, for_each, joined, stacked
 from plait._backends.scipy.multigrid.matrices import chunks_of_blocks
-from plait._backends.shared.multigrid import DEPENDENT, MOST_NEIGHBOURS, ROOT, Aggregates, BlockMatrix, Tentative
+from plait._backends.shared.multigrid import (
+    DEPENDENT,
+    MOST_NEIGHBOURS,
+    ROOT,
+    SAME_SIGN,
+    Aggregates,
+    BlockMatrix,
+    Tentative,
+)
 from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array
 from plait._runtime.places import Place
@@ -21,7 +29,7 @@ def _hashed(rows: slice) -> Array:
     return ((bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35) >> 8).astype(np.int32)
 
 
-def strengths(place: Place, a: BlockMatrix, scales: Array, threshold: float) -> tuple[Array, Array]:
+def strengths(place: Place, a: BlockMatrix, scales: Array, inverse: Array, threshold: float) -> tuple[Array, Array]:
     scales, keys = scales.reshape(-1, a.block[0]), np.empty(a.pattern.shape[0], np.int32)
 
     def of_chunk(chunk: Chunk) -> Array:
@@ -29,6 +37,9 @@ def strengths(place: Place, a: BlockMatrix, scales: Array, threshold: float) -> 
         scaled = abs(a.values[chunk.entries]) * scales.take(chunk.indices, axis=0)[:, None, :]
         scaled *= chunk.spread(own * ~is_dense[:, None])[:, :, None]
         sizes = np.sqrt(np.einsum("eab,eab->e", scaled, scaled))
+        if a.block == (1, 1) and a.values.dtype.kind == "f":
+            signs = chunk.spread(inverse[chunk.rows] > 0) == (a.values[chunk.entries].ravel() > 0)
+            sizes *= np.where(signs, SAME_SIGN, 1)
         sizes[chunk.own_rows() == chunk.indices] = 0
         shares = sizes / chunk.spread(chunk.reduce(np.maximum, sizes))
         found = np.where(shares >= threshold, 255 * shares + 0.5, 0).astype(np.uint8)

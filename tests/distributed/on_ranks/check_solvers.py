@@ -43,6 +43,14 @@ def test_a_rank_may_have_no_rows(place, world, name):
     assert_solves(poisson(5), (whole(world, x), info), np.ones(25), 1e-5)
 
 
+def test_multigrid_of_each_ranks_block(place, world):
+    source = poisson(24)
+    a, b = distributed.matrix(source[distributed.share(576)], device=place.device), right_side(source)
+    (m := linalg.amg(a, np.ones(576)[a.own_rows])).update()
+    x, info = linalg.cg(a, place.array(b[a.own_rows]), rtol=1e-8, maxiter=40, M=m)
+    assert_solves(source, (whole(world, x), info), b, 1e-8)
+
+
 def test_the_ranks_agree_once_for_many_products(place, monkeypatch):
     a = distributed.matrix(poisson(200, 1)[distributed.share(200)], device=place.device)
     agreements, products = (

@@ -63,7 +63,7 @@ def cg_with(a, b, make):
 
 
 def iterations_of(a, b, m, method="cg"):
-    with plait.plan(linalg.solve, a, b, method=method, preconditioner=m, maxiter=3000) as plan:
+    with plait.plan(linalg.solve, a, b, method=method, preconditioner=m, maxiter=800) as plan:
         plan(b)
         return plan.iterations
 

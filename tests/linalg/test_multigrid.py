@@ -231,7 +231,7 @@ def test_a_laplacian_that_is_scaled_on_one_side(place, axis):
 def test_update_keeps_the_aggregates_and_follows_the_values(place, name):
     a, options = HARD[name]() if name in HARD else (convection(36), {})
     m, b = linalg.amg(matrix := place.matrix(a), **options), right_side(a)
-    before, said = m @ b, m.explain()
+    before, rows = m @ b, levels(m)
     method = "cg" if name in HARD else "gmres"
     plan = plait.plan(linalg.solve, matrix, b, preconditioner=m, method=method, maxiter=20)
     plan(b)
@@ -243,7 +243,7 @@ def test_update_keeps_the_aggregates_and_follows_the_values(place, name):
     changed.setdiag(a.diagonal() * np.linspace(1, 3, len(b)))
     matrix.set_values(place.array(changed.data))
     m.update()
-    assert m.explain() == said and relative_residual(changed, plan(b), b) <= 1e-8
+    assert levels(m) == rows and relative_residual(changed, plan(b), b) <= 1e-8
 
 
 def test_an_update_frees_the_old_levels_or_changes_nothing(place):

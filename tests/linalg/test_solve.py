@@ -51,8 +51,13 @@ CHOICES = {
 }
 
 
+@pytest.fixture
+def short_trials(monkeypatch):
+    monkeypatch.setattr(choice, "_OF_MULTIGRID_ON_A_GPU", 1)
+
+
 @pytest.mark.parametrize("name", CHOICES)
-def test_it_chooses_from_the_matrix_and_says_why(place, name):
+def test_it_chooses_from_the_matrix_and_says_why(place, short_trials, name):
     a, chosen = CHOICES[name]
     b = right_side(a)
     with plait.plan(linalg.solve, place.matrix(a), b) as plan:
@@ -191,7 +196,7 @@ def solved(place, a, b):
         return plan.explain().split("Last solve:")[1]
 
 
-def test_it_says_what_it_tried(place):
+def test_it_says_what_it_tried(place, short_trials):
     a = biharmonic(60)
     assert re.search("(?s)Jacobi was too slow.*levels was too slow.*entries converged", solved(place, a, right_side(a)))
 

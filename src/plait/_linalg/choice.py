@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,6 +45,7 @@ _LONG_GMRES = "long gmres"  # with as many vectors as are cheap: slower where th
 _USUAL_VECTORS, _MOST_VECTORS, _BASIS_BYTES = 30, 300, 1 << 30
 # A trial is worth about as many iterations as the next attempt costs. A plan shares that one's set-up among its calls.
 _TRIAL, _TRIAL_OF_A_PLAN = 300, 120
+_OF_MULTIGRID_ON_A_GPU = 4  # times as many, since the analysis of factors gains far less from a GPU than a cycle does
 _LONG_TRIAL = 30_000  # before large factors
 
 
@@ -59,16 +60,21 @@ class Choice(NamedTuple):
     attempts: tuple[Attempt, ...]
 
 
-def _automatic(first: str, trial: int) -> list[Attempt]:
+def _trials(method: str, names: Sequence[str], trial: int, is_on_a_gpu: bool) -> list[Attempt]:
+    budget = trial if method == "cg" else trial // 2  # an iteration of the others costs about twice as much
+    return [
+        Attempt(method, name, budget * (_OF_MULTIGRID_ON_A_GPU if is_on_a_gpu and name == "amg" else 1))
+        for name in names
+    ]
+
+
+def _automatic(first: str, trial: int, is_on_a_gpu: bool) -> list[Attempt]:
     """Gives the trials from the cheapest set-up on, and then what is slow but sure."""
     small, large = (Attempt("gmres", name) for name in _WIDEST_FRONTS)
-    if first == "bicgstab":  # whose iterations have two products
-        trials, sure = (
-            [Attempt(first, name, trial // 2) for name in ("jacobi", "amg", "ilu0")],
-            [Attempt(first, "ilu0")],
-        )
+    if first == "bicgstab":
+        trials, sure = _trials(first, ["jacobi", "amg", "ilu0"], trial, is_on_a_gpu), [Attempt(first, "ilu0")]
     elif first == "cg":
-        trials = [Attempt(first, name, trial) for name in ("jacobi", "amg")]
+        trials = _trials(first, ["jacobi", "amg"], trial, is_on_a_gpu)
         sure = [Attempt(first, "jacobi"), Attempt("minres", "row sizes")]
     else:
         trials, sure = [Attempt(first, "row sizes", 3 * trial)], [Attempt(first, "row sizes")]
@@ -76,10 +82,10 @@ def _automatic(first: str, trial: int) -> list[Attempt]:
     return [*trials, small, *(each._replace(budget=_LONG_TRIAL) for each in sure), large, *sure, *last]
 
 
-def _for_a_given(method: str, trial: int) -> list[Attempt]:
+def _for_a_given(method: str, trial: int, is_on_a_gpu: bool) -> list[Attempt]:
     if method == "minres":
         return [Attempt(method, "row sizes")]
-    trials = [Attempt(method, name, trial // (1 if method == "cg" else 2)) for name in ("jacobi", "amg")]
+    trials = _trials(method, ["jacobi", "amg"], trial, is_on_a_gpu)
     if method == "gmres":
         return [*trials, Attempt(method, "ilu0"), Attempt(_LONG_GMRES, "ilu0"), Attempt(_LONG_GMRES, "row sizes")]
     return trials + [Attempt(method, name) for name in (("jacobi", None) if method == "cg" else ("ilu0", "row sizes"))]
@@ -101,7 +107,8 @@ def choose(setting: Setting, method: str, preconditioner: str | None, is_planned
         raise InvalidValueError(f"preconditioner={preconditioner!r} needs A's entries; pass A as a sparse matrix")
     reason, methods = ("it was asked for", [method]) if method != "auto" else _methods_for(setting, preconditioner)
     if preconditioner == "auto" and has_entries:
-        return Choice(reason, tuple((_automatic if method == "auto" else _for_a_given)(methods[0], trial)))
+        attempts = _automatic if method == "auto" else _for_a_given
+        return Choice(reason, tuple(attempts(methods[0], trial, bool(setting.place.gpu))))
     methods += [_LONG_GMRES] * (methods[-1] == "gmres")
     return Choice(
         reason, tuple(Attempt(each, None if preconditioner == "auto" else preconditioner) for each in methods)

@@ -33,7 +33,6 @@ _CHOLESKY = Mode("Cholesky", "SPD", "HPD")
 _LDL = Mode("LDL with matching", "SYMMETRIC", "HERMITIAN", "MAX_DIAG_PRODUCT", "BUNCH_KAUFMAN")
 _LU = Mode("LU with matching", "GENERAL", "GENERAL", "MAX_DIAG_PRODUCT")
 _GLOBAL_LU = Mode("LU with global pivoting", "GENERAL", "GENERAL", reordering="COLAMD")
-BLOCKING: Any = True
 
 
 class Cudss(Factorization):
@@ -77,7 +76,7 @@ class Cudss(Factorization):
         a = csr_matrix((self._values, indices, indptr), shape=self._pattern.shape)
         self._values = a.data
         kind = api.MatrixType[mode.complex_type if values.dtype.kind == "c" else mode.real_type]
-        options = {"sparse_system_type": kind, "logger": _SILENT, "blocking": BLOCKING}
+        options = {"sparse_system_type": kind, "logger": _SILENT, "blocking": True}
         solver = self._library.solver_class(a, self._b, options=options)
         place.gpu.finalize(self, partial(_free, self._library, solver))
         solver.plan_config.reordering_algorithm = api.ReorderingAlg[mode.reordering]

@@ -18,7 +18,7 @@ from plait._runtime.arrays import Array
 _ROUNDS_IN_VAIN = 3  # after which x has stagnated
 _LEAST_GAIN = 1e-9  # of a round that is not in vain
 _STALLED = 0.9  # of the residual that is left after doubling the iterations, for a goal with `patience`
-_FEWEST_FOR_A_RATE = 24  # iterations
+_FEWEST_FOR_A_RATE, _SHARE_FOR_A_RATE = 24, 0.08  # iterations, and of the budget: many a residual rises at first
 
 
 class Goal(NamedTuple):
@@ -42,7 +42,7 @@ class Outcome:
 
     def needs_more_than(self, budget: float) -> bool:
         """Judges by the rate of the later half of its iterations. A residual need not fall in each."""
-        if budget == math.inf or (count := self.iterations) < _FEWEST_FOR_A_RATE:
+        if (count := self.iterations) < max(_FEWEST_FOR_A_RATE, _SHARE_FOR_A_RATE * budget):
             return False
         earlier, now = (min(self.residuals[end // 2 + 1 : end + 1]) for end in (count // 2, count))
         return not (now < earlier and now * (now / earlier) ** (2 * budget / count) <= self.tolerance)

@@ -46,6 +46,8 @@ _USUAL_VECTORS, _MOST_VECTORS, _BASIS_BYTES = 30, 300, 1 << 30
 # A trial is worth about as many iterations as the next attempt costs. A plan shares that one's set-up among its calls.
 _TRIAL, _TRIAL_OF_A_PLAN = 300, 120
 _OF_MULTIGRID_ON_A_GPU = 4  # times as many, since the analysis of factors gains far less from a GPU than a cycle does
+# On a GPU, the launches and waits of multigrid's set-up, and of an iteration, cost as much as so many more entries.
+_ENTRIES_OF_A_SET_UP, _ENTRIES_OF_AN_ITERATION = 6_000_000, 1_500_000
 _LONG_TRIAL = 30_000  # before large factors
 
 
@@ -60,32 +62,42 @@ class Choice(NamedTuple):
     attempts: tuple[Attempt, ...]
 
 
-def _trials(method: str, names: Sequence[str], trial: int, is_on_a_gpu: bool) -> list[Attempt]:
-    budget = trial if method == "cg" else trial // 2  # an iteration of the others costs about twice as much
-    return [
-        Attempt(method, name, budget * (_OF_MULTIGRID_ON_A_GPU if is_on_a_gpu and name == "amg" else 1))
-        for name in names
-    ]
+def _budgets(setting: Setting, is_planned: bool) -> dict[str, int]:
+    """Gives those of the trials of `cg`, by preconditioner."""
+    assert isinstance(setting.a, MatrixOperator)
+    usual = _TRIAL_OF_A_PLAN if is_planned else _TRIAL
+    budgets = dict.fromkeys(["jacobi", "row sizes", "amg", "ilu0"], usual)
+    if setting.place.gpu:
+        budgets["amg"] *= _OF_MULTIGRID_ON_A_GPU
+        if not is_planned:
+            entries = setting.a.matrix.nnz
+            budgets["jacobi"] = usual * (entries + _ENTRIES_OF_A_SET_UP) // (entries + _ENTRIES_OF_AN_ITERATION)
+    return budgets
 
 
-def _automatic(first: str, trial: int, is_on_a_gpu: bool) -> list[Attempt]:
+def _trials(method: str, names: Sequence[str], budgets: dict[str, int]) -> list[Attempt]:
+    """An iteration of another method than `cg` costs about twice as much."""
+    return [Attempt(method, name, budgets[name] // (1 if method == "cg" else 2)) for name in names]
+
+
+def _automatic(first: str, budgets: dict[str, int]) -> list[Attempt]:
     """Gives the trials from the cheapest set-up on, and then what is slow but sure."""
     small, large = (Attempt("gmres", name) for name in _WIDEST_FRONTS)
     if first == "bicgstab":
-        trials, sure = _trials(first, ["jacobi", "amg", "ilu0"], trial, is_on_a_gpu), [Attempt(first, "ilu0")]
+        trials, sure = _trials(first, ["jacobi", "amg", "ilu0"], budgets), [Attempt(first, "ilu0")]
     elif first == "cg":
-        trials = _trials(first, ["jacobi", "amg"], trial, is_on_a_gpu)
+        trials = _trials(first, ["jacobi", "amg"], budgets)
         sure = [Attempt(first, "jacobi"), Attempt("minres", "row sizes")]
     else:
-        trials, sure = [Attempt(first, "row sizes", 3 * trial)], [Attempt(first, "row sizes")]
+        trials, sure = [Attempt(first, "row sizes", 3 * budgets["row sizes"])], [Attempt(first, "row sizes")]
     last = Attempt("gmres", "ilu0"), Attempt(_LONG_GMRES, "ilu0"), Attempt(_LONG_GMRES, "row sizes")
     return [*trials, small, *(each._replace(budget=_LONG_TRIAL) for each in sure), large, *sure, *last]
 
 
-def _for_a_given(method: str, trial: int, is_on_a_gpu: bool) -> list[Attempt]:
+def _for_a_given(method: str, budgets: dict[str, int]) -> list[Attempt]:
     if method == "minres":
         return [Attempt(method, "row sizes")]
-    trials = _trials(method, ["jacobi", "amg"], trial, is_on_a_gpu)
+    trials = _trials(method, ["jacobi", "amg"], budgets)
     if method == "gmres":
         return [*trials, Attempt(method, "ilu0"), Attempt(_LONG_GMRES, "ilu0"), Attempt(_LONG_GMRES, "row sizes")]
     return trials + [Attempt(method, name) for name in (("jacobi", None) if method == "cg" else ("ilu0", "row sizes"))]
@@ -102,13 +114,13 @@ def check_names(method: Any, preconditioner: Any) -> None:
 
 
 def choose(setting: Setting, method: str, preconditioner: str | None, is_planned: bool) -> Choice:
-    has_entries, trial = isinstance(setting.a, MatrixOperator), _TRIAL_OF_A_PLAN if is_planned else _TRIAL
+    has_entries = isinstance(setting.a, MatrixOperator)
     if preconditioner in PRECONDITIONERS and not has_entries:
         raise InvalidValueError(f"preconditioner={preconditioner!r} needs A's entries; pass A as a sparse matrix")
     reason, methods = ("it was asked for", [method]) if method != "auto" else _methods_for(setting, preconditioner)
     if preconditioner == "auto" and has_entries:
         attempts = _automatic if method == "auto" else _for_a_given
-        return Choice(reason, tuple(attempts(methods[0], trial, bool(setting.place.gpu))))
+        return Choice(reason, tuple(attempts(methods[0], _budgets(setting, is_planned))))
     methods += [_LONG_GMRES] * (methods[-1] == "gmres")
     return Choice(
         reason, tuple(Attempt(each, None if preconditioner == "auto" else preconditioner) for each in methods)

@@ -46,8 +46,9 @@ _USUAL_VECTORS, _MOST_VECTORS, _BASIS_BYTES = 30, 300, 1 << 30
 # A trial is worth about as many iterations as the next attempt costs. A plan shares that one's set-up among its calls.
 _TRIAL, _TRIAL_OF_A_PLAN = 300, 120
 _OF_MULTIGRID_ON_A_GPU = 4  # times as many, since the analysis of factors gains far less from a GPU than a cycle does
-# On a GPU, the launches and waits of multigrid's set-up, and of an iteration, cost as much as so many more entries.
-_ENTRIES_OF_A_SET_UP, _ENTRIES_OF_AN_ITERATION = 6_000_000, 1_500_000
+# On a GPU, multigrid costs so many iterations for each entry. Its launches and waits, and those of an iteration, cost
+# as much as so many more entries.
+_SET_UP, _ENTRIES_OF_A_SET_UP, _ENTRIES_OF_AN_ITERATION = 200, 8_000_000, 1_500_000
 _LONG_TRIAL = 30_000  # before large factors
 
 
@@ -71,7 +72,7 @@ def _budgets(setting: Setting, is_planned: bool) -> dict[str, int]:
         budgets["amg"] *= _OF_MULTIGRID_ON_A_GPU
         if not is_planned:
             entries = setting.a.matrix.nnz
-            budgets["jacobi"] = usual * (entries + _ENTRIES_OF_A_SET_UP) // (entries + _ENTRIES_OF_AN_ITERATION)
+            budgets["jacobi"] = _SET_UP * (entries + _ENTRIES_OF_A_SET_UP) // (entries + _ENTRIES_OF_AN_ITERATION)
     return budgets
 
 

@@ -18,7 +18,7 @@ from plait._runtime.arrays import Array
 _ROUNDS_IN_VAIN = 3  # after which x has stagnated
 _LEAST_GAIN = 1e-9  # of a round that is not in vain
 _STALLED = 0.9  # of the residual that is left after doubling the iterations, for a goal with `patience`
-_FEWEST_FOR_A_RATE, _SHARE_FOR_A_RATE = 24, 0.08  # iterations, and of the budget: many a residual rises at first
+_FEWEST_FOR_A_RATE, _SHARE_FOR_A_RATE = 24, 0.064  # iterations, and of the budget: many a residual rises at first
 
 
 class Goal(NamedTuple):

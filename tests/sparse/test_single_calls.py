@@ -77,11 +77,15 @@ def test_a_foreign_matrix_is_not_kept(cupy, rng):
     import cupyx.scipy.sparse
 
     source, x = scipy.sparse.csr_matrix(random_sparse(rng, (300, 300))), cupy.ones(300)
-    cupy.cuda.Device().synchronize()
-    plait.matrix(source, device="cuda")  # which lets go of what earlier tests have left
-    used = cupy.get_default_memory_pool().used_bytes()
+
+    def used_bytes():
+        cupy.cuda.Device().synchronize()
+        plait.matrix(source[:1], device="cuda")  # which lets go of what work in flight has held
+        return cupy.get_default_memory_pool().used_bytes()
+
+    used = used_bytes()
     plait.multiply(cupyx.scipy.sparse.csr_matrix(source), x)
-    assert cupy.get_default_memory_pool().used_bytes() <= used
+    assert used_bytes() <= used
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

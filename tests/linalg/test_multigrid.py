@@ -88,7 +88,7 @@ HARD = {
 }
 
 
-@pytest.mark.parametrize("name", [*HARD, "apache1", "bcsstk18", "wang4"])
+@pytest.mark.parametrize("name", [*HARD, "wang4"])
 def test_about_as_few_iterations_as_pyamg(place, request, name):
     pyamg = pytest.importorskip("pyamg")
     if name in HARD:

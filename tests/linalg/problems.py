@@ -45,6 +45,11 @@ def unevenly_scaled(a):
     return sp.csr_array(scales @ a @ scales)
 
 
+def badly_scaled(a, decades, seeds=(0, 0)):
+    left, right = (10 ** np.random.default_rng(seed).uniform(-decades, decades, a.shape[0]) for seed in seeds)
+    return sp.csr_array(sp.diags_array(left) @ a @ sp.diags_array(right)).sorted_indices()
+
+
 def saddle_point(side):
     a, size = poisson(side), side**2
     constraints = sp.eye_array(size // 3, size) - sp.eye_array(size // 3, size, k=size // 2)

@@ -18,6 +18,7 @@ from tests.emulator import IS_EMULATED, not_emulated
 from tests.helpers import DTYPES, Target, counted_calls, host, keep_busy, random_sparse, random_values, refused
 from tests.linalg.problems import (
     assert_solves,
+    badly_scaled,
     convection,
     in_type,
     neumann,
@@ -58,11 +59,6 @@ def factorize(solver):
 
 def shifted(a, shift):
     return sp.csr_array(a - shift * sp.eye_array(a.shape[0]))
-
-
-def badly_scaled(a, decades, seeds):
-    left, right = (10 ** np.random.default_rng(seed).uniform(-decades, decades, a.shape[0]) for seed in seeds)
-    return sp.csr_array(sp.diags_array(left) @ a @ sp.diags_array(right))
 
 
 def assert_inverts(m, a):
@@ -177,7 +173,7 @@ def test_update_keeps_the_analysis(place, factorize, monkeypatch):
         a = KINDS[kind]
         m = factorize(matrix := place.matrix(a))
         for seed in (1, 2):
-            changed = badly_scaled(a, 0.5, (seed, seed)).sorted_indices()
+            changed = badly_scaled(a, 0.5, (seed, seed))
             matrix.set_values(place.array(changed.data))
             m.update()
             assert_inverts(m, changed)

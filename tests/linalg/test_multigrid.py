@@ -21,6 +21,7 @@ from tests.emulator import not_emulated
 from tests.helpers import DTYPES, counted_calls, host, keep_busy, random_values, refused
 from tests.linalg.problems import (
     assert_solves,
+    badly_scaled,
     convection,
     in_type,
     neumann,
@@ -59,11 +60,6 @@ def elastic_cube(side):
     return a.to_scipy(), modes
 
 
-def rescaled(a, decades=1):
-    scales = sp.diags_array(10 ** np.random.default_rng(0).uniform(-decades, decades, a.shape[0]))
-    return sp.csr_array(scales @ a @ scales).sorted_indices()
-
-
 def phases_of(a):
     """Gives the near-null vector that `in_type` makes of the constant."""
     return np.exp(1j * np.arange(a.shape[0]) ** 2) if a.dtype.kind == "c" else None
@@ -82,7 +78,7 @@ HARD = {
     "jumps": lambda: (systems.jumps(np, 16, 4).to_scipy(), {}),
     "rough": lambda: (systems.jumps(np, 14, 1).to_scipy(), {}),
     "anisotropy": lambda: (systems.anisotropic(np, 16).to_scipy(), {}),
-    "scaled rows": lambda: (rescaled(poisson(14, 3)), {}),
+    "scaled rows": lambda: (badly_scaled(poisson(14, 3), 1), {}),
     "negative": lambda: (-poisson(40), {}),
     "elasticity": lambda: ((made := elastic_cube(10))[0], {"near_nullspace": made[1], "block_size": 3}),
 }
@@ -122,7 +118,7 @@ def test_the_cycle_is_hermitian_and_definite_and_has_its_adjoint(place, dtype):
 @pytest.mark.parametrize("name", ["rough", "elasticity"])
 def test_a_gpu_makes_the_hosts_hierarchy(name):
     a, options = HARD[name]()
-    a = rescaled(a, 0.01)  # so that no two connections tie
+    a = badly_scaled(a, 0.01)  # so that no two connections tie
     here, there = (linalg.amg(a, **options, device=device) for device in ("cpu", "cuda"))
     assert levels(here)[:2] == levels(there)[:2]
     # Their estimates of the eigenvalues start from different vectors.

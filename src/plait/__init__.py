@@ -6,6 +6,8 @@ from plait._errors import PlaitError
 from plait._imports import when_imported as _when_imported
 
 __all__ = [
+    "BlockLayout",
+    "BlockTensor",
     "PlaitError",
     "Plan",
     "SparseMatrix",
@@ -24,9 +26,13 @@ __all__ = [
     "matrix",
     "multiply",
     "plan",
+    "qr",
     "read_matrix",
     "sampled_multiply",
+    "svd",
+    "tensordot",
     "toolchain",
+    "transpose",
     "triangular_solve",
     "tril",
     "triu",
@@ -59,13 +65,24 @@ _HOMES = {
     "write_matrix": "plait._matrix.files",
     "SparseVector": "plait._matrix.vector",
     "einsum": "plait._einsum.einsum",
+    "tensordot": "plait._einsum.tensordot",
+    "transpose": "plait._einsum.tensordot",
+    "BlockLayout": "plait._blocks.layout",
+    "BlockTensor": "plait._blocks.tensor",
+    "svd": "plait._decompositions.svd",
+    "qr": "plait._decompositions.qr",
 }
 
 TYPE_CHECKING = False  # importing `typing` would cost more than all the rest
 if TYPE_CHECKING:
     from plait import distributed, linalg, toolchain
+    from plait._blocks.layout import BlockLayout
+    from plait._blocks.tensor import BlockTensor
     from plait._core.plan import Plan, plan
+    from plait._decompositions.qr import qr
+    from plait._decompositions.svd import svd
     from plait._einsum.einsum import einsum
+    from plait._einsum.tensordot import tensordot, transpose
     from plait._linalg.linear_operator import as_linear_operator
     from plait._matrix.files import read_matrix, write_matrix
     from plait._matrix.matrix import SparseMatrix, matrix

@@ -1,0 +1,1 @@
+"""`BlockTensor`, its layout and its sectors."""

@@ -4,13 +4,14 @@ import pytest
 
 from plait._kernels import sources
 from tests.compiling import assert_compiles
-from tests.sparse.instances import dense_results, entries, multigrid, solvers, sparse_results
+from tests.sparse.instances import decompositions, dense_results, entries, multigrid, solvers, sparse_results
 
 pytest.importorskip("cuda.bindings", reason="`make kernels` installs NVRTC and runs these")
 
 from plait._runtime.cuda import compiler
 
-INSTANCES = [each for kind in (dense_results, sparse_results, entries, solvers, multigrid) for each in kind.INSTANCES]
+KINDS = dense_results, sparse_results, entries, solvers, multigrid, decompositions
+INSTANCES = [each for kind in KINDS for each in kind.INSTANCES]
 
 
 def test_no_kernel_is_left_out():

@@ -23,6 +23,7 @@ BACKENDS = {
     "cutensor": ([*_ON_GPU, "nvmath"], ["nvrtc", "cutensor"]),
     "cutensormg": (_ON_GPU, ["nvrtc", "cutensor", "cutensorMg"]),
     "cutensornet": (_ON_GPU, ["nvrtc", "cutensornet"]),
+    "cusolver": ([*_ON_GPU, "nvmath"], ["nvrtc", "cublas", "cusolver"]),
     "cudss": ([*_ON_GPU, "nvmath"], ["nvrtc", "cudss"]),
 }
 _SPARSE = ("scipy", "threads", "native", "cusparse")
@@ -95,8 +96,22 @@ def _multiply(backend: str, device: str) -> list[float] | str:
         if backend == "cudss":
             solution = plait.linalg.factorize(plait.matrix(_MATRIX, device=device)) @ _PRODUCT
             return (_MATRIX @ solution).round(9).tolist()
+        if backend == "cusolver":
+            return _through_svd(device)
         if backend in _SPARSE:
             return plait.multiply(plait.matrix(_MATRIX, device=device), _VECTOR, backend=backend).tolist()
         return plait.einsum("ij,j->i", _MATRIX, _VECTOR, backend=backend, device=device).tolist()
     except plait.PlaitError as error:
         return str(error)
+
+
+def _through_svd(device: str) -> list[float]:
+    import numpy as np
+
+    import plait
+
+    # With enough copies of the matrix that the library, and not plait's own kernel, decomposes it.
+    tensor = plait.BlockTensor.from_blocks({(0, 0): np.kron(np.eye(50), _MATRIX)}, device)
+    left, _, right, _ = plait.svd("ij->ik,kj", tensor, absorb="both")
+    assembled = left.to("cpu").blocks[0, 0] @ right.to("cpu").blocks[0, 0]
+    return (assembled[:3, :3] @ _VECTOR).round(9).tolist()

@@ -23,7 +23,7 @@ def supported(component: str, cuda: int, architecture: int | None) -> Resolution
 @cache
 def versions_for(library: str, cuda: int, architecture: int | None) -> SpecifierSet | None:
     """Gives the versions of a library that a back end accepts, or None where the data sets no limit."""
-    if library == "cublas":
+    if library in ("cublas", "cusolver"):
         return None
     if library == "cudss":
         return SpecifierSet(_CUDSS)

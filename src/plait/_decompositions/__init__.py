@@ -1,0 +1,1 @@
+"""`svd` and `qr` of dense arrays and of block tensors."""

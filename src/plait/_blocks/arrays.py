@@ -15,12 +15,14 @@ from plait._runtime.devices import CPU, device_name, resolve_device
 from plait._runtime.numbers.contraction_types import require_numbers
 from plait._runtime.numbers.halves import common_dtype
 from plait._runtime.places import Place
+from plait._runtime.pytorch.hook import untraced
 
 
 def is_tensor(array: Any) -> bool:
     return isinstance(framework_of(array), PyTorch)
 
 
+@untraced
 def described(array: Any, role: str) -> Dense:
     """Describes an array of numbers, which may need a gradient."""
     dense = describe(array.detach() if is_tensor(array) else as_array(array), role)
@@ -28,6 +30,7 @@ def described(array: Any, role: str) -> Dense:
     return dense
 
 
+@untraced
 def joined(blocks: Sequence[Any], dense: Sequence[Dense], device: Any) -> Any:
     """Gives a new array with the blocks' elements, one block after the other. `dense` describes them."""
     dtype = common_dtype({each.dtype for each in dense} or [np.dtype(float)])
@@ -52,6 +55,7 @@ def _as_tensor(block: Any, dense: Dense) -> Any:
     return sys.modules["torch"].from_numpy(np.array(dense.framework.read(dense)))
 
 
+@untraced
 def moved(array: Any, device: Any) -> Any:
     """Gives the array on `device`, or the array itself if it is there. A tensor stays one."""
     dense = described(array, "data")

@@ -31,6 +31,12 @@ class Backward(Protocol):
     def of_contraction(self, place: int, labels: tuple[int, ...], factors: Sequence[Labelled]) -> Any:
         """Gives the gradient of an operand with those labels, which is the contraction of the factors."""
 
+    def recorded(self, operation: Any, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+        """Calls an operation so that its result has gradients too."""
+
+    def ones(self, length: int, like: Any) -> Any:
+        """Gives a vector of ones, of the kind of an array."""
+
 
 class Operation(ABC):
     """An operand here is anything with a `shape` and a `dtype`, so a compiler can ask before there are values."""

@@ -47,6 +47,10 @@ class Plan(ABC):
         """Describes the dense operands of a call, for a solver that takes the plan as its operator."""
         raise InvalidTypeError("this plan cannot be a solver's operator; pass its matrix")
 
+    def _call_on_arrays(self, operand: Any, **options: Any) -> Any:
+        """Runs it as a solver's operator."""
+        return self(operand, **options)
+
     def __enter__(self) -> Self:
         return self
 
@@ -105,6 +109,9 @@ class LocalPlan(Plan):
         if not isinstance(self._beta, int | float) or self._beta:
             raise InvalidValueError("a plan with a beta is no linear operator; make one without")
         return [*self._prepared.kinds.values()]
+
+    def _call_on_arrays(self, operand: Any, **options: Any) -> Any:
+        return self._prepared.call_on_arrays(self, operand, **options)
 
     @property
     def backend(self) -> str:

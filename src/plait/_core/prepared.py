@@ -29,6 +29,10 @@ class Prepared(ABC):
     def as_planned(self, operands: Sequence[Any]) -> list[Dense]:
         return [as_planned(operand, *kind) for operand, kind in zip(operands, self.kinds.items(), strict=True)]
 
+    def call_on_arrays(self, call: Callable[..., Any], operand: Any, **options: Any) -> Any:
+        """Makes the plan's `call` for a solver, whose one operand and whose `out` are arrays of the planned `kinds`."""
+        return call(operand, **options)
+
     @property
     @abstractmethod
     def backend(self) -> str: ...
@@ -95,7 +99,10 @@ def closed_plan() -> InvalidValueError:
 
 
 def as_planned(array: Any, name: str, planned: Kind) -> Dense:
-    found = describe(array if planned[0] else as_array(array), name)
+    return require_kind(describe(array if planned[0] else as_array(array), name), name, planned)
+
+
+def require_kind(found: Dense, name: str, planned: Kind) -> Dense:
     if (found.shape, found.dtype, found.device) == planned:
         return found
     shape, dtype, device = planned

@@ -1,11 +1,12 @@
-"""`plait.einsum`: hands over to `dense`, or to `sparse` if an operand is."""
+"""`plait.einsum`: hands over to `dense`, or to `blocks` or `sparse` if an operand is of that kind."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+from plait._blocks.tensor import BlockTensor
 from plait._core.plan import LocalPlan, Plan, planned_by
 from plait._core.progress import Progress
 from plait._einsum.dense.prepared import PreparedContraction
@@ -25,19 +26,36 @@ def _sparse() -> Any:
     return single
 
 
-def _has_sparse(operands: Sequence[Any]) -> bool:
+@cache
+def _blocks() -> Any:
+    from plait._einsum.blocks import single
+
+    return single
+
+
+def _contractor(operands: Sequence[Any]) -> Callable[..., Any]:
+    """Gives the function that makes a single call on operands of these kinds."""
+    found = contract
     for operand in operands:
         framework = known_framework(type(operand))
-        is_dense = framework is NUMPY or (framework and getattr(operand, "layout", None) is framework.dense_layout)
-        if not is_dense and _sparse().is_sparse(operand):
-            return True
-    return False
+        if framework is NUMPY or (framework and getattr(operand, "layout", None) is framework.dense_layout):
+            continue
+        if isinstance(operand, BlockTensor):
+            return _blocks().contract
+        if found is contract and _sparse().is_sparse(operand):
+            found = _sparse().contract
+    return found
 
 
 def _plan(*, arguments: Sequence[Any], tune: bool, mutable: bool, constants: Any = None, **keywords: Any) -> Plan:
     subscripts, operands = split_arguments(arguments)
     given = Keywords(**keywords)
-    if not _has_sparse(operands):
+    if any(isinstance(each, BlockTensor) for each in operands):
+        from plait._einsum.blocks.prepared import PreparedBlockContraction
+
+        blocks = PreparedBlockContraction(subscripts, operands, given, tune, constants)
+        return LocalPlan(blocks, given.alpha, given.beta, given.stream)
+    if _contractor(operands) is contract:
         dense = PreparedContraction(subscripts, operands, given, tune, constants)
         return LocalPlan(dense, given.alpha, given.beta, given.stream)
     from plait._einsum.sparse.prepared import PreparedSparseContraction
@@ -63,11 +81,13 @@ def einsum(
     allocator: Allocator | None = None,
     deterministic: bool = False,
 ) -> Any:
-    """alpha * numpy.einsum(*arguments) + beta * out, on sparse matrices and arrays of NumPy, CuPy, PyTorch or JAX.
+    """alpha * numpy.einsum(*arguments) + beta * out, on arrays, sparse matrices and block tensors.
 
     The result is a new array of the operands' kind. It is a `SparseMatrix` if it has two indices, and either a sparse
-    operand has both or all operands are sparse. Given `out`, it goes there; `out` is not read when beta is 0, and
-    may overlap an operand. `optimize` is "auto", a name or an optimizer of opt_einsum's, or a path. `memory_limit`
+    operand has both or all operands are sparse. It is a `BlockTensor` if a block tensor has one of its indices.
+    Given `out`, it goes there; `out` is not read when beta is 0, and may overlap an operand.
+
+    `optimize` is "auto", a name or an optimizer of opt_einsum's, or a path. `memory_limit`
     bounds the intermediates, in bytes, by slicing; it defaults to what is free. `progress` is True for a bar, or a
     function of (task, done, total). `devices` lists the GPUs over which backend="cutensormg" spreads the work.
     """
@@ -75,4 +95,4 @@ def einsum(
     keywords = Keywords(
         out, alpha, beta, optimize, memory_limit, progress, backend, device, devices, stream, allocator, deterministic
     )
-    return (_sparse().contract if _has_sparse(operands) else contract)(subscripts, operands, keywords)
+    return _contractor(operands)(subscripts, operands, keywords)

@@ -61,8 +61,10 @@ class Step(ABC):
         """`saved` has the arrays that are `needed`, as the operation's `needs` says. A matrix stands as its values."""
 
     @abstractmethod
-    def _recorded(self, contraction: Contraction, operands: Sequence[Any], options: Options) -> Any:
-        """Contracts them so that the result has gradients too."""
+    def recorded(self, operation: Any, operands: Sequence[Any], options: Options) -> Any: ...
+
+    @abstractmethod
+    def ones(self, length: int, like: Any) -> Any: ...
 
     @abstractmethod
     def _resolved(self, array: Any, conjugate: bool) -> Any:
@@ -103,4 +105,4 @@ class Step(ABC):
         operands, terms = zip(*factors, strict=True)
         has_matrix = any(isinstance(each, SparseMatrix) for each in operands)
         options = self.options if has_matrix else for_dense_step(self.options)
-        return self._recorded(Contraction((terms, output), is_sparse), operands, options)
+        return self.recorded(Contraction((terms, output), is_sparse), operands, options)

@@ -159,7 +159,7 @@ class PlanOperator(_ThroughFunction):
     def _call(self, x: Array, **options: Any) -> Any:
         """The plan's own stream gives way to that of the work, which is CuPy's current one."""
         stream = {} if self._home == CPU else {"stream": Place.on(x.data.device_id).stream}
-        return self._plan(x, **options, **stream)
+        return self._plan._call_on_arrays(x, **options, **stream)
 
     def product(self, x: Array) -> Array:
         if x.dtype.kind == "c" and self._operand_dtype.kind != "c":

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from plait._backends.cutensor.library import Library, open_library
+from plait._backends.cutensor.library import ADD, CONJUGATE, IDENTITY, Library, open_library
 from plait._backends.shared.contractions.staging import irregular_tensors, with_copies
 from plait._core.choice import Candidate, Declined
 from plait._core.kernel import GpuKernel, Strides
 from plait._problems.step import OUTPUT, Offers, Step, by_stride, merged, rounded_up
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, sum_dtype
 from plait._runtime.numbers.halves import is_half
-
-_IDENTITY, _ADD, _CONJUGATE = 1, 3, 9
-_DEFAULT_ALGORITHM, _NO_JIT, _DEFAULT_WORKSPACE, _REQUIRED_WORKSPACE = -1, 0, 2, 0
 
 
 def offers(step: Step) -> Offers:
@@ -51,10 +47,10 @@ class Operation(GpuKernel):
             if step.inputs == 2:
                 self._plan = self._make_plan(api.create_contraction, *read, *output[:2], precision)
             elif step.summed:
-                self._plan = self._make_plan(api.create_reduction, *read, *output[:2], _ADD, precision)
+                self._plan = self._make_plan(api.create_reduction, *read, *output[:2], ADD, precision)
             else:
                 self._plan = self._make_plan(api.create_permutation, *inputs[0], *output[:2], precision)
-                self._adding = self._make_plan(api.create_elementwise_binary, *read, *output[:2], _ADD, precision)
+                self._adding = self._make_plan(api.create_elementwise_binary, *read, *output[:2], ADD, precision)
 
     def _describe(self, tensor: int, descriptors: ExitStack) -> tuple[int, list[int], int]:
         api, kind = self._library.api, self._step.tensors[tensor]
@@ -65,22 +61,17 @@ class Operation(GpuKernel):
             self._library.handle, len(labels), extents, strides, code, kind.alignment
         )
         descriptors.callback(api.destroy_tensor_descriptor, descriptor)
-        return descriptor, labels, _CONJUGATE if kind.conjugated else _IDENTITY
+        return descriptor, labels, CONJUGATE if kind.conjugated else IDENTITY
 
     def _make_plan(self, create: Any, *arguments: Any) -> int:
-        api, handle, room = self._library.api, self._library.handle, self._step.whole_room
+        api = self._library.api
         with ExitStack() as cleanup:
-            operation = create(handle, *arguments)
+            operation = create(self._library.handle, *arguments)
             cleanup.callback(api.destroy_operation_descriptor, operation)
-            preference = api.create_plan_preference(handle, _DEFAULT_ALGORITHM, _NO_JIT)
-            cleanup.callback(api.destroy_plan_preference, preference)
-            wanted = api.estimate_workspace_size(handle, operation, preference, _DEFAULT_WORKSPACE)
-            plan = api.create_plan(handle, operation, preference, min(wanted, room))
+            plan, needed = self._library.plan(operation, self._step.whole_room)
         self._step.gpu.finalize(self, partial(api.destroy_plan, plan))
-        needed = ctypes.c_uint64()
-        api.plan_get_attribute(handle, plan, _REQUIRED_WORKSPACE, ctypes.addressof(needed), ctypes.sizeof(needed))
-        self._step.require_room(needed.value)  # some plans ignore the limit
-        self.scratch_bytes = max(self.scratch_bytes, rounded_up(needed.value))
+        self._step.require_room(needed)
+        self.scratch_bytes = max(self.scratch_bytes, rounded_up(needed))
         return plan
 
     def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:

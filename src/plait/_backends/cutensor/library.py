@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ from plait._runtime.cuda.bindings import binary_of, nvmath_bindings
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
+
+IDENTITY, ADD, CONJUGATE = 1, 3, 9
+_DEFAULT_ALGORITHM, _NO_JIT, _DEFAULT_WORKSPACE, _REQUIRED_WORKSPACE = -1, 0, 2, 0
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,18 @@ class Library:
         """Gives cuTENSOR's compute descriptor, which is an exported variable and not an enumeration."""
         name = "CUTENSOR_COMPUTE_DESC_64F" if is_double else "CUTENSOR_COMPUTE_DESC_32F"
         return ctypes.c_void_p.in_dll(self.binary, name).value or 0
+
+    def plan(self, operation: int, room: float = math.inf) -> tuple[int, int]:
+        """Gives a plan for the operation, and the workspace that it needs. Some plans ignore `room`."""
+        api, handle, needed = self.api, self.handle, ctypes.c_uint64()
+        preference = api.create_plan_preference(handle, _DEFAULT_ALGORITHM, _NO_JIT)
+        try:
+            wanted = api.estimate_workspace_size(handle, operation, preference, _DEFAULT_WORKSPACE)
+            plan = api.create_plan(handle, operation, preference, min(wanted, room))
+        finally:
+            api.destroy_plan_preference(preference)
+        api.plan_get_attribute(handle, plan, _REQUIRED_WORKSPACE, ctypes.addressof(needed), ctypes.sizeof(needed))
+        return plan, needed.value
 
     @contextmanager
     def calling(self) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -72,13 +72,14 @@ class Wiring(NamedTuple):
     extents: dict[Hashable, int]
 
 
-def wiring_of(subscripts: Subscripts, shapes: Sequence[tuple[int, ...]]) -> Wiring:
+def wiring_of(subscripts: Subscripts, shapes: Sequence[tuple[int, ...]], unchecked: Collection[int] = ()) -> Wiring:
+    """The extents of the operands in `unchecked` count as 1."""
     try:
         terms, output = _parse(subscripts) if isinstance(subscripts, str) else subscripts
         if len(terms) != len(shapes):
             raise InvalidValueError(f"the subscripts name {len(terms)} operands, but {len(shapes)} were given")
         axes = [_axes(term, shape, place) for place, (term, shape) in enumerate(zip(terms, shapes, strict=True))]
-        extents = _extents(axes, shapes)
+        extents = _extents(axes, [(1,) * len(each) if at in unchecked else each for at, each in enumerate(shapes)])
         return Wiring(axes, _output_axes(output, axes), extents)
     except InvalidValueError as error:
         is_typeset = isinstance(subscripts, str) and re.search("[\u2010-\u2015\u2026\u2192\u2212\uff0c]", subscripts)
@@ -97,13 +98,13 @@ def network_of(subscripts: Subscripts, shapes: Sequence[tuple[int, ...]]) -> Net
         ),
         output_axes=tuple(numbers.get(label, UNIT) for label in output_axes),
         extents=tuple(extents[label] for label in labels),
-        names=tuple(map(_name, labels)),
+        names=tuple(map(name_of, labels)),
     )
 
 
 def whole_network_of(wiring: Wiring, shapes: Sequence[tuple[int, ...]]) -> Network:
     """Gives a network in which every axis has a label. An axis that is broadcast gets a label of its own."""
-    extents, names = [*wiring.extents.values()], [*map(_name, wiring.extents)]
+    extents, names = [*wiring.extents.values()], [*map(name_of, wiring.extents)]
     numbers = {label: number for number, label in enumerate(wiring.extents)}
 
     def number_of(label: Hashable, extent: int) -> int:
@@ -117,7 +118,7 @@ def whole_network_of(wiring: Wiring, shapes: Sequence[tuple[int, ...]]) -> Netwo
     return Network(axes, tuple(numbers[label] for label in wiring.output_axes), tuple(extents), tuple(names))
 
 
-def _name(label: Hashable) -> str:
+def name_of(label: Hashable) -> str:
     return f"...{-label.from_end}" if isinstance(label, _Broadcast) else str(label)
 
 
@@ -157,7 +158,7 @@ def _axes(term: Labels, shape: tuple[int, ...], place: int) -> Labels:
     return axes
 
 
-def _named(label: Hashable) -> str:
+def named_label(label: Hashable) -> str:
     return f"axis {-label.from_end} of '...'" if isinstance(label, _Broadcast) else f"index {label!r}"
 
 
@@ -170,16 +171,16 @@ def _extents(axes: Sequence[Labels], shapes: Sequence[tuple[int, ...]]) -> dict[
         for label, extent in zip(labels, shape, strict=True):
             if own.setdefault(label, extent) != extent:
                 raise InvalidValueError(
-                    f"{_named(label)} is both {own[label]} and {extent} in operand {place}, shape {shape}; "
-                    "a diagonal needs equal extents"
+                    f"{named_label(label)} is both {own[label]} and {extent} in operand {place}, "
+                    f"shape {shape}; a diagonal needs equal extents"
                 )
             if extents.get(label, 1) == 1:
                 extents[label], sources[label] = extent, place
             elif extent not in (1, extents[label]):
                 first = sources[label]
                 raise InvalidValueError(
-                    f"{_named(label)} is {extents[label]} in operand {first}, shape {shapes[first]}, but {extent} in "
-                    f"operand {place}, shape {shape}. They must be equal, or one must be 1"
+                    f"{named_label(label)} is {extents[label]} in operand {first}, shape {shapes[first]}, but "
+                    f"{extent} in operand {place}, shape {shape}. They must be equal, or one must be 1"
                 )
     return extents
 
@@ -198,7 +199,7 @@ def _output_axes(output: Labels | None, axes: Sequence[Labels]) -> Labels:
     output = _expanded(output, broadcast, "the output")
     for label, count in Counter(output).items():
         if count > 1:
-            raise InvalidValueError(f"{_named(label)} appears {count} times in the output")
+            raise InvalidValueError(f"{named_label(label)} appears {count} times in the output")
         if label not in counts:
-            raise InvalidValueError(f"{_named(label)} is in the output, but in no operand")
+            raise InvalidValueError(f"{named_label(label)} is in the output, but in no operand")
     return output

@@ -16,7 +16,7 @@ from plait._runtime.arrays import NUMPY, Dense
 from plait._runtime.cuda.launch import has_c_type
 from plait._runtime.devices import CPU, all_gpus, checked_gpus, device_name, require_at_hand, resolve_device
 from plait._runtime.memory import Allocator
-from plait._runtime.numbers.contraction_types import LIBRARY_CODES, require_numbers, types_for
+from plait._runtime.numbers.contraction_types import LIBRARY_CODES, Types, require_numbers, types_for
 from plait._runtime.numbers.scalars import factor_of, on_device
 
 _MOST_AXES = 64  # of NumPy's and CuPy's arrays
@@ -60,15 +60,24 @@ class Keywords(NamedTuple):
         if devices and options.device is None and all(each.device == CPU for each in (*operands, out) if each):
             options = options._replace(device=device_name(devices[0]))
         title, network = title_of(subscripts), network_of(subscripts, [operand.shape for operand in operands])
-        named = {f"operand {place}": operand for place, operand in enumerate(operands)}
-        for name, operand in named.items():
-            require_numbers(operand.dtype, name)
         if out and out.shape != network.shape:
             raise InvalidValueError(f"{title} gives shape {network.shape}, but out has shape {out.shape}")
         if len(network.shape) > _MOST_AXES:
             raise InvalidValueError(f"{title} gives {len(network.shape)} axes, but an array has at most {_MOST_AXES}")
         dtypes = tuple(operand.dtype for operand in operands)
-        types = types_for(dtypes, out.dtype if out else None, self.alpha, self.beta)
+        types, device = self.types_and_device(operands, out, options)
+        limit, optimize = checked_memory_limit(self.memory_limit), checked_optimize(self.optimize)
+        request = Request(
+            title, network, dtypes, types, device, options.backend, options.deterministic, limit, optimize
+        )
+        return replace(request, devices=devices or all_gpus()) if options.backend == "cutensormg" else request
+
+    def types_and_device(self, operands: Sequence[Dense], out: Dense | None, options: Options) -> tuple[Types, int]:
+        """Gives the types in which these arrays are contracted, and where."""
+        named = {f"operand {place}": operand for place, operand in enumerate(operands)}
+        for name, operand in named.items():
+            require_numbers(operand.dtype, name)
+        types = types_for([operand.dtype for operand in operands], out.dtype if out else None, self.alpha, self.beta)
         scalars = on_device(alpha=factor_of(self.alpha, "alpha"), beta=factor_of(self.beta, "beta"))
         device = _work_device(options, {**named, **({"out": out} if out else {})}, scalars)
         if (device != CPU or (not out and model_of(operands).framework is not NUMPY)) and not has_c_type(types.result):
@@ -77,11 +86,7 @@ class Keywords(NamedTuple):
             raise InvalidValueError(
                 f"backend={options.backend!r} has no {types.operands}; backend='auto' takes one that has"
             )
-        limit, optimize = checked_memory_limit(self.memory_limit), checked_optimize(self.optimize)
-        request = Request(
-            title, network, dtypes, types, device, options.backend, options.deterministic, limit, optimize
-        )
-        return replace(request, devices=devices or all_gpus()) if options.backend == "cutensormg" else request
+        return types, device
 
 
 def _work_device(options: Options, arrays: dict[str, Dense], scalars: dict[str, Dense]) -> int:

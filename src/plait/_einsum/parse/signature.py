@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from plait._einsum.parse.request import Request
-from plait._runtime.arrays import Dense, as_array, describe, framework_of, known_framework
+from plait._runtime.arrays import Dense, DType, as_array, describe, framework_of, known_framework
 from plait._runtime.numbers.contraction_types import scalar_for
 from plait._runtime.numbers.scalars import Factor, are_plain, factor_of, is_scalar, may_vanish, missing_out
 
@@ -45,7 +44,15 @@ def scalar_kind(value: Any) -> object:
     return framework.signature_of(value)[0], not factor, are_plain(factor, 0)
 
 
-def scalars_for(request: Request, alpha: Any, beta: Any, has_out: bool) -> tuple[Factor, Factor]:
+class _Typed(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def device(self) -> int: ...
+
+
+def scalars_for(request: _Typed, alpha: Any, beta: Any, has_out: bool) -> tuple[Factor, Factor]:
     if not (type(alpha) is int and alpha == 1):
         alpha = scalar_for(request.dtype, request.device, alpha, "alpha")
     if not (type(beta) is int and beta == 0):

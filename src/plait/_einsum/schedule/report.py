@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from plait._einsum.schedule.sliced import SlicedSchedule
-from plait._einsum.schedule.slicing import Slicing
 from plait._runtime.memory import format_bytes
 
 
@@ -17,20 +16,21 @@ class StageReport(NamedTuple):
     notes: Sequence[str] = ()  # what became of each candidate
 
 
-def summary(order: str, flops_a_slice: float, peak_bytes: int, slicing: Slicing) -> list[str]:
+def summary(order: str, flops: float, peak_bytes: int, slices: object) -> list[str]:
     """Gives the lines of `explain()` that come before the steps."""
     return [
         f"Order: {order}",
-        f"Flops: {float(slicing.count * flops_a_slice):.3g}",
+        f"Flops: {float(flops):.3g}",
         f"Peak memory: {format_bytes(peak_bytes)} at most, beside the operands and the result",
-        f"Slices: {slicing}",
+        f"Slices: {slices}",
         "Steps:",
     ]
 
 
 def describe_stages(sliced_schedule: SlicedSchedule, reports: Sequence[StageReport], peak_bytes: int) -> list[str]:
     schedule, flops = sliced_schedule.schedule, sliced_schedule.stage_flops()
-    lines = summary(sliced_schedule.order.source, sum(flops), peak_bytes, sliced_schedule.slicing)
+    slicing = sliced_schedule.slicing
+    lines = summary(sliced_schedule.order.source, slicing.count * sum(flops), peak_bytes, slicing)
     reasons: set[str] = set()
     for number, (stage, report) in enumerate(zip(schedule.stages, reports, strict=True), 1):
         kernel = f"{report.backend} {report.description}"

@@ -176,7 +176,7 @@ def _report(request: SparseRequest, slices: Slices, nbytes: int) -> tuple[str, l
     steps = [step for step in slices.step_lists[slices.slicing.extents].steps if step.formula]
     lines = [
         f"{request.title}: {'sparse ' * request.is_sparse}{request.dtype} on {device_name(request.device)}",
-        *summary(slices.order.source, sum(step.flops for step in steps), nbytes, slices.slicing),
+        *summary(slices.order.source, slices.slicing.count * sum(step.flops for step in steps), nbytes, slices.slicing),
     ]
     for number, step in enumerate(steps, 1):
         title, *details = step.explain()

@@ -1,6 +1,7 @@
 """Gradients and `torch.compile`. Only `_runtime.pytorch.hook` comes here, and only once a program has PyTorch."""
 
 from plait._frameworks.torch import version  # noqa: F401
+from plait._frameworks.torch.blocks import contract_blocks
 from plait._frameworks.torch.calls import call, with_values
 from plait._frameworks.torch.entries import with_gradients
 from plait._frameworks.torch.saved_matrix import reading_instead, without_gradients
@@ -9,6 +10,7 @@ from plait._frameworks.torch.traced import changed, outside_the_graph
 __all__ = [
     "call",
     "changed",
+    "contract_blocks",
     "outside_the_graph",
     "reading_instead",
     "with_gradients",

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from plait._einsum.operation import Contraction
 from plait._frameworks.step import Options, Step
 from plait._frameworks.tape import Tape
 from plait._frameworks.torch.saved_matrix import SavedMatrix, from_values, in_kind_of, values_of
@@ -62,9 +61,11 @@ class TensorStep(Step):
             for each, kind, own in zip(found, self._kinds, wanted, strict=True)
         ]
 
-    def _recorded(self, contraction: Contraction, operands: Sequence[Any], options: Options) -> Any:
-        step = TensorStep(contraction, contraction, options)
-        return run_with_autograd(Tape([(step, range(len(operands)))]), operands)
+    def recorded(self, operation: Any, operands: Sequence[Any], options: Options) -> Any:
+        return record(operation, operands, options)
+
+    def ones(self, length: int, like: Tensor) -> Tensor:
+        return like.new_ones(length)
 
     def _resolved(self, array: Tensor, conjugate: bool) -> Tensor:
         return (array.conj() if conjugate else array).resolve_conj() if array.dtype.is_complex else array
@@ -116,3 +117,8 @@ def run_with_autograd(tape: Tape, operands: Sequence[Any]) -> Any:
             tensors[place] = None
         values.append(_record(step, own, *tensors))
     return from_values(tape.last.pattern, values[-1]) if tape.last.pattern else values[-1]
+
+
+def record(operation: Any, operands: Sequence[Any], options: Options) -> Any:
+    """Calls an `Operation` as one step."""
+    return run_with_autograd(Tape([(TensorStep(operation, operation, options), range(len(operands)))]), operands)

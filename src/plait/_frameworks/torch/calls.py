@@ -9,12 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plait._blocks.tensor import BlockTensor
+from plait._einsum.blocks.formula import formula_for
+from plait._einsum.blocks.request import refuse_matrix
 from plait._einsum.parse.expression import split_arguments
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._execution.operands import is_sparse
 from plait._frameworks.step import Options
 from plait._frameworks.torch import traced
 from plait._frameworks.torch.autograd import run_with_autograd
+from plait._frameworks.torch.blocks import contract_blocks
 from plait._frameworks.torch.saved_matrix import from_values, tensor_on, without_gradients
 from plait._frameworks.torch.tapes import run_tape
 from plait._matrix.matrix import SparseMatrix, matrix
@@ -53,6 +57,8 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
         refuse_transforms()
         if name == "solve" and operands and not is_sparse(operands[0]):
             raise InvalidTypeError("solve has gradients only for a sparse matrix; make A one, or detach b")
+        if name == "einsum" and any(isinstance(each, BlockTensor) for each in operands):
+            return _with_blocks(subscripts, operands, alpha, rest)
         if not all(map(_is_operand, operands)):
             operands = [_as_operand(each, f"operand {place}", rest) for place, each in enumerate(operands)]
         alpha = alpha if type(alpha) in _NUMBER_TYPES or name == "add" else _as_operand(alpha, "alpha", {})
@@ -82,6 +88,25 @@ def _run(name: str, subscripts: Any, operands: Sequence[Any], options: Options) 
         return traced.call(name, subscripts, operands, options)
     wanted = [each.requires_grad for each in operands] if name == "einsum" else ()  # only its steps depend on that
     return run_tape(run_with_autograd, name, subscripts, operands, options, wanted)[1]
+
+
+def _with_blocks(subscripts: Any, operands: Sequence[Any], alpha: Any, options: Options) -> Any:
+    tensors, kinds = [], []
+    for place, each in enumerate(operands):
+        role, is_blocks = f"operand {place}", isinstance(each, BlockTensor)
+        refuse_matrix(each, role)
+        tensors.append(tensor := _as_operand(each.data if is_blocks else each, role, options))
+        kinds.append(each.layout if is_blocks else tuple(tensor.shape))
+    if torch.are_deterministic_algorithms_enabled():
+        options = {**options, "deterministic": True}
+    dtype, is_scaled = _common([traced.dtype_of(each) for each in tensors]), not isinstance(alpha, int) or alpha != 1
+    half = dtype if is_scaled and dtype in _HALVES else None
+    widest = dtype if half is None else torch.float32  # no pair may lose what the whole call would keep
+    tensors = [each.to(widest) for each in tensors]
+    result, layout = contract_blocks(formula_for(subscripts, kinds, None), tensors, options)
+    if is_scaled:
+        result = _scaled(result, alpha if type(alpha) in _NUMBER_TYPES else _as_operand(alpha, "alpha", {}), half)
+    return BlockTensor(layout, result) if layout else result
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:

@@ -43,7 +43,7 @@ def allocate(place: Place, nbytes: int, framework: StreamFramework | None = None
     return rounded_up(memory.data.ptr), memory
 
 
-def with_borrowed(place: Place, framework: StreamFramework, nbytes: int, queue: Callable[[int], None]) -> None:
+def with_borrowed(place: Place, framework: StreamFramework | None, nbytes: int, queue: Callable[[int], None]) -> None:
     """Calls `queue` with a workspace's address."""
     address, memory = allocate(place, nbytes, framework)
     try:

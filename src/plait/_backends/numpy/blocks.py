@@ -1,0 +1,185 @@
+"""A step on blocks, by NumPy. Large products run on views, and small ones of one shape are gathered into a batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait._blocks.sectors import Integers, codes_of
+from plait._core.kernel import HostKernel
+from plait._problems.block_step import BlockStep, Mode
+from plait._runtime.arrays import Array
+from plait._runtime.numbers.contraction_types import widened
+from plait._runtime.numbers.scalars import Scalar, scale_in_place
+
+_MOST_SMALL_ELEMENTS = 4000  # of a product's three blocks: gathering so many takes as long as Python's loop
+_FEWEST_FOR_BATCH, _BATCH_ELEMENTS = 4, 1 << 17
+
+
+class _Box(NamedTuple):
+    """A box is the shape and the strides, in bytes, that a tensor's blocks have in some products."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def at(self, array: Array, offset: int) -> Array:
+        return np.ndarray(self.shape, array.dtype, array, offset * array.itemsize, self.strides)
+
+    def everywhere(self, array: Array, last: int) -> Array:
+        """Gives the box at every offset up to `last`, so that indexing gathers whole blocks."""
+        return np.ndarray((last + 1, *self.shape), array.dtype, array, 0, (array.itemsize, *self.strides))
+
+
+class _Shapes(NamedTuple):
+    boxes: list[_Box]  # of the inputs and the output
+    matrices: list[tuple[int, int, int]]  # of the inputs: batches, rows, columns
+
+
+class _Batch(NamedTuple):
+    shapes: _Shapes
+    offsets: list[Integers]  # of each input's blocks, and of the output's distinct ones
+    starts: Integers | None  # of each output block's products, if any has several
+    is_first: Any  # for each output block, whether nothing has been added to it yet
+
+
+class BlockProducts(HostKernel):
+    def __init__(self, step: BlockStep) -> None:
+        spaces, count = step.spaces, len(step.inputs)
+        self._adds, self._sum_dtype = step.adds, widened(step.output.dtype)
+        # The output's fastest mode goes to the columns, so that a product lies as the output does.
+        is_swapped = count == 2 and bool(spaces.kept) and spaces.kept[0].strides[1] is None
+        self._order = [1, 0] if is_swapped else range(count)
+        self._conjugates = [step.inputs[at].is_conjugate for at in self._order]
+        rows, columns = (spaces.columns, spaces.rows) if is_swapped else (spaces.rows, spaces.columns)
+        self._is_matrix = count == 2 and len(rows) <= 1 and len(columns) <= 1 and not spaces.batches
+
+        # A row for each extent and each stride, and a column for each product.
+        owners, groups = step.owners, [spaces.batches, rows, spaces.terms, columns]
+        blocks, self._counts = [*step.factors, owners], [*map(len, groups)]
+        modes = [(mode, group is spaces.terms) for group in groups for mode in reversed(group)]
+        fields = [mode.extents[blocks[0] if is_term else owners] for mode, is_term in modes]
+        for at in (*self._order, count):
+            fields += _strides_of([mode for mode, _ in modes], at, blocks[at], step.tensors[at].dtype.itemsize)
+        table = np.array(fields, np.int64).reshape(len(fields), len(owners))
+        offsets = [step.tensors[at].offsets[blocks[at]] for at in (*self._order, count)]
+
+        high, wide, batches, terms = step.volumes
+        sizes = ((high + wide)[owners] * terms + (high * wide)[owners]) * batches[owners]
+        kinds, firsts, members = _kinds_of(table)
+        shapes = [self._shapes_of(column) for column in table[:, firsts].T.tolist()]
+        has_work = step.outputs[owners] > 0
+        is_small = (sizes <= _MOST_SMALL_ELEMENTS) & (members[kinds] >= _FEWEST_FOR_BATCH) & (terms > 0)
+
+        large, is_written = np.flatnonzero(has_work & ~is_small), np.zeros(len(step.outputs), bool)
+        is_first = np.diff(owners[large], prepend=-1) != 0
+        own_offsets = np.array([each[large] for each in offsets]).T.tolist()
+        self._large = [
+            *zip(map(shapes.__getitem__, kinds[large].tolist()), own_offsets, is_first.tolist(), strict=True)
+        ]
+        is_written[owners[large]] = True
+        self._batches = []
+        for batch in _batches(np.flatnonzero(has_work & is_small), kinds, sizes):
+            starts = np.flatnonzero(np.diff(owners[batch], prepend=-1))
+            outputs = owners[batch[starts]]
+            own = [*(each[batch] for each in offsets[:-1]), offsets[-1][batch[starts]]]
+            several = starts if len(starts) < len(batch) else None
+            self._batches.append(_Batch(shapes[kinds[batch[0]]], own, several, ~is_written[outputs]))
+            is_written[outputs] = True
+        self.description = f"{len(self._large)} products one by one, and {len(self._batches)} batches"
+
+    def _shapes_of(self, column: list[int]) -> _Shapes:
+        """`column` has the extents of the batches, rows, terms and columns, and then each tensor's strides."""
+        numbers, groups = iter(column), []
+        for count in self._counts:
+            groups.append([next(numbers) for _ in range(count)])
+        batches, rows, terms, columns = groups
+        wanted = [(batches, rows, terms), (batches, terms, columns)][: len(self._order)]
+        shapes = [(*a, *b, *c) for a, b, c in (*wanted, (batches, rows, columns))]
+        boxes = [_Box(shape, tuple(next(numbers) for _ in shape)) for shape in shapes]
+        return _Shapes(boxes, [(math.prod(a), math.prod(b), math.prod(c)) for a, b, c in wanted])
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 200 * len(self._large) + sum(each.nbytes for batch in self._batches for each in batch.offsets)
+
+    def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
+        assert out is not None
+        inputs, beta = [inputs[at] for at in self._order], 1 if self._adds else beta
+        is_plain = self._is_matrix and alpha == 1 and not beta
+        for (boxes, matrices), offsets, is_first in self._large:
+            target = boxes[-1].at(out, offsets[-1])
+            if not matrices[0][2]:
+                self._write(target, 0, 1, beta if is_first else 1)
+                continue
+            factors = [
+                each.at(*where).reshape(shape)
+                for each, shape, *where in zip(boxes, matrices, inputs, offsets, strict=False)
+            ]
+            if is_plain and is_first:
+                self._product(factors, target.reshape(1, matrices[0][1], matrices[1][2]))
+            else:
+                self._write(target, self._product(factors).reshape(target.shape), alpha, beta if is_first else 1)
+
+        for (boxes, matrices), offsets, starts, is_first in self._batches:
+            factors = [
+                box.everywhere(array, own.max())[own].reshape(len(own), *shape)
+                for box, shape, array, own in zip(boxes, matrices, inputs, offsets, strict=False)
+            ]
+            sums = self._product(factors)
+            sums = sums if starts is None else np.add.reduceat(sums, starts, axis=0, dtype=self._sum_dtype)
+            targets = boxes[-1].everywhere(out, offsets[-1].max())
+            sums = self._scaled(sums.reshape(len(is_first), *boxes[-1].shape), alpha)
+            if beta or not is_first.all():
+                old = targets[offsets[-1]].astype(self._sum_dtype, copy=False)
+                old[is_first] = self._scaled(old[is_first], beta) if beta else 0
+                sums = sums + old
+            targets[offsets[-1]] = sums
+        return out
+
+    def _product(self, factors: Sequence[Array], out: Array | None = None) -> Array:
+        """Multiplies stacks of matrices. With one input it sums the rows, and may give a view."""
+        factors = [
+            each.conj() if conjugate else each for each, conjugate in zip(factors, self._conjugates, strict=True)
+        ]
+        if len(factors) == 1:
+            return factors[0].sum(axis=-1, dtype=self._sum_dtype) if self._counts[2] else factors[0]
+        return (np.multiply if factors[0].shape[-1] == 1 else np.matmul)(factors[0], factors[1], out=out)
+
+    def _scaled(self, array: Array, factor: Scalar) -> Array:
+        return array if factor == 1 else scale_in_place(np.array(array, self._sum_dtype), factor)
+
+    def _write(self, target: Array, sums: Array, alpha: Scalar, beta: Scalar) -> None:
+        sums = self._scaled(sums, alpha)
+        if not beta:
+            target[...] = sums
+        else:
+            np.add(self._scaled(target, beta), sums, out=target, dtype=self._sum_dtype, casting="unsafe")
+
+
+def _strides_of(modes: Sequence[Mode], tensor: int, blocks: Integers, itemsize: int) -> list[Integers]:
+    return [strides[blocks] * itemsize for mode in modes if (strides := mode.strides[tensor]) is not None]
+
+
+def _kinds_of(table: Integers) -> tuple[Integers, Integers, Integers]:
+    """Numbers the distinct columns. Gives each column's number, and for each number one column and their count."""
+    codes = np.zeros(table.shape[1], np.int64)
+    for row in table:
+        counts = [int(codes.max(initial=0)) + 1, int(row.max(initial=0)) + 1]
+        if math.prod(counts) > 1 << 60:
+            codes = np.unique(codes, return_inverse=True)[1]
+            counts[0] = len(codes)
+        codes = codes_of(np.array([codes, row]), counts)
+    _, firsts, kinds, members = np.unique(codes, return_index=True, return_inverse=True, return_counts=True)
+    return kinds, firsts, members
+
+
+def _batches(products: Integers, kinds: Integers, sizes: Integers) -> Iterator[Integers]:
+    """Groups the products by kind, in batches that stay in the cache."""
+    products = products[np.argsort(kinds[products], kind="stable")]
+    for alike in np.split(products, np.flatnonzero(np.diff(kinds[products])) + 1) if len(products) else ():
+        length = _BATCH_ELEMENTS // int(sizes[alike[0]])
+        for start in range(0, len(alike), length):
+            yield alike[start : start + length]

@@ -1,0 +1,1 @@
+"""Contractions with block tensors among their operands."""

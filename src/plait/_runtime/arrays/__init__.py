@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from plait._errors import InvalidTypeError, InvalidValueError
+from plait._imports import when_imported
+from plait._runtime.arrays.array_likes import is_array_like, read_array_like
+from plait._runtime.arrays.autoray_functions import register_with
 from plait._runtime.arrays.base import ALIGNMENT, Array, Dense, DType, Framework, StreamFramework
 from plait._runtime.arrays.cupy_arrays import CuPy
 from plait._runtime.arrays.jax_arrays import Jax
@@ -22,6 +25,7 @@ __all__ = [
     "as_array",
     "describe",
     "framework_of",
+    "is_array_like",
     "known_framework",
     "refuse_gradient",
     "tensor_kind",
@@ -32,6 +36,8 @@ _frameworks: dict[type, Framework] = {np.ndarray: NUMPY}
 known_framework = _frameworks.get  # of a type that `framework_of` has met
 _FOREIGN = (("cupy", "ndarray", CuPy), ("torch", "Tensor", PyTorch), ("jax", "Array", Jax))
 
+when_imported("autoray", register_with)
+
 
 def as_array(operand: Any) -> Any:
     """Turns a number into an array with no axes, as NumPy does, and gives anything else as it is."""
@@ -39,7 +45,10 @@ def as_array(operand: Any) -> Any:
 
 
 def describe(array: Any, role: str) -> Dense:
-    """Gives what plait needs to know of a user's array. `role` names the array in errors."""
+    """Gives what plait needs to know of a user's array. `role` names the array in errors.
+
+    A list or an array-like is read into a NumPy array, the result's `source`. So it cannot be "out".
+    """
     framework = _frameworks.get(type(array)) or framework_of(array)
     if framework:
         return framework.describe(array)
@@ -53,6 +62,8 @@ def describe(array: Any, role: str) -> Dense:
                 f"{role} is a {type(array).__name__} of arrays that are on a GPU or have gradients. Stack them with "
                 "their own library, or, if they are einsum's operands, pass them as *operands"
             ) from None
+    if role != "out" and is_array_like(array):
+        return NUMPY.describe(read_array_like(array, role))
     raise InvalidTypeError(f"{role} is a {type(array).__name__}; pass an array of NumPy, CuPy, PyTorch or JAX")
 
 

@@ -7,7 +7,7 @@ import scipy.sparse
 from click.testing import CliRunner
 
 import plait
-from plait._bench import contenders, suite
+from plait._bench import contenders, measure, suite
 from plait._bench.case import CASES, on_host
 from plait._bench.matrices import SUITE
 from plait._cli.main import app
@@ -17,6 +17,13 @@ from tests.linalg.problems import poisson
 
 def bench(*arguments):
     return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def short_timings(monkeypatch):
+    """No test here needs a steady time. tests/test_docs.py runs the command at its own pace."""
+    monkeypatch.setitem(vars(measure.THOROUGH), "warm_up_seconds", 0.002)
+    monkeypatch.setitem(vars(measure.THOROUGH), "batch_seconds", 0.0005)
 
 
 @pytest.fixture

@@ -63,8 +63,9 @@ def assert_same_gradients(torch, function, other, tensors):
     torch.testing.assert_close(*(gradients_of(torch, result, wanted) for result in results))
 
 
-def check_gradients(torch, function, tensors, twice=False):
+def check_gradients(torch, function, tensors, twice=False, undefined=True):
+    """With `undefined`, it also passes back no gradient for each result in turn, which takes a third of the time."""
     # Atomic adds on a GPU may differ in the last bits from one backward pass to the next.
-    options = {"nondet_tol": 1e-12, "fast_mode": True}
+    options = {"nondet_tol": 1e-12, "fast_mode": True, "check_undefined_grad": undefined}
     assert torch.autograd.gradcheck(function, tensors, **options)
     assert not twice or torch.autograd.gradgradcheck(function, tensors, **options)

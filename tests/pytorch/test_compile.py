@@ -22,9 +22,10 @@ def compiled(torch):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_one_graph(torch, place, rng, compiled, name):
-    for dtype in ("float64", "complex128"):
-        function, tensors = example(torch, place, rng, name, dtype)
-        assert_same_gradients(torch, function, compiled(function), tensors)
+    """`test_opcheck` has the compiled gradients of real tensors."""
+    function, tensors = example(torch, place, rng, name, "complex128")
+    assert_same_gradients(torch, function, compiled(function), tensors)
+    function, tensors = example(torch, place, rng, name, "float64")
     with torch.no_grad():
         torch.testing.assert_close(compiled(function)(*tensors), function(*tensors))
 

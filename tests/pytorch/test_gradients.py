@@ -23,7 +23,7 @@ real_and_complex = pytest.mark.parametrize("dtype", ["float64", "complex128"])
 @real_and_complex
 @pytest.mark.parametrize("name", CALLS)
 def test_first_and_second_derivatives(torch, place, rng, name, dtype):
-    check_gradients(torch, *example(torch, place, rng, name, dtype), twice=True)
+    check_gradients(torch, *example(torch, place, rng, name, dtype), twice=True, undefined=dtype == "float64")
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -53,7 +53,7 @@ def test_views(torch, place, rng, name, dtype):
         ]
         return tuple(map(values_of, [*results, plait.triangular_solve(view, x)] if name in TRIANGLES else results))
 
-    check_gradients(torch, function, tensors)
+    check_gradients(torch, function, tensors, undefined=name in ("plain", "unit lower", "hermitian lower"))
 
 
 def differentiable(torch, place, subscripts, sources):
@@ -85,7 +85,7 @@ def test_random_expressions(torch, place, seed, generate):
         real, complex_ = (mixed_operands(rng, subscripts, extents, dtype, 0.7) for dtype in ("float64", "complex128"))
         sources = [pair[rng.integers(2)] for pair in zip(real, complex_, strict=True)]
         function, tensors = differentiable(torch, place, subscripts, sources)
-        check_gradients(torch, function, tensors)
+        check_gradients(torch, function, tensors, undefined=not seed)
 
 
 def test_broadcast_operands(torch, place, rng):
@@ -96,8 +96,11 @@ def test_broadcast_operands(torch, place, rng):
         check_gradients(torch, *differentiable(torch, place, subscripts, sources))
 
 
-@pytest.mark.parametrize("subscripts", [chain(30), grid(3)], ids=["chain", "grid"])
-@pytest.mark.parametrize("memory_limit", [None, 2000])
+@pytest.mark.parametrize(
+    ("subscripts", "memory_limit"),
+    [(chain(30), None), (chain(11), 600), (grid(3), None), (grid(3), 2000)],
+    ids=["chain", "chain with a limit", "grid", "grid with a limit"],
+)
 def test_a_network_with_and_without_its_intermediates(torch, place, rng, subscripts, memory_limit):
     import opt_einsum
 

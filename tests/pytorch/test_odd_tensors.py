@@ -273,6 +273,7 @@ def test_the_advice_for_tracers_works(torch, tracer):
 def test_an_old_pytorch_is_told_which_version_is_needed():
     pytest.importorskip("torch")
     said = run_python("""if True:
+        import gc; gc.disable()  # collecting is slow
         import numpy as np, torch, plait
         a = plait.matrix(np.eye(2))
         for torch.__version__, x in [("2.2.2", torch.ones(2)), ("2.7.1+cu126", torch.ones(2, requires_grad=True))]:
@@ -281,5 +282,6 @@ def test_an_old_pytorch_is_told_which_version_is_needed():
             except plait.PlaitError as error:
                 print(error)
         print((a @ x.detach()).tolist())
+        gc.freeze()
     """)
     assert all(each in said for each in ["PyTorch 2.3 or later", "PyTorch 2.8 or later for gradients", "[1.0, 1.0]"])

@@ -115,7 +115,8 @@ def test_a_machine_without_a_gpu_loads_it_on_the_cpu():
 def test_torch_load_needs_no_more_than_the_import(tmp_path):
     torch = pytest.importorskip("torch")
     torch.save({"a": plait.matrix(SMALL), "empty": plait.eye(0), "row": plait.eye(2)[1]}, tmp_path / "a.pt")
-    assert run_python(f"import plait, torch; print(torch.load({str(tmp_path / 'a.pt')!r})['a'].sum())") == "15.0\n"
+    program = f"import plait, torch; print(torch.load({str(tmp_path / 'a.pt')!r})['a'].sum())"
+    assert run_python(f"import gc; gc.disable(); {program}; gc.freeze()") == "15.0\n"  # collecting is slow
 
 
 @pytest.mark.parametrize("map_location", ["cpu", {"cuda:0": "cpu"}, lambda storage, location: storage], ids=type)

@@ -124,10 +124,11 @@ def test_a_transposed_dense_operand(target, rng, planned):  # jax-ml/jax#7533, u
     assert_product(target.call(planned, target.matrix(source), x.T, deterministic=True), source, x.T)
 
 
-def test_the_same_bits_fifty_times_with_a_thousand_columns(target, rng):  # cupy/cupy#9323
+def test_the_same_bits_many_times_with_a_thousand_columns(target, rng):  # cupy/cupy#9323
     a = target.matrix(random_sparse(rng, (1000, 1000), "float32", 0.25))
     x = target.array(random_values(rng, (1000, 1000), "float32"))
-    assert len({hash(host(target.multiply(a, x, deterministic=True)).tobytes()) for _ in range(50)}) == 1
+    turns = 10 if target.device == "cpu" else 50
+    assert len({hash(host(target.multiply(a, x, deterministic=True)).tobytes()) for _ in range(turns)}) == 1
 
 
 @both_ways

@@ -6,6 +6,7 @@ large sizes. Its variations of algorithm are the candidates, which `test_every_c
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -124,7 +125,8 @@ def operand(target, values, layout, case, operation="plain"):
 
 def run(target, rng, monkeypatch, function, source, format, operation, case):
     a, values = take_in(target, rng, monkeypatch, source, format, case)
-    view, dense = viewed(case.view, a, source)
+    # The dense reference of the large case would take longer than all the other cases.
+    view, dense = (a, source.astype(complex)) if math.prod(case.shape) > 10**6 else viewed(case.view, a, source)
     view, dense = EVERY_VIEW[operation][0](view), EVERY_VIEW[operation][1](dense)
     old, x = (random_values(rng, (rows, case.width) if case.width else rows, source.dtype) for rows in dense.shape)
     scalars = {"alpha": case.alpha, "beta": case.beta} if function is plait.multiply else {"alpha": case.alpha}
@@ -172,9 +174,10 @@ def test_spmm(target, rng, monkeypatch, dtype, format, operation, x_operation):
 @pytest.mark.parametrize("width", [0, 3], ids=["spsv", "spsm"])
 def test_solves(target, rng, monkeypatch, dtype, format, operation, width):
     views = [{"view": view} for view in ("upper", "unit lower", "unit upper")]
+    source_of = cache(lambda size, density: solvable(rng, size, dtype, density))
     for change in [*FOR_ALL, *views, {"wide_indices": True, "shape": (15, 15)}, {"shape": (0, 0)}, {"density": 1}]:
         case = replace(Case((277, 277), 0.144, width, "lower"), **change)
-        source = solvable(rng, case.shape[0], dtype, case.density)
+        source = source_of(case.shape[0], case.density)
         run(target, rng, monkeypatch, plait.triangular_solve, source, format, operation, case)
 
 

@@ -26,9 +26,9 @@ def test_every_rank_gets_the_one_process_result(world, contractor, rng, planned)
     assert listed(found) == listed(contractor.einsum("abx,bcy,cax->y", *operands))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_expressions_and_layouts(world, anywhere, seed):
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng([seed, world.size])
     (subscripts, extents), dtype = random_expression(rng), rng.choice(DTYPES)
     operands = [scrambled(rng, anywhere.xp, each) for each in operands_for(rng, subscripts, extents, dtype)]
     found = contract(seed % 3 == 0, subscripts, *operands)

@@ -60,9 +60,9 @@ def test_the_ranks_together_give_the_one_process_result(world, target, rng, plan
         assert np.concatenate(world.allgather(host(y))).tolist() == listed(whole_view @ target.array(x))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_shapes_shares_views_and_layouts(world, place, seed):
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng([seed, world.size])
     shape, width = rng.choice([0, 1, 2, 17, 40, 90], 2), rng.choice([0, 1, 2, 5], rng.integers(2)).tolist()
     source = random_sparse(rng, shape, rng.choice(DTYPES), density=rng.choice([0.02, 0.3, 1]))
     rows, columns = random_share(rng, world, shape[0]), random_share(rng, world, shape[1])

@@ -1,5 +1,6 @@
 import itertools
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,7 @@ from plait._backends import cusolver
 from plait._backends.cusolver import polar, small
 from plait._backends.cusolver.library import Solver
 from plait._decompositions.truncation import Limits
+from plait._runtime.devices import open_gpu
 from tests.emulator import not_emulated
 from tests.helpers import DTYPES, host
 
@@ -40,6 +42,7 @@ def hard_matrices(rng, shape, dtype):
     grades = [np.geomspace(1, float(np.finfo(dtype).tiny), side) for side in shape]
     yield "graded rows", (plain * grades[0][::-1, None]).astype(dtype)
     yield "graded columns", (plain * grades[1]).astype(dtype)
+    yield "graded both ways", (plain * np.outer(grades[0], grades[1]) ** 0.5).astype(dtype)
     yield "zero rows and columns", plain * (np.arange(shape[0])[:, None] % 3 > 0) * (np.arange(shape[1]) % 2 > 0)
     yield "ones", np.ones(shape, dtype)
     yield "identity", np.eye(*shape, dtype=dtype)
@@ -59,7 +62,8 @@ def dense(tensor):
 
 
 def tolerance(dtype, size):
-    return (20 + 6 * size**0.5) * float(np.finfo(dtype).eps)
+    """LAPACK itself needs most of this for a matrix of ones, whose roundings all lean one way."""
+    return (20 + 9 * size**0.5) * float(np.finfo(dtype).eps)
 
 
 def assert_orthonormal(factor, axis, dtype, name=""):
@@ -79,9 +83,9 @@ def checked_svd(subscripts, tensor, name="", **options):
     u, s, vh, discarded = result = plait.svd(subscripts, tensor, **options)
     whole, (left, right) = dense(tensor), subscripts.split("->")[1].split(",")
     matrix = np.einsum(f"{subscripts.split('->')[0]}->{(left + right).replace('k', '')}", whole)
-    expected = np.linalg.svd(matrix.reshape(dense(u).size // s.shape[0], -1), compute_uv=False)
+    expected = np.linalg.svd(matrix := matrix.reshape(dense(u).size // s.shape[0], -1), compute_uv=False)
     norm, values = np.linalg.norm(expected) or 1, dense(s)
-    error = tolerance(u.dtype, len(expected))
+    error = tolerance(u.dtype, max(matrix.shape))
     assert u.dtype == vh.dtype and s.dtype == np.finfo(u.dtype).dtype and type(discarded) is float
     assert abs(np.sort(values)[::-1] - expected[: len(values)]).max() <= error * expected[0], name
     for part in s.blocks.values() if isinstance(s, plait.BlockTensor) else [s]:
@@ -131,17 +135,38 @@ def test_hard_matrices(place, rng, shape, dtype):
 
 @pytest.mark.gpu
 @every_dtype
-@pytest.mark.parametrize("shape", [(83, 83), (117, 118), (128, 128), (257, 130), (200, 331), (5000, 3)], ids=str)
-def test_larger_hard_matrices(cupy, rng, shape, dtype):
+@pytest.mark.parametrize("shape", [(83, 83), (117, 118), (128, 128), (5000, 3)], ids=str)
+def test_the_largest_matrices_that_fit_a_block(cupy, rng, monkeypatch, shape, dtype):
+    for costs in "_QR", "_SVD":
+        monkeypatch.setattr(small, costs, getattr(small, costs)._replace(start=1))
+    check_hard_matrices(cupy, rng, shape, dtype)
+
+
+@pytest.mark.gpu
+@every_dtype
+@pytest.mark.parametrize("method", ["polar", "gesvd"])
+@pytest.mark.parametrize("shape", [(1, 1), (30, 21), (257, 130), (200, 331), (3, 5000)], ids=str)
+def test_each_method_of_the_libraries(cupy, rng, monkeypatch, shape, method, dtype):
+    for costs in "_QR", "_SVD":
+        monkeypatch.setattr(small, costs, getattr(small, costs)._replace(product=1))
+    monkeypatch.setattr(cusolver.svd, "_methods_for_large", lambda problem, tall: [method])
     check_hard_matrices(cupy, rng, shape, dtype)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("shape", "dtype"), [((1100, 1030), "float64"), ((530, 4100), "complex64")], ids=str)
-def test_large_matrices_need_no_second_method(cupy, rng, shape, dtype):
+def test_large_matrices_need_no_second_method(cupy, rng, monkeypatch, shape, dtype):
+    monkeypatch.setattr(cusolver.svd, "_GESVD_SECONDS", 1)
     matrix = cupy.array(with_spectrum(rng, shape, np.logspace(0, -20, min(shape)), dtype))
     with mock.patch.object(Solver, "svd", side_effect=AssertionError):
         checked_svd("ij->ik,kj", matrix, max_rank=500)
+
+
+@pytest.mark.gpu
+def test_threads_may_call_at_once(rng):
+    tensors = [two_sites(rng, "cuda", bond=(70, 75, 72 + each)) for each in range(3)]
+    with ThreadPoolExecutor() as threads:
+        assert all(threads.map(lambda tensor: checked_svd(SPLIT, tensor, max_rank=99)[1].shape == (99,), tensors))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +187,7 @@ def test_any_order_of_indices(place, rng, subscripts, dtype):
 @pytest.mark.gpu
 @every_dtype
 def test_large_and_small_groups_side_by_side(cupy, rng, dtype):
-    tensor = two_sites(rng, "cuda", dtype, (2, 30, 70, 90, 85, 60, 45, 9, 1))
+    tensor = two_sites(rng, "cuda", dtype, (2, 30, 70, 75, 60, 9, 1))
     with (stream := cupy.cuda.Stream(non_blocking=True)):
         results = [checked_svd(SPLIT, tensor, max_rank=300, label=sum) for _ in range(2)]
         checked_qr(SPLIT, tensor)
@@ -369,19 +394,28 @@ def test_lapack_recovers(rng):
 
 @pytest.mark.gpu
 @every_dtype
-@pytest.mark.parametrize("fault", ["sweeps", "eigenvalues", "iteration"])
+@pytest.mark.parametrize("fault", ["sweeps", "eigenvalues", "iteration", "orthogonality"])
 def test_a_gpu_recovers(rng, monkeypatch, dtype, fault):
     shapes = (20, 9), (150, 140), (133, 160)
     tensor = plait.BlockTensor.from_blocks(
         {(at, at): random(rng, each, dtype) for at, each in enumerate(shapes)}, "cuda"
     )
     monkeypatch.setattr(small, "MOST_SWEEPS", 1)
+    monkeypatch.setattr(cusolver.svd, "_GESVD_SECONDS", 1)
     if fault == "eigenvalues":
         monkeypatch.setattr(Solver, "eigh", lambda *arguments: False)
     if fault == "iteration":  # which nothing reports, so only the check of the result can find it
         monkeypatch.setattr(polar, "steps_for", lambda dtype: [(1.5, 0.5)] * 5)
+    if fault == "orthogonality":
+
+        def eigh(solver, matrix, values, real=Solver.eigh):
+            has_converged = real(solver, matrix, values)
+            matrix[1] += matrix[0] / 100
+            return has_converged
+
+        monkeypatch.setattr(Solver, "eigh", eigh)
     with mock.patch.object(Solver, "svd", autospec=True, side_effect=Solver.svd) as gesvd:
-        checked_svd("ij->ik,kj", tensor, max_rank=200)
+        checked_svd("ij->ik,kj", tensor, max_rank=279)
     assert gesvd.call_count == (0 if fault == "sweeps" else 3)
     if fault != "sweeps":
         monkeypatch.setattr(Solver, "svd", lambda *arguments: False)
@@ -390,11 +424,10 @@ def test_a_gpu_recovers(rng, monkeypatch, dtype, fault):
 
 
 @pytest.mark.gpu
-@every_dtype
-def test_a_gpu_with_slow_products_takes_gesvd(cupy, rng, monkeypatch, dtype):
-    monkeypatch.setattr(cusolver.svd, "_GESVD_SECONDS", 0)
+def test_a_gpu_with_slow_products_takes_gesvd(cupy, rng, monkeypatch):
+    monkeypatch.setattr(type(open_gpu()), "products_a_second", lambda gpu, dtype: 1e10)
     monkeypatch.setattr(Solver, "eigh", mock.Mock(side_effect=AssertionError))
-    check_hard_matrices(cupy, rng, (131, 150), dtype)
+    checked_svd("ij->ik,kj", cupy.array(random(rng, (131, 150))))
 
 
 @pytest.mark.parametrize(

@@ -59,9 +59,9 @@ class BlockOperand(Operand):
         groups, place = self._groups, self.place
         rows, columns = groups.rows, groups.columns
         owners = rows.groups[rows.of_blocks]
-        down = np.where(problem.is_row_major, self.columns, 1)[owners]
-        across = np.where(problem.is_row_major, 1, self.rows)[owners]
-        corners: Integers = down * rows.starts[rows.of_blocks] + across * columns.starts[columns.of_blocks]
+        down: Integers = np.where(problem.is_row_major, self.columns, 1)[owners]
+        across: Integers = np.where(problem.is_row_major, 1, self.rows)[owners]
+        corners = down * rows.starts[rows.of_blocks] + across * columns.starts[columns.of_blocks]
         offsets = problem.offsets[owners] + corners
         strides = np.concatenate(
             [down * rows.strides[:, rows.of_blocks], across * columns.strides[:, columns.of_blocks]]

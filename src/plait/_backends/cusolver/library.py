@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from plait._backends.shared.cublas import Cublas, open_cublas
-from plait._errors import DeviceError, PlaitError
+from plait._errors import DeviceError, OutOfMemoryError, PlaitError
 from plait._runtime.arrays import Array
 from plait._runtime.cuda.bindings import nvmath_bindings
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES
@@ -40,17 +40,11 @@ class Solver:
         self.gpu, self._api = gpu, api
         self._handle, self._options, self.stream = api.create(), api.create_params(), gpu.new_stream()
         api.set_stream(self._handle, self.stream)
-        self._held: list[Any] = []
-
-    def borrow(self, shape: int | tuple[int, ...], dtype: Any) -> Array:
-        """Gives memory that lasts until `finish`. It comes from the caller's stream, whose work may still use it."""
-        self._held.append(array := self.gpu.xp.empty(shape, dtype))
-        self.gpu.order(self.gpu.current_stream(), self.stream)
-        return array
+        self._host_memory: list[Any] = []  # which queued work may still use
 
     def finish(self) -> None:
         self.gpu.wait(self.stream)
-        self._held.clear()
+        self._host_memory.clear()
 
     def eigh(self, matrix: Array, values: Array) -> bool:
         """Turns a Hermitian matrix into its eigenvectors, those of the lowest values first. Says whether it could."""
@@ -64,7 +58,7 @@ class Solver:
 
     def find_reflectors(self, matrix: Array) -> Array:
         """Turns a matrix into R and Householder's vectors, and gives their weights."""
-        weights = self.borrow(min(matrix.shape), matrix.dtype)
+        weights = self.gpu.xp.empty(min(matrix.shape), matrix.dtype)
         self._call("xgeqrf", matrix, *matrix.shape[::-1], *self._matrix(matrix), *self._typed(weights))
         return weights
 
@@ -73,8 +67,8 @@ class Solver:
         name, rows, rank, address = _Q_ROUTINES[matrix.dtype.char], matrix.shape[1], len(weights), self.gpu.address
         arguments = self._handle, rows, rank, rank, address(matrix), rows, address(weights)
         elements = getattr(self._api, f"{name}_buffer_size")(*arguments)
-        status = address(self.borrow(_STATUS_BYTES + elements * matrix.itemsize, np.uint8))
-        getattr(self._api, name)(*arguments, status + _STATUS_BYTES, elements, status)
+        memory = self.gpu.xp.empty(_STATUS_BYTES + elements * matrix.itemsize, np.uint8)
+        getattr(self._api, name)(*arguments, address(memory) + _STATUS_BYTES, elements, address(memory))
 
     def _typed(self, array: Array) -> tuple[int, int]:
         return LIBRARY_CODES[array.dtype.name], self.gpu.address(array)
@@ -86,14 +80,13 @@ class Solver:
         """Calls a function of the 64-bit interface in the type of `matrix`, and gives the array with its status."""
         arguments = self._handle, self._options, *own, LIBRARY_CODES[matrix.dtype.name]
         on_gpu, on_host = getattr(self._api, f"{name}_buffer_size")(*arguments)
-        memory = self.borrow(_STATUS_BYTES + on_gpu, np.uint8)
-        self._held.append(host_memory := np.empty(on_host, np.uint8))
+        memory = self.gpu.xp.empty(_STATUS_BYTES + on_gpu, np.uint8)
+        self._host_memory.append(host_memory := np.empty(on_host, np.uint8))
         status = self.gpu.address(memory)
         getattr(self._api, name)(*arguments, status + _STATUS_BYTES, on_gpu, host_memory.ctypes.data, on_host, status)
         return memory[:4]
 
     def _succeeded(self, status: Array) -> bool:
-        self.gpu.wait(self.stream)
         return not self.gpu.to_host(status).any()
 
 
@@ -104,32 +97,30 @@ class Library:
         self._idle: list[Solver] = []
 
     def side_by_side(self, place: Place, work: Callable[[Solver, Task], Result], tasks: Sequence[Task]) -> list[Result]:
-        """Does the tasks after what `place` has queued, and waits for them. `work` uses only the solver's stream."""
-        if len(tasks) < 2:
-            return [self._do(place, work, task) for task in tasks]
-        place.wait()  # here, since another thread has another default stream under CUPY_CUDA_PER_THREAD_DEFAULT_STREAM
-        return [*self._threads.map(partial(self._do, place, work), tasks)]
+        """Does the tasks after what `place` has queued, and waits for them. Each allocates on its solver's stream."""
+        if tasks:
+            place.wait()
+        return [*(self._threads.map if len(tasks) > 1 else map)(partial(self._do, work), tasks)]
 
-    def _do(self, place: Place, work: Callable[[Solver, Task], Result], task: Task) -> Result:
-        with self._gpu.allocating(place.stream, "a factorisation"):
-            try:
-                solver = self._take_solver()
+    def _do(self, work: Callable[[Solver, Task], Result], task: Task) -> Result:
+        try:
+            solver = self._take_solver()
+            with self._gpu.allocating(solver.stream, "a factorisation"):
                 try:
-                    self._gpu.order(place.stream, solver.stream)
                     return work(solver, task)
                 finally:
                     solver.finish()
                     self._idle.append(solver)
-            except self._error as error:
-                if "ALLOC_FAILED" in str(error):
-                    raise MemoryError(f"{self._title} reports {error}") from None
-                raise DeviceError(f"{self._title} reports {error}") from None
+        except self._error as error:
+            kind = OutOfMemoryError if "ALLOC_FAILED" in str(error) else DeviceError
+            raise kind(f"{self._title} reports {error}") from None
 
     def _take_solver(self) -> Solver:
         try:
             return self._idle.pop()
         except IndexError:
-            return Solver(self._gpu, self._api)
+            with self._gpu.made_current(), self._gpu.beside_captures():
+                return Solver(self._gpu, self._api)
 
 
 @cache

@@ -62,11 +62,11 @@ def _batches(gpu: Gpu, matrices: Sequence[Array]) -> Iterator[_Batch]:
     yield batch
 
 
-def _make_hermitian(place: Place, matrices: Array, shift: float, from_both: bool) -> None:
+def _make_hermitian(place: Place, matrices: Array, shift: float, noise: float) -> None:
     assert place.gpu
     size = matrices.shape[-1]
     blocks = matrices.size // size**2 * blocks_for(size, _TILE) ** 2
-    launch(place.gpu, kernel("make_hermitian", matrices.dtype), blocks, place.stream, matrices, size, shift, from_both)
+    launch(place.gpu, kernel("make_hermitian", matrices.dtype), blocks, place.stream, matrices, size, shift, noise)
 
 
 def _iterate(place: Place, products: Products, x: Array) -> Array:
@@ -81,7 +81,7 @@ def _iterate(place: Place, products: Products, x: Array) -> Array:
                 products.lower_gram(x[member], factor[member], -b)
         else:
             products.multiply(x, x, factor, -b, adjoint=True)
-        _make_hermitian(place, factor, a, False)
+        _make_hermitian(place, factor, a, 0.0)
         products.multiply(x, factor, following)
         x, following = following, x
     return x
@@ -97,4 +97,6 @@ def queue_negated_factors(place: Place, products: Products, matrices: Sequence[A
             padded[:columns, :rows] = matrices[number]
         for padded, number in zip(_iterate(place, products, x), batch.members, strict=True):
             products.multiply(padded, matrices[number], outs[number], -1, adjoint=True)
-            _make_hermitian(place, outs[number], 0.0, True)
+            # cuSOLVER's eigenvectors lose their orthogonality where the square of a column underflows, as it does for
+            # a graded matrix. Noise that is far below the rounding of the whole keeps every column above that.
+            _make_hermitian(place, outs[number], 0.0, float(np.finfo(x.dtype).eps) / (8 * batch.columns))

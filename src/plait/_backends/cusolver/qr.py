@@ -6,7 +6,7 @@ import numpy as np
 
 from plait._backends.cusolver import small
 from plait._backends.cusolver.library import Library, Solver
-from plait._backends.cusolver.scaling import normalize, norms_of, scale
+from plait._backends.cusolver.scaling import normalize, scale, sizes_of
 from plait._kernels import kernel
 from plait._problems.decompositions import DecompositionProblem, QrKernel, rows_at
 from plait._runtime.arrays import Array
@@ -16,7 +16,7 @@ from plait._runtime.cuda.launch import blocks_for, launch
 def factorize(solver: Solver, matrix: Array, q: Array | None, r: Array) -> None:
     """Writes the row-major R of a column-major matrix, which it overwrites, and Q if asked. `q` may be `matrix`."""
     (columns, rows), rank, gpu = matrix.shape, min(matrix.shape), solver.gpu
-    weights, phases = solver.find_reflectors(matrix), solver.borrow(rank, matrix.dtype)
+    weights, phases = solver.find_reflectors(matrix), gpu.xp.empty(rank, matrix.dtype)
     taking, giving = kernel("take_triangle", matrix.dtype), kernel("give_phases", matrix.dtype)
     launch(gpu, taking, blocks_for(rank * columns), solver.stream, matrix, rows, columns, r, phases)
     if q is not None:
@@ -45,6 +45,6 @@ class Qr(QrKernel):
         self._library.side_by_side(place, factorize_large, large)
         scale(place, vectors, problem.right_offsets, problem.ranks * problem.columns, np.ones(len(tasks)), exponents)
         may_overflow = exponents.max() >= np.finfo(problem.dtype).maxexp
-        if may_overflow and not np.isfinite(norms_of(place, vectors, problem.left_offsets)[0]).all():
+        if may_overflow and not np.isfinite(sizes_of(place, vectors, problem.left_offsets).fractions).all():
             raise problem.overflow()
         return vectors

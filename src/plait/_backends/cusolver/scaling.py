@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,15 @@ from plait._runtime.cuda.launch import launch
 from plait._runtime.places import Place
 
 _RUN = 4096  # real numbers for one block
+_EXPONENT_OF_ZERO = -4000  # which turns any noise in a zero matrix's results back into zeros
+
+
+class Sizes(NamedTuple):
+    """A piece's norm is its fraction times 2 to its exponent. A NaN or an infinity makes the fraction a NaN."""
+
+    fractions: Reals
+    exponents: Any
+    largest: Reals  # of its real and imaginary parts
 
 
 def _runs(flat: Array, starts: Integers, lengths: Integers, fields: int) -> tuple[Integers, Integers]:
@@ -25,8 +34,8 @@ def _runs(flat: Array, starts: Integers, lengths: Integers, fields: int) -> tupl
     return pieces, table
 
 
-def norms_of(place: Place, flat: Array, offsets: Integers) -> tuple[Reals, Any]:
-    """Gives the norms of pieces that follow each other, as `frexp` would. One with a NaN or an infinity has a NaN."""
+def sizes_of(place: Place, flat: Array, offsets: Integers) -> Sizes:
+    """Measures pieces that follow each other."""
     assert place.gpu
     pieces, table = _runs(flat, offsets[:-1], offsets[1:] - offsets[:-1], 2)
     results, real = place.xp.empty((len(table), 2)), np.finfo(flat.dtype).dtype
@@ -34,10 +43,10 @@ def norms_of(place: Place, flat: Array, offsets: Integers) -> tuple[Reals, Any]:
     largest, squares = place.gpu.to_host(results).T
     firsts = pieces.searchsorted(np.arange(len(offsets) - 1))
     with np.errstate(all="ignore"):
-        exponents = np.frexp(np.maximum.reduceat(largest, firsts))[1]
+        exponents = np.frexp(of_pieces := np.maximum.reduceat(largest, firsts))[1]
         sums = np.add.reduceat(squares * np.ldexp(largest, -exponents[pieces]) ** 2, firsts)
         fractions, more = np.frexp(np.sqrt(sums))
-    return fractions, exponents + more
+    return Sizes(fractions, exponents + more, of_pieces)
 
 
 def scale(place: Place, flat: Array, starts: Integers, lengths: Integers, factors: Reals, exponents: Any) -> None:
@@ -51,7 +60,7 @@ def scale(place: Place, flat: Array, starts: Integers, lengths: Integers, factor
 
 def normalize(problem: DecompositionProblem, matrices: Array) -> Any:
     """Divides each matrix by the power of two that brings its norm just below 1, and gives the exponents."""
-    fractions, exponents = norms_of(problem.place, matrices, problem.offsets)
+    fractions, exponents, _ = sizes_of(problem.place, matrices, problem.offsets)
     if not np.isfinite(fractions).all():
         raise problem.not_finite()
     scale(
@@ -62,4 +71,4 @@ def normalize(problem: DecompositionProblem, matrices: Array) -> Any:
         np.ones(len(exponents)),
         -exponents,
     )
-    return exponents
+    return np.where(fractions, exponents, _EXPONENT_OF_ZERO)

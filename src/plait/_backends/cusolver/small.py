@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,27 +15,41 @@ from plait._runtime.cuda.launch import pack
 
 _THREADS, _MOST_RANK = 512, 128  # as in householder.cuh
 _OWN_SHARED_BYTES = 10 << 10  # for the reflectors and the lengths
-# Of rows x columns x rank, in real products. One block takes about as long for these as the libraries do.
-_MOST_SVD_WORK, _MOST_QR_WORK = 5e6, 1e6
-_MOST_SIDE = 4096
 MOST_SWEEPS = 40
 
 
-def _is_light(problem: DecompositionProblem, most_rank: int, most_work: float) -> NDArray[np.bool_]:
-    work = problem.rows * problem.columns * problem.ranks * (2.0 if problem.dtype.kind == "c" else 1.0)
-    return (
-        (problem.ranks <= most_rank) & (work <= most_work) & (np.maximum(problem.rows, problem.columns) <= _MOST_SIDE)
-    )
+class _Seconds(NamedTuple):
+    """These were measured on an H100. Only their ratios matter."""
+
+    product: float  # in one block, for each of rows x columns x rank
+    rotation: float  # in one block, for each of rank^3
+    matrix: float  # that one more matrix takes the libraries
+    start: float  # that the first takes beyond that
+
+
+_QR, _SVD = _Seconds(0.5e-9, 0, 0.25e-3, 0.25e-3), _Seconds(0.7e-9, 4e-9, 1.2e-3, 2.5e-3)
+
+
+def _quicker_in_blocks(problem: DecompositionProblem, most_rank: int, costs: _Seconds) -> NDArray[np.bool_]:
+    """Takes the lightest matrices: the launch lasts as long as its heaviest, but each saves the libraries a call."""
+    elements, ranks = (problem.rows * problem.columns).astype(float), problem.ranks
+    # A narrow matrix leaves most of its block's warps idle.
+    seconds = costs.product * elements * np.maximum(ranks, 32) + costs.rotation * ranks**3.0
+    seconds = np.where(ranks <= most_rank, seconds * (1.5 if problem.dtype.kind == "c" else 1), np.inf)
+    limits = np.sort(np.append(seconds, 0))
+    totals = limits + costs.matrix * np.arange(len(limits))[::-1]
+    totals[:-1] += costs.start
+    return seconds <= limits[totals.argmin()]
 
 
 def suits_qr(problem: DecompositionProblem) -> NDArray[np.bool_]:
-    return _is_light(problem, _MOST_RANK, _MOST_QR_WORK)
+    return _quicker_in_blocks(problem, _MOST_RANK, _QR)
 
 
 def suits_svd(problem: SvdProblem) -> NDArray[np.bool_]:
     assert problem.place.gpu
     fitting = math.isqrt((problem.place.gpu.most_shared_bytes - _OWN_SHARED_BYTES) // (2 * problem.dtype.itemsize))
-    return _is_light(problem, min(fitting, _MOST_RANK), _MOST_SVD_WORK)
+    return _quicker_in_blocks(problem, min(fitting, _MOST_RANK), _SVD)
 
 
 def _launch(problem: DecompositionProblem, name: str, tasks: Integers, shared_bytes: int, *arguments: Any) -> None:

@@ -2,7 +2,7 @@
 
 - `jacobi`: one block for each small matrix.
 - `polar`: V and S from the eigenvectors of the polar factor H. U is the Q of A V, for the kept values alone, and that
-  R must be S, which checks the result.
+  R must be S. This checks the result, along with V^H V = I.
 - `gesvd`: cuSOLVER's, which is several times slower where products are fast.
 
 cuSOLVER's other drivers are not accurate enough. On an H100, with 2,000 columns in float64 and a steep spectrum,
@@ -21,7 +21,7 @@ from plait._backends.cusolver import polar, small
 from plait._backends.cusolver.library import Library, Solver
 from plait._backends.cusolver.products import products_on
 from plait._backends.cusolver.qr import factorize
-from plait._backends.cusolver.scaling import normalize, norms_of, scale
+from plait._backends.cusolver.scaling import normalize, scale, sizes_of
 from plait._problems.decompositions import (
     Integers,
     Keep,
@@ -31,25 +31,29 @@ from plait._problems.decompositions import (
     Tall,
     numbered,
     offsets_of,
-    rows_at,
 )
 from plait._runtime.arrays import Array
 
 _TALL = 4  # rows over columns, from which the iteration runs on the R of a QR factorisation
-_GESVD_SECONDS = 1e-7  # for each element of V: what it spends in waiting, on any GPU
+_GESVD_SECONDS = 2e-7  # for each element of V. It is twice what an H100 takes, as a guess for slower cards.
 
 
 def _methods_for_large(problem: SvdProblem, tall: Tall) -> list[str]:
     """Puts `gesvd` first where the iteration's products take longer, as in float64 on a consumer's card."""
     assert problem.place.gpu
     products = 1.5 * len(polar.steps_for(problem.dtype)) * min(tall.long, _TALL * tall.short)
-    is_slow = products / problem.place.gpu.products_a_second(problem.dtype) > _GESVD_SECONDS * 2
+    is_slow = products / problem.place.gpu.products_a_second(problem.dtype) > _GESVD_SECONDS
     return ["gesvd", "polar"] if is_slow else ["polar", "gesvd"]
 
 
-def most_residual(problem: SvdProblem, tall: Tall) -> float:
+def _most_error(problem: SvdProblem, tall: Tall) -> float:
     """Gives several times the error that the polar method is seen to leave, for a matrix of norm 1."""
     return (50 + 5 * math.sqrt(tall.long)) * float(np.finfo(problem.dtype).eps)
+
+
+def _add_to_diagonal(matrix: Array, numbers: Any) -> None:
+    diagonal = matrix.reshape(-1)[:: len(matrix) + 1]
+    diagonal += numbers
 
 
 class Svd(SvdKernel):
@@ -160,19 +164,27 @@ class _Work:
         if not (numbers := [number for number in self._by_polar if counts[number]]):
             return []
         place, talls, kept = self._place, [self._by_polar[number] for number in numbers], counts[numbers]
-        offsets = offsets_of(kept**2)
+        offsets = offsets_of((kept**2).repeat(2))
         errors, tasks = place.xp.empty(int(offsets[-1]), self._problem.dtype), list[Any]()
         with products_on(place, self._library.cublas, self._problem.dtype) as products:
-            for tall, count, offset in zip(talls, kept.tolist(), offsets.tolist(), strict=False):
+            for tall, count, offset in zip(talls, kept.tolist(), offsets[::2].tolist(), strict=False):
                 u, v = tall.long_vectors(self.vectors)[:count], tall.short_vectors(self.vectors)[:count]
+                r, overlaps = errors[offset : offset + 2 * count**2].reshape(2, count, count)
                 products.multiply(tall.columns(self._matrices), v, u)
-                tasks.append((u, u, rows_at(errors, offset, count, count)))
-        self._library.side_by_side(place, lambda solver, task: factorize(solver, *task), tasks)
-        for tall, (*_, r) in zip(talls, tasks, strict=True):
-            diagonal = r.reshape(-1)[:: len(r) + 1]
-            diagonal += tall.values(self.values)[: len(r)]  # which are negated
-        residuals = zip(numbers, talls, np.ldexp(*norms_of(place, errors, offsets)), strict=True)
-        return [number for number, tall, residual in residuals if not residual <= most_residual(self._problem, tall)]
+                products.multiply(v, v, overlaps, adjoint=True)
+                _add_to_diagonal(overlaps, -1)
+                tasks.append((u, r, tall.values(self.values)[:count]))
+
+        def orthonormalize(solver: Solver, task: tuple[Array, Array, Array]) -> None:
+            u, r, negated_values = task
+            factorize(solver, u, u, r)
+            _add_to_diagonal(r, negated_values)
+
+        self._library.side_by_side(place, orthonormalize, tasks)
+        fractions, exponents, largest = sizes_of(place, errors, offsets)
+        # A NaN in V shows in R too.
+        worst = zip(numbers, talls, np.maximum(np.ldexp(fractions, exponents)[::2], largest[1::2]), strict=True)
+        return [number for number, tall, error in worst if not error <= _most_error(self._problem, tall)]
 
     def conjugate_short_vectors(self, counts: Integers) -> None:
         for number, tall in self._by_polar.items() if self._problem.dtype.kind == "c" else ():

@@ -3,16 +3,24 @@
 
 constexpr int TILE = 32;  // as in polar.py
 
-// Makes each of a batch of square matrices Hermitian, from its lower triangle or from the mean of both, and adds
-// `shift` to the diagonal. One block owns a tile of the lower triangle, with its mirror image.
+// A number from -1 to 1 that looks random, and is the same in each run.
+__device__ inline double scrambled(uint64 number) {
+  for (int round = 0; round < 3; ++round) number = (number ^ number >> 31) * 0x9e3779b97f4a7c15ull + 1;
+  return int64(number) * 0x1p-63;
+}
+
+// Makes each of a batch of square matrices Hermitian from its lower triangle, and adds `shift` to the diagonal. With
+// any `noise` it takes the mean of both triangles, and adds up to that much to each element.
+// One block owns a tile of the lower triangle, with its mirror image.
 template <class T>
-__global__ void __launch_bounds__(BLOCK) make_hermitian(T* matrices, int64 size, double shift, bool from_both) {
+__global__ void __launch_bounds__(BLOCK) make_hermitian(T* matrices, int64 size, double shift, double noise) {
   __shared__ T tile[TILE][TILE + 1];
   const int64 tiles = (size + TILE - 1) / TILE;
   const int64 top = blockIdx.x % tiles * TILE, left = blockIdx.x / tiles % tiles * TILE;
   if (top < left) return;
   T* matrix = matrices + blockIdx.x / (tiles * tiles) * size * size;
   const int lane = threadIdx.x % TILE, first = threadIdx.x / TILE, step = BLOCK / TILE;
+  const bool from_both = noise > 0;
   if (from_both) {
     for (int at = first; at < TILE; at += step)
       if (left + lane < size && top + at < size) tile[at][lane] = conjugate(matrix[left + lane + (top + at) * size]);
@@ -22,7 +30,9 @@ __global__ void __launch_bounds__(BLOCK) make_hermitian(T* matrices, int64 size,
     const int64 row = top + lane, column = left + at;
     if (row >= size || row < column) continue;
     T& element = matrix[row + column * size];
-    T number = from_both ? times(Real<T>(0.5), element + tile[lane][at]) : element;
+    T number = element;
+    if (from_both)
+      number = multiply_add(0.5, number + tile[lane][at], from_parts<T>(noise * scrambled(row + column * size), 0));
     if (row == column) number = from_parts<T>(real_part(number) + shift, 0);
     if (from_both || row == column) element = number;
     tile[lane][at] = number;

@@ -111,7 +111,7 @@ def _through_svd(device: str) -> list[float]:
     import plait
 
     # With enough copies of the matrix that the library, and not plait's own kernel, decomposes it.
-    tensor = plait.BlockTensor.from_blocks({(0, 0): np.kron(np.eye(50), _MATRIX)}, device)
+    tensor = plait.BlockTensor.from_blocks({(0, 0): np.kron(np.eye(50), np.array(_MATRIX))}, device)
     left, _, right, _ = plait.svd("ij->ik,kj", tensor, absorb="both")
     assembled = left.to("cpu").blocks[0, 0] @ right.to("cpu").blocks[0, 0]
     return (assembled[:3, :3] @ _VECTOR).round(9).tolist()

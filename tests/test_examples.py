@@ -26,8 +26,8 @@ def test_the_heisenberg_ring(place):
 
 def test_dmrg_against_exact_diagonalisation(place):
     assert dmrg.exact_energy(2) == pytest.approx(-0.75)
-    assert dmrg.ground_energy(10, 32, place.xp) == pytest.approx(dmrg.exact_energy(10), abs=1e-9)
-    assert 1e-6 < dmrg.ground_energy(10, 4, place.xp) - dmrg.exact_energy(10) < 1e-2
+    assert dmrg.ground_energy(10, 32, place.device) == pytest.approx(dmrg.exact_energy(10), abs=1e-9)
+    assert 1e-6 < dmrg.ground_energy(10, 4, place.device) - dmrg.exact_energy(10) < 1e-2
 
 
 def test_heat_against_the_steady_state(place):

@@ -1,5 +1,6 @@
 """einsum on block tensors, on every back end, against the dense contraction."""
 
+import re
 from string import ascii_letters
 
 import numpy as np
@@ -30,11 +31,13 @@ def backend(request):
 
 
 def contracted(backend, subscripts, *operands, **options):
-    """cuTENSOR has no batches of blocks, and says so."""
+    """cuTENSOR has no batches of blocks and no scalars, and needs a megabyte of workspace. It says so."""
     try:
         return backend.einsum(subscripts, *operands, **options)
-    except ValueError as error:
-        if backend.backend != "cutensor" or not any(each in str(error) for each in ("exactly two", "have elements")):
+    except plait.PlaitError as error:
+        if backend.backend != "cutensor" or not re.search(
+            "exactly two|have elements|without axes|of workspace", str(error)
+        ):
             raise
         return plait.einsum(subscripts, *operands, **options)
 
@@ -86,6 +89,8 @@ def test_random_expressions(backend, rng, dtype):
         ("akbl,lck->cab", {"a": (3, 14), "b": (2, 9), "c": (1, 60), "k": (3, 9), "l": (7,)}),
         ("bik,bkj->ibj", {"b": (1, 2), "i": (20, 120), "j": (60,), "k": (49,)}),
         ("xcb,xy->cyb", {"x": (2, 4), "y": (1, 4), "c": (3, 50), "b": (2, 41)}),
+        ("yx,xb->yb", {"x": (1, 11), "y": (3, 5), "b": (1, 700)}),
+        ("ik,kj->ij", {"i": (123,), "j": (62,), "k": (260, 281)}),
         ("ik,jk->ij", {"i": (2, 19), "j": (12,), "k": (700, 1100)}),
         ("ik,k->i", {"i": (1, 37), "k": (3, 300)}),
         ("ij,ij->", {"i": (3, 130), "j": (1, 70, 90)}),

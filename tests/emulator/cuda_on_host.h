@@ -169,6 +169,7 @@ inline bool __syncthreads_or(bool vote) {
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffsll(unsigned long long bits) { return __builtin_ffsll(bits); }
 inline void cudaGraphSetConditional(unsigned long long condition, unsigned value) { *(unsigned*)condition = value; }
+inline int __clz(unsigned bits) { return __builtin_clz(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 
 inline unsigned __ballot_sync(unsigned, bool vote) {

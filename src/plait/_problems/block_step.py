@@ -16,7 +16,7 @@ from plait._problems.network import Term
 from plait._runtime.arrays import DType
 from plait._runtime.places import Place
 
-_LARGE_FLOPS = 2e10
+_LARGE_FLOPS = 5e9
 
 
 class Blocks(NamedTuple):
@@ -147,15 +147,20 @@ class BlockStep(Problem):
         rows, columns, batches, _ = self.volumes
         return rows * columns * batches if self.spaces.batches else rows * columns
 
+    @cached_property
+    def multiplications(self) -> float:
+        return float(self.outputs @ self.terms.astype(float))
+
     @property
     def flops(self) -> float:
-        each = len(self.inputs) * (len(self.inputs) * 2 if self.output.dtype.kind == "c" else 1)
-        return each * float(self.outputs @ self.terms.astype(float))
+        count = len(self.inputs)
+        return self.multiplications * count * (2 * count if self.output.dtype.kind == "c" else 1)
 
     @property
     def suits_a_library(self) -> bool:
         """Says whether the products are so few and large that a call for each costs nothing, and fills a GPU."""
-        return len(self.inputs) == 2 and self.flops > _LARGE_FLOPS * len(self.factors[0])
+        is_product = len(self.inputs) == 2 and self.output.dtype.char in "fdF"  # in complex128, cuBLAS is no faster
+        return is_product and self.flops > _LARGE_FLOPS * len(self.factors[0])
 
     @property
     def owners(self) -> Integers:

@@ -33,6 +33,8 @@ def offers(step: BlockStep) -> Offers[GpuKernel]:
         return [Declined("it cannot conjugate blocks")]
     if any(sum(label in each.labels for each in step.tensors) != 2 for each in step.tensors for label in each.labels):
         return [Declined("each index must be in exactly two of the three tensors")]
+    if not all(each.labels for each in step.tensors):
+        return [Declined("it takes no block tensor without axes")]
     if not all(map(_is_row_major, step.tensors)):
         return [Declined("it needs whole, row-major blocks that have elements")]
     return [Candidate("block-sparse", partial(_Contraction, step), unless_asked="it is slower than plait's own kernel")]

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import combinations, count
 from typing import NamedTuple
 
+from plait._core.cache import BoundedCache
 from plait._core.cost_model import Machine
 from plait._core.progress import Progress
 from plait._einsum.blocks.formula import Formula
@@ -37,6 +38,9 @@ class _Node(NamedTuple):
     children: tuple[_Node, ...] = ()
 
 
+_orders = BoundedCache[Order](1024)
+
+
 def order_for(
     formula: Formula,
     leaves: Sequence[Blocks],
@@ -51,7 +55,25 @@ def order_for(
     network = formula.network
     if optimize != "auto" or network.is_empty:
         return Order(*given_order(network, optimize)[:2])
-    rating = _Rating(formula, leaves, machine, constants)
+    if deterministic:  # its bits must not depend on earlier calls
+        return _search(formula, leaves, machine, constants, progress, deterministic)
+    # Each step of a sweep has new layouts, which differ too little from the last to be worth a search.
+    amounts = (*network.extents, *(each.size for each in leaves), *(len(each.offsets) for each in leaves))
+    key = network.axes, network.output_axes, machine, frozenset(constants), *(int(x).bit_length() for x in amounts)
+    if not (order := _orders.get(key)):
+        _orders.put(key, order := _search(formula, leaves, machine, constants, progress, deterministic))
+    return order
+
+
+def _search(
+    formula: Formula,
+    leaves: Sequence[Blocks],
+    machine: Machine,
+    constants: Collection[int],
+    progress: Progress,
+    deterministic: bool,
+) -> Order:
+    network, rating = formula.network, _Rating(formula, leaves, machine, constants)
     if len(leaves) <= _MOST_EXHAUSTIVE:
         return Order(rating.path_to(rating.best()), "by the blocks' cost, of all orders")
     # What is good for dense operands of these shapes is seldom bad for their blocks.

@@ -1,4 +1,4 @@
-"""plait's own kernel for a step on blocks. It takes every step with at most 32 modes."""
+"""plait's own kernel for a step on blocks. It takes every step with at most 31 modes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from plait._backends.native.blocks.paths import choose_paths, may_tile, parts_for
+from plait._backends.native.blocks.paths import Paths, parts_for, paths_for
 from plait._backends.native.blocks.table import TableLaunch
 from plait._core.choice import Candidate, Declined, Offers
 from plait._core.kernel import GpuKernel
@@ -18,18 +18,19 @@ from plait._runtime.cuda.launch import WARP
 from plait._runtime.numbers.contraction_types import widened
 
 _PART = -1  # the label of the parts of a sum
+_HOPELESS = 1.6  # times the best estimate
 
 
 def offers(step: BlockStep) -> Offers[GpuKernel]:
     if (modes := len(step.spaces.kept) + len(step.spaces.terms)) > WARP - 1:
         return [Declined(f"the step has {modes} indices that cannot be merged, and the limit is {WARP - 1}")]
-    others = [Candidate(name, partial(kernel_for, step, name == "tiles")) for name in ("tiles", "elements")]
-    return [Candidate("table", partial(kernel_for, step), step.suits_a_library), *others * may_tile(step)]
+    found = paths_for(step)
+    close = (each for each in found if each.cost <= _HOPELESS * found[0].cost)
+    return [Candidate(each.name, partial(_build, step, each), step.suits_a_library) for each in close]
 
 
-def kernel_for(step: BlockStep, tiles: bool | None = None) -> GpuKernel:
-    paths = choose_paths(step, tiles)
-    parts = parts_for(step, paths, int(paths.warps.sum()))
+def _build(step: BlockStep, paths: Paths) -> GpuKernel:
+    parts = parts_for(step, paths)
     if parts > 1:
         output = step.output
         partial_sums, size = row_major(*output[:3], step.units, widened(output.dtype))
@@ -46,8 +47,9 @@ def _adding(step: BlockStep, sums: Blocks, parts: int, size: int) -> TableLaunch
     firsts = zip((0, parts, size), (sums.coordinates, sums.extents, sums.strides), strict=True)
     coordinates, extents, strides = (np.vstack([np.full(count, first), rest]) for first, rest in firsts)
     stacked = sums._replace(labels=(_PART, *sums.labels), coordinates=coordinates, extents=extents, strides=strides)
-    adding = replace(step, inputs=(stacked,), factors=(np.arange(count),), starts=np.arange(count + 1))
-    return TableLaunch(adding, choose_paths(adding))
+    numbers, reach = np.arange(count + 1), max(step.reach, parts * size)
+    adding = replace(step, inputs=(stacked,), factors=(numbers[:-1],), starts=numbers, reach=reach)
+    return TableLaunch(adding, paths_for(adding)[0])
 
 
 class _InParts(Program):

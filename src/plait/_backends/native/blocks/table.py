@@ -34,29 +34,31 @@ class TableLaunch(OperandsLaunch):
         assert gpu
         inputs = [1, 0] if paths.swapped else range(count)
         pieces = _pieces(step, paths, inputs, parts)
+        warps, reach = int(pieces[0][-1]), max(step.reach, parts * part_stride, *pieces[-1][-1:])
+        index = _INT32 if reach <= _MOST_FOR_INT32 else _INT64
         with step.place.allocating("preparing a contraction of blocks") as xp:
-            self._table = xp.asarray(np.concatenate(pieces, axis=None))
+            self._table = xp.asarray(np.concatenate(pieces, axis=None, dtype=index))
         addresses = [gpu.address(self._table)]
         for piece in pieces[:-1]:
-            addresses.append(addresses[-1] + piece.nbytes)
+            addresses.append(addresses[-1] + piece.size * index.itemsize)
         if count == 1:
             addresses.insert(3, 0)
 
         rows, columns, batches = (_mask(spaces.kept, each) for each in spaces[2:])
         panels, stage_size = _panels(step, inputs) if paths.has_block_tiles else ([0] * 10, 0)
-        blocks = blocks_for(int(pieces[0][-1]), WARPS)
+        blocks = blocks_for(warps, WARPS)
         fields = [
             *addresses,
-            *(len(step.output.offsets), len(spaces.kept), len(spaces.kept) + len(spaces.terms)),
+            *(warps, part_stride, len(step.output.offsets), len(spaces.kept), len(spaces.kept) + len(spaces.terms)),
             *((columns, rows) if paths.swapped else (rows, columns)),
             *(batches, paths.swapped, sum(step.inputs[at].is_conjugate << bit for bit, at in enumerate(inputs))),
-            *(step.adds, paths.term_lanes, parts, blocks, part_stride, *panels, stage_size),
+            *(step.adds, paths.term_lanes, parts, blocks, *panels, stage_size),
         ]
-        dtype, index = step.output.dtype, _INT32 if _fits_int32(step) else _INT64
+        dtype = step.output.dtype
         name = kernel("block_sparse", index, count, step.inputs[0].dtype, sum_dtype(dtype), dtype, int(paths.has_tiles))
         shared_bytes = STAGES * stage_size * dtype.itemsize
         super().__init__(gpu, count + 1, dtype, name, max(blocks, 1) * parts, fields, shared_bytes)
-        self.description = "tiles" if paths.has_tiles else "elements"
+        self.description = paths.name
 
     @property
     def workspace_bytes(self) -> int:
@@ -109,9 +111,3 @@ def _panels(step: BlockStep, inputs: Sequence[int]) -> tuple[list[int], int]:
         fields += [start, along_terms, term_stride, 0, 0]
         start += term_stride * DEPTH
     return fields, start
-
-
-def _fits_int32(step: BlockStep) -> bool:
-    """Says whether the offsets within each block, and the numbers of its elements, take 31 bits."""
-    spans = ((each.extents * each.strides).sum(axis=0).max(initial=0) for each in step.tensors)
-    return step.reach <= _MOST_FOR_INT32 or max(spans) <= _MOST_FOR_INT32

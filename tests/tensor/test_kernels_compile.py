@@ -28,6 +28,10 @@ INSTANCES = [
     *(kernel("tiles", I64, 52, *types, *TILES[-1][:3], 3, 2) for types in TYPES),
     *(kernel("loop", I32, 12, *types, 2, 1, 4) for types in TYPES),
     *(kernel("strided", *types) for types in TYPES[3:]),
+    *(kernel("block_sparse", I32, 2, *[each] * 3, 1) for each in (F64, TYPES[-1][0])),
+    kernel("block_sparse", I64, 2, *TYPES[-2], 1),
+    kernel("block_sparse", I32, 2, *TYPES[0], 0),
+    kernel("block_sparse", I32, 1, *TYPES[4], 0),
     kernel("loop", I64, 52, F64, F64, F64, 4, 4, 1),
     kernel("loop", I32, 12, np.dtype("f2"), *TYPES[-1][1:], 1, 4, 0),
 ]

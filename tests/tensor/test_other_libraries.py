@@ -386,3 +386,10 @@ def test_neither_a_sparse_matrix_nor_a_block_tensor_is_made_dense():
     for given in (a, a.to_scipy(), plait.BlockTensor.from_blocks({(0, 0): SMALL})):
         with refused(TypeError, f"U is a {type(given).__name__}"):
             plait.sampled_multiply(a, given, SMALL)
+
+
+def test_array_likes_make_and_index_matrices(place):
+    values, picks = np.array([[4.0, 1], [1, 3]]), memoryview(np.array([1]))
+    assert host(plait.matrix(memoryview(values), device=place.device)[picks].toarray()).tolist() == [[1, 3]]
+    assert plait.diags(memoryview(values[0])).toarray().tolist() == [[4, 0], [0, 1]]
+    assert host(plait.linalg.solve(memoryview(values), place.array([5.0, 4]))) == pytest.approx([1, 1])

@@ -32,6 +32,7 @@ def test_nothing_installed_is_no_problem(world):
         *SPARSE_BACKENDS,
         *TENSOR_BACKENDS,
         "cudss",
+        "cusolver",
     }
     printed = world.plait("doctor").stdout
     assert printed.endswith("No problems found.\n")

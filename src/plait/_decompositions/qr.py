@@ -7,8 +7,10 @@ from typing import Any
 
 from plait._decompositions.call import kernel_for, operand_for
 from plait._problems.decompositions import QrProblem
+from plait._runtime.pytorch.hook import untraced
 
 
+@untraced
 def qr(subscripts: str, tensor: Any, /, label: Callable[[tuple[Any, ...]], Any] | None = None) -> tuple[Any, Any]:
     """Gives Q and R, which contract to the tensor as `subscripts` such as "asb->ask,kb" say.
 

@@ -12,10 +12,12 @@ from plait._decompositions.call import kernel_for, operand_for
 from plait._decompositions.truncation import Cut, Limits
 from plait._errors import InvalidValueError
 from plait._problems.decompositions import Integers, Reals, SvdProblem
+from plait._runtime.pytorch.hook import untraced
 
 _POWERS = {None: (0.0, 0.0), "left": (1.0, 0.0), "right": (0.0, 1.0), "both": (0.5, 0.5)}
 
 
+@untraced
 def svd(
     subscripts: str,
     tensor: Any,
@@ -57,6 +59,6 @@ def svd(
             f"svd: more than max_rank={max_rank} of the largest singular values are equal, so rounding chose which to "
             "keep. A larger max_rank keeps them all.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     return u, s, vh, cut.discarded

@@ -16,7 +16,7 @@ from plait._execution.operands import as_matrices, is_sparse
 from plait._linalg.engine.operator import Operator, Ranks
 from plait._linalg.engine.recording import Vector
 from plait._linalg.matrix_operator import MatrixOperator
-from plait._runtime.arrays import Array, Dense, describe, framework_of
+from plait._runtime.arrays import Array, Dense, describe, framework_of, is_array_like
 from plait._runtime.devices import CPU, resolve_device
 from plait._runtime.numbers.sparse_types import check_convertible
 from plait._runtime.places import Place
@@ -33,7 +33,11 @@ def operator_for(
         return MatrixOperator(a, work_device(options.device, a._view.storage.device, dense), options.deterministic)
     if isinstance(given, Plan):
         return PlanOperator(given, name)
-    if framework_of(given) or isinstance(given, list | tuple):
+    if (
+        framework_of(given)
+        or isinstance(given, list | tuple)
+        or (is_array_like(given) and not hasattr(given, "matvec"))
+    ):
         return _DenseOperator(describe(given, name), name, options)
     if hasattr(given, "matvec") and hasattr(given, "shape"):
         return _ForeignOperator(given, name, next(filter(None, dense.values()), None))

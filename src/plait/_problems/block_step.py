@@ -99,6 +99,11 @@ class BlockStep(Problem):
     def __str__(self) -> str:
         return f"{len(self.factors[0])} products of blocks of {self.output.dtype}"
 
+    def lies_along_terms(self, place: int) -> bool:
+        """Says whether an input's fastest label is a summed one."""
+        fastest = next((label for label in reversed(self.inputs[place].labels) if label not in self.units), None)
+        return fastest is not None and fastest not in self.output.labels
+
     @cached_property
     def spaces(self) -> Spaces:
         first, output = self.inputs[0], self.output

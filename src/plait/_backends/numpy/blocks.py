@@ -35,7 +35,7 @@ class _Box(NamedTuple):
 
 class _Shapes(NamedTuple):
     boxes: list[_Box]  # of the inputs and the output
-    matrices: list[tuple[int, int, int]]  # of the inputs: batches, rows, columns
+    matrices: list[tuple[int, ...]]  # the shape of each input's stack, as it lies
 
 
 class _Batch(NamedTuple):
@@ -56,13 +56,21 @@ class BlockProducts(HostKernel):
         rows, columns = (spaces.columns, spaces.rows) if is_swapped else (spaces.rows, spaces.columns)
         self._is_matrix = count == 2 and len(rows) <= 1 and len(columns) <= 1 and not spaces.batches
 
+        # An input keeps its fastest modes last, so that a copy of it moves long runs.
+        self._turned = [step.lies_along_terms(at) == bool(place) for place, at in enumerate(self._order)]
+        groups, sides = [spaces.batches, rows, spaces.terms, columns], [(1, 2), (2, 3)]
+        self._groups = [(0, *(own[::-1] if turned else own)) for own, turned in zip(sides, self._turned, strict=False)]
+        self._groups.append((0, 1, 3))
+
         # A row for each extent and each stride, and a column for each product.
-        owners, groups = step.owners, [spaces.batches, rows, spaces.terms, columns]
-        blocks, self._counts = [*step.factors, owners], [*map(len, groups)]
-        modes = [(mode, group is spaces.terms) for group in groups for mode in reversed(group)]
-        fields = [mode.extents[blocks[0] if is_term else owners] for mode, is_term in modes]
-        for at in (*self._order, count):
-            fields += _strides_of([mode for mode, _ in modes], at, blocks[at], step.tensors[at].dtype.itemsize)
+        owners, self._counts = step.owners, [*map(len, groups)]
+        blocks = [*step.factors, owners]
+        fields = [
+            mode.extents[blocks[0] if group is spaces.terms else owners] for group in groups for mode in reversed(group)
+        ]
+        for at, own in zip((*self._order, count), self._groups, strict=True):
+            modes = [mode for group in own for mode in reversed(groups[group])]
+            fields += _strides_of(modes, at, blocks[at], step.tensors[at].dtype.itemsize)
         table = np.array(fields, np.int64).reshape(len(fields), len(owners))
         offsets = [step.tensors[at].offsets[blocks[at]] for at in (*self._order, count)]
 
@@ -74,7 +82,12 @@ class BlockProducts(HostKernel):
         is_small = (sizes <= _MOST_SMALL_ELEMENTS) & (members[kinds] >= _FEWEST_FOR_BATCH) & (terms > 0)
 
         large, is_written = np.flatnonzero(has_work & ~is_small), np.zeros(len(step.outputs), bool)
-        is_first = np.diff(owners[large], prepend=-1) != 0
+        # Products that share a large factor follow each other, so that it is copied, or fetched from memory, once.
+        *of_inputs, of_output = (each.size for each in step.tensors)
+        if max(len(rows), len(spaces.terms), len(columns)) > 1 or max(of_inputs) > of_output:
+            large = large[np.argsort(step.factors[int(np.argmax(of_inputs))][large], kind="stable")]
+        is_first = np.zeros(len(large), bool)
+        is_first[np.unique(owners[large], return_index=True)[1]] = True
         own_offsets = np.array([each[large] for each in offsets]).T.tolist()
         self._large = [
             *zip(map(shapes.__getitem__, kinds[large].tolist()), own_offsets, is_first.tolist(), strict=True)
@@ -84,9 +97,9 @@ class BlockProducts(HostKernel):
         for batch in _batches(np.flatnonzero(has_work & is_small), kinds, sizes):
             starts = np.flatnonzero(np.diff(owners[batch], prepend=-1))
             outputs = owners[batch[starts]]
-            own = [*(each[batch] for each in offsets[:-1]), offsets[-1][batch[starts]]]
+            places = [*(each[batch] for each in offsets[:-1]), offsets[-1][batch[starts]]]
             several = starts if len(starts) < len(batch) else None
-            self._batches.append(_Batch(shapes[kinds[batch[0]]], own, several, ~is_written[outputs]))
+            self._batches.append(_Batch(shapes[kinds[batch[0]]], places, several, ~is_written[outputs]))
             is_written[outputs] = True
         self.description = f"{len(self._large)} products one by one, and {len(self._batches)} batches"
 
@@ -95,11 +108,9 @@ class BlockProducts(HostKernel):
         numbers, groups = iter(column), []
         for count in self._counts:
             groups.append([next(numbers) for _ in range(count)])
-        batches, rows, terms, columns = groups
-        wanted = [(batches, rows, terms), (batches, terms, columns)][: len(self._order)]
-        shapes = [(*a, *b, *c) for a, b, c in (*wanted, (batches, rows, columns))]
+        shapes = [(*groups[a], *groups[b], *groups[c]) for a, b, c in self._groups]
         boxes = [_Box(shape, tuple(next(numbers) for _ in shape)) for shape in shapes]
-        return _Shapes(boxes, [(math.prod(a), math.prod(b), math.prod(c)) for a, b, c in wanted])
+        return _Shapes(boxes, [tuple(math.prod(groups[each]) for each in own) for own in self._groups[:-1]])
 
     @property
     def workspace_bytes(self) -> int:
@@ -109,25 +120,24 @@ class BlockProducts(HostKernel):
         assert out is not None
         inputs, beta = [inputs[at] for at in self._order], 1 if self._adds else beta
         is_plain = self._is_matrix and alpha == 1 and not beta
+        held: list[Any] = [None] * len(inputs)
+        factors: list[Array] = [*held]
         for (boxes, matrices), offsets, is_first in self._large:
             target = boxes[-1].at(out, offsets[-1])
-            if not matrices[0][2]:
+            if 0 in matrices[0]:
                 self._write(target, 0, 1, beta if is_first else 1)
                 continue
-            factors = [
-                each.at(*where).reshape(shape)
-                for each, shape, *where in zip(boxes, matrices, inputs, offsets, strict=False)
-            ]
+            for at, array in enumerate(inputs):
+                if (key := (offsets[at], boxes[at])) != held[at]:
+                    held[at], factors[at] = key, self._matrices(at, boxes[at].at(array, offsets[at]), matrices[at])
             if is_plain and is_first:
-                self._product(factors, target.reshape(1, matrices[0][1], matrices[1][2]))
+                self._product(factors, target.reshape(1, factors[0].shape[1], -1))
             else:
                 self._write(target, self._product(factors).reshape(target.shape), alpha, beta if is_first else 1)
 
         for (boxes, matrices), offsets, starts, is_first in self._batches:
-            factors = [
-                box.everywhere(array, own.max())[own].reshape(len(own), *shape)
-                for box, shape, array, own in zip(boxes, matrices, inputs, offsets, strict=False)
-            ]
+            for at, (array, own) in enumerate(zip(inputs, offsets, strict=False)):
+                factors[at] = self._matrices(at, boxes[at].everywhere(array, own.max())[own], (len(own), *matrices[at]))
             sums = self._product(factors)
             sums = sums if starts is None else np.add.reduceat(sums, starts, axis=0, dtype=self._sum_dtype)
             targets = boxes[-1].everywhere(out, offsets[-1].max())
@@ -139,11 +149,13 @@ class BlockProducts(HostKernel):
             targets[offsets[-1]] = sums
         return out
 
+    def _matrices(self, at: int, blocks: Array, shape: tuple[int, ...]) -> Array:
+        """Gives an input's blocks as a stack of matrices. They are copied only if their strides force that."""
+        stack = blocks.reshape(shape).conj() if self._conjugates[at] else blocks.reshape(shape)
+        return stack.mT if self._turned[at] else stack
+
     def _product(self, factors: Sequence[Array], out: Array | None = None) -> Array:
         """Multiplies stacks of matrices. With one input it sums the rows, and may give a view."""
-        factors = [
-            each.conj() if conjugate else each for each, conjugate in zip(factors, self._conjugates, strict=True)
-        ]
         if len(factors) == 1:
             return factors[0].sum(axis=-1, dtype=self._sum_dtype) if self._counts[2] else factors[0]
         return (np.multiply if factors[0].shape[-1] == 1 else np.matmul)(factors[0], factors[1], out=out)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,13 @@ from plait._einsum.blocks.request import Request
 from plait._einsum.blocks.slices import Schedule, schedule_for
 from plait._einsum.blocks.steps import GpuSlice, HostSlice, Timer, working
 from plait._einsum.blocks.views import blocks_of
-from plait._einsum.dense.gpu.workspace import HeldWorkspace, with_borrowed
+from plait._einsum.dense.gpu.workspace import HeldWorkspace, Shortage, with_borrowed
 from plait._einsum.parse.request import limit_for, pool_framework_of
 from plait._einsum.schedule.report import summary
+from plait._errors import OutOfMemoryError
 from plait._problems.block_step import Blocks
 from plait._runtime.arrays import Array, Dense, StreamFramework
-from plait._runtime.memory import require_host_memory
+from plait._runtime.memory import fits_on_host, format_bytes
 from plait._runtime.numbers.scalars import Factor, on_device
 from plait._runtime.places import Place
 
@@ -52,11 +54,12 @@ class Contraction:
         order: Order | None = None,
         progress: Progress = False,
         *,
-        held: list[Any] | None = None,
+        is_planned: bool = False,
+        workspace: HeldWorkspace | None = None,
         examples: Sequence[Array] = (),
     ) -> None:
-        """A plan passes what is `held` for as long as the GPU may read it, and to tune, contiguous `examples`."""
-        leaves, self._is_planned = leaves_of(request), held is not None
+        """A plan on a GPU passes its `workspace`, and to tune, contiguous `examples`. It then waits for the tables."""
+        leaves, self._is_planned = leaves_of(request), is_planned
         order = order or order_of(request, leaves, progress=progress)
         self.request, self._source, self._dtype = request, order.source, request.types.result
         pool = None if self._is_planned else pool_framework_of(model)
@@ -67,11 +70,12 @@ class Contraction:
         self._slices: Sequence[Any] = self._slices_for(schedule, place, examples)
         self.nbytes: int = max((each.nbytes for each in self._slices), default=0)
         self.table_bytes: int = sum(kernel.workspace_bytes for each in self._slices for kernel in each.kernels)
-        self._workspace = HeldWorkspace(place, [self._slices, held]) if place.gpu else None
-        if self._is_planned:
+        self._workspace = HeldWorkspace(place, [self._slices]) if place.gpu and not workspace else workspace
+        if workspace:
+            workspace.hold(self._slices)
+            workspace.run(self.nbytes, place.stream, False, lambda _: None)  # so that no later call allocates
+        if is_planned:
             self.backend, self.explanation = self._report(schedule)
-            if self._workspace:
-                self._workspace.reserve(self.nbytes, place.stream)
 
     def _slices_for(self, schedule: Schedule, place: Place, examples: Sequence[Array]) -> Sequence[Any]:
         backend, count, slices = self.request.backend, len(self.request.dtypes), schedule.slices
@@ -79,7 +83,8 @@ class Contraction:
             return [HostSlice(each, backend) for each in slices]
         timer = None
         if examples and len(slices) == 1:
-            timer = Timer(place, [*map(place.gpu.address, examples)], self.result_bytes, slices[0].arena.nbytes)
+            with suppress(OutOfMemoryError):  # with no room for a second result, the rules choose
+                timer = Timer(place, [*map(place.gpu.address, examples)], self.result_bytes, slices[0].arena.nbytes)
         return [GpuSlice(each, backend, place, count, timer, self._is_planned and len(slices) == 1) for each in slices]
 
     def _report(self, schedule: Schedule) -> tuple[str, list[str]]:
@@ -103,10 +108,6 @@ class Contraction:
         slices = f"{len(self._slices)}, along {names}" if names else "none"
         main = max(flops, key=flops.__getitem__, default="native" if self._workspace else "numpy")
         return main, [*summary(self._source, sum(flops.values()), self.nbytes, slices), *lines]
-
-    def close(self) -> None:
-        if self._workspace:
-            self._workspace.close()
 
     def run(
         self,
@@ -166,7 +167,8 @@ class Contraction:
         if place.gpu:
             self._queue(place, [*map(place.gpu.address, (*arrays, result))], None, alpha, beta, progress)
         else:
-            require_host_memory(self.nbytes, f"the intermediates of {self.request.formula.title}")
+            if not fits_on_host(self.nbytes):
+                raise Shortage(f"{self.request.formula.title} has no room for {format_bytes(self.nbytes)} of workspace")
             flat, workspace = [each.reshape(-1) for each in (*arrays, result)], np.empty(self.nbytes, np.uint8)
             for each in self._each_slice(place, progress):
                 each.run(flat, workspace, alpha, beta)

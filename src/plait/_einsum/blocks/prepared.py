@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from plait._einsum.blocks.formula import formula_for
 from plait._einsum.blocks.lowering import MissingBlockError
 from plait._einsum.blocks.request import operand_of, options_for, request_for, target_of
 from plait._einsum.dense.constants import checked_constants
+from plait._einsum.dense.gpu.workspace import HeldWorkspace
 from plait._einsum.parse.expression import Subscripts
 from plait._einsum.parse.keywords import Keywords
 from plait._einsum.parse.request import model_of
@@ -45,42 +47,42 @@ class PreparedBlockContraction(Prepared):
         place = options.place(request.device, model, *(each.dense for each in operands), target and target.dense)
         with place.allocating("making a plan") as xp:
             order = order_of(request, leaves_of(request), constants, keywords.progress)
-            request, self._order, self._constants, self._contracted_bytes = fold(
-                request, order, operands, constants, place
-            )
+            request, order, self._constants, self._contracted_bytes = fold(request, order, operands, constants, place)
             examples = []
             if tune and place.gpu and not options.deterministic:
                 examples = [xp.ascontiguousarray(place.fetch(each.dense)) for each in variables.values()]
                 examples += (each.source for each in self._constants)
-            first = Contraction(request, place, model, self._order, held=self._constants, examples=examples)
+            self._workspace = HeldWorkspace(place, [*self._constants]) if place.gpu else None
+            self._contraction = partial(Contraction, order=order, is_planned=True, workspace=self._workspace)
+            first = self._contraction(request, place, model, examples=examples)
             place.wait()
-        held = format_bytes(sum(each.source.nbytes for each in self._constants))
-        self._first = first
-        self._constants_lines = [f"Constants: {len(constants)}, held as {len(self._constants)} in {held}"] * bool(
-            constants
-        )
+        self._request, self._layout, self._shape, self._backend = request, first.layout, first.shape, first.backend
+        self._explanation = [f"Result: {first.layout._summary if first.layout else 'dense'}", *first.explanation]
+        if constants:
+            held = format_bytes(sum(each.source.nbytes for each in self._constants))
+            self._explanation.insert(1, f"Constants: {len(constants)}, held as {len(self._constants)} in {held}")
         # By what is conjugate, and by the layout of out.
         self._contractions: dict[tuple[Any, ...], Contraction] | None
         self._contractions = {(*request.conjugates[: len(variables)], first.layout): first}
 
     def run(self, operands: Sequence[Any], out: Any, alpha: Any, beta: Any, stream: int | None) -> Any:
-        if (contractions := self._contractions) is None:
+        constants, contractions, arrays, key = self._constants, self._contractions, [], []
+        if contractions is None:
             raise closed_plan()
-        first, constants, arrays, key = self._first, self._constants, [], []
         for given, (name, kind), layout in zip(operands, self.kinds.items(), self._layouts, strict=True):
             operand = operand_of(given, name)
             if operand.layout is not layout and operand.layout != layout:
                 raise _other_layout(name, layout, operand.layout)
             arrays.append(require_kind(operand.dense, name, kind))
             key.append(operand.is_conjugate)
-        request, target = first.request, target_of(out)
+        request, target = self._request, target_of(out)
         if target:
-            if bool(target.layout) != bool(first.layout):
-                raise _other_layout("out", first.layout, target.layout)
-            shape = target.dense.shape if target.layout else first.shape
+            if bool(target.layout) != bool(self._layout):
+                raise _other_layout("out", self._layout, target.layout)
+            shape = target.dense.shape if target.layout else self._shape
             require_kind(target.dense, "out", (shape, request.types.result, self._out_device))
         alpha, beta = scalars_for(request, alpha, beta, out is not None)
-        model, layout = self._model or model_of(arrays), target.layout if target else first.layout
+        model, layout = self._model or model_of(arrays), target.layout if target else self._layout
         contraction = contractions.get((*key, layout)) or self._another(key, layout, model, stream)
         arrays += constants
         own = target and target.dense
@@ -91,12 +93,12 @@ class PreparedBlockContraction(Prepared):
         self, conjugates: list[bool], layout: BlockLayout | None, model: Any, stream: int | None
     ) -> Contraction:
         """Prepares for operands that are conjugated otherwise, or for an out of another layout."""
-        request = self._first.request
+        request = self._request
         formula = request.formula.into(layout) if layout else request.formula
         request = request._replace(formula=formula, conjugates=(*conjugates, *request.conjugates[len(conjugates) :]))
         place = Place.on(request.device, model, stream=stream, allocator=self._allocator)
         with place.allocating("a call whose operands are not laid out as planned"):
-            made = Contraction(request, place, model, self._order, held=self._constants)
+            made = self._contraction(request, place, model)
             place.wait()
         if (contractions := self._contractions) is None:
             raise closed_plan()
@@ -104,12 +106,12 @@ class PreparedBlockContraction(Prepared):
 
     def call_on_arrays(self, call: Callable[..., Any], operand: Any, out: Any = None, **options: Any) -> Any:
         """The result takes the operand's layout too, or a solver would add up elements that do not belong together."""
-        (layout,), result = self._layouts, self._first.layout
+        (layout,), result = self._layouts, self._layout
         if not layout and not result:
             return call(operand, out=out, **options)
         if not layout or not result or layout.ndim != result.ndim:
             raise InvalidValueError("a solver's operator must give a block tensor with its operand's axes")
-        out = np.empty_like(operand, self._first.request.dtype) if out is None else out
+        out = np.empty_like(operand, self._request.dtype) if out is None else out
         try:
             call(BlockTensor._of(layout, operand), out=BlockTensor._of(layout, out), **options)
         except MissingBlockError as error:
@@ -121,25 +123,24 @@ class PreparedBlockContraction(Prepared):
 
     @property
     def backend(self) -> str:
-        asked = self._first.request.backend
-        return self._first.backend if asked == "auto" else asked
+        asked = self._request.backend
+        return self._backend if asked == "auto" else asked
 
     @property
     def workspace_bytes(self) -> int:
-        if self._contractions is None:
+        if not (contractions := self._contractions):
             return 0
-        return self._contracted_bytes + sum(each.nbytes + each.table_bytes for each in self._contractions.values())
+        scratch = max(each.nbytes for each in contractions.values())
+        return self._contracted_bytes + scratch + sum(each.table_bytes for each in contractions.values())
 
     def explain(self) -> str:
-        request, layout = self._first.request, self._first.layout
-        kind = f"{request.dtype} on {device_name(request.device)}" + "; closed" * (self._contractions is None)
-        lines = [f"{self.title}: {kind}", f"Result: {layout._summary if layout else 'dense'}"]
-        return "\n".join([*lines, *self._constants_lines, *self._first.explanation])
+        kind = f"{self._request.dtype} on {device_name(self._request.device)}" + "; closed" * (not self._contractions)
+        return "\n".join([f"{self.title}: {kind}", *self._explanation])
 
     def close(self) -> None:
-        contractions, self._contractions, self._constants = self._contractions, None, []
-        for each in (contractions or {}).values():
-            each.close()
+        self._contractions, self._constants = None, []
+        if self._workspace:
+            self._workspace.close()
 
 
 def _other_layout(name: str, planned: BlockLayout | None, found: BlockLayout | None) -> Exception:

@@ -1,10 +1,11 @@
 // C = alpha * (the sum of each block's products A B) + beta * C, for all blocks of a block tensor in one launch.
 //
-// The table gives each output block a range of warps, and one of three paths:
-// - Elements: a lane sums a few outputs, or several lanes share a long sum. For tiny and thin blocks, and one input.
-// - Warp tiles: a warp loads its factors straight into registers, and skips what lies outside the block. It waits for
-//   no other warp, so uneven blocks waste little. Blocks of few columns take tall tiles.
-// - Block tiles: the warps share panels in shared memory, as in tiles.cu. For large blocks.
+// The table gives each output block a range of warps. One instance of the kernel is for steps of tiny blocks, and for
+// those with one input: a lane sums a few elements, or several lanes share a long sum. The other gives each block a path:
+// - Strips, for very few columns: a lane has whole rows, and takes plain multiply-adds.
+// - Warp tiles: a warp loads its factors straight into registers. It waits for no other warp, so uneven blocks waste
+//   little. Blocks of few columns take tall tiles.
+// - Block tiles, for large blocks: the warps share panels in shared memory, as in tiles.cu.
 // Tiles of 64-bit parts use tensor cores. An output's terms are added in the table's order, with no atomics, so
 // repeated runs agree bit for bit.
 //
@@ -14,7 +15,7 @@
 #include "resident.cuh"
 #include "warp_sums.cuh"
 
-constexpr int ELEMENTS_A_LANE = 4, STAGES = 3;  // as in table.py
+constexpr int ELEMENTS_A_LANE = 4, STAGES = 3;  // as in paths.py
 
 // A warp's tile has 16 DOWN rows and 8 ACROSS columns, and a block's has WARPS_DOWN of those below each other.
 template <class Sum>

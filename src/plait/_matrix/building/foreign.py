@@ -9,7 +9,7 @@ import scipy.sparse
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._matrix.building.checks import check_indptr
-from plait._runtime.arrays import describe, framework_of, refuse_gradient
+from plait._runtime.arrays import describe, framework_of, is_array_like, refuse_gradient
 from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.numbers.subnormals import is_nonzero
 from plait._runtime.places import Place
@@ -40,7 +40,7 @@ def raw_arrays(source: Any) -> RawMatrix:
     if is_foreign_sparse(source):
         _check_two_dimensions(tuple(source.shape))
         return _from_torch(source) if _is_torch_sparse(source) else _from_scipy_like(source)
-    if not framework_of(source) and not isinstance(source, list):
+    if not framework_of(source) and not isinstance(source, list) and not is_array_like(source):
         raise InvalidTypeError(
             f"a {type(source).__name__} is not a matrix; pass a sparse matrix of SciPy, CuPy or PyTorch, or a "
             "dense one. For raw arrays use SparseMatrix.from_csr, and for a file plait.read_matrix."

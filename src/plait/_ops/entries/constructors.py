@@ -18,7 +18,7 @@ from plait._ops.add import add
 from plait._ops.entries.arguments import check_format, checked_offset, with_operand
 from plait._ops.entries.indexing import by_diagonals, diagonal_of
 from plait._ops.entries.keys import checked_index, find_out_of_range, integers
-from plait._runtime.arrays import Array, Dense, DType, framework_of
+from plait._runtime.arrays import Array, Dense, DType, describe, framework_of, is_array_like
 from plait._runtime.devices import CPU, resolve_device
 from plait._runtime.numbers.halves import common_dtype
 from plait._runtime.numbers.sparse_types import index_dtype, matrix_dtype
@@ -95,6 +95,8 @@ def _length(diagonal: Dense) -> int:
 
 
 def _listed_diagonals(diagonals: Any, offsets: Any) -> tuple[list[int], list[Dense]]:
+    if not framework_of(diagonals) and is_array_like(diagonals):
+        diagonals = describe(diagonals, "diagonals").source
     is_one = not isinstance(offsets, Sequence) and not getattr(offsets, "ndim", 0)
     try:
         ks = [operator.index(each) for each in ([offsets] if is_one else offsets)]

@@ -10,7 +10,7 @@ import numpy as np
 from plait._errors import InvalidIndexError
 from plait._execution.entries import Indices
 from plait._matrix.entries.routines import Picks, Routines
-from plait._runtime.arrays import Array, describe, framework_of
+from plait._runtime.arrays import Array, describe, framework_of, is_array_like
 from plait._runtime.places import Place
 
 Index: TypeAlias = int | range | Indices  # only the values of the last are unchecked
@@ -60,7 +60,7 @@ def checked_index(index: Any, axis: int, shape: tuple[int, int]) -> Index:
             raise InvalidIndexError(f"the {_AXES[axis]} index {index} is not valid: {error}") from None
         return picked if len(picked) > 1 else range(first := picked[0] if picked else 0, first + len(picked))
     if type(index) is not int and not isinstance(index, np.integer):
-        if not framework_of(index) and not isinstance(index, list | tuple | range):
+        if not framework_of(index) and not isinstance(index, list | tuple | range) and not is_array_like(index):
             raise _not_an_index(f"a {type(index).__name__}", axis)
         dense = describe(index, f"the {_AXES[axis]} index")
         if dense.dtype.kind not in ("biu" if dense.shape else "iu") and 0 not in dense.shape:
@@ -76,6 +76,7 @@ def checked_index(index: Any, axis: int, shape: tuple[int, int]) -> Index:
             )
         if dense.shape:
             return Indices(dense)
+        index = dense.source
     if not -extent <= (number := operator.index(index.item() if framework_of(index) else index)) < extent:
         raise out_of_range(number, axis, shape)
     return number % extent

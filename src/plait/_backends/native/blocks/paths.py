@@ -18,7 +18,7 @@ _PANEL_PADDING_BYTES, _STATIC_SHARED_BYTES = 32, 2048
 
 # These were fitted on an H100, in the time that the path of elements takes for one term.
 START_TERMS, TILE_START_TERMS, TILE_TERM, STRIP_TERM = 4.5, 9, 0.7, 1.2
-LARGE = {True: (64, 0.6), False: (48, 0.6)}  # for block tiles, with and without tensor cores: least terms and fill
+LARGE = {True: (96, 0.7), False: (48, 0.6)}  # for block tiles, with and without tensor cores: least terms and fill
 _BUSY_WARPS = 32  # on a multiprocessor
 _FEWEST_STEPS_A_PART = 64
 
@@ -87,7 +87,7 @@ def _with_tiles(step: BlockStep, elements: Paths, starting: Integers) -> Paths:
     costs = warps * (step.terms * TILE_TERM + starting)
 
     kept, other = step.spaces.kept, int(not elements.swapped)
-    if kept and kept[0].strides[other] is None and not lies_along_terms(step, 1 - other):
+    if kept and kept[0].strides[other] is None and not step.lies_along_terms(1 - other):
         strips = _tiles(step, rows, columns, tile.strip_rows, tile.strip_columns)
         is_strip = (own := strips * (step.terms * STRIP_TERM + 0.6 * starting)) < costs
         paths[is_strip], warps, costs = STRIPS, np.where(is_strip, strips, warps), np.minimum(own, costs)
@@ -98,7 +98,7 @@ def _with_tiles(step: BlockStep, elements: Paths, starting: Integers) -> Paths:
     has_large = shared_bytes + _STATIC_SHARED_BYTES <= step.place.gpu.most_shared_bytes and bool(is_large.any())
     if has_large:
         together = WARPS * _tiles(step, rows, columns, tile.rows, tile.columns)
-        is_large &= warps > least_fill * together
+        is_large &= (paths == WARP_TILES) & (warps > least_fill * together)
         paths[is_large], warps, has_large = BLOCK_TILES, np.where(is_large, together, warps), bool(is_large.any())
     return Paths(paths, warps, *elements[2:4], float(costs.sum()), True, has_large)
 
@@ -108,19 +108,13 @@ def _tiles(step: BlockStep, rows: Integers, columns: Integers, high: int, wide: 
     return tiles * step.volumes[2] if step.spaces.batches else tiles
 
 
-def lies_along_terms(step: BlockStep, place: int) -> bool:
-    """Says whether the input's fastest label is a summed one."""
-    fastest = next((label for label in reversed(step.inputs[place].labels) if label not in step.units), None)
-    return fastest is not None and fastest not in step.output.labels
-
-
 def _term_lanes(step: BlockStep, larger: int) -> int:
     """Lanes share a sum where that makes their loads neighbours, or where the outputs are too few to fill a warp."""
     if not step.spaces.terms:
         return 1
     outputs, blocks, products = max(float(step.outputs.sum()), 1), len(step.outputs), len(step.factors[0])
     terms = step.multiplications / outputs * blocks / products  # of a typical product
-    wanted = WARP if lies_along_terms(step, larger) else ELEMENTS_A_LANE * WARP * blocks / outputs / 2
+    wanted = WARP if step.lies_along_terms(larger) else ELEMENTS_A_LANE * WARP * blocks / outputs / 2
     return lanes_for(min(wanted, terms / 8))
 
 

@@ -11,7 +11,6 @@ from plait._backends.native.blocks.paths import (
     WARPS,
     Paths,
     has_tensor_cores,
-    lies_along_terms,
     padded,
     tile_of,
 )
@@ -106,7 +105,7 @@ def _panels(step: BlockStep, inputs: Sequence[int]) -> tuple[list[int], int]:
     """Gives the fields of both `PanelLayout`s, and the elements of a stage."""
     fields, start, tile = [], 0, tile_of(step)
     for at, lines in zip(inputs, (tile.rows, tile.columns), strict=True):
-        along_terms = lies_along_terms(step, at)
+        along_terms = step.lies_along_terms(at)
         term_stride = lines if along_terms and has_tensor_cores(step) else padded(step, lines)
         fields += [start, along_terms, term_stride, 0, 0]
         start += term_stride * DEPTH

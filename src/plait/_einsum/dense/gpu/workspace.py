@@ -66,6 +66,13 @@ class HeldWorkspace:
         self._order = StreamOrder(self, place, self._held, self._usage, exclusive=True)
         self._note_work(place.stream)  # to which the pool will give the constants back
 
+    def hold(self, memory: Any) -> None:
+        """Keeps it as the constants are kept. The work that fills it must be done, or on the first stream."""
+        with self._lock:
+            if not self._is_open:
+                raise closed_plan()
+            self._held["constants"].append(memory)
+
     def reserve(self, nbytes: int, stream: int) -> int:
         """Grows the workspace to at least `nbytes`, and gives its address."""
         if nbytes > self.nbytes:

@@ -1,7 +1,7 @@
 // C = alpha * (the sum of each block's products A B) + beta * C, for all blocks of a block tensor in one launch.
 //
 // The table gives each output block a range of warps. One instance of the kernel is for steps of tiny blocks, and for
-// those with one input: a lane sums a few elements, or several lanes share a long sum. The other gives each block a path:
+// those with one input: a lane sums a few elements, or several lanes share a long sum. The other has these paths:
 // - Strips, for very few columns: a lane has whole rows, and takes plain multiply-adds.
 // - Warp tiles: a warp loads its factors straight into registers. It waits for no other warp, so uneven blocks waste
 //   little. Blocks of few columns take tall tiles.
@@ -47,7 +47,9 @@ struct Arrays {
 
 // The sum is unsigned, or the compiler would keep one of its terms in bytes, in twice the registers.
 template <class T, class Index>
-__device__ T* element(T* array, Index first, Index second) { return array + (Word<Index>(first) + Word<Index>(second)); }
+__device__ T* element(T* array, Index first, Index second) {
+  return array + (Word<Index>(first) + Word<Index>(second));
+}
 
 // Stores as `Writer` does when alpha is 1 and beta is 0, with a fraction of the instructions.
 struct PlainWriter {

@@ -67,8 +67,9 @@ class Chain:
     def lowest(self, site: int, pair: BlockTensor) -> tuple[float, BlockTensor]:
         """The lowest eigenvalue and its vector. The Hamiltonian is a plan that holds all operands but the state."""
         hamiltonian = self.left[site], self.operator, self.operator, self.right[site + 2]
+        start = pair.data + 1e-12  # eigsh distrusts an exact eigenvector, and would search again from a random one
         with plait.plan(plait.einsum, HAMILTONIAN, pair, *hamiltonian, constants=[1, 2, 3, 4], tune=False) as operator:
-            energies, states = linalg.eigsh(operator, k=1, which="SA", v0=pair.data, ncv=6, tol=1e-6)
+            energies, states = linalg.eigsh(operator, k=1, which="SA", v0=start, ncv=6, tol=1e-6)
         return float(energies[0]), pair.with_data(states[:, 0])
 
     def split(self, site: int, pair: BlockTensor, most_states: int, rightwards: bool) -> None:

@@ -1,6 +1,9 @@
 """einsum on block tensors, on every back end, against the dense contraction."""
 
+import pickle
 import re
+import weakref
+from collections import namedtuple
 from string import ascii_letters
 
 import numpy as np
@@ -257,3 +260,42 @@ def test_operands_may_lie_on_the_host(rng, cupy):
     found = plait.einsum("ij,jk->ik", a, b.to("cuda"))
     assert isinstance(found.data, cupy.ndarray)
     assert_blocks(found, "ij,jk->ik", a, b)
+
+
+def test_an_axis_from_a_dense_operand_is_cut_by_later_sectors(backend, rng):
+    spin, bond = {-1: 1, 1: 1}, {-1: 2, 1: 3}
+    state = random_tensor(rng, [bond, spin, bond], backend.device, fill=1)
+    gate, wide = (backend.array(rng.random((size, size))) for size in (2, 5))
+    turned = pickle.loads(pickle.dumps(backend.einsum("asb,ts,bc->atc", state, gate, wide).to("cpu"))).to(
+        backend.device
+    )
+    expected = np.einsum("asb,ts,bc->atc", dense(state), host(gate), host(wide))
+    overlap = backend.einsum("atc,dtc->ad", turned, state)
+    np.testing.assert_allclose(dense(overlap), np.einsum("atc,dtc->ad", expected, dense(state)))
+    np.testing.assert_allclose(dense(turned.transpose() - state), expected.transpose() - dense(state))
+    np.testing.assert_allclose(dense(plait.einsum("ata->t", turned)), np.einsum("ata->t", expected))
+    assert np.array_equal(dense(plait.einsum("asb->asb", state, out=turned)), dense(state))
+    with pytest.raises(ValueError, match="5 in operand 0, which has it from a dense array, but 2 in operand 1"):
+        plait.einsum("atc,dce->atde", turned, state)
+
+
+def test_long_sums_for_empty_blocks(anywhere):
+    a = BlockTensor.from_blocks({(0, 0): np.ones((0, 5000)), (1, 1): np.ones((2, 3))}, anywhere.device)
+    out = BlockTensor.from_blocks({(0,): np.ones(0), (1,): np.ones(2)}, anywhere.device)
+    x = BlockTensor.from_blocks({(0,): np.ones(5000)}, anywhere.device)
+    assert host(plait.einsum("ab,b->a", a, x, out=out, beta=3).data).tolist() == [3, 3]
+
+
+def test_a_result_has_the_keys_of_its_own_call():
+    for key in [(1, 0), namedtuple("Charges", "n sz")(1, 0), (1.0, 0.0)]:
+        a = BlockTensor.from_blocks({(key, key): np.eye(2)})
+        assert repr(plait.einsum("ab,bc", a, a).layout.keys) == repr(((key, key),))
+
+
+def test_large_layouts_are_not_kept_for_long(monkeypatch):
+    monkeypatch.setattr("plait._einsum.blocks.single._LARGE_BYTES", 0)
+    layouts = weakref.WeakSet()
+    for key in range(20):
+        layouts.add((a := BlockTensor.from_blocks({(key, "kept"): np.eye(2)})).layout)
+        plait.einsum("ab,ab", a, a)
+    assert len(layouts) == 8

@@ -81,3 +81,9 @@ def test_a_compiled_function_runs_it_outside_the_graph(rng):
 
     torch.compile(norm, backend="eager")(a.data).backward()
     np.testing.assert_allclose(a.data.grad, 2 * a.data.detach() / a.data.detach().norm())
+
+
+def test_numpy_s_complex_numbers_scale_a_tensor():
+    tensor = BlockTensor.from_blocks({(0,): torch.ones(1, requires_grad=True)}).detach()
+    for number in (np.complex64(2j), np.array(2j, np.complex64), torch.tensor(2j)):
+        assert (tensor * number).data.tolist() == [2j] and (tensor / number).data.tolist() == [-0.5j]

@@ -109,3 +109,11 @@ def test_streams_take_turns_in_a_plan(rng, cupy):
     cupy.cuda.Device().synchronize()
     for each in found:
         assert_blocks(each, "ab,bc,cd->ad", *operands)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
+def test_a_solver_refuses_a_plan_that_would_round_its_vectors(rng, dtype):
+    h = random_tensor(rng, [BOND, BOND], fill=1)
+    for operands in [(h, h.with_data(h.data.astype(dtype))), (dense(h), dense(h).astype(dtype))]:
+        with pytest.raises(TypeError, match="would be rounded"):
+            linalg.eigsh(plait.plan(plait.einsum, "ab,bc->ac", *operands, constants=[0]), k=1)

@@ -104,3 +104,23 @@ def test_mistakes_are_named(rng):
         assert isinstance(caught.value, plait.PlaitError)
     with pytest.raises(ValueError, match="read-only"):
         (1j * tensor).conj().data[0] = 1
+
+
+def test_updates_in_place(anywhere):
+    tensor = BlockTensor.from_blocks({(0,): [1j], (1,): [2, 3]}, anywhere.device)
+    tensor.blocks[1,] *= -1
+    tensor.data *= 2
+    tensor.conj().blocks[0,] = 5j
+    assert host(tensor.data).tolist() == [-5j, -4, -6]
+    with pytest.raises(AttributeError, match="with_data"):
+        tensor.data = 2 * tensor.data
+    with pytest.raises(IndexError, match="layout is fixed"):
+        tensor.blocks[2,] = 1
+
+
+def test_arrays_of_jax_stay_so_and_no_gradient_is_dropped():
+    jax = pytest.importorskip("jax")
+    tensor = BlockTensor.from_blocks({(0,): jax.numpy.ones(2)})
+    assert isinstance(plait.einsum("i,j", tensor, tensor).data, jax.Array)
+    with pytest.raises(plait.PlaitError):
+        jax.grad(lambda x: (tensor.with_data(np.ones(2)) * x).data.sum())(2.0)

@@ -44,6 +44,10 @@ def joined(blocks: Sequence[Any], dense: Sequence[Dense], device: Any) -> Any:
         flat = xp.concatenate([xp.empty(0, dtype), *(place.fetch(each).astype(dtype).ravel() for each in dense)])
         if not all(each.is_stream_ordered or each.device == CPU for each in dense):
             place.wait()
+        if device is None and (
+            model := next((x for x in dense if x.framework.is_immutable and x.device == home), None)
+        ):
+            return model.framework.adopt(flat, model)
     return moved(flat, device)
 
 

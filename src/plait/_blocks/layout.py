@@ -39,13 +39,17 @@ class BlockLayout:
     """A layout lists a tensor's sectors and blocks. The blocks follow each other in a flat array, without gaps.
 
     `sectors` maps keys to sizes, for each axis. `keys` has a tuple of sector keys for each block, in the array's order.
-    `order` lists the axes as they lie within a block, slowest first. By default blocks are row-major.
+    `order` lists the axes as they lie within a block, slowest first. By default blocks are row-major. A number in
+    the place of a mapping is a dense axis: it has the one key 0, and is cut by any sectors that it meets.
     """
 
     __module__ = "plait"  # so that a pickle holds only public names
 
     def __init__(
-        self, sectors: Sequence[Mapping[Any, int]], keys: Iterable[tuple[Any, ...]], order: Sequence[int] | None = None
+        self,
+        sectors: Sequence[Mapping[Any, int] | int],
+        keys: Iterable[tuple[Any, ...]],
+        order: Sequence[int] | None = None,
     ) -> None:
         if isinstance(sectors, Mapping) or not isinstance(sectors, Iterable) or not isinstance(keys, Iterable):
             raise InvalidTypeError("BlockLayout takes a list with each axis' {key: size}, and a list of blocks' keys")
@@ -116,6 +120,14 @@ class BlockLayout:
 
     def _transposed(self, axes: Sequence[int]) -> BlockLayout:
         return self._of([self._sectors[axis] for axis in axes], self._table, [*map(axes.index, self._order)])
+
+    @cached_property
+    def _key_types(self) -> tuple[Any, ...]:
+        return tuple(each.key_type for each in self._sectors)
+
+    @property
+    def _nbytes(self) -> int:
+        return 4 * self._table.coordinates.nbytes  # with the extents, the strides and the identity
 
     @cached_property
     def _identity(self) -> tuple[Any, ...]:

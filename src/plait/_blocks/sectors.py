@@ -19,21 +19,33 @@ MOST_ELEMENTS = 2**62
 
 
 class Sectors(Mapping[Any, int]):
-    """This maps each key of an axis to its size. A sector's *number* is its place among the sorted keys."""
+    """This maps each key of an axis to its size. A sector's *number* is its place among the sorted keys.
 
-    __slots__ = ("_hash", "_sizes", "are_units", "sizes", "sorted_keys", "total")
+    An *uncut* axis comes from a dense array. It shows one sector, and is cut by any sectors that it meets.
+    """
 
-    def __init__(self, sizes: dict[Any, int]) -> None:
+    __slots__ = ("_hash", "_sizes", "are_units", "is_uncut", "key_type", "sizes", "sorted_keys", "total")
+
+    def __init__(self, sizes: dict[Any, int], is_uncut: bool = False) -> None:
         """`sizes` is sorted by key, and is kept."""
         self._sizes, self.sorted_keys, self.total = sizes, tuple(sizes), sum(sizes.values())
         self.sizes: Integers = np.fromiter(sizes.values(), np.int64, len(sizes))
         self.are_units, self._hash = {*sizes.values()} == {1}, hash(tuple(sizes.items()))
+        # Equal keys may differ in type, as a named tuple does from a plain one. A cache must not mix them up.
+        first = next(iter(sizes), None)
+        self.is_uncut, self.key_type = is_uncut, (type(first), *map(type, first if isinstance(first, tuple) else ()))
+
+    @classmethod
+    def uncut(cls, extent: int) -> Sectors:
+        return cls({0: extent}, is_uncut=True)
 
     @classmethod
     def checked(cls, sizes: Any, owner: str) -> Sectors:
-        """Takes a user's mapping from keys to sizes. `owner` names the axis in errors."""
+        """Takes a user's mapping from keys to sizes, or an uncut extent. `owner` names the axis in errors."""
         if isinstance(sizes, Sectors):
             return sizes
+        if isinstance(sizes, Integral):
+            return cls.uncut(cls.checked({0: sizes}, owner).total)
         if not isinstance(sizes, Mapping):
             raise InvalidTypeError(f"the sectors of {owner} are a {type(sizes).__name__}; map each key to its size")
         for key, size in sizes.items():
@@ -69,7 +81,9 @@ class Sectors(Mapping[Any, int]):
         return len(self._sizes)
 
     def __eq__(self, other: object) -> bool:
-        return self._sizes == (other._sizes if isinstance(other, Sectors) else other)
+        if isinstance(other, Sectors):
+            return self._sizes == other._sizes and self.is_uncut == other.is_uncut
+        return self._sizes == other
 
     def __hash__(self) -> int:
         return self._hash
@@ -78,7 +92,7 @@ class Sectors(Mapping[Any, int]):
         return repr(self._sizes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self._sizes,)
+        return (int, (self.total,)) if self.is_uncut else (dict, (self._sizes,))
 
 
 def united(sectors: Sequence[Sectors], owners: Sequence[str], index: str) -> Sectors:
@@ -86,8 +100,9 @@ def united(sectors: Sequence[Sectors], owners: Sequence[str], index: str) -> Sec
     first = sectors[0]
     if all(each is first or each == first for each in sectors):
         return first
+    cut = [(each, owner) for each, owner in zip(sectors, owners, strict=True) if not each.is_uncut]
     found: dict[Any, tuple[int, str]] = {}
-    for each, owner in zip(sectors, owners, strict=True):
+    for each, owner in cut:
         for key, size in each._sizes.items():
             known, source = found.setdefault(key, (size, owner))
             if known != size:
@@ -95,8 +110,15 @@ def united(sectors: Sequence[Sectors], owners: Sequence[str], index: str) -> Sec
                     f"sector {key!r} of {index} has the size {known} in {source}, but {size} in {owner}. "
                     "Sectors of one key must have one size"
                 )
-    whole = next((each for each in sectors if len(each) == len(found)), None)
-    return Sectors.checked({key: size for key, (size, _) in found.items()}, index) if whole is None else whole
+    whole = next((each for each, _ in cut if len(each) == len(found)), None) if cut else first
+    whole = Sectors.checked({key: size for key, (size, _) in found.items()}, index) if whole is None else whole
+    for each, owner in zip(sectors, owners, strict=True):
+        if each.is_uncut and each.total != whole.total:
+            raise InvalidValueError(
+                f"{index} is {each.total} in {owner}, which has it from a dense array, but {whole.total} in "
+                f"{cut[0][1] if cut else owners[0]}. A dense axis must span all the sectors, in sorted order"
+            )
+    return whole
 
 
 def codes_of(coordinates: Integers, counts: Sequence[int]) -> Integers:

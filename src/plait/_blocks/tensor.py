@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,10 +12,10 @@ import numpy as np
 from plait._blocks.arrays import described, is_tensor, joined, moved
 from plait._blocks.layout import BlockLayout, checked_permutation
 from plait._blocks.sectors import Sectors
-from plait._errors import InvalidTypeError, InvalidValueError
+from plait._errors import InvalidIndexError, InvalidTypeError, InvalidValueError, MissingAttributeError
 from plait._runtime.arrays import DType, framework_of
 from plait._runtime.devices import device_name
-from plait._runtime.numbers.scalars import is_scalar
+from plait._runtime.numbers.scalars import host_number, is_scalar
 
 
 class BlockTensor:
@@ -73,9 +74,19 @@ class BlockTensor:
         """The flat array. That of a lazy conjugate is computed, so a write to it changes no tensor."""
         return _conjugate(self._stored) if self._is_conjugate else self._stored
 
+    @data.setter
+    def data(self, array: Any) -> None:
+        if array is not self._stored:  # which `T.data *= 2` gives back
+            raise MissingAttributeError("a block tensor keeps its array; write into it, or use T.with_data(array)")
+
     @property
-    def blocks(self) -> Mapping[tuple[Any, ...], Any]:
-        """A mapping from each block's key to a view of it."""
+    def _lazy_data(self) -> Any:
+        """Gives `data`, with no copy where PyTorch can note the conjugation."""
+        return self._stored.conj() if self._is_conjugate else self._stored
+
+    @property
+    def blocks(self) -> _Blocks:
+        """A mapping from each block's key to a view of it. Assigning to a key writes into that block."""
         return _Blocks(self)
 
     @property
@@ -120,6 +131,10 @@ class BlockTensor:
     def copy(self) -> BlockTensor:
         stored = self._stored.clone() if is_tensor(self._stored) else self._stored.copy()
         return self._of(self._layout, stored, self._is_conjugate)
+
+    def detach(self) -> BlockTensor:
+        """Gives the tensor over the same memory, without PyTorch's gradient."""
+        return self._of(self._layout, self._stored.detach(), self._is_conjugate) if is_tensor(self._stored) else self
 
     def to(self, device: Any) -> BlockTensor:
         """Gives the tensor on `device`. It shares this one's memory if that is there."""
@@ -167,25 +182,28 @@ class BlockTensor:
                 f"a block tensor can only be scaled by a number, but this is a {type(number).__name__}; "
                 "plait.einsum has the products of tensors"
             )
-        if is_scalar(number):
-            return number[()] if framework_of(number) else number
-        is_alike = type(framework_of(number)) is type(framework_of(self._stored))
-        if not is_alike and getattr(number, "requires_grad", False):
-            raise InvalidTypeError("the factor needs a gradient, so the block tensor's data must be a tensor too")
-        return number if is_alike else number.item()
+        if type(framework_of(number)) is type(framework_of(self._stored)):
+            return number
+        number = host_number(number)  # which refuses one whose gradient would be lost
+        if is_tensor(self._stored) and isinstance(number, np.generic):  # PyTorch takes most complex ones as real
+            return complex(number) if number.dtype.kind == "c" else number.item()
+        return number
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InvalidTypeError("a block tensor is no array; take its .data, or make it dense with .to_dense()")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BlockTensor, (self._layout, self._stored.conj() if self._is_conjugate else self._stored)
+        return BlockTensor, (self._layout, self._lazy_data)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> BlockTensor:
+        return self._of(self._layout, deepcopy(self._stored, memo), self._is_conjugate)
 
     def __repr__(self) -> str:
         return f"<plait.BlockTensor: {self._layout._summary}, {self.dtype} on {self.device}>"
 
 
 def _conjugate(array: Any) -> Any:
-    found = array.conj()
+    found = array.conj().resolve_conj() if is_tensor(array) else array.conj()
     if isinstance(found, np.ndarray):
         found.setflags(write=False)  # a write would be lost
     return found
@@ -198,11 +216,23 @@ class _Blocks(Mapping[tuple[Any, ...], Any]):
         self._tensor, self._layout = tensor, tensor._layout
 
     def __getitem__(self, key: tuple[Any, ...]) -> Any:
+        return _conjugate(self._stored(key)) if self._tensor._is_conjugate else self._stored(key)
+
+    def __setitem__(self, key: tuple[Any, ...], values: Any) -> None:
+        if key not in self._layout._numbers:
+            raise InvalidIndexError(
+                f"the tensor has no block {key!r}, and its layout is fixed; add a tensor that has it"
+            )
+        is_conjugate = self._tensor._is_conjugate
+        self._stored(key)[...] = (
+            (values.conj() if hasattr(values, "conj") else np.conj(values)) if is_conjugate else values
+        )
+
+    def _stored(self, key: tuple[Any, ...]) -> Any:
         table, number, stored = self._layout._table, self._layout._numbers[key], self._tensor._stored
         start, end = table.offsets[number : number + 2].tolist()
         block = stored[start:end].reshape(table.extents[:, number].tolist())
-        block = (block.permute if is_tensor(block) else block.transpose)(self._layout._rows)
-        return _conjugate(block) if self._tensor._is_conjugate else block
+        return (block.permute if is_tensor(block) else block.transpose)(self._layout._rows)
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         return iter(self._layout.keys)
@@ -233,7 +263,10 @@ def _sectors_of(shapes: Mapping[Any, tuple[int, ...]], given: Sequence[Mapping[A
                     f"sector {sector!r} of axis {axis} has the size {known} in "
                     f"{'sectors=' if source is None else f'block {source!r}'}, but {size} in block {key!r}"
                 )
-    return [
+    own = [
         Sectors.checked({key: size for key, (size, _) in sizes.items()}, f"axis {axis}")
         for axis, sizes in enumerate(found)
+    ]
+    return [
+        old if isinstance(old, Sectors) and len(old) == len(new) else new for old, new in zip(stated, own, strict=True)
     ]

@@ -84,7 +84,7 @@ def einsum(
     """alpha * numpy.einsum(*arguments) + beta * out, on arrays, sparse matrices and block tensors.
 
     The result is a new array of the operands' kind. It is a `SparseMatrix` if it has two indices, and either a sparse
-    operand has both or all operands are sparse. It is a `BlockTensor` if a block tensor has one of its indices.
+    operand has both or all operands are sparse. It is a `BlockTensor` if one of its indices has sectors.
     Given `out`, it goes there; `out` is not read when beta is 0, and may overlap an operand.
 
     `optimize` is "auto", a name or an optimizer of opt_einsum's, or a path. `memory_limit`

@@ -16,7 +16,7 @@ from plait._execution.operands import as_matrices, is_sparse
 from plait._linalg.engine.operator import Operator, Ranks
 from plait._linalg.engine.recording import Vector
 from plait._linalg.matrix_operator import MatrixOperator
-from plait._runtime.arrays import Array, Dense, describe, framework_of, is_array_like
+from plait._runtime.arrays import Array, Dense, DType, describe, framework_of, is_array_like
 from plait._runtime.devices import CPU, resolve_device
 from plait._runtime.numbers.sparse_types import check_convertible
 from plait._runtime.places import Place
@@ -144,6 +144,11 @@ class _DenseOperator(_ThroughFunction):
         return _DenseOperator(self._dense, self._name, self._options, not self._is_adjoint)
 
 
+def _digits(dtype: DType) -> int:
+    """Ranks types by the bytes of their real part. Integers have none."""
+    return 0 if dtype.kind in "biu" else dtype.itemsize // (2 if dtype.kind == "c" else 1)
+
+
 class PlanOperator(_ThroughFunction):
     """The plan's operand and result may have any number of axes, which count as one."""
 
@@ -158,6 +163,11 @@ class PlanOperator(_ThroughFunction):
         with Place.on(self._home).allocating("trying a plan") as xp:
             result = describe(self._call(xp.zeros(self.operand_shape, self._operand_dtype)), "the plan's result")
         self._result_shape, self.dtype = result.shape, result.dtype
+        if _digits(self._operand_dtype) < max(_digits(self.dtype), 1):
+            raise InvalidTypeError(
+                f"{name} is a plan that takes {self._operand_dtype} and gives {self.dtype}, so a solver's vectors "
+                "would be rounded. Plan it on a floating-point operand that is as precise as its result"
+            )
         self.shape = math.prod(result.shape), math.prod(self.operand_shape)
 
     def _call(self, x: Array, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from plait._blocks.layout import MOST_AXES, BlockLayout
 from plait._blocks.sectors import Sectors, united
@@ -32,11 +32,17 @@ class Formula(NamedTuple):
     result: Factor  # a label that repeats puts it on a diagonal
     finds_layout: bool = False  # whether the result gets a new layout, with each block that has a term
     drops: bool = False  # whether the result's layout may lack such blocks
+    key_types: tuple[Any, ...] = ()  # so that no cache gives a result another call's keys
 
     @property
     def network(self) -> Network:
         axes, extents = tuple(each.axes for each in self.operands), tuple(each.total for each in self.sectors)
         return Network(axes, self.result.axes, extents, self.names)
+
+    @property
+    def nbytes(self) -> int:
+        """Gives the memory of the layouts, which it keeps alive."""
+        return sum(each.layout._nbytes for each in (*self.operands, self.result) if each.layout)
 
     @property
     def units(self) -> frozenset[int]:
@@ -61,7 +67,8 @@ class Formula(NamedTuple):
         for label, own in zip(axes, layout.sectors, strict=True):
             index = f"index {self.names[label]!r}"
             sectors[label] = united([sectors[label], own], ["the plan's result", "out"], index)
-            is_dense = any(label in each.axes and not each.layout for each in self.operands)
+            axes_of = ((x.layout, axis) for x in self.operands for axis, each in enumerate(x.axes) if each == label)
+            is_dense = any(not own or own.sectors[axis].is_uncut for own, axis in axes_of)
             if is_dense and sectors[label].total != self.sectors[label].total:
                 raise InvalidValueError(f"{self.title}: out has sectors of {index} that a dense operand lacks")
         return self._replace(sectors=tuple(sectors), result=Factor(axes, layout), finds_layout=False)
@@ -91,7 +98,7 @@ def formula_for(subscripts: Subscripts, operands: Sequence[Kind], out: Kind | No
 
     numbers = {label: number for number, label in enumerate(wiring.extents)}
     names = [*map(name_of, numbers)]
-    sectors = [cut[label] if label in cut else Sectors({0: extent}) for label, extent in wiring.extents.items()]
+    sectors = [cut[label] if label in cut else Sectors.uncut(extent) for label, extent in wiring.extents.items()]
     factors = []
     for place, (labels, layout, shape) in enumerate(zip(wiring.axes, layouts, shapes, strict=True)):
         axes = [numbers[label] for label in labels]
@@ -109,8 +116,9 @@ def formula_for(subscripts: Subscripts, operands: Sequence[Kind], out: Kind | No
         factors.append(Factor(tuple(axes), layout))
 
     result = Factor(tuple(numbers[label] for label in wiring.output_axes), target)
-    has_sectors = any(label in cut for label in wiring.output_axes)
+    has_sectors = not all(sectors[label].is_uncut for label in result.axes)
     formula = Formula(title, tuple(names), tuple(sectors), tuple(factors), result, has_sectors and out is None)
+    formula = formula._replace(key_types=tuple(each.key_type for each in sectors))
     if isinstance(out, tuple) and has_sectors:
         raise InvalidTypeError(f"{title} gives a block tensor, but out is a dense array; pass a BlockTensor")
     if isinstance(out, tuple) and out != formula.shape_of(result):

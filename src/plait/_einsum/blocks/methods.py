@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from plait._blocks.arrays import described
 from plait._blocks.layout import BlockLayout, table_for
-from plait._blocks.sectors import Sectors, codes_of, united
+from plait._blocks.sectors import Integers, Sectors, codes_of, united
 from plait._blocks.tensor import BlockTensor
 from plait._einsum.blocks.formula import Factor, Formula
 from plait._einsum.blocks.request import operand_of
 from plait._einsum.blocks.single import evaluate
+from plait._einsum.blocks.views import blocks_of
 from plait._einsum.parse.keywords import Keywords
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.pytorch.hook import needs_gradient, pytorch, untraced
 
 
+def _formula(tensor: BlockTensor, sectors: Sequence[Sectors], layout: BlockLayout | None, title: str) -> Formula:
+    axes = tuple(range(tensor.ndim))
+    return Formula(title, tuple(map(str, axes)), tuple(sectors), (Factor(axes, tensor.layout),), Factor(axes, layout))
+
+
 def _in_layout(tensor: BlockTensor, layout: BlockLayout | None, title: str) -> Any:
     """Gives the tensor's elements as the flat array of a layout that has its blocks, or as a dense array."""
-    axes, sectors = tuple(range(tensor.ndim)), (layout or tensor).sectors
-    formula = Formula(title, tuple(map(str, axes)), sectors, (Factor(axes, tensor.layout),), Factor(axes, layout))
+    formula = _formula(tensor, (layout or tensor).sectors, layout, title)
     if needs_gradient(tensor):
-        return pytorch().contract_blocks(formula, [tensor.data], {})[0]
+        return pytorch().contract_blocks(formula, [tensor._lazy_data], {})[0]
     return evaluate(formula, [operand_of(tensor, "the tensor")], Keywords())[0]
 
 
@@ -46,16 +52,14 @@ def in_one_layout(first: BlockTensor, second: BlockTensor) -> tuple[BlockLayout,
         raise InvalidValueError(f"a block tensor of {first.ndim} axes cannot be added to one of {second.ndim}")
     pairs = enumerate(zip(first.sectors, second.sectors, strict=True))
     sectors = [united(pair, ("the first tensor", "the second"), f"axis {axis}") for axis, pair in pairs]
-    coordinates = np.concatenate([_coordinates(each.layout, sectors) for each in (first, second)], axis=1)
+    coordinates = np.concatenate([_coordinates(each, sectors) for each in (first, second)], axis=1)
     firsts = np.unique(codes_of(coordinates, [*map(len, sectors)]), return_index=True)[1]
     layout = BlockLayout._of(sectors, table_for(sectors, coordinates.take(firsts, axis=1)))
     arrays = (each.data if each.layout == layout else _in_layout(each, layout, "a sum") for each in (first, second))
     return layout, next(arrays), next(arrays)
 
 
-def _coordinates(layout: BlockLayout, sectors: list[Sectors]) -> Any:
+def _coordinates(tensor: BlockTensor, sectors: Sequence[Sectors]) -> Integers:
     """Gives a row for each axis, in the numbers of `sectors`."""
-    coordinates = layout._table.coordinates[layout._rows]
-    for row, own, whole in zip(coordinates, layout.sectors, sectors, strict=True):
-        row[:] = whole.numbers_of(own.sorted_keys)[row]
-    return coordinates
+    formula = _formula(tensor, sectors, None, "a sum")
+    return blocks_of(formula, formula.operands[0], frozenset(), tensor.dtype).coordinates[tensor.layout._rows]

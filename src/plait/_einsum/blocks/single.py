@@ -10,7 +10,7 @@ from plait._blocks.layout import BlockLayout
 from plait._blocks.tensor import BlockTensor
 from plait._core.cache import BoundedCache
 from plait._einsum.blocks.contraction import UNPLANNED, Contraction
-from plait._einsum.blocks.formula import Formula, formula_for
+from plait._einsum.blocks.formula import Factor, Formula, formula_for
 from plait._einsum.blocks.request import Operand, operand_of, options_for, request_for, target_of
 from plait._einsum.dense.gpu.workspace import Shortage
 from plait._einsum.parse.expression import Subscripts
@@ -19,7 +19,7 @@ from plait._einsum.parse.signature import scalars_for
 from plait._runtime.arrays import Dense
 
 # A sweep meets each layout once, so the caches must not hold much.
-_CAPACITY, _LARGE_TABLE_BYTES, _MOST_TABLE_BYTES = 128, 1 << 19, 1 << 25
+_CAPACITY, _LARGE_BYTES, _MOST_BYTES = 128, 1 << 20, 1 << 26  # of an entry's layouts and tables
 
 _formulas = BoundedCache[Formula](_CAPACITY)
 _contractions = BoundedCache[Contraction](_CAPACITY)
@@ -29,8 +29,11 @@ _large_contractions = BoundedCache[Contraction](8)
 def contract(subscripts: Subscripts, given: Sequence[Any], keywords: Keywords) -> Any:
     operands, target = [operand_of(each, f"operand {at}") for at, each in enumerate(given)], target_of(keywords.out)
     key = subscripts, tuple(each.kind for each in operands), target and target.kind
-    if not (formula := _formulas.get(key)):
-        _formulas.put(key, formula := formula_for(*key))
+    key_types = [each.layout._key_types for each in operands if each.layout]
+    if not (formula := _formulas.get((key, *key_types))):
+        formula = formula_for(*key)
+        if formula.nbytes <= _LARGE_BYTES:
+            _formulas.put((key, *key_types), formula)
     array, layout = evaluate(formula, operands, keywords, target and target.dense)
     return keywords.out if target else BlockTensor._of(layout, array) if layout else array
 
@@ -56,8 +59,7 @@ def evaluate(
         place.gpu.refuse_capture(place.stream, UNPLANNED)
     contraction = Contraction(request, place, model, progress=keywords.progress)
     result = contraction.run(*arguments)
-    if contraction.table_bytes <= _MOST_TABLE_BYTES:
-        (_contractions if contraction.table_bytes <= _LARGE_TABLE_BYTES else _large_contractions).put(
-            request, contraction
-        )
+    nbytes = contraction.table_bytes + formula._replace(result=Factor((), contraction.layout)).nbytes
+    if nbytes <= _MOST_BYTES:
+        (_contractions if nbytes <= _LARGE_BYTES else _large_contractions).put(request, contraction)
     return result, contraction.layout

@@ -20,7 +20,8 @@ from plait._runtime.memory import format_bytes
 from plait._runtime.numbers.halves import is_half
 from plait._runtime.places import Place
 
-MOST_SLICES = 4096
+_MOST_HALVINGS = 12
+MOST_SLICES = 1 << _MOST_HALVINGS
 
 
 class Slice(NamedTuple):
@@ -71,21 +72,22 @@ def _sliced(
     )
     if whole.arena.nbytes > limit * MOST_SLICES:
         raise OutOfMemoryError(refusal)
-    waiting: list[tuple[Bounds, Lowering | None]] = [({}, whole)]
+    waiting: list[tuple[Arena, int, Bounds, Lowering]] = [(whole.arena, 0, {}, whole)]
     while waiting:
-        bounds, lowered = waiting.pop()
-        lowered = lowered or Lowering(request, place, leaves, path, bounds)
+        arena, halvings, bounds, lowered = waiting.pop()
         if not len(lowered.stages[-1].step.factors[0]):
             continue
-        if (arena := lowered.arena).nbytes <= limit:
+        if arena.nbytes <= limit:
             slices.append(Slice(lowered.stages, arena))
             continue
         ranges = {label: bounds.get(label, (0, each.total)) for label, each in enumerate(formula.sectors)}
-        label = _best_to_halve(request, lowered, ranges)
-        if label is None or len(slices) + len(waiting) >= MOST_SLICES:
+        if halvings == _MOST_HALVINGS or (label := _best_to_halve(request, lowered, ranges)) is None:
             raise OutOfMemoryError(refusal)
-        (low, high), labels[label] = ranges[label], None
-        waiting += [({**bounds, label: half}, None) for half in (((low + high) // 2, high), (low, (low + high) // 2))]
+        (low, high), labels[label], halves = ranges[label], None, []
+        for half in (low, (low + high) // 2), ((low + high) // 2, high):
+            own = Lowering(request, place, leaves, path, narrower := {**bounds, label: half})
+            halves.append((own.arena, halvings + 1, narrower, own))
+        waiting += sorted(halves, key=lambda each: each[0].nbytes)  # the larger is next, so that a refusal comes soon
     return slices, [*labels]
 
 

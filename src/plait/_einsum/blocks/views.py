@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from plait._blocks.sectors import Integers
+from plait._blocks.sectors import Integers, Sectors
 from plait._einsum.blocks.formula import Factor, Formula
 from plait._problems.block_step import Blocks, inner_labels
 from plait._problems.network import distinct
@@ -24,12 +24,29 @@ def blocks_of(formula: Formula, factor: Factor, units: frozenset[int], dtype: DT
         return dense_blocks(formula, factor, np.indices(counts).reshape(len(counts), count), dtype, conjugate)
     coordinates, extents, strides, offsets = layout._table
     labels = tuple(factor.axes[axis] for axis in layout.order)
+    uncut = []
     for row, (axis, label) in enumerate(zip(layout.order, labels, strict=True)):
-        if len(own := layout.sectors[axis]) != len(formula.sectors[label]):
-            coordinates = coordinates.copy()
-            coordinates[row] = formula.sectors[label].numbers_of(own.sorted_keys)[coordinates[row]]
-    blocks = Blocks(labels, coordinates, extents, strides, offsets[:-1], inner_labels(labels, units), dtype, conjugate)
+        if len(own := layout.sectors[axis]) == len(formula.sectors[label]):
+            continue
+        if own.is_uncut:
+            uncut.append(row)
+            continue
+        coordinates = coordinates.copy()
+        coordinates[row] = formula.sectors[label].numbers_of(own.sorted_keys)[coordinates[row]]
+    inner = {} if uncut else inner_labels(labels, units)
+    blocks = Blocks(labels, coordinates, extents, strides, offsets[:-1], inner, dtype, conjugate)
+    for row in uncut:
+        blocks = _cut(blocks, row, formula.sectors[labels[row]])
     return blocks if len({*labels}) == len(labels) else _diagonal(blocks)
+
+
+def _cut(blocks: Blocks, row: int, sectors: Sectors) -> Blocks:
+    """Cuts each block along an axis that spans all these sectors."""
+    require_host_memory(3 * blocks.coordinates.nbytes * len(sectors), f"cutting a dense axis in {len(sectors)} sectors")
+    parents, numbers = np.indices((len(blocks.offsets), len(sectors))).reshape(2, -1)
+    blocks = blocks.picked(parents)
+    blocks.coordinates[row], blocks.extents[row] = numbers, sectors.sizes[numbers]
+    return blocks._replace(offsets=blocks.offsets + sectors.starts[numbers] * blocks.strides[row])
 
 
 def _diagonal(blocks: Blocks) -> Blocks:

@@ -51,13 +51,14 @@ class _ByIdentity:
 
 
 def given_order(network: Network, optimize: Any) -> Given:
-    """Gives the user's order for a contraction with sparse operands, and refuses one that has slices."""
+    """Gives the user's order for a contraction with sparse or block operands, and refuses one that has slices."""
     given = given_with_slices(network, optimize)
     if given.sliced:
         names = ", ".join(network.names[label] for label in sorted(given.sliced))
         raise SlicedOrderError(
-            f"the order of optimize= slices {names}, but a contraction with sparse operands chooses its own slices; "
-            "pass the tree's get_path(), or an optimizer that does not slice, and bound the memory with memory_limit="
+            f"the order of optimize= slices {names}, but a contraction with sparse operands or block tensors chooses "
+            "its own slices; pass the tree's get_path(), or an optimizer that does not slice, and bound the memory "
+            "with memory_limit="
         )
     return given
 

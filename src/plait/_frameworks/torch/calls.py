@@ -95,7 +95,7 @@ def _with_blocks(subscripts: Any, operands: Sequence[Any], alpha: Any, options: 
     for place, each in enumerate(operands):
         role, is_blocks = f"operand {place}", isinstance(each, BlockTensor)
         refuse_matrix(each, role)
-        tensors.append(tensor := _as_operand(each.data if is_blocks else each, role, options))
+        tensors.append(tensor := _as_operand(each._lazy_data if is_blocks else each, role, options))
         kinds.append(each.layout if is_blocks else tuple(tensor.shape))
     if torch.are_deterministic_algorithms_enabled():
         options = {**options, "deterministic": True}

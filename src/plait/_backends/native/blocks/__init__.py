@@ -34,7 +34,7 @@ def _build(step: BlockStep, paths: Paths) -> GpuKernel:
     if parts > 1:
         output = step.output
         partial_sums, size = row_major(*output[:3], step.units, widened(output.dtype))
-        parts = int(min(parts, step.room / max(size * partial_sums.dtype.itemsize, 1) - 1))
+        parts = int(min(parts, step.room / (size * partial_sums.dtype.itemsize) - 1)) if size else 1
     if parts <= 1:
         return TableLaunch(step, paths)
     first = TableLaunch(replace(step, output=partial_sums, adds=False), paths, parts, size)

@@ -3,7 +3,8 @@
 import array
 from types import SimpleNamespace
 
-import cotengra
+import cotengrafrom importlib.util import find_spec
+
 import numpy as np
 import opt_einsum
 import pytest
@@ -258,6 +259,7 @@ def test_they_find_the_back_end_of_block_tensors(place, rng, steps):
 
 
 @not_emulated
+@pytest.mark.skipif(not find_spec("quimb"), reason="no quimb")
 def test_quimb(place, rng, steps, monkeypatch):
     """All is in one test, so that only one process imports quimb."""
     with monkeypatch.context() as patch:  # or its first import compiles for 15 s, though no contraction needs that
@@ -392,4 +394,4 @@ def test_array_likes_make_and_index_matrices(place):
     values, picks = np.array([[4.0, 1], [1, 3]]), memoryview(np.array([1]))
     assert host(plait.matrix(memoryview(values), device=place.device)[picks].toarray()).tolist() == [[1, 3]]
     assert plait.diags(memoryview(values[0])).toarray().tolist() == [[4, 0], [0, 1]]
-    assert host(plait.linalg.solve(memoryview(values), place.array([5.0, 4]))) == pytest.approx([1, 1])
+    assert plait.linalg.solve(memoryview(values), np.array([5.0, 4]), device=place.device) == pytest.approx([1, 1])

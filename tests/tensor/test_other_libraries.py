@@ -1,10 +1,10 @@
 """`tensordot` and `transpose`, plait as the back end of opt_einsum, cotengra and quimb, and array-likes as operands."""
 
 import array
+from importlib.util import find_spec
 from types import SimpleNamespace
 
-import cotengrafrom importlib.util import find_spec
-
+import cotengra
 import numpy as np
 import opt_einsum
 import pytest

@@ -15,7 +15,8 @@ from plait._runtime.arrays import Array
 from plait._runtime.numbers.contraction_types import widened
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
 
-_MOST_SMALL_ELEMENTS = 4000  # of a product's three blocks: gathering so many takes as long as Python's loop
+_MOST_SMALL_ELEMENTS = 2000  # of a product's three blocks: gathering so many takes as long as Python's loop
+_MOST_THIN, _SHORTEST_RUN = 8, 8
 _FEWEST_FOR_BATCH, _BATCH_ELEMENTS = 4, 1 << 17
 
 
@@ -55,6 +56,7 @@ class BlockProducts(HostKernel):
         self._conjugates = [step.inputs[at].is_conjugate for at in self._order]
         rows, columns = (spaces.columns, spaces.rows) if is_swapped else (spaces.rows, spaces.columns)
         self._is_matrix = count == 2 and len(rows) <= 1 and len(columns) <= 1 and not spaces.batches
+        self._is_stack = count == 2 and len(rows) == 1 and len(columns) == 2 and not spaces.batches
 
         # An input keeps its fastest modes last, so that a copy of it moves long runs.
         self._turned = [step.lies_along_terms(at) == bool(place) for place, at in enumerate(self._order)]
@@ -119,7 +121,7 @@ class BlockProducts(HostKernel):
     def run(self, inputs: Sequence[Array], out: Array | None, alpha: Scalar, beta: Scalar) -> Array:
         assert out is not None
         inputs, beta = [inputs[at] for at in self._order], 1 if self._adds else beta
-        is_plain = self._is_matrix and alpha == 1 and not beta
+        is_plain = alpha == 1 and not beta
         held: list[Any] = [None] * len(inputs)
         factors: list[Array] = [*held]
         for (boxes, matrices), offsets, is_first in self._large:
@@ -130,10 +132,15 @@ class BlockProducts(HostKernel):
             for at, array in enumerate(inputs):
                 if (key := (offsets[at], boxes[at])) != held[at]:
                     held[at], factors[at] = key, self._matrices(at, boxes[at].at(array, offsets[at]), matrices[at])
-            if is_plain and is_first:
-                self._product(factors, target.reshape(1, factors[0].shape[1], -1))
+            own = factors
+            if self._is_stack and max(factors[0].shape) <= _MOST_THIN and target.shape[2] >= _SHORTEST_RUN:
+                # A thin product takes no longer than moving its result, so it is cut into ones that lie as the output.
+                own = [factors[0], factors[1].reshape(-1, *target.shape[1:]).swapaxes(0, 1)]
+                target = target.swapaxes(0, 1)
+            if is_first and is_plain and (self._is_matrix or own is not factors):
+                self._product(own, target.reshape(len(own[1]), own[0].shape[1], -1))
             else:
-                self._write(target, self._product(factors).reshape(target.shape), alpha, beta if is_first else 1)
+                self._write(target, self._product(own).reshape(target.shape), alpha, beta if is_first else 1)
 
         for (boxes, matrices), offsets, starts, is_first in self._batches:
             for at, (array, own) in enumerate(zip(inputs, offsets, strict=False)):

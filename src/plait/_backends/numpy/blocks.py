@@ -143,8 +143,9 @@ class BlockProducts(HostKernel):
                 self._write(target, self._product(own).reshape(target.shape), alpha, beta if is_first else 1)
 
         for (boxes, matrices), offsets, starts, is_first in self._batches:
-            for at, (array, own) in enumerate(zip(inputs, offsets, strict=False)):
-                factors[at] = self._matrices(at, boxes[at].everywhere(array, own.max())[own], (len(own), *matrices[at]))
+            for at, (array, firsts) in enumerate(zip(inputs, offsets, strict=False)):
+                gathered = boxes[at].everywhere(array, firsts.max())[firsts]
+                factors[at] = self._matrices(at, gathered, (len(firsts), *matrices[at]))
             sums = self._product(factors)
             sums = sums if starts is None else np.add.reduceat(sums, starts, axis=0, dtype=self._sum_dtype)
             targets = boxes[-1].everywhere(out, offsets[-1].max())

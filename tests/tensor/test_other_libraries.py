@@ -264,7 +264,15 @@ def test_quimb(place, rng, steps, monkeypatch):
     """All is in one test, so that only one process imports quimb."""
     with monkeypatch.context() as patch:  # or its first import compiles for 15 s, though no contraction needs that
         patch.setattr(pytest.importorskip("numba").config, "DISABLE_JIT", True)
+        before = {
+            kind: {**vars(kind)}
+            for kind in (getattr(scipy.sparse, f"{name}_matrix") for name in ("csr", "csc", "coo", "bsr"))
+        }
         quimb = pytest.importorskip("quimb.tensor")
+    for kind, own in before.items():  # other tests need SciPy's own products as their reference
+        for name in [name for name, value in vars(kind).items() if name not in own or value is not own[name]]:
+            setattr(kind, name, own[name]) if name in own else delattr(kind, name)
+    assert "quimb" not in scipy.sparse.csr_matrix._matmul_vector.__code__.co_filename
     for kind in ("dense", "blocks"):
         network = network_in(kind, place, rng)
         whole = quimb.TensorNetwork(map(quimb.Tensor, network.arrays, TERMS))

@@ -13,7 +13,7 @@ import numpy as np
 from plait._blocks.sectors import MOST_ELEMENTS, Integers, Sectors, codes_of, packed
 from plait._errors import InvalidTypeError, InvalidValueError
 
-MOST_AXES = 64
+MOST_AXES = 64  # of NumPy's and CuPy's arrays
 
 
 class Table(NamedTuple):

@@ -138,12 +138,17 @@ def codes_of(coordinates: Integers, counts: Sequence[int]) -> Integers:
     return np.dot(weights[::-1], coordinates)
 
 
+def offsets_of(sizes: Integers) -> Integers:
+    """Gives where each of these pieces starts when they follow each other, and then where the last one ends."""
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    sizes.cumsum(out=offsets[1:])
+    return offsets
+
+
 def packed(extents: Integers) -> tuple[Integers, Integers]:
     """Gives the strides of row-major blocks with these extents (axes, blocks), and their offsets with the end."""
     spans = np.empty((len(extents) + 1, extents.shape[1]), np.int64)
     spans[-1] = 1
     for axis in range(len(extents) - 1, -1, -1):
         np.multiply(spans[axis + 1], extents[axis], spans[axis])
-    offsets = np.zeros(extents.shape[1] + 1, np.int64)
-    spans[0].cumsum(out=offsets[1:])
-    return spans[1:], offsets
+    return spans[1:], offsets_of(spans[0])

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait._blocks.layout import BlockLayout, table_for
-from plait._blocks.sectors import Sectors, codes_of
+from plait._blocks.sectors import Integers, Sectors, codes_of
 from plait._blocks.tensor import BlockTensor
 from plait._decompositions.groups import Groups, Strips
 from plait._decompositions.operand import Operand
 from plait._decompositions.subscripts import Side, sides_of
 from plait._einsum.blocks.copies import copy_blocks
-from plait._problems.decompositions import DecompositionProblem, Integers, Reals, numbered
+from plait._problems.decompositions import DecompositionProblem, Reals, numbered
 from plait._runtime.arrays import Array
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from plait._blocks.sectors import Integers
 from plait._decompositions.operand import Operand
 from plait._decompositions.subscripts import Side, sides_of
-from plait._problems.decompositions import DecompositionProblem, Integers, Reals
+from plait._problems.decompositions import DecompositionProblem, Reals
 from plait._runtime.arrays import Array
 
 

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait._blocks.layout import BlockLayout
-from plait._blocks.sectors import Sectors, codes_of, packed
+from plait._blocks.layout import BlockLayout, table_for
+from plait._blocks.sectors import Integers, Sectors, codes_of, offsets_of
 from plait._decompositions.subscripts import Side
 from plait._errors import InvalidTypeError, InvalidValueError
-from plait._problems.decompositions import Integers, offsets_of
 
 
 class Strips(NamedTuple):
@@ -35,10 +34,7 @@ class Strips(NamedTuple):
 def _strips(sectors: list[Sectors], coordinates: Integers, of_blocks: Integers, groups: Integers) -> Strips:
     order = groups.argsort(kind="stable")
     coordinates, groups = coordinates[:, order], groups[order]
-    extents = np.empty(coordinates.shape, np.int64)
-    for axis, each in enumerate(sectors):
-        extents[axis] = each.sizes[coordinates[axis]]
-    (strides, offsets), firsts = packed(extents), offsets_of(np.bincount(groups))
+    (_, extents, strides, offsets), firsts = table_for(sectors, coordinates), offsets_of(np.bincount(groups))
     starts, lengths = offsets[:-1] - offsets[firsts[groups]], offsets[firsts[1:]] - offsets[firsts[:-1]]
     return Strips(sectors, coordinates, extents, strides, starts, groups, firsts, lengths, order.argsort()[of_blocks])
 

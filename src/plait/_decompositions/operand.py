@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from plait._blocks.arrays import is_tensor
+from plait._blocks.sectors import Integers
 from plait._errors import InvalidTypeError, InvalidValueError
-from plait._problems.decompositions import DecompositionProblem, Integers, Reals
+from plait._problems.decompositions import DecompositionProblem, Reals
 from plait._runtime.arrays import NUMPY, Array, DType, StreamFramework, as_array, describe
 from plait._runtime.numbers.halves import FLOAT32, is_half
 from plait._runtime.places import Place

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait._blocks.sectors import Integers
 from plait._errors import InvalidTypeError, InvalidValueError
-from plait._problems.decompositions import Integers, Reals
+from plait._problems.decompositions import Reals
 from plait._runtime.arrays import DType
 
 # Values that differ by more than this share are not equal, however near to the rounding they are. Without this, the

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from plait._blocks.sectors import Integers, offsets_of
 from plait._core.kernel import Kernel
 from plait._core.problem import Problem
 from plait._errors import InvalidValueError, PlaitError
 from plait._runtime.arrays import Array, DType
 from plait._runtime.places import Place
 
-Integers: TypeAlias = NDArray[np.int64]
 Reals: TypeAlias = NDArray[np.float64]
 # Takes all singular values, each matrix's in falling order, and gives how many of its own each matrix keeps.
 Keep: TypeAlias = Callable[[Reals], Integers]
@@ -24,13 +24,6 @@ Keep: TypeAlias = Callable[[Reals], Integers]
 
 class NotConvergedError(PlaitError, np.linalg.LinAlgError):
     pass
-
-
-def offsets_of(sizes: Integers) -> Integers:
-    """Gives where each of these pieces starts when they follow each other, and then where the last one ends."""
-    offsets = np.zeros(len(sizes) + 1, np.int64)
-    sizes.cumsum(out=offsets[1:])
-    return offsets
 
 
 def numbered(counts: Integers) -> tuple[Integers, Integers]:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait._blocks.sectors import Integers
 from plait._kernels import kernel
-from plait._problems.decompositions import DecompositionProblem, Integers, Reals, numbered
+from plait._problems.decompositions import DecompositionProblem, Reals, numbered
 from plait._runtime.arrays import Array
 from plait._runtime.cuda.launch import launch
 from plait._runtime.places import Place

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from plait._blocks.sectors import Integers, offsets_of
 from plait._kernels import kernel
-from plait._problems.decompositions import DecompositionProblem, Integers, SvdProblem, offsets_of
+from plait._problems.decompositions import DecompositionProblem, SvdProblem
 from plait._runtime.arrays import Array
 from plait._runtime.cuda.launch import pack
 

@@ -22,16 +22,8 @@ from plait._backends.cusolver.library import Library, Solver
 from plait._backends.cusolver.products import products_on
 from plait._backends.cusolver.qr import factorize
 from plait._backends.cusolver.scaling import normalize, scale, sizes_of
-from plait._problems.decompositions import (
-    Integers,
-    Keep,
-    Reals,
-    SvdKernel,
-    SvdProblem,
-    Tall,
-    numbered,
-    offsets_of,
-)
+from plait._blocks.sectors import Integers, offsets_of
+from plait._problems.decompositions import Keep, Reals, SvdKernel, SvdProblem, Tall, numbered
 from plait._runtime.arrays import Array
 
 _TALL = 4  # rows over columns, from which the iteration runs on the R of a QR factorisation

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from plait._blocks.sectors import Integers, codes_of
+from plait._blocks.sectors import Integers, codes_of, offsets_of
 from plait._errors import OutOfMemoryError
 from plait._problems.block_step import Blocks
 from plait._problems.network import Term
@@ -28,9 +28,7 @@ class Match(NamedTuple):
     def picked(self, is_kept: NDArray[np.bool_]) -> Match:
         counts = np.diff(self.starts)
         factors = tuple(each[is_kept.repeat(counts)] for each in self.factors)
-        return Match(
-            self.coordinates[:, is_kept], self.extents[:, is_kept], factors, np.r_[0, counts[is_kept].cumsum()]
-        )
+        return Match(self.coordinates[:, is_kept], self.extents[:, is_kept], factors, offsets_of(counts[is_kept]))
 
 
 def common_codes(first: Integers, second: Integers, counts: Sequence[int]) -> tuple[Integers, Integers]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from plait._blocks.layout import MOST_AXES
 from plait._core.options import Options, checked_memory_limit, checked_options
 from plait._core.progress import Progress, check_progress
 from plait._einsum.order.given import checked_optimize
@@ -18,8 +19,6 @@ from plait._runtime.devices import CPU, all_gpus, checked_gpus, device_name, req
 from plait._runtime.memory import Allocator
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, Types, require_numbers, types_for
 from plait._runtime.numbers.scalars import factor_of, on_device
-
-_MOST_AXES = 64  # of NumPy's and CuPy's arrays
 
 
 class Keywords(NamedTuple):
@@ -62,8 +61,8 @@ class Keywords(NamedTuple):
         title, network = title_of(subscripts), network_of(subscripts, [operand.shape for operand in operands])
         if out and out.shape != network.shape:
             raise InvalidValueError(f"{title} gives shape {network.shape}, but out has shape {out.shape}")
-        if len(network.shape) > _MOST_AXES:
-            raise InvalidValueError(f"{title} gives {len(network.shape)} axes, but an array has at most {_MOST_AXES}")
+        if len(network.shape) > MOST_AXES:
+            raise InvalidValueError(f"{title} gives {len(network.shape)} axes, but an array has at most {MOST_AXES}")
         dtypes = tuple(operand.dtype for operand in operands)
         types, device = self.types_and_device(operands, out, options)
         limit, optimize = checked_memory_limit(self.memory_limit), checked_optimize(self.optimize)

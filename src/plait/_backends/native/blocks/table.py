@@ -16,7 +16,7 @@ from plait._backends.native.blocks.paths import (
 )
 from plait._backends.native.contractions.tilings import DEPTH
 from plait._backends.shared.contractions.launches import OperandsLaunch
-from plait._blocks.sectors import Integers
+from plait._blocks.sectors import Integers, offsets_of
 from plait._kernels import kernel
 from plait._problems.block_step import Blocks, BlockStep, Mode
 from plait._runtime.cuda.launch import blocks_for
@@ -80,7 +80,7 @@ def _pieces(step: BlockStep, paths: Paths, inputs: Sequence[int], parts: int) ->
         strides = [mode.strides[at] for mode in (*kept, *terms)]
         records.append(_records(step.inputs[at], [step.inputs[at].offsets, *strides, *extents]))
     factors = np.array([step.factors[at] for at in inputs]).T
-    return [_running(warps), outputs, *records, factors, _running(step.volumes[3]) if parts > 1 else starts[:0]]
+    return [offsets_of(warps), outputs, *records, factors, offsets_of(step.volumes[3]) if parts > 1 else starts[:0]]
 
 
 def _records(blocks: Blocks, fields: Sequence[Integers | int | None]) -> Integers:
@@ -89,12 +89,6 @@ def _records(blocks: Blocks, fields: Sequence[Integers | int | None]) -> Integer
         if field is not None:
             records[:, place] = field
     return records
-
-
-def _running(counts: Integers) -> Integers:
-    sums = np.zeros(len(counts) + 1, np.int64)
-    counts.cumsum(out=sums[1:])
-    return sums
 
 
 def _mask(kept: Sequence[Mode], space: Sequence[Mode]) -> int:

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 
 
 @cache
-def _ops() -> Any:
+def ops() -> Any:
     """They make matrices, so they cannot be imported at the top."""
+    import plait._ops.entries.batches
     import plait._ops.entries.constructors
     import plait._ops.entries.elementwise
     import plait._ops.entries.indexing
@@ -29,79 +30,81 @@ class ArrayMethods:
     __slots__ = ()
 
     @untraced
-    def __getitem__(self, key: Any) -> Any:
-        return _ops().indexing.indexed(self, key)
+    def __getitem__(self: Any, key: Any) -> Any:
+        return (ops().batches if self.ndim > 2 else ops().indexing).indexed(self, key)
 
     def __iter__(self: Any) -> Iterator[Any]:
         return map(self.__getitem__, range(self.shape[0]))
 
     @untraced
-    def copy(self) -> SparseMatrix:
+    def copy(self: Any) -> SparseMatrix:
         """Gives a matrix with values of its own. Unlike `plait.matrix`, it keeps a gradient."""
-        return _ops().indexing.copy(self)
+        return (ops().batches if self.ndim > 2 else ops().indexing).copy(self)
 
     @untraced
-    def toarray(self) -> Any:
+    def toarray(self: Any) -> Any:
         """Gives a dense array on the matrix's device."""
-        return _ops().elementwise.to_dense(self)
+        return (ops().batches if self.ndim > 2 else ops().elementwise).to_dense(self)
 
     @untraced
     def diagonal(self, k: int = 0) -> Any:
         """Gives the diagonal that lies `k` to the right of the main one, with zeros where nothing is stored."""
-        return _ops().indexing.diagonal(self, k)
+        return ops().indexing.diagonal(self, k)
 
     @untraced
     def trace(self, offset: int = 0) -> Any:
-        return _ops().reductions.trace(self, offset)
+        return ops().reductions.trace(self, offset)
 
     # The zeros that are not stored count in each of these, and the results are dense.
 
     @untraced
-    def sum(self, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
-        return _ops().reductions.reduce(self, "sum", axis, dtype, out)
+    def sum(self: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+        if self.ndim > 2 and dtype is None and out is None:
+            return ops().batches.sums(self, axis)
+        return ops().reductions.reduce(self, "sum", axis, dtype, out)
 
     @untraced
     def mean(self, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
-        return _ops().reductions.reduce(self, "mean", axis, dtype, out)
+        return ops().reductions.reduce(self, "mean", axis, dtype, out)
 
     @untraced
     def max(self, axis: Any = None, out: Any = None) -> Any:
-        return _ops().reductions.reduce(self, "max", axis, None, out)
+        return ops().reductions.reduce(self, "max", axis, None, out)
 
     @untraced
     def min(self, axis: Any = None, out: Any = None) -> Any:
-        return _ops().reductions.reduce(self, "min", axis, None, out)
+        return ops().reductions.reduce(self, "min", axis, None, out)
 
     @untraced
     def count_nonzero(self, axis: Any = None) -> Any:
-        return _ops().reductions.reduce(self, "count_nonzero", axis)
+        return ops().reductions.reduce(self, "count_nonzero", axis)
 
     # Each of these gives a new matrix.
 
     @untraced
     def multiply(self, other: Any) -> SparseMatrix:
         """Gives the element-wise product with a matrix, a dense array or a number, which broadcast."""
-        return _ops().elementwise.multiply(self, other)
+        return ops().elementwise.multiply(self, other)
 
     @untraced
     def power(self, n: Any) -> SparseMatrix:
         """Raises each stored value to the power `n`."""
-        return _ops().elementwise.power(self, n)
+        return ops().elementwise.power(self, n)
 
     @untraced
     def prune(self, tolerance: Any = 0) -> SparseMatrix:
         """Gives a matrix without the entries whose magnitude is at most `tolerance`."""
-        return _ops().elementwise.prune(self, tolerance)
+        return ops().elementwise.prune(self, tolerance)
 
     @untraced
     def with_diagonal(self, d: Any, k: int = 0) -> SparseMatrix:
         """Gives a matrix that stores `d`, a vector or a number, on all of diagonal `k`."""
-        return _ops().constructors.with_diagonal(self, d, k)
+        return ops().constructors.with_diagonal(self, d, k)
 
     @untraced
     def with_identity_rows(self, rows: Any, columns: bool = False) -> SparseMatrix:
         """Gives a matrix in which those rows, and with `columns` those columns too, are the identity's."""
-        return _ops().constructors.with_identity_rows(self, rows, columns)
+        return ops().constructors.with_identity_rows(self, rows, columns)
 
     def __abs__(self) -> SparseMatrix:
         return self._unary("abs")
@@ -131,19 +134,19 @@ class ArrayMethods:
 
     @untraced
     def _unary(self, name: str) -> SparseMatrix:
-        return _ops().elementwise.unary(self, name)
+        return ops().elementwise.unary(self, name)
 
     @untraced
     def _compared(self, other: Any, sign: str) -> SparseMatrix:
-        return _ops().elementwise.compare(self, other, sign)
+        return ops().elementwise.compare(self, other, sign)
 
     @untraced
     def _divided(self, other: Any) -> SparseMatrix:
-        return _ops().elementwise.divide(self, other)
+        return ops().elementwise.divide(self, other)
 
     @untraced
     def _plus(self, other: Any, own_sign: int, sign: int) -> Any:
-        return _ops().elementwise.plus(self, other, own_sign, sign)
+        return ops().elementwise.plus(self, other, own_sign, sign)
 
     # What could be read in two ways, or would go unseen, is refused.
 

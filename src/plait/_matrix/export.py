@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from plait._errors import InvalidValueError
+from plait._matrix.pattern import expand
 from plait._matrix.storage import Storage
 from plait._matrix.view import View
 from plait._runtime.arrays import Array, DType
@@ -17,15 +17,17 @@ from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 
 
-def hand_out(storage: Storage, name: str, pick: Callable[[Storage, Place], Array]) -> Array:
-    """Gives the array that `pick` finds: as a tensor, as a CuPy copy, or as a read-only NumPy array."""
-    is_index = name != "values"
-    kind = None if is_index else storage.tensor_kind
+def hand_out(storage: Storage, name: str) -> Array:
+    """Gives the array of that name: as a tensor, as a CuPy copy, or as a read-only NumPy array."""
+    is_index, kind, pattern = name != "values", storage.tensor_kind, storage.pattern
     place = Place.on(storage.device, kind, None if is_index else storage.external_values)
     with storage.reading(place, f"reading a matrix's {name}", pattern_only=is_index):
-        array = pick(storage, place)
-        if kind:
-            tensor, copy = place.empty_like_kind(kind, array.shape, array.dtype)
+        if name == "row_indices":
+            array = expand(place, pattern.indptr, pattern.nnz)
+        else:
+            array = getattr(pattern if is_index else storage, name)
+        if kind:  # much of PyTorch takes no other indices
+            tensor, copy = place.empty_like_kind(kind, array.shape, np.dtype(np.int64) if is_index else array.dtype)
             copy[...] = array
             return tensor
         if storage.gpu:

@@ -38,7 +38,7 @@ def give_handle(matrix: Any) -> None:
             return
     torch, key = sys.modules["torch"], next(_keys)
     memory = _by_key[key] = _Memory("q", (key,))
-    memory.held = matrix._view, matrix._plans
+    memory.held = matrix._any_view, matrix._plans
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
             matrix._handle = torch.frombuffer(memory, dtype=torch.int64)

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import scipy.sparse
 
+from plait._matrix.assembly import Assembly
 from plait._matrix.derived.conversion import converted
 from plait._matrix.on_gpu.rows import expand_rows
 from plait._matrix.on_gpu.sorting import sort_entries
@@ -47,6 +48,7 @@ class Pattern:
     indices: Array  # of the same dtype as indptr
     longest_row: int
     is_lent: bool = False  # whether it may be the user's memory, which no result must go on using
+    source: Assembly | None = None  # of the entries that it was built from, unless an operation found it
     kept: dict[Hashable, Any] = field(init=False, default_factory=dict)  # of what was worked out from it, for good
 
     @classmethod

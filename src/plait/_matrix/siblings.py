@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from plait._core.cache import BoundedCache
-from plait._matrix.building.canonical import Assembly
+from plait._matrix.assembly import Assembly
 from plait._matrix.pattern import Pattern
 from plait._matrix.plan_cache import PlanCache
 from plait._matrix.storage import Storage
@@ -47,6 +47,7 @@ class Family:
         self.gpu, self.pattern, self.lock = gpu, pattern, fork_safe_lock()
         self.usage = gpu.new_usage()  # of the pattern and the shared products' memory
         self.usage.share()
+        self.usage.free_after(self, pattern, pooled=True)
         self.in_order = Assembly(pattern.nnz)
         self.samplers = BoundedCache[Any](_MOST_KINDS)  # for the values' gradients
         self._kinds = BoundedCache[_Kind](_MOST_KINDS)
@@ -64,12 +65,12 @@ class Family:
             kind = _Kind(like, tensor_kind(like.device, like), framework.stream_reader(self.gpu), PlanCache())
             self._kinds.put(signature, kind)
 
-    def sibling(self, data: Any, assembly: Assembly | None) -> tuple[Sibling, PlanCache] | None:
+    def sibling(self, data: Any, assembly: Assembly | None, length: int) -> tuple[Sibling, PlanCache] | None:
         """Gives the storage and the cache of a matrix that reads `data`, or None unless its like has been admitted."""
         if not (framework := known_framework(type(data))):
             return None
         signature, address = checked = framework.signature_of(data)
-        if not (kind := self._kinds.get(signature)):
+        if not (kind := self._kinds.get(signature)) or kind.like.shape[0] != length:
             return None
         like, of_tensors, current_stream, plans = kind
         values = Dense(framework, data, like.shape, like.dtype, like.device, address, like.strides)
@@ -93,7 +94,7 @@ class Sibling(Storage):
         self, family: Family, values: Dense, assembly: Assembly, of_tensors: Dense | None, signature: Hashable
     ) -> None:
         self.family, self.gpu, self.pattern, self.lock = family, family.gpu, family.pattern, family.lock
-        self.device, self.dtype, self.nnz = values.device, values.dtype, values.shape[0]
+        self.device, self.dtype, self.nnz = values.device, values.dtype, family.pattern.nnz
         self.assembly = assembly
         self.external_values, self._checked_signature = values, signature
         self.tensor_kind, self.tensor = of_tensors, values.source if of_tensors else None
@@ -113,6 +114,9 @@ class Sibling(Storage):
                 (usage := self.start_usage()).follow_default_stream()
             return usage
 
+    def usage_on(self, stream: int) -> Usage:
+        return self.usage if stream or self.own_usage else self.family.usage
+
     def start_usage(self) -> Usage:
         self.own_usage = usage = self.family.gpu.new_usage()
         usage.share()
@@ -123,7 +127,7 @@ class Sibling(Storage):
         """Gives a storage on which to prepare a shared product. It holds neither this one's array nor the family."""
         values = self.external_values
         stand_in = Sibling(self.family, values, self.family.in_order, None, None)
-        stand_in.values = MovableArray(self.nnz, self.dtype, values.strides[0], values.address)
+        stand_in.values = MovableArray(values.shape[0], self.dtype, values.strides[0], values.address)
         stand_in.external_values, stand_in.own_usage = values.stand_in(self.device), self.family.usage
         del stand_in.family
         return stand_in

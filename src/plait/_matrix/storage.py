@@ -13,7 +13,8 @@ import numpy as np
 
 from plait._core.kernel import Commit
 from plait._errors import InvalidValueError
-from plait._matrix.building.canonical import Assembly
+from plait._matrix.assembly import Assembly
+from plait._matrix.building.checks import changed_external_values
 from plait._matrix.derived.conversion import converted
 from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array, Dense, DType, describe, tensor_kind
@@ -46,6 +47,7 @@ class Storage:
 
     usage: Usage
     family: Family | None = None  # of the matrices that `with_values` has made on its pattern
+    batch: tuple[int, ...] = ()  # the leading axes of the values
     borrowed = False
     is_result = False  # whether `tensor` is plait's own, and not the user's
     version = 0  # counts the announced changes of the values
@@ -116,6 +118,10 @@ class Storage:
     def place(self) -> Place:
         return Place.on(self.device, self.external_values)
 
+    def usage_on(self, stream: int) -> Usage:
+        """Gives what orders the reading of its arrays on that stream."""
+        return self.usage
+
     def sibling(self, place: Place, values: Array, external_values: Dense | None = None) -> Storage:
         """Gives a storage of other values on the same pattern. Call while `allocating` here."""
         if self.gpu:
@@ -150,10 +156,7 @@ class Storage:
         if any(
             getattr(now, name) != getattr(before, name) for name in ("shape", "dtype", "device", "address", "strides")
         ):
-            raise InvalidValueError(
-                "the array that was given to with_values has moved, or changed its shape or dtype; "
-                "update it in place, or call with_values again"
-            )
+            raise changed_external_values()
         if not self.gpu and (values := now.framework.read(now)).__array_interface__ != self.values.__array_interface__:
             self.values = values
         self._checked_signature = signature if self.gpu or not now.framework.reads_a_copy(now) else None
@@ -198,8 +201,11 @@ class Storage:
             arrays.append(values if here is target and values is not self.values else copied(values))
         with target.allocating("copying a matrix"):
             indptr, indices, order, starts, values = map(target.bring, arrays)
-            pattern = replace(pattern, indptr=indptr, indices=indices, is_lent=False)
-            return Storage(target, pattern, values, replace(assembly, order=order, starts=starts))
+            moved = replace(assembly, order=order, starts=starts)
+            source = moved if assembly is pattern.source else None
+            return Storage(
+                target, Pattern(pattern.shape, indptr, indices, pattern.longest_row, source=source), values, moved
+            )
 
     def on(self, place: Place) -> Storage:
         """Gives this storage, or a replica on the place's device that follows it for as long as someone holds it."""

@@ -18,7 +18,10 @@ from plait._runtime.places import Place
 
 
 class Part(NamedTuple):
-    """A part is a triangle, its mirroring, the diagonal or a given selection of what precedes it times `scale`."""
+    """A part is a triangle, its mirroring, the diagonal or a given selection of what precedes it times `scale`.
+
+    The first may be the assembly of values that are stored in the order of the pattern's source.
+    """
 
     kind: Kind | Selection
     lower: bool
@@ -42,6 +45,20 @@ class View:
     def is_plain(self) -> bool:
         changed = self.transposed or self.conjugated or self.parts or self.scale != 1
         return not changed and self.dtype == self.storage.dtype
+
+    @property
+    def is_whole(self) -> bool:
+        """Says whether it is no view to the user: it is plain, or only assembles the values."""
+        changed = self.transposed or self.conjugated or self.scale != 1 or self.dtype != self.storage.dtype
+        return not changed and (not self.parts or self.parts[-1].kind == "assembly")
+
+    def whole_storage(self, wanted: str) -> Storage:
+        if not self.is_whole:
+            raise InvalidValueError(
+                f"a view has no arrays of its own, so no `{wanted}`; use the matrix that it was taken from, "
+                "or make a matrix of the view with plait.matrix or .copy()"
+            )
+        return self.storage
 
     @property
     def _parts_dtype(self) -> DType:
@@ -83,6 +100,9 @@ class View:
         if kind == "hermitian" and self._parts_dtype.kind != "c":
             kind = "symmetric"
         return replace(self, parts=(*self.parts, Part(kind, lower, self._parts_dtype, 1.0)))
+
+    def assembled(self) -> View:
+        return replace(self, parts=(Part("assembly", False, self.dtype, 1.0),))
 
     def selecting(self, selection: Selection) -> View:
         """Gives a view of `selection`, which is among the untransposed entries and lies where the view will be used."""
@@ -143,7 +163,7 @@ class View:
     def spelled(self, name: str) -> str:
         """Writes the view as a user would for a matrix of that name, without its final scaling."""
         for kind, lower, _, scale in self.parts:
-            if isinstance(kind, Selection):
+            if isinstance(kind, Selection) or kind == "assembly":
                 continue
             side, unit = "lower" if lower else "upper", ", unit_diagonal=True" * (kind == "unit triangle")
             arguments = "" if kind == "diagonal" else f"'{side}'{unit}"

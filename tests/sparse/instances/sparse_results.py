@@ -16,7 +16,6 @@ _ON_INDICES = ["running_sum", "measure_rows", "expand_rows"]
 _ON_INDICES += ["count_entries", "deal_entries", "sort_runs", "merge_runs", "mark_firsts", "keep_firsts"]
 
 INSTANCES = [
-    *(kernel("sum_duplicates", index, value) for index in (I32, I64) for value in VALUES),
     *(kernel("select_values", index, value, y) for index in (I32, I64) for value, _, y in PRODUCTS),
     *(kernel(name, index, value) for name in ("sum_values", "merge_sum") for index in (I32, I64) for value in VALUES),
     *(kernel(name, index) for name in _ON_INDICES for index in (I32, I64)),

@@ -2,12 +2,14 @@
 
 from plait._frameworks.torch import version  # noqa: F401
 from plait._frameworks.torch.blocks import contract_blocks
-from plait._frameworks.torch.calls import call, with_values
+from plait._frameworks.torch.calls import built, call, with_values
 from plait._frameworks.torch.entries import with_gradients
 from plait._frameworks.torch.saved_matrix import reading_instead, without_gradients
-from plait._frameworks.torch.traced import changed, outside_the_graph
+from plait._frameworks.torch.traced import array_of, changed, outside_the_graph
 
 __all__ = [
+    "array_of",
+    "built",
     "call",
     "changed",
     "contract_blocks",

@@ -21,10 +21,15 @@ from plait._frameworks.torch.autograd import run_with_autograd
 from plait._frameworks.torch.blocks import contract_blocks
 from plait._frameworks.torch.saved_matrix import from_values, tensor_on, without_gradients
 from plait._frameworks.torch.tapes import run_tape
-from plait._matrix.matrix import SparseMatrix, matrix
+from plait._matrix.building.checks import check_length
+from plait._matrix.building.foreign import RawMatrix
+from plait._matrix.building.ingest import ingest
+from plait._matrix.matrix import SparseMatrix, matrix, wrap
+from plait._ops.gather import gathered
 from plait._runtime.arrays import as_array, describe
 from plait._runtime.arrays.torch_arrays import refuse_tracing, transformed
 from plait._runtime.numbers.scalars import NUMBERS, is_scalar
+from plait._runtime.numbers.sparse_types import matrix_dtype
 from plait._runtime.pytorch.hook import is_traced, is_watched, needs_gradient
 from plait._runtime.pytorch.private import internals
 
@@ -171,10 +176,25 @@ def _as_operand(operand: Any, role: str, options: Options) -> Tensor | SparseMat
     return tensor_on(dense.device).framework.adopt(np.array(dense.framework.read(dense)), dense)
 
 
-def with_values(owner: SparseMatrix, data: Any) -> SparseMatrix:
+def with_values(owner: SparseMatrix, data: Any, order: str) -> SparseMatrix:
     if not is_traced():
         refuse_transforms()
-        return without_gradients(owner._with_values, data)
+        return without_gradients(owner._with_values, data, order)
     if isinstance(data, Tensor):
-        return traced.with_values(owner, data)
-    return traced.outside_the_graph(SparseMatrix.with_values, (owner, data), {})
+        return traced.with_values(owner, data, order)
+    return traced.outside_the_graph(SparseMatrix.with_values, (owner, data), {"order": order})
+
+
+def built(raw: RawMatrix, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
+    """Builds a matrix that is being traced, or whose data needs a gradient."""
+    if is_watched():
+        return traced.built(raw, device, dtype, copy)
+    dense = without_gradients(describe, raw.data, "data")
+    check_length(dense, "data", len(raw.second), "one value for each entry")
+    own = getattr(torch, matrix_dtype(dense.dtype, dtype).name)
+    owner = wrap(
+        ingest(raw._replace(data=None), raw.data.device if device is None and raw.data.is_cuda else device, None, copy)
+    )
+    made = gathered(owner.with_values(raw.data.resolve_conj().resolve_neg().to(owner.device, own), order="source"))
+    made._view.storage.assembly = owner._view.storage.assembly
+    return made

@@ -13,7 +13,7 @@ from torch import Tensor
 from plait._errors import InvalidValueError
 from plait._matrix.derived.csr import Step
 from plait._matrix.derived.selection import Rule
-from plait._matrix.matrix import SparseMatrix, from_view, new_sibling, on_pattern, wrap
+from plait._matrix.matrix import SparseMatrix, from_view, on_pattern, sharing, wrap
 from plait._matrix.pattern import Pattern
 from plait._matrix.siblings import Family
 from plait._ops.add import add
@@ -56,11 +56,9 @@ def from_values(pattern: Pattern, values: Tensor, family: Family | None = None) 
 
 
 def _on_tensor(pattern: Pattern, values: Tensor, family: Family | None) -> SparseMatrix:
-    if family and (made := family.sibling(values, None)):
+    if family and (made := family.sibling(values, None, values.shape[-1])):
         return wrap(*made)
-    values = values.resolve_conj().resolve_neg()
-    sibling = new_sibling(pattern, describe(values, "data"))
-    return on_pattern(pattern, values) if sibling is None else sibling
+    return sharing(pattern, values.resolve_conj().resolve_neg(), family)
 
 
 def values_of(result: SparseMatrix) -> Tensor:

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from plait._errors import InvalidValueError
 from plait._frameworks.step import Options
 from plait._frameworks.torch import operators
+from plait._matrix import matrix as matrices
 from plait._matrix.matrix import SparseMatrix, from_view
 from plait._runtime.arrays import DType
 from plait._runtime.devices import device_name
@@ -40,7 +41,7 @@ class TracedMatrix(SparseMatrix):
     _is_real: bool
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("_view", "_plans", "_handle", "_held_claims", "_claim"):
+        if name not in ("_view", "_any_view", "_plans", "_handle", "_held_claims", "_claim"):
             raise AttributeError(name)
         return outside_the_graph(_made_real, (self, name), {})
 
@@ -165,7 +166,18 @@ def _changed(old: TracedMatrix, change: str, arguments: tuple[Any, ...]) -> Trac
     return _new(old._origin, changes, old._tensor, shape, entries, dtype, old._device, False)
 
 
-def with_values(matrix: SparseMatrix, values: Tensor) -> SparseMatrix:
+def array_of(matrix: SparseMatrix, name: str) -> Any:
+    tensor = _traced(matrix)._tensor if name == "values" and is_traced() else None
+    if tensor is not None and matrix._any_view.is_plain:
+        return tensor.clone() if matrix._any_view.storage.is_result else tensor
+    return outside_the_graph(getattr, (matrix, name), {})
+
+
+def built(raw: Any, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
+    return outside_the_graph(matrices.built, (raw, device, dtype, copy), {})
+
+
+def with_values(matrix: SparseMatrix, values: Tensor, order: str) -> SparseMatrix:
     old = _traced(matrix)
     torch._check(values.ndim == 1, lambda: "with_values takes a tensor of one dimension")
     if old._entries >= 0:

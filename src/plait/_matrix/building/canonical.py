@@ -2,46 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 import scipy.sparse
 
-from plait._kernels import kernel
+from plait._matrix.assembly import Assembly
 from plait._matrix.building.foreign import Format
-from plait._matrix.derived.conversion import converted
 from plait._matrix.on_gpu.sorting import sort_entries, without_duplicates
 from plait._matrix.pattern import Pattern, compress, expand
-from plait._runtime.arrays import Array, DType
-from plait._runtime.cuda.launch import blocks_for, launch
+from plait._runtime.arrays import Array
 from plait._runtime.cuda.reports import Findings
-from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
-
-
-@dataclass(eq=False, slots=True)
-class Assembly:
-    """An assembly turns values in the order that a matrix was built from into its canonical values."""
-
-    count: int
-    order: Array | None = None  # None: they came in canonical order
-    starts: Array | None = None  # in `order`, of each entry's run of duplicates, and the end; None: no duplicates
-
-    def apply(self, place: Place, data: Array, dtype: DType) -> Array:
-        """Gives the canonical values, of `dtype`. They are `data` itself if nothing is to be done."""
-        if self.starts is None:
-            return converted(place, data, dtype, order=self.order)
-        return converted(place, self._sum_duplicates(place, converted(place, data, sum_dtype(dtype))), dtype)
-
-    def _sum_duplicates(self, place: Place, data: Array) -> Array:
-        assert self.order is not None and self.starts is not None
-        if not place.gpu:
-            return np.add.reduceat(data[self.order], self.starts[:-1])
-        # CuPy's reduceat subtracts running sums, which loses digits and spreads a NaN to every later entry.
-        data, values = place.xp.ascontiguousarray(data), place.xp.empty(len(self.starts) - 1, data.dtype)
-        name, blocks = kernel("sum_duplicates", self.order.dtype, data.dtype), blocks_for(len(values))
-        launch(place.gpu, name, blocks, place.stream, values, data, self.order, self.starts, len(values))
-        return values
 
 
 def canonical(

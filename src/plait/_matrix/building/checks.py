@@ -32,12 +32,25 @@ def check_length(array: Dense, name: str, length: int, why: str) -> None:
         raise InvalidValueError(f"{name} has shape {array.shape}, but must have shape ({length},): {why}")
 
 
-def checked_external_values(data: Any, nnz: int, device: int) -> Dense:
+def changed_external_values() -> InvalidValueError:
+    return InvalidValueError(
+        "the array that was given to with_values has moved, or changed its shape or dtype; "
+        "update it in place, or call with_values again"
+    )
+
+
+def checked_external_values(data: Any, length: int, device: int, is_source: bool) -> Dense:
     """Checks and describes the array for `with_values`, which must be able to read it where it lies."""
     if not framework_of(data):
         raise InvalidTypeError(f"data is a {type(data).__name__}; pass an array of NumPy, CuPy, PyTorch or JAX")
     dense = describe(data, "data")
-    check_length(dense, "data", nnz, "one value for each stored entry, in canonical order")
+    if dense.shape[-1:] != (length,):
+        why = "entry that the matrix was built from" if is_source else "stored entry, in canonical order"
+        advice = "; for a batch, the entries are the last axis" if length in dense.shape else ""
+        raise InvalidValueError(
+            f"data has shape {dense.shape}, but must have shape ({length},) or (..., {length}): one value for each "
+            f"{why}{advice}" + ("" if is_source else ". For values in the order of building, pass order='source'")
+        )
     if not is_value_type(dense.dtype):
         raise InvalidTypeError(f"data is {dense.dtype}, and with_values does not convert it; pass {VALUE_NAMES}")
     if dense.device != device:
@@ -45,7 +58,7 @@ def checked_external_values(data: Any, nnz: int, device: int) -> Dense:
             f"the matrix is on {device_name(device)}, but data is on {device_name(dense.device)}; "
             "move one of them, since with_values reads data where it lies"
         )
-    if dense.is_stream_ordered and nnz and not dense.address:
+    if dense.is_stream_ordered and 0 not in dense.shape and not dense.address:
         raise InvalidValueError(
             "data is misaligned, or a lazy conjugate, negation or zero, which a kernel cannot read; copy it"
         )

@@ -1,4 +1,4 @@
-"""Converts, scales and conjugates a vector of values. On a GPU a kernel of ours does it, to keep subnormal numbers."""
+"""Selects, converts, scales and conjugates values. On a GPU a kernel of ours does it, to keep subnormal numbers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def converted(
     place: Place, values: Array, dtype: DType, scale: Scalar = 1.0, conjugate: bool = False, order: Array | None = None
 ) -> Array:
-    """Takes the values at `order`, converts, scales, then conjugates. Call while `allocating`.
+    """Takes a vector's values at `order`, converts, scales, then conjugates. Call while `allocating`.
 
     It gives `values` itself if nothing is to be done.
     """
@@ -36,15 +36,30 @@ def converted(
         return (scaled.conj() if conjugate else scaled).astype(dtype, copy=False)
     result = place.xp.empty(len(values if order is None else order), dtype)
     if len(result):
-        selecting_launch(place.gpu, result, values, order, scale, None, conjugate)(place.stream)
+        selecting_launch(place.gpu, result, values, [order, None, None], scale, conjugate)(place.stream)
+    return result
+
+
+def summed(place: Place, values: Array, dtype: DType, order: Array, starts: Array) -> Array:
+    """Sums the values that each run of `order` names, along the last axis. Call while `allocating`."""
+    if not place.gpu:
+        terms = values.take(order, axis=-1).astype(sum_dtype(dtype), copy=False)
+        return np.add.reduceat(terms, starts[:-1], axis=-1).astype(dtype, copy=False)
+    # CuPy's reduceat subtracts running sums, which loses digits and spreads a NaN to every later entry.
+    values = values if is_value_type(values.dtype) else values.astype(sum_dtype(dtype))
+    result = place.xp.empty((*values.shape[:-1], len(starts) - 1), dtype)
+    selecting_launch(place.gpu, result, values, [order, starts, None], 1.0, False)(place.stream)
     return result
 
 
 def selecting_launch(
-    gpu: Gpu, target: Array, source: Array, order: Array | None, scale: Scalar, rules: Array | None, conjugate: bool
+    gpu: Gpu, target: Array, source: Array, selection: list[Array | None], scale: Scalar, conjugate: bool
 ) -> Callable[[int], None]:
-    """Gives a function of the stream that fills `target`, which is not empty, as select.cu says."""
-    index = np.dtype(np.int32) if order is None else order.dtype
-    changes = float(scale.real), float(scale.imag), rules, conjugate
-    arguments = pack(gpu, [target, len(target), source, source.strides[0], order, *changes])
-    return gpu.launcher(kernel("select_values", index, source.dtype, target.dtype), blocks_for(len(target)), arguments)
+    """Gives a function of the stream that fills `target`, which is not empty, as select.cu says.
+
+    Both arrays are vectors, or have a row for each matrix of a batch.
+    """
+    index = np.dtype(np.int32) if selection[0] is None else selection[0].dtype
+    read, (matrices, count) = [source, *(0, *source.strides)[-2:]], (1, *target.shape)[-2:]
+    arguments = pack(gpu, [target, matrices, count, read, selection, float(scale.real), float(scale.imag), conjugate])
+    return gpu.launcher(kernel("select_values", index, source.dtype, target.dtype), blocks_for(target.size), arguments)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait._matrix.derived.conversion import selecting_launch
+from plait._matrix.derived.conversion import selecting_launch, summed
 from plait._matrix.derived.selection import Rule, Selection
 from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array, DType
@@ -58,7 +58,7 @@ class DerivedCsr:
         self._launches: list[Callable[[int], None]] = []
         if self._steps and (filled or gpu):
             with place.allocating("copying a matrix's values"):
-                arrays, self._launches = self._compute(source, place, filled)
+                arrays, self._launches = _compute(place, self._steps, source, filled)
                 place.wait()
         self.values = arrays[-1]
         self._addressed = arrays if gpu else []  # by the launches
@@ -70,41 +70,55 @@ class DerivedCsr:
 
     def of(self, source: Array, place: Place) -> Array:
         """Gives what `values` would be for another source. Call while `allocating`."""
-        return self._compute(source, place, filled=True)[0][-1]
+        return _compute(place, self._steps, source, filled=True)[0][-1]
 
     def refresh(self, stream: int) -> None:
         """Queues the launches that make `values` anew from what the source then holds. The host has none."""
         for launch in self._launches:
             launch(stream)
 
-    def _compute(self, source: Array, place: Place, filled: bool) -> tuple[list[Array], list[Callable[[int], None]]]:
-        arrays, launches = [source], []
-        for step in self._steps:
-            if not place.gpu:
-                arrays = [source, _apply_on_host(step, arrays[-1])]
-                continue
-            before, selection = arrays[-1], step.selection
-            arrays.append(after := place.xp.empty(selection.pattern.nnz, step.dtype))
-            if len(after):
-                changes = selection.order, step.scale, selection.rules, step.conjugate
-                launches.append(selecting_launch(place.gpu, after, before, *changes))
-                if filled:
-                    launches[-1](place.stream)
-        return arrays, launches
+
+def after_steps(place: Place, source: Array, steps: Iterable[Step]) -> Array:
+    """Applies `steps` once, to a vector or to a row for each matrix of a batch. Call while `allocating`."""
+    for step in steps:
+        source = _compute(place, [step], source, filled=True)[0][-1] if step.changes(source.dtype) else source
+    return source
+
+
+def _compute(
+    place: Place, steps: list[Step], source: Array, filled: bool
+) -> tuple[list[Array], list[Callable[[int], None]]]:
+    arrays, launches = [source], []
+    for step in steps:
+        if not place.gpu:
+            arrays = [source, _apply_on_host(step, arrays[-1])]
+            continue
+        before, selection = arrays[-1], step.selection
+        arrays.append(after := place.xp.empty((*source.shape[:-1], selection.pattern.nnz), step.dtype))
+        if after.size:
+            fields = [selection.order, selection.starts, selection.rules]
+            launches.append(selecting_launch(place.gpu, after, before, fields, step.scale, step.conjugate))
+            if filled:
+                launches[-1](place.stream)
+    return arrays, launches
 
 
 def _apply_on_host(step: Step, source: Array) -> Array:
-    order, rules = step.selection.order, step.selection.rules
+    order, rules, starts = step.selection.order, step.selection.rules, step.selection.starts
     dtype = step.dtype if step.scale == 1 else sum_dtype(step.dtype)
     if order is None:
         values = source.astype(dtype)
+    elif starts is not None:
+        values = summed(Place(), source, dtype, order, starts)
+    elif source.shape[-1]:
+        values = source.take(order, axis=-1).astype(dtype, copy=False)
     else:  # only a unit diagonal selects from no values
-        values = source.take(order).astype(dtype, copy=False) if len(source) else np.ones(len(order), dtype)
+        values = np.ones((*source.shape[:-1], len(order)), dtype)
     values = scale_in_place(values, step.scale).astype(step.dtype, copy=False)
     is_complex = step.dtype.kind == "c"
     if rules is not None:
         if is_complex:
             np.conjugate(values, out=values, where=rules == Rule.CONJUGATE)
-            values.imag[rules == Rule.REAL_PART] = 0
-        values[rules == Rule.ONE] = 1
+            values.imag[..., rules == Rule.REAL_PART] = 0
+        values[..., rules == Rule.ONE] = 1
     return np.conjugate(values, out=values) if step.conjugate and is_complex else values

@@ -14,7 +14,7 @@ from plait._runtime.arrays import Array
 from plait._runtime.numbers.sparse_types import index_dtype
 from plait._runtime.places import Place
 
-Kind: TypeAlias = Literal["transpose", "diagonal", "triangle", "unit triangle", "symmetric", "hermitian"]
+Kind: TypeAlias = Literal["assembly", "transpose", "diagonal", "triangle", "unit triangle", "symmetric", "hermitian"]
 
 
 class Rule(IntEnum):
@@ -31,6 +31,7 @@ class Selection:
     pattern: Pattern
     order: Array | None = None  # where each entry stands in the source; None: they are the same entries
     rules: Array | None = None  # a `Rule` for each entry
+    starts: Array | None = None  # if several values are summed into an entry, as in an `Assembly`
 
     @property
     def nbytes(self) -> int:
@@ -41,6 +42,9 @@ class Selection:
 
 def select(place: Place, source: Pattern, kind: Kind, lower: bool = False, *, keep: bool = False) -> Selection:
     """Gives the selection of that kind from `source`, shared and kept as `Pattern.derive` says."""
+    if kind == "assembly":
+        assert source.source
+        return Selection(source, source.source.order, None, source.source.starts)
 
     def work_out() -> Selection:
         with place.allocating("transposing a matrix" if kind == "transpose" else f"the first use of a {kind} view"):

@@ -67,6 +67,10 @@ class Framework:
             return Dense(self, array, array.shape, array.dtype.newbyteorder("="), CPU)
         return Dense(self, array, array.shape, array.dtype, CPU)
 
+    def default_dtype(self) -> DType:
+        """Gives the type of its new arrays of ones."""
+        return np.dtype(np.float64)
+
     def signature_of(self, array: Any) -> tuple[Hashable, int]:
         """Gives a key shared by arrays that differ only in memory, and the address. It is quicker than `describe`."""
         return (self, array.shape, array.strides, array.dtype), 0

@@ -88,6 +88,9 @@ class PyTorch(StreamFramework):
         dtype = self._to_numpy[self._torch.bfloat16] = np.dtype(bfloat16)
         return dtype
 
+    def default_dtype(self) -> DType:
+        return self._to_numpy.get(self._torch.get_default_dtype()) or self._learn_bfloat16()
+
     def _own(self, dtype: DType) -> Any:
         return self._torch.bfloat16 if dtype.kind == "V" else self._from_numpy[dtype]
 

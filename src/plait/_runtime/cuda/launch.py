@@ -89,15 +89,15 @@ class MovableArray:
     """This stands for a vector on the GPU whose address changes between launches. Only `pack` can follow that."""
 
     def __init__(self, length: int, dtype: np.dtype[Any], stride: int, address: int) -> None:
-        self._length, self.dtype, self.strides, self.address = length, dtype, (stride,), address
-        self.itemsize, self.nbytes = dtype.itemsize, length * dtype.itemsize
+        self.dtype, self.strides, self.address = dtype, (stride,), address
+        self.shape, self.itemsize, self.nbytes = (length,), dtype.itemsize, length * dtype.itemsize
         self.flags = SimpleNamespace(c_contiguous=stride == dtype.itemsize or length == 1)
         # It tells only the alignment, so that a kernel which keeps it faults, and cannot read an earlier array.
         self.data = SimpleNamespace(ptr=address % 16 or 16)
         self.fields: list[tuple[array[int], int]] = []  # of the packed arguments that hold the address
 
     def __len__(self) -> int:
-        return self._length
+        return self.shape[0]
 
     def move_to(self, address: int) -> None:
         self.address = address

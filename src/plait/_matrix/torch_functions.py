@@ -1,0 +1,5 @@
+"""What a `SparseMatrix` says to PyTorch's own functions."""
+
+
+class TorchFunctions:
+    __slots__ = ()

@@ -1,0 +1,3 @@
+"""Gathers."""
+
+gathered = None

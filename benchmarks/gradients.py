@@ -8,13 +8,12 @@ gives the same gradients. For the values' gradient, plait makes a new matrix at 
 """
 
 import copy
-import runpy
 import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import cupy
 import scipy.sparse
@@ -25,12 +24,33 @@ from turns import seconds_in_turns
 import plait
 from plait._bench.matrices import SUITE
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/graph_network.py"))
+FEATURES, COMMUNITIES = 64, 16
 GRAPHS = "social", "mesh"
 IDENTITY_ROWS = 110_000
 WARM_UP_STEPS = 100  # `A @ x` builds its plans within these
 SMALL_ROWS, SMALL_ENTRIES = 2708, 13_264  # as in Cora, with its loops
 SMALL_WIDTHS = (), (128,)
+
+
+class GraphNetwork(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first = torch.nn.Linear(FEATURES, FEATURES, bias=False)
+        self.second = torch.nn.Linear(FEATURES, COMMUNITIES, bias=False)
+
+    def forward(self, adjacency: Any, features: torch.Tensor) -> torch.Tensor:
+        return adjacency @ self.second((adjacency @ self.first(features)).relu_())
+
+
+def training_step(
+    network: GraphNetwork, optimiser: Any, adjacency: Any, features: torch.Tensor, communities: torch.Tensor
+) -> torch.Tensor:
+    """Learns from every seventh node, and gives the loss."""
+    optimiser.zero_grad()
+    loss = torch.nn.functional.cross_entropy(network(adjacency, features)[::7], communities[::7])
+    loss.backward()
+    optimiser.step()
+    return loss.detach()
 
 
 def training_steps(name: str) -> list[float]:
@@ -42,13 +62,11 @@ def training_steps(name: str) -> list[float]:
         narrow.crow_indices().long(), narrow.col_indices().long(), narrow.values(), narrow.shape
     )
     torch.manual_seed(0)
-    features = torch.randn(nodes, EXAMPLE["FEATURES"], device="cuda")
-    communities = torch.randint(EXAMPLE["COMMUNITIES"], (nodes,), device="cuda")
-    networks = [first := EXAMPLE["GraphNetwork"]().cuda(), copy.deepcopy(first), copy.deepcopy(first)]
+    features = torch.randn(nodes, FEATURES, device="cuda")
+    communities = torch.randint(COMMUNITIES, (nodes,), device="cuda")
+    networks = [first := GraphNetwork().cuda(), copy.deepcopy(first), copy.deepcopy(first)]
     steps = [
-        partial(
-            EXAMPLE["training_step"], network, torch.optim.Adam(network.parameters()), matrix, features, communities
-        )
+        partial(training_step, network, torch.optim.Adam(network.parameters()), matrix, features, communities)
         for network, matrix in zip(networks, (wide, narrow, adjacency), strict=True)
     ]
     for _ in range(WARM_UP_STEPS):

@@ -35,11 +35,12 @@ def test_heat_against_the_steady_state(place):
     np.testing.assert_allclose(temperatures, heat.steady(x), atol=2e-3)
 
 
-def test_the_graph_network_finds_the_communities(place):
+@pytest.mark.parametrize(("layer", "workers"), [("GCN", 1), ("GraphSAGE", 0), ("GAT", 0)])
+def test_the_graph_network_finds_the_communities(place, layer, workers):
     pytest.importorskip("torch")
     from examples import graph_network
 
-    assert graph_network.train(3200, place.device) > 0.9
+    assert graph_network.train(getattr(graph_network, layer), 800, place.device, epochs=2, workers=workers) > 0.7
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,9 @@ __all__ = [
     "plan",
     "qr",
     "read_matrix",
+    "sampled_add",
     "sampled_multiply",
+    "softmax",
     "svd",
     "tensordot",
     "toolchain",
@@ -50,6 +52,8 @@ _HOMES = {
     "multiply": "plait._ops.multiply",
     "triangular_solve": "plait._ops.solve",
     "sampled_multiply": "plait._ops.sampled",
+    "sampled_add": "plait._ops.sampled_add",
+    "softmax": "plait._ops.softmax",
     "add": "plait._ops.add",
     "as_linear_operator": "plait._linalg.linear_operator",
     "read_matrix": "plait._matrix.files",
@@ -76,6 +80,7 @@ _HOMES = {
 TYPE_CHECKING = False  # importing `typing` would cost more than all the rest
 if TYPE_CHECKING:
     from plait import distributed, linalg, toolchain
+    from plait import nn as nn  # not in `__all__`, since `import *` must work without PyTorch
     from plait._blocks.layout import BlockLayout
     from plait._blocks.tensor import BlockTensor
     from plait._core.plan import Plan, plan
@@ -93,6 +98,8 @@ if TYPE_CHECKING:
     from plait._ops.entries.stacking import block, block_diag, hstack, kron, vstack
     from plait._ops.multiply import multiply
     from plait._ops.sampled import sampled_multiply
+    from plait._ops.sampled_add import sampled_add
+    from plait._ops.softmax import softmax
     from plait._ops.solve import triangular_solve
 del TYPE_CHECKING
 
@@ -114,7 +121,7 @@ _when_imported("torch.serialization", _allow_in_torch_load)
 
 
 def __getattr__(name: str) -> object:
-    if name in ("distributed", "linalg", "toolchain"):
+    if name in ("distributed", "linalg", "nn", "toolchain"):
         return _import_module(f"plait.{name}")
     if name == "__version__":
         return _import_module("importlib.metadata").version("plait")

@@ -4,13 +4,13 @@ import pytest
 
 from plait._kernels import sources
 from tests.compiling import assert_compiles
-from tests.sparse.instances import decompositions, dense_results, entries, multigrid, solvers, sparse_results
+from tests.sparse.instances import batches, decompositions, dense_results, entries, multigrid, solvers, sparse_results
 
 pytest.importorskip("cuda.bindings", reason="`make kernels` installs NVRTC and runs these")
 
 from plait._runtime.cuda import compiler
 
-KINDS = dense_results, sparse_results, entries, solvers, multigrid, decompositions
+KINDS = dense_results, sparse_results, entries, solvers, multigrid, decompositions, batches
 INSTANCES = [each for kind in KINDS for each in kind.INSTANCES]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from plait._runtime.arrays import DType
@@ -24,9 +24,13 @@ class Backward(Protocol):
 
     options: dict[str, Any]  # for the operations that make the gradients
     all_options: dict[str, Any]  # with the `forward_options`
+    shapes: list[tuple[int, ...]]  # of the operands. A gradient may have more leading axes, which are then summed.
 
     def of_product(self, place: int, u: Any, v: Any) -> Any:
         """Gives the gradient of a matrix, which would be u @ v.H if it were dense. A vector counts as a column."""
+
+    def of_entries(self, place: int, gradient: Any) -> Any:
+        """Gives the gradient of a matrix, from a plain one that has that of each of its entries."""
 
     def of_contraction(self, place: int, labels: tuple[int, ...], factors: Sequence[Labelled]) -> Any:
         """Gives the gradient of an operand with those labels, which is the contraction of the factors."""
@@ -35,13 +39,17 @@ class Backward(Protocol):
         """Calls an operation so that its result has gradients too."""
 
     def ones(self, length: int, like: Any) -> Any:
-        """Gives a vector of ones, of the kind of an array."""
+        """Gives a vector of ones, of the kind of an array or a matrix's values."""
+
+    def ones_at_entries(self, place: int) -> Any:
+        """Gives a plain matrix with ones where an operand has entries."""
 
 
 class Operation(ABC):
     """An operand here is anything with a `shape` and a `dtype`, so a compiler can ask before there are values."""
 
     pattern_only: tuple[int, ...] = ()  # the places of matrices whose values play no part
+    same_entries: int | None = None  # the place of a matrix whose entries the result has, like those
     forward_options: tuple[str, ...] = ()  # those that other operations do not take
 
     @abstractmethod
@@ -65,9 +73,13 @@ class Operation(ABC):
         raise NotImplementedError
 
 
+# It takes which operands are sparse, and the call's options.
+OperationFor: TypeAlias = Callable[[Sequence[bool], Mapping[str, Any]], Operation]
+
+
 class Public(NamedTuple):
     function: Callable[..., Any]
-    operation_for: Callable[[Sequence[bool]], Operation]  # given which operands are sparse
+    operation_for: OperationFor
 
 
 PUBLIC: dict[str, Public] = {}  # by the function's name, which is all that a compiled graph can hold

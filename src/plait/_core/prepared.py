@@ -49,9 +49,11 @@ class Prepared(ABC):
 
 
 class _Chosen(Protocol):
-    title: str
     choice: Choice
     kernel: Any  # None once closed
+
+    @property
+    def title(self) -> str: ...
 
     @property
     def workspace_bytes(self) -> int: ...

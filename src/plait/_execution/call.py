@@ -20,6 +20,7 @@ from plait._runtime.places import Place
 
 class MatrixOperation(Operation):
     dense_names: tuple[str, ...] = ()  # of the dense operands, in errors
+    has_scalars = True  # and an `out`
 
     def check(self, operands: Sequence[Any]) -> None:
         """Refuses operands whose shapes do not fit."""
@@ -30,8 +31,10 @@ class MatrixOperation(Operation):
 
 
 class Call(ABC):
+    operation: Any
     matrices: list[SparseMatrix]
     dense: dict[str, Dense]
+    takes_batches = False
 
     def __init__(
         self,
@@ -42,21 +45,26 @@ class Call(ABC):
         beta: Any,
         options: Options,
     ) -> None:
-        operation.check(operands)
-        self.options, self.matrices, self.dense = options, [], {}
+        self.operation, self.options, self.matrices, self.dense = operation, options, [], {}
         self._external_values, home = [], CPU
         for operand in operands:  # one pass, since this is a fifth of a small call's time
             if isinstance(operand, Dense):
                 self.dense[operation.dense_names[len(self.dense)]] = operand
             else:
                 self.matrices.append(operand)
-                self._external_values.append((storage := operand._view.storage).external_values)
+                storage = (operand._any_view if self.takes_batches else operand._view).storage
+                self._external_values.append(storage.external_values)
                 home = max(home, storage.device)
-        self.shape, dtype, is_sparse = operation.result(operands)
+        operation.check(operands)
+        self.shape, dtype, self.is_sparse = operation.result(operands)
         self.out = out = None if out is None else self._checked_out(out)
         self.alpha, self.beta = factor_of(alpha, "alpha"), factor_of(beta, "beta")
         self.dtype = _result_dtype(dtype, None if out is None else out.dtype, alpha, beta)
-        self._arrays = {**self.dense, "out": None if is_sparse else out, **on_device(alpha=self.alpha, beta=self.beta)}
+        self._arrays = {
+            **self.dense,
+            "out": None if self.is_sparse else out,
+            **on_device(alpha=self.alpha, beta=self.beta),
+        }
         self.device = work_device(options.device, home, self._arrays)
 
     def place_for(self, options: Options) -> Place:

@@ -28,7 +28,7 @@ def as_matrices(
     raws = {id(each): described(raw_arrays(each)) for each in operands if not isinstance(each, SparseMatrix)}
     if not raws:
         return operands
-    devices = [raws[id(each)].device if id(each) in raws else each._view.storage.device for each in operands]
+    devices = [raws[id(each)].device if id(each) in raws else each._any_view.storage.device for each in operands]
     work = work_device(options.device, max(devices), dense)
     # On a GPU a kernel writes a dense `out` as it reads the matrix, and `out` may be the matrix's own array.
     # With no dense operand, the work is not on the stream on which the matrix's owner may change it next.

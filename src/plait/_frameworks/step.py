@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -12,6 +13,7 @@ from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
 from plait._matrix.siblings import Family
 from plait._matrix.view import Part
+from plait._ops.gather import gathered
 from plait._ops.sampled import sampled_multiply, sampled_values
 from plait._problems.network import Term
 
@@ -21,6 +23,7 @@ Options: TypeAlias = dict[str, Any]
 class Saved(Protocol):
     """This is what a backward pass keeps of a matrix."""
 
+    batch: tuple[int, ...]
     is_transposed: bool
     parts: tuple[Part, ...]  # of its view
     family: Family | None
@@ -29,7 +32,7 @@ class Saved(Protocol):
         """Gives the view's pattern, before its transposition."""
 
     def mask(self) -> SparseMatrix:
-        """Gives ones at those entries."""
+        """Gives ones at those entries. For a batch it is one too, with leading axes of one element."""
 
     def gradient_of_entries(self, found: SparseMatrix) -> Any:
         """Gives the stored values' gradient. `found` has the view's, at some or all of the mask's entries."""
@@ -42,6 +45,7 @@ class Step(ABC):
     """A step runs once, and then gives gradients. It is the `Backward` of its operation."""
 
     pattern: Pattern | None = None  # of a sparse result
+    family: Family | None = None  # of that pattern, if the result has brought it
     matrices: Sequence[Saved | None]
     shapes: list[tuple[int, ...]]
 
@@ -80,12 +84,24 @@ class Step(ABC):
         u, w = self._resolved(u, conjugate=False), self._resolved(v, conjugate=True)
         if matrix.is_transposed:
             u, w = w, u
-        if matrix.family:
+        if u.ndim > 2 and not matrix.batch:  # all members add to one gradient
+            u, w = _side_by_side(u), _side_by_side(w)
+        if matrix.family and not matrix.batch:
             values = sampled_values(matrix.family, matrix.parts, matrix.entries, u, w, self.options)
             if values is not None:
                 return matrix.gradient_of_values(values)
         u, w = (each[:, None] if each.ndim == 1 else each for each in (u, w))
-        return matrix.gradient_of_entries(sampled_multiply(matrix.mask(), u, w.T, **self.options))
+        return matrix.gradient_of_entries(sampled_multiply(matrix.mask(), u, w.swapaxes(-1, -2), **self.options))
+
+    def of_entries(self, place: int, gradient: SparseMatrix) -> Any:
+        matrix = self.matrices[place]
+        assert matrix
+        return matrix.gradient_of_entries(gathered(gradient.T) if matrix.is_transposed else gradient)
+
+    def ones_at_entries(self, place: int) -> SparseMatrix:
+        matrix = self.matrices[place]
+        assert matrix
+        return gathered(matrix.mask().T) if matrix.is_transposed else matrix.mask()
 
     def of_contraction(self, place: int, labels: Term, factors: Sequence[Labelled]) -> Any:
         if matrix := self.matrices[place]:
@@ -106,3 +122,10 @@ class Step(ABC):
         has_matrix = any(isinstance(each, SparseMatrix) for each in operands)
         options = self.options if has_matrix else for_dense_step(self.options)
         return self.recorded(Contraction((terms, output), is_sparse), operands, options)
+
+
+def _side_by_side(array: Any) -> Any:
+    """Gives the columns of all members as one matrix."""
+    *leading, rows, columns = array.shape
+    members = math.prod(leading)
+    return array.reshape(members, rows, columns).swapaxes(0, 1).reshape(rows, members * columns)

@@ -26,4 +26,4 @@ def as_linear_operator(a: Any, /) -> Any:
     else:
         from cupyx.scipy.sparse.linalg import LinearOperator
     # The solvers make their vectors of this type, and take no halves.
-    return LinearOperator(shown.shape, dtype=sum_dtype(shown.dtype), **products)
+    return LinearOperator(shown._view.shape, dtype=sum_dtype(shown.dtype), **products)

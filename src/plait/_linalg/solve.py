@@ -216,4 +216,4 @@ def solve(
     return SolvePlan(A, b, method, preconditioner, rtol, atol, maxiter, x0, progress, options, copy=False).run()
 
 
-PUBLIC["solve"] = Public(solve, lambda are_sparse: _Solve())
+PUBLIC["solve"] = Public(solve, lambda are_sparse, options: _Solve())

@@ -8,6 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from plait._errors import InvalidTypeError, InvalidValueError
+from plait._matrix.torch_functions import traced_as
 from plait._runtime.pytorch.hook import untraced
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class ArrayMethods:
 
     # The zeros that are not stored count in each of these, and the results are dense.
 
+    @traced_as("sums")
     @untraced
     def sum(self: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
         if self.ndim > 2 and dtype is None and out is None:

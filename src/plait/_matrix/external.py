@@ -46,7 +46,7 @@ class BatchStorage(Storage):
         self.current_values()
 
     @property
-    def values(self) -> Array:  # type: ignore[override]
+    def values(self) -> Array:
         """Call while `allocating`."""
         return (now := self.current_values()).framework.read(now)
 
@@ -75,8 +75,8 @@ def source_of(storage: Storage, order: object) -> Assembly | None:
 def reading(owner: Storage, data: Any, source: Assembly | None) -> tuple[Storage, PlanCache]:
     """Gives a storage on the owner's pattern that reads `data`, which is in the order of `source` if there is one."""
     length = source.count if source else owner.nnz
-    if owner.family and (made := owner.family.sibling(data, owner.assembly, length)):
-        return made
+    if owner.family and (sibling := owner.family.sibling(data, owner.assembly, length)):
+        return sibling
     dense = checks.checked_external_values(data, length, owner.device, is_source=source is not None)
     if dense.framework.is_immutable:  # it cannot change, but it can be donated or deleted
         with (place := Place.on(owner.device, dense)).allocating("with_values"):

@@ -34,7 +34,7 @@ from plait._runtime.numbers.scalars import host_number, is_scalar
 from plait._runtime.numbers.sparse_types import matrix_dtype
 from plait._runtime.places import Place
 from plait._runtime.pytorch.hook import is_traced, is_watched, needs_gradient, pytorch, untraced
-from plait._runtime.pytorch.private import TRACER, trace_matmul_of
+from plait._runtime.pytorch.private import TRACER, teach_tracer
 
 
 @untraced
@@ -110,10 +110,11 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
     `plait.matrix` and the `from_` methods make it.
     """
 
-    __slots__ = ("__weakref__", "_any_view", "_claim", "_handle", "_held_claims", "_plans")
+    __slots__ = ("__weakref__", "_any_view", "_claim", "_extents", "_handle", "_held_claims", "_plans")
     __array_ufunc__ = None  # so that `x @ A` and `numpy.float64(2) * A` come here
 
     _handle: Any
+    _extents: Any
     _any_view: View  # for the code that knows of batches
     _view: View  # the same, for all other code: a batch refuses it
     _plans: PlanCache
@@ -148,14 +149,16 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
         return built(RawMatrix("coo", rows, cols, data, shape, base), device, dtype, copy)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[Any, ...]:
+        if is_traced():
+            return pytorch().shape_of(self)
         view = self._any_view
         return view.storage.batch + view.shape
 
     @property
     def nnz(self) -> int:
         """Gives the number of stored entries, zeros among them. In a batch, it is that of each matrix."""
-        return self._any_view.count_entries()
+        return pytorch().nnz_of(self) if is_traced() else self._any_view.count_entries()
 
     @property
     def ndim(self) -> int:
@@ -417,5 +420,5 @@ class MatrixBatch(SparseMatrix):
         raise external.one_matrix_only(self.shape)
 
 
-SparseMatrix._view = SparseMatrix._any_view  # the slot itself, since a property would slow every call
-when_imported(TRACER, partial(trace_matmul_of, SparseMatrix))
+SparseMatrix._view = vars(SparseMatrix)["_any_view"]  # the slot itself, since a property would slow every call
+when_imported(TRACER, partial(teach_tracer, SparseMatrix))

@@ -92,6 +92,20 @@ class Pattern:
 
         return self.derive(place, ("gaps", axis), find, keep=True)
 
+    def entries_of_source(self, place: Place) -> Array:
+        """Gives the entry that each of those of the source has become. They are found once."""
+
+        def find() -> Array:
+            assert self.source and self.source.order is not None
+            count, order, starts = self.source.count, self.source.order, self.source.starts
+            with place.allocating("finding the entries of a matrix's source") as xp:
+                entries = xp.empty(count, order.dtype)
+                entries[order] = xp.arange(count, dtype=order.dtype) if starts is None else expand(place, starts, count)
+                place.wait()
+            return entries
+
+        return self.derive(place, "entries of source", find, keep=True)
+
     def shared(self, key: Hashable) -> Any:
         """Gives what `derive` has worked out for that key, or None if no one holds it."""
         return vars(self).get("_shared", {}).get(key)

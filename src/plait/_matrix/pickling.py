@@ -23,33 +23,36 @@ from plait._runtime.pytorch.hook import pytorch
 from plait._runtime.pytorch.private import map_location
 from plait.toolchain import DynamicLibNotFoundError
 
-VERSION = 1
+VERSION = 2  # it adds batches, and only they are stored in it
 _CHUNK = 1 << 30  # the protocol of `torch.save` takes no string of 4 GiB
 
 
 def reduced(a: SparseMatrix) -> tuple[Any, ...]:
-    view = a._view
+    view = a._any_view
     if a.requires_grad and not view.is_plain:
         raise InvalidTypeError(
             "a view of a matrix whose values need a gradient cannot be pickled, since it would lose that; pickle the "
             "matrix or view.copy(), and take the view afterwards"
         )
-    tensor, arguments = view.storage.tensor if view.is_plain else None, (Place(), view.dtype)
-    copy = pytorch().without_gradients(view.copy_to, *arguments) if a.requires_grad else view.copy_to(*arguments)
+    tensor, first = view.storage.tensor if view.is_plain else None, a[(0,) * (a.ndim - 2)] if a.ndim > 2 else a
+    arguments, copy_to = (Place(), view.dtype), first._view.copy_to
+    copy = pytorch().without_gradients(copy_to, *arguments) if a.requires_grad else copy_to(*arguments)
+    values = None if tensor is not None else copy.values if first is a else a.to("cpu").copy()._any_view.storage.values
     arrays = {
         "indptr": copy.pattern.indptr,
         "indices": copy.pattern.indices,
-        "values": copy.values if tensor is None else None,
+        "values": values,
         "order": copy.assembly.order,
         "starts": copy.assembly.starts,
     }
     state = {name: _stored(array) for name, array in arrays.items() if array is not None}
     tied = {} if tensor is None else {"tensor": tensor}  # itself, so that a module's matrix keeps reading its parameter
-    return sys.modules["plait"].unpickle_matrix, (VERSION, {"shape": view.shape, "device": a.device, **state, **tied})
+    version = VERSION if a.ndim > 2 else 1
+    return sys.modules["plait"].unpickle_matrix, (version, {"shape": a.shape, "device": a.device, **state, **tied})
 
 
 def _stored(array: Array) -> tuple[str, list[bytes]]:
-    raw = np.ascontiguousarray(array).view(np.uint8)
+    raw = np.ascontiguousarray(array).ravel().view(np.uint8)
     return array.dtype.name, [raw[start : start + _CHUNK].tobytes() for start in range(0, len(raw), _CHUNK)]
 
 
@@ -58,7 +61,7 @@ def _array(stored: tuple[str, list[bytes]]) -> Array:
 
 
 def restored(version: int, state: dict[str, Any]) -> SparseMatrix | SparseVector:
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise InvalidValueError(
             f"the matrix was pickled in version {version!r} of the format, but this plait reads up to version "
             f"{VERSION}; upgrade plait"
@@ -66,7 +69,13 @@ def restored(version: int, state: dict[str, Any]) -> SparseMatrix | SparseVector
     try:
         shape, saved_on, tensor = (1, *state["shape"])[-2:], state["device"], state.get("tensor")
         indptr, indices = _array(state["indptr"]), _array(state["indices"])
-        values = _array(state["values"]) if tensor is None else np.zeros(len(indices), np.float16)
+        is_own = tensor is None and len(state["shape"]) < 3
+        values = _array(state["values"]) if is_own else np.zeros(len(indices), np.float16)
+        batch = (
+            None
+            if is_own or tensor is not None
+            else _array(state["values"]).reshape(*state["shape"][:-2], len(indices))
+        )
         order, starts = (_array(state[name]) if name in state else None for name in ("order", "starts"))
         device = _device_for(saved_on) if tensor is None else tensor.device
     except (KeyError, IndexError, AttributeError, TypeError, ValueError) as error:
@@ -80,8 +89,11 @@ def restored(version: int, state: dict[str, Any]) -> SparseMatrix | SparseVector
         with (place := storage.place()).allocating("unpickling a matrix"):
             storage.assembly.count = len(order)
             storage.assembly.order, storage.assembly.starts = map(place.bring, assembly)
+    if batch is not None:
+        with (place := storage.place()).allocating("unpickling a matrix"):
+            tensor = place.bring(batch)
     made = made if tensor is None else made.with_values(tensor)
-    return made if len(state["shape"]) == 2 else vector_of(made)
+    return made if len(state["shape"]) > 1 else vector_of(made)
 
 
 def _checked_assembly(order: Array, starts: Array | None, nnz: int, shape: tuple[int, int]) -> tuple[Array, Array]:

@@ -46,6 +46,8 @@ def signature(operation: Hashable, view: View, x: Any, out: Any) -> tuple[Key, i
 
 
 class PlanCache:
+    first_calls = 0  # the products so far that could do without preparation
+
     def __init__(self, shared: PlanCache | None = None) -> None:
         """A sibling finds in `shared` the products that others on its pattern can use too."""
         self.shared = shared

@@ -145,6 +145,12 @@ class Storage:
         with self.reading(self.place(), "copying a matrix's values to another device"):
             self._stage_replica(used, self.values)()
 
+    def current_values(self) -> Dense:
+        """Checks and describes the values, for one run of a kernel."""
+        self.check_external_values()
+        external = self.external_values
+        return external if external and external.address else describe(self.values, "the values")
+
     def check_external_values(self) -> None:
         """Refuses an external array that is no longer what `values` reads, or that needs a gradient."""
         if not (before := self.external_values) or before.source is None:

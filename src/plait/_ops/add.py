@@ -60,7 +60,7 @@ def _call_for(a: Any, b: Any, out: Any, alpha: Any, beta: Any, options: Options,
     return SparseResultCall(ADD, as_matrices([a, b], {}, options, copy), out, alpha, beta, options)
 
 
-@public(lambda are_sparse: ADD, _call_for)
+@public(lambda are_sparse, options: ADD, _call_for)
 def add(
     a: Any,
     b: Any,

@@ -9,6 +9,8 @@ from plait._backends.for_matrices import SPARSE_BACKENDS
 from plait._core.operation import Backward, Spec
 from plait._core.options import Options, checked_options
 from plait._errors import InvalidValueError
+from plait._execution.batches.call import BatchCall
+from plait._execution.batches.task import COLUMNS, ROWS, BatchOperation, Task, broadcast, check_leading_axes
 from plait._execution.call import Call
 from plait._execution.operands import as_matrices, require_sparse
 from plait._execution.public import public
@@ -19,6 +21,7 @@ from plait._matrix.pattern import Pattern
 from plait._matrix.plan_cache import signature_and_address
 from plait._matrix.siblings import Family
 from plait._ops.multiply import adjoint_of, multiply
+from plait._problems.batches import BatchSampledProblem
 from plait._problems.layouts import DenseLayout, layout_of, shape_of
 from plait._problems.sparse_results import SampledProblem
 from plait._runtime.arrays import Dense, describe
@@ -28,22 +31,30 @@ from plait._runtime.numbers.sparse_types import sampled_dtype
 from plait._runtime.places import Place
 
 
-class Sampled(SparseResultOperation):
+class Sampled(SparseResultOperation, BatchOperation):
     """alpha U V + beta C, at the entries of S"""
 
     dense_names, pattern_only = ("U", "V"), (0,)
 
     def check(self, operands: Sequence[Any]) -> None:
-        s, u, v = (each.shape for each in operands)
-        if len(u) != 2 or len(v) != 2 or u[1] != v[0] or (u[0], v[1]) != s:
-            advice = "; pass V.T" if len(u) == 2 and (u[0], v) == (s[0], (s[1], u[1])) else ""
+        s, u, v = [each.shape for each in operands]
+        if len(u) < 2 or len(v) < 2 or u[-1] != v[-2] or (u[-2], v[-1]) != s[-2:]:
+            is_swapped = len(u) > 1 and (u[-2], *v[-2:]) == (*s[-2:], u[-1])
+            advice = f"; pass V.{'T' if len(v) == 2 else 'mT'}" if is_swapped else ""
             raise InvalidValueError(
-                f"a matrix of shape {s} samples U @ V for U of shape ({s[0]}, k) and V of shape "
-                f"(k, {s[1]}), but U has shape {u} and V has shape {v}{advice}"
+                f"a matrix of shape {s} samples U @ V for U of shape ({s[-2]}, k) and V of shape "
+                f"(k, {s[-1]}), but U has shape {u} and V has shape {v}{advice}"
             )
+        if u[:-2] != v[:-2] or len(s) > 2:
+            check_leading_axes(S=s[:-2], U=u[:-2], V=v[:-2])
 
     def result(self, operands: Sequence[Any]) -> Spec:
-        return Spec(operands[0].shape, sampled_dtype(*(each.dtype for each in operands)), is_sparse=True)
+        s, u, v = operands
+        shape = broadcast(s.shape[:-2], u.shape[:-2], v.shape[:-2]) + s.shape[-2:]
+        return Spec(shape, sampled_dtype(s.dtype, u.dtype, v.dtype), is_sparse=True)
+
+    def task(self, operands: Sequence[Any]) -> Task:
+        return Task(BatchSampledProblem, operands[0]._any_view, (ROWS, COLUMNS), width=operands[1].shape[-1])
 
     def formula(self, *matrices: str) -> str:
         return f"U @ V at the entries of {matrices[0]}"
@@ -77,10 +88,11 @@ def _call_for(s: Any, u: Any, v: Any, out: Any, alpha: Any, beta: Any, options: 
     require_sparse("sampled_multiply", S=s)
     first, second = describe(u, "U"), describe(v, "V")
     (matrix,) = as_matrices([s], {"U": first, "V": second}, options, copy)
-    return SparseResultCall(SAMPLED, (matrix, first, second), out, alpha, beta, options)
+    has_batch = matrix.ndim > 2 or len(first.shape) > 2 or len(second.shape) > 2
+    return (BatchCall if has_batch else SparseResultCall)(SAMPLED, (matrix, first, second), out, alpha, beta, options)
 
 
-@public(lambda are_sparse: SAMPLED, _call_for)
+@public(lambda are_sparse, options: SAMPLED, _call_for)
 def sampled_multiply(
     s: Any,
     u: Any,
@@ -96,7 +108,10 @@ def sampled_multiply(
     allocator: Allocator | None = None,
     deterministic: bool = False,
 ) -> SparseMatrix:
-    """alpha * u @ v + beta * out, at the stored positions of `s`, whose values play no part."""
+    """alpha * u @ v + beta * out, at the stored positions of `s`, whose values play no part.
+
+    Leading axes broadcast as in `matmul`, and give a batch.
+    """
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
     return _call_for(s, u, v, out, alpha, beta, options, copy=False).run()
 

@@ -9,6 +9,8 @@ from plait._backends.for_matrices import SPARSE_BACKENDS
 from plait._core.operation import Backward
 from plait._core.options import Options, checked_options
 from plait._errors import InvalidTypeError, InvalidValueError
+from plait._execution.batches.call import BatchCall
+from plait._execution.batches.solving import BatchSolve
 from plait._execution.call import Call
 from plait._execution.dense_results.call import DenseResultCall, repeated
 from plait._execution.dense_results.diagonal import singular
@@ -30,7 +32,7 @@ class Solve(Multiply):
     problem_type, shares_products = SolveProblem, False
 
     def check(self, operands: Sequence[Any]) -> None:
-        view, b = operands[0]._view, operands[1]
+        view, b = operands[0]._any_view, operands[1]
         if not view.parts or view.parts[-1].kind not in ("triangle", "unit triangle"):
             raise InvalidValueError(
                 "triangular_solve must be told which triangle to use; pass A.triangle('lower') or A.triangle('upper')"
@@ -59,10 +61,10 @@ class Solve(Multiply):
     def needs_result(self, wanted: Sequence[bool]) -> bool:
         return wanted[0]
 
-    def gradients(
-        self, backward: Backward, operands: Sequence[Any], result: Any, gradient: Any, wanted: Sequence[bool]
-    ) -> Sequence[Any]:
-        of_b = triangular_solve(operands[0].H, gradient, **backward.options)
+    def _gradients(
+        self, backward: Backward, matrix: Any, x: Any, result: Any, gradient: Any, wanted: Sequence[bool]
+    ) -> list[Any]:
+        of_b = triangular_solve(matrix.H, gradient, **backward.options)
         return [wanted[0] and backward.of_product(0, -of_b, result), of_b]
 
 
@@ -82,10 +84,13 @@ def _call_for(a: Any, b: Any, out: Any, alpha: Any, options: Options, copy: bool
         )
     if is_sparse(b):
         raise InvalidTypeError("b is a sparse matrix, but triangular_solve takes dense right-hand sides")
-    return DenseResultCall(SOLVE, (a, describe(b, "b")), dense_out(out), alpha, 0, options)
+    operands = a, (dense := describe(b, "b"))
+    if a.ndim > 2 or len(dense.shape) > 2:
+        return BatchCall(SOLVE, operands, dense_out(out), alpha, 0, options, BatchSolve)
+    return DenseResultCall(SOLVE, operands, dense_out(out), alpha, 0, options)
 
 
-@public(lambda are_sparse: SOLVE, _call_for)
+@public(lambda are_sparse, options: SOLVE, _call_for)
 def triangular_solve(
     a: SparseMatrix,
     b: Any,
@@ -101,7 +106,7 @@ def triangular_solve(
 ) -> Any:
     """The x with a @ x = alpha * b, where `a` is a matrix's `triangle`, maybe transposed, conjugated or scaled.
 
-    `b` is a vector, or has a right-hand side in each column. `out` may be `b`.
+    `b` is a vector, or has a right-hand side in each column. Leading axes broadcast as in `matmul`. `out` may be `b`.
     """
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
     result = repeated(SOLVE, a, b, out, alpha, 0.0, options)

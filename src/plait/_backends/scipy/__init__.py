@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from plait._backends.scipy import batches
 from plait._backends.scipy.dense_results import Multiply, Solve
 from plait._backends.scipy.on_pattern import Entrywise, Masked
 from plait._backends.scipy.product import Product
 from plait._backends.scipy.sampled import Sampled
 from plait._backends.scipy.sum import Sum
 from plait._core.choice import Backend, Candidate, Offers, only
+from plait._problems import batches as problems
 from plait._problems.dense_results import MultiplyProblem, SolveProblem
 from plait._problems.sparse_results import (
     EntrywiseProblem,
@@ -36,5 +38,12 @@ BACKEND = Backend[Any](
         SampledProblem: only("gather", Sampled),
         MaskedProblem: only("search", Masked),
         EntrywiseProblem: only("entrywise", Entrywise),
+        problems.BatchProductProblem: only("members", batches.product),
+        problems.ChosenProductProblem: only("members", batches.ChosenProduct),
+        problems.SoftmaxProblem: only("members", batches.Softmax),
+        problems.SoftmaxGradientProblem: only("members", batches.SoftmaxGradient),
+        problems.BatchSampledProblem: only("members", batches.SampledProduct),
+        problems.ChosenSampledProblem: only("members", batches.ChosenSampled),
+        problems.SampledAddProblem: only("members", batches.SampledAdd),
     },
 )

@@ -48,6 +48,8 @@ def _name_of_fast_call(operation: DenseResultOperation, alpha: Any, beta: Any, o
 class DenseResultCall(Call):
     """`view` multiplies from the left: if the user's x stands on the left, it and `x` and `y` are transposes."""
 
+    operation: DenseResultOperation
+
     def __init__(
         self,
         operation: DenseResultOperation,
@@ -57,7 +59,7 @@ class DenseResultCall(Call):
         beta: Any,
         options: Options,
     ) -> None:
-        self.operation, self._operands = operation, operands
+        self._operands = operands
         super().__init__(operation, operands, out, alpha, beta, options)
         (x,), view = self.dense.values(), self.matrices[0]._view
         self.flipped = operation.from_left and len(x.shape) == 2

@@ -7,11 +7,18 @@ from plait._runtime.numbers.subnormals import is_nonzero
 from plait._runtime.places import Place
 
 
-def singular(row: int, fault: str) -> InvalidValueError:
-    return InvalidValueError(
+class SingularError(InvalidValueError):
+    row: int
+    fault: str
+
+
+def singular(row: int, fault: str) -> SingularError:
+    error = SingularError(
         f"the triangle is singular: the diagonal entry of row {row}, counted from 0, is {fault}. "
         "If the diagonal stands for ones, take the triangle with unit_diagonal=True."
     )
+    error.row, error.fault = row, fault
+    return error
 
 
 class Diagonal:

@@ -38,6 +38,8 @@ class SparseResultOperation(MatrixOperation):
 
 
 class SparseResultCall(Call):
+    operation: SparseResultOperation
+
     def __init__(
         self,
         operation: SparseResultOperation,
@@ -48,7 +50,7 @@ class SparseResultCall(Call):
         options: Options,
     ) -> None:
         super().__init__(operation, operands, out, alpha, beta, options)
-        self.operation, self.place = operation, self.place_for(options)
+        self.place = self.place_for(options)
         self.views = [each._view for each in self.matrices]
         # A sampled product's values are of its dense operands' kind.
         kinds = self.dense.values() or [view.storage.tensor_kind for view in self.views]

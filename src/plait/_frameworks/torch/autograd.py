@@ -14,16 +14,21 @@ from plait._frameworks.torch.saved_matrix import SavedMatrix, from_values, in_ki
 from plait._matrix.matrix import SparseMatrix
 from plait._problems.network import Term
 from plait._runtime.arrays.torch_arrays import dropped_gradient
+from plait._runtime.pytorch.hook import needs_gradient
 from plait._runtime.pytorch.private import internals
 
 _is_view = internals().is_view
+
+
+def _own(result: Tensor) -> Tensor:
+    return result.detach() if _is_view(result) else result  # a view could not be changed in place
 
 
 class TensorStep(Step):
     """An operand is a tensor or a matrix."""
 
     matrices: list[SavedMatrix | None]
-    _kinds: list[tuple[torch.dtype, torch.device] | None]
+    _kinds: list[tuple[torch.dtype, torch.device, torch.Size] | None]
 
     def run(self, operands: Sequence[Any]) -> Tensor:
         self.matrices, self.shapes, self._kinds = [], [], []
@@ -32,18 +37,18 @@ class TensorStep(Step):
             if place in self.operation.pattern_only:
                 tensor = None
             elif isinstance(operand, SparseMatrix):
-                tensor, matrix = operand._view.storage.tensor, SavedMatrix(operand)
+                tensor, matrix = operand._any_view.storage.tensor, SavedMatrix(operand)
             self.matrices.append(matrix)
             self.shapes.append(operand.shape)
-            self._kinds.append(None if tensor is None else (tensor.dtype, tensor.device))
+            self._kinds.append(None if tensor is None else (tensor.dtype, tensor.device, tensor.shape))
         result = self._function(*operands, **self.all_options)
         if not isinstance(result, SparseMatrix):
-            return result.detach() if _is_view(result) else result  # a view could not be changed in place
-        storage = result._view.storage
-        self.pattern = storage.pattern
+            return _own(result)
+        storage = result._any_view.storage
+        self.pattern, self.family = storage.pattern, storage.family
         if storage.gpu:
             storage.usage.share()
-        return values_of(result)
+        return _own(values_of(result))
 
     def gradients(
         self, saved: Sequence[Any], needed: Sequence[bool], result: Any, gradient: Tensor, wanted: Sequence[bool]
@@ -54,18 +59,20 @@ class TensorStep(Step):
         ]
         # A sum's gradient is one number, broadcast, which the kernels read slowly.
         gradient = gradient.contiguous() if 0 in gradient.stride() else gradient
-        of_result = from_values(self.pattern, gradient) if self.pattern else gradient
-        found = self.operation.gradients(self, operands, result, of_result, wanted)
+        if self.pattern:
+            gradient = from_values(self.pattern, gradient, self.family)
+            result = None if result is None else from_values(self.pattern, result, self.family)
+        found = self.operation.gradients(self, operands, result, gradient, wanted)
         return [
-            in_kind_of(each, *kind) if own and kind else None
+            in_kind_of(each, *kind) if own and kind and each is not None else None
             for each, kind, own in zip(found, self._kinds, wanted, strict=True)
         ]
 
     def recorded(self, operation: Any, operands: Sequence[Any], options: Options) -> Any:
-        return record(operation, operands, options)
+        return record(operation, operands, options) if needs_gradient(*operands) else operation(*operands, **options)
 
-    def ones(self, length: int, like: Tensor) -> Tensor:
-        return like.new_ones(length)
+    def ones(self, length: int, like: Tensor | SparseMatrix) -> Tensor:
+        return (values_of(like) if isinstance(like, SparseMatrix) else like).new_ones(length)
 
     def _resolved(self, array: Tensor, conjugate: bool) -> Tensor:
         return (array.conj() if conjugate else array).resolve_conj() if array.dtype.is_complex else array
@@ -112,11 +119,11 @@ def run_with_autograd(tape: Tape, operands: Sequence[Any]) -> Any:
         own, tensors = [], []
         for place in places:
             own.append(operand := values[place])
-            tensors.append(operand._view.storage.tensor if isinstance(operand, SparseMatrix) else operand)
+            tensors.append(operand._any_view.storage.tensor if isinstance(operand, SparseMatrix) else operand)
         for place in step.operation.pattern_only:
             tensors[place] = None
         values.append(_record(step, own, *tensors))
-    return from_values(tape.last.pattern, values[-1]) if tape.last.pattern else values[-1]
+    return from_values(tape.last.pattern, values[-1], tape.last.family) if tape.last.pattern else values[-1]
 
 
 def record(operation: Any, operands: Sequence[Any], options: Options) -> Any:

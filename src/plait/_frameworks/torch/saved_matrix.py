@@ -31,8 +31,10 @@ def tensor_on(device: int) -> Dense:
     return describe(torch.empty(0, device="cpu"), "a tensor").stand_in(device)
 
 
-def in_kind_of(gradient: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A real operand's gradient is the real part."""
+def in_kind_of(gradient: Tensor, dtype: torch.dtype, device: torch.device, shape: torch.Size) -> Tensor:
+    """A real operand's gradient is the real part, and a broadcast one's the sum."""
+    if gradient.shape != shape:
+        gradient = gradient.sum_to_size(shape)
     if gradient.dtype is dtype and gradient.device == device:
         return gradient
     return (gradient.real if gradient.is_complex() and not dtype.is_complex else gradient).to(device, dtype)
@@ -51,19 +53,19 @@ def without_gradients(function: Callable[..., Any], *arguments: Any) -> Any:
 def from_values(pattern: Pattern, values: Tensor, family: Family | None = None) -> SparseMatrix:
     """Gives a matrix whose values keep their gradient. `family` is the pattern's, if it is at hand."""
     result = without_gradients(_on_tensor, pattern, values, family)
-    result._view.storage.is_result = True
+    result._any_view.storage.is_result = True
     return result
 
 
 def _on_tensor(pattern: Pattern, values: Tensor, family: Family | None) -> SparseMatrix:
-    if family and (made := family.sibling(values, None, values.shape[-1])):
+    if family and values.ndim == 1 and (made := family.sibling(values, None, values.shape[-1])):
         return wrap(*made)
     return sharing(pattern, values.resolve_conj().resolve_neg(), family)
 
 
 def values_of(result: SparseMatrix) -> Tensor:
     """Gives the result's values, with no copy if it has a tensor."""
-    storage = result._view.storage
+    storage = result._any_view.storage
     storage.tensor_kind = tensor_on(storage.device)
     return result.values if storage.tensor is None else storage.tensor
 
@@ -71,8 +73,8 @@ def values_of(result: SparseMatrix) -> Tensor:
 def reading_instead(matrix: SparseMatrix, values: Tensor) -> SparseMatrix:
     """Gives the same view of another tensor."""
     again = SavedMatrix(matrix).matrix(values)
-    if again._view.storage is not matrix._view.storage:
-        again._view.storage.is_result = matrix._view.storage.is_result
+    if again._any_view.storage is not matrix._any_view.storage:
+        again._any_view.storage.is_result = matrix._any_view.storage.is_result
     return again
 
 
@@ -80,12 +82,12 @@ class SavedMatrix:
     """A saved matrix holds no tensor of the user's: autograd saves that, to see changes and to free or recompute it."""
 
     def __init__(self, matrix: SparseMatrix) -> None:
-        view, storage = matrix._view, matrix._view.storage
+        view, storage = matrix._any_view, matrix._any_view.storage
         self._pattern, self._device, self._version = storage.pattern, storage.device, storage.version
         self._owner = None if storage.external_values else matrix  # keeps its values alive
         self._storage, self._plans = ref(storage), ref(matrix._plans)
         self._view, self.family = view.on(None), storage.family
-        self._is_plain = view.is_plain
+        self._is_plain, self._assembly, self.batch = view.is_plain, storage.assembly, storage.batch
         self.is_transposed, self.parts = view.transposed, view.parts
         self._snapshot = None
         # No one would see the changes of another library's array.
@@ -109,17 +111,21 @@ class SavedMatrix:
         if not storage or not products or (values is not None and not _is_same(storage.tensor, values)):
             assert values is not None
             again = from_values(self._pattern, values, self.family)
-            storage, products = again._view.storage, again._plans
+            storage, products = again._any_view.storage, again._plans
+            storage.assembly = self._assembly
             if self._is_plain:
                 return again
         return from_view(self._view.on(storage), products)
 
     def _ones(self, pattern: Pattern) -> SparseMatrix:
         dtype = torch.float32  # it never widens a gradient's type beyond that of its sums
-        return on_pattern(pattern, torch.ones((), dtype=dtype, device=device_name(self._device)).expand(pattern.nnz))
+        ones = torch.ones((), dtype=dtype, device=device_name(self._device)).expand(*[1] * len(self.batch), pattern.nnz)
+        if self.batch:
+            return sharing(pattern, ones, self.family if pattern is self._pattern else None)
+        return on_pattern(pattern, ones)
 
     def _parts(self) -> tuple[Place, list[Step]]:
-        stored = self._ones(self._pattern)._view.storage
+        stored = self._ones(self._pattern)._any_view.storage
         return (place := stored.place()), self._view.on(stored).steps_of_parts(place, stored)
 
     def entries(self) -> Pattern:
@@ -141,7 +147,7 @@ class SavedMatrix:
             return gradient
         gradient, (place, parts) = gradient.to(device_name(self._device)), self._parts()
         counts = [self._pattern.nnz, *(part.selection.pattern.nnz for part in parts)]
-        for count, (selection, _, scale, _) in reversed([*zip(counts, parts, strict=False)]):
+        for count, (selection, _, scale, _), part in reversed([*zip(counts, parts, view.parts, strict=False)]):
             order, rules = selection.order, selection.rules
             if rules is not None:
                 rules = as_tensor(place, rules)
@@ -149,9 +155,11 @@ class SavedMatrix:
                 gradient = torch.where(rules == Rule.REAL_PART, gradient.real.to(gradient.dtype), gradient)
                 gradient = torch.where(rules == Rule.ONE, 0, gradient)
             gradient = gradient if scale == 1 else gradient * scale.conjugate()
-            if order is not None:  # at most two entries come from one value, so the order of the sum has no say
-                sums = gradient.new_zeros(max(count, 1))  # a unit diagonal may select from no values
-                gradient = sums.index_add(0, as_tensor(place, order), gradient)[:count]
+            if part.kind == "assembly":
+                gradient = gradient.index_select(-1, as_tensor(place, self._pattern.entries_of_source(place)))
+            elif order is not None:  # at most two entries come from one value, so the order of the sum has no say
+                sums = gradient.new_zeros(*gradient.shape[:-1], max(count, 1))  # a unit diagonal may select from none
+                gradient = sums.index_add(-1, as_tensor(place, order), gradient)[..., :count]
         return gradient
 
 

@@ -16,8 +16,8 @@ from plait._frameworks.torch.cuts import tape_for_einsum
 from plait._matrix.matrix import SparseMatrix
 
 
-def operation_for(name: str, subscripts: Any, are_sparse: Sequence[bool]) -> Operation:
-    return Contraction(subscripts) if name == "einsum" else PUBLIC[name].operation_for(are_sparse)
+def operation_for(name: str, subscripts: Any, are_sparse: Sequence[bool], options: Options) -> Operation:
+    return Contraction(subscripts) if name == "einsum" else PUBLIC[name].operation_for(are_sparse, options)
 
 
 def run_tape(
@@ -41,5 +41,5 @@ def _tape_for(name: str, subscripts: Any, operands: Sequence[Any], options: Opti
     """`wanted` says which operands need a gradient."""
     if name == "einsum":
         return tape_for_einsum(subscripts, operands, options, wanted)
-    operation = operation_for(name, subscripts, [isinstance(each, SparseMatrix) for each in operands])
+    operation = operation_for(name, subscripts, [isinstance(each, SparseMatrix) for each in operands], options)
     return Tape([(TensorStep(operation, PUBLIC[name].function, options), range(len(operands)))])

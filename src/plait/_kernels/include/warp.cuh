@@ -48,6 +48,21 @@ __device__ T sum_across(T number, int lanes, int team) {
   return number;
 }
 
+// Each lane gets the sum of `parts[lane % COUNT]` over COUNT neighbouring lanes. Each exchange halves a lane's parts.
+template <int COUNT, class T>
+__device__ T sum_own_part(T (&parts)[COUNT]) {
+#pragma unroll
+  for (int half = COUNT / 2; half > 0; half /= 2) {
+    const bool is_upper = lane_index() & half;
+#pragma unroll
+    for (int part = 0; part < half; ++part) {
+      const T lower = parts[part], upper = parts[part + half];
+      parts[part] = (is_upper ? upper : lower) + from_lane_at_xor(is_upper ? lower : upper, half);
+    }
+  }
+  return parts[0];
+}
+
 template <class T>
 __device__ T group_sum(T number, int lanes = WARP) { return sum_across(number, 1, lanes); }
 

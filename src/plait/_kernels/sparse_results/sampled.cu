@@ -10,21 +10,6 @@
 
 constexpr int THREADS = 128;  // as in sampled.py
 
-// Each lane gets the group's sum of `parts[lane % BATCH]`. Each exchange halves the parts that a lane holds.
-template <int LANES, int BATCH, class T>
-__device__ T sum_own_part(T (&parts)[BATCH]) {
-#pragma unroll
-  for (int half = BATCH / 2; half > 0; half /= 2) {
-    const bool is_upper = lane_index() & half;
-#pragma unroll
-    for (int part = 0; part < half; ++part) {
-      const T lower = parts[part], upper = parts[part + half];
-      parts[part] = (is_upper ? upper : lower) + from_lane_at_xor(is_upper ? lower : upper, half);
-    }
-  }
-  return sum_across(parts[0], BATCH, LANES);
-}
-
 // Adds the products of one group's BATCH pairs of rows to `parts`. With ONE_ROW, they share their row of U.
 template <int RUN, int LANES, bool ONE_ROW, int BATCH, class First, class Second, class Out, class Index>
 __device__ void add_products(const Pair<First, Second, Out>& operands, const Index (&u_row)[BATCH],
@@ -87,7 +72,7 @@ sampled_product(Pair<First, Second, Out> operands, Csr<Index> pattern, int64 row
         u_row[0] = from_lane(row, first);
         add_products<RUN, LANES, true>(operands, u_row, w_row, depth, parts);
       }
-      const Sum<Out> sum = sum_own_part<LANES>(parts);
+      const Sum<Out> sum = sum_across(sum_own_part(parts), BATCH, LANES);
       if (member / BATCH * BATCH == done) own = sum;
     }
     if (entry < share.end) operands.vectors.finish_row(entry, own);

@@ -17,7 +17,6 @@ from plait._runtime.places import Place
 
 _NAMES = {"csr": ("indptr", "indices"), "csc": ("indptr", "indices"), "coo": ("rows", "columns")}
 _AXES = ("rows", "columns")
-_ONES = np.dtype(bool)
 _BYTES_A_ROW = 24  # indptr, and what building it takes
 
 
@@ -27,7 +26,7 @@ class Described(NamedTuple):
     format: Format
     first: Dense
     second: Dense
-    data: Dense | None  # None: ones
+    data: Dense  # with no source, it stands for ones
     shape: tuple[int, int]
     base: int
     device: int  # a GPU, if any of the arrays is on one
@@ -37,27 +36,28 @@ def ingest(raw: RawMatrix, device: object, dtype: Any, copy: bool) -> Storage:
     given = described(raw)
     place = Place.on(resolve_device(device, given.device), given.data, given.second, given.first)
     kind = tensor_kind(place.device, given.data, given.second, given.first)
-    storage = ingest_at(
-        place, given, kind.framework.default_dtype() if kind and not given.data and dtype is None else dtype, copy
-    )
+    if dtype is None and raw.data is None:
+        dtype = given.data.framework.default_dtype()
+    storage = ingest_at(place, given, dtype, copy)
     storage.tensor_kind = kind
     return storage
 
 
 def ingest_at(place: Place, raw: Described, dtype: Any, copy: bool) -> Storage:
     _, first, second, data, shape, _, _ = raw
-    values_dtype, target = matrix_dtype(data.dtype if data else _ONES, dtype), place.device
+    values_dtype, target = matrix_dtype(data.dtype, dtype), place.device
     what = f"a {shape[0]} x {shape[1]} matrix"
     place.require_memory(shape[0] * _BYTES_A_ROW, what)
 
     with place.allocating(f"taking in {what}"):
-        arrays, given = (place.fetch(first), place.fetch(second)), data and place.fetch(data)
+        arrays, are_ones = (place.fetch(first), place.fetch(second)), data.source is None
+        given: Array = None if are_ones else place.fetch(data)
         index, is_csr = index_dtype(*shape, second.shape[0]), raw.format == "csr"
         # Only CSR's first array stays in the matrix.
         copies = is_csr and _must_copy(first, place, copy), _must_copy(second, place, copy)
-        values, copies_values, found, cargo = given, bool(data and _must_copy(data, place, copy)), None, None
+        values, copies_values, found, cargo = given, not are_ones and _must_copy(data, place, copy), None, None
         if place.gpu:
-            if is_csr and data and copies_values and data.dtype == values_dtype and given.flags.c_contiguous:
+            if is_csr and copies_values and data.dtype == values_dtype and given.flags.c_contiguous:
                 values = place.xp.empty(data.shape, values_dtype)  # at once, since CSR is nearly always in order
                 cargo = given, values
             *indices, found = take_indices(place, raw.format, *arrays, shape, raw.base, index, copies, cargo)
@@ -74,7 +74,7 @@ def ingest_at(place: Place, raw: Described, dtype: Any, copy: bool) -> Storage:
         is_first_lent = pattern.indptr is arrays[0] and first.device == target
         pattern.is_lent = is_first_lent or (pattern.indices is arrays[1] and second.device == target)
         pattern.source = assembly
-        if not data:
+        if are_ones:
             return Storage(place, pattern, assembly.counts(place, values_dtype), assembly)
         if (values := assembly.apply(place, values, values_dtype)) is given:
             values = _own(given, values_dtype, copies_values)
@@ -99,19 +99,19 @@ def described(raw: RawMatrix) -> Described:
     checks.check_base(raw.base)
     first_name, second_name = _NAMES[raw.format]
     first, second = describe(raw.first, first_name), describe(raw.second, second_name)
-    data = None if raw.data is None else describe(raw.data, "data")
+    if raw.data is None:
+        data = Dense(second.framework, None, second.shape, np.dtype(bool), second.device)
+    else:
+        data = describe(raw.data, "data")
     checks.check_index_array(first, first_name)
     checks.check_index_array(second, second_name)
-    if data:
-        checks.check_length(data, "data", second.shape[0], f"one value for each of the {second_name}")
+    checks.check_length(data, "data", second.shape[0], f"one value for each of the {second_name}")
     if raw.format == "coo":
         checks.check_length(first, first_name, second.shape[0], "one row for each of the columns")
     else:
         axis = int(raw.format == "csc")
         checks.check_length(first, first_name, shape[axis] + 1, f"one more than the {shape[axis]} {_AXES[axis]}")
-    return Described(
-        raw.format, first, second, data, shape, raw.base, max(first.device, second.device, (data or first).device)
-    )
+    return Described(raw.format, first, second, data, shape, raw.base, max(first.device, second.device, data.device))
 
 
 def _check_indices(raw: Described, first: Array, second: Array) -> None:

@@ -61,7 +61,7 @@ def unary(a: SparseMatrix, name: str) -> SparseMatrix:
 
 def _with_dense(function: Function, a: SparseMatrix, operand: Any, role: str) -> SparseMatrix:
     dtype, operand = with_operand(a.dtype, operand, role)
-    shape = broadcast_shape(a.shape, getattr(operand, "shape", ()), role)
+    shape = broadcast_shape(a._view.shape, getattr(operand, "shape", ()), role)
 
     def compute(routines: Routines, entries: Entries, given: Any) -> Entries:
         entries = _broadcast(routines, entries, shape)
@@ -80,7 +80,7 @@ def multiply(a: SparseMatrix, other: Any) -> SparseMatrix:
     if not is_sparse(other) and not isinstance(other, SparseVector):
         return _with_dense(Function.MULTIPLY, a, other, "the factor")
     b = as_matrix(other)
-    shape, dtype = broadcast_shape(a.shape, b.shape, "the factor"), common_dtype([a.dtype, b.dtype])
+    shape, dtype = broadcast_shape(a._view.shape, b.shape, "the factor"), common_dtype([a.dtype, b.dtype])
 
     def compute(routines: Routines, left: Entries, right: Entries) -> Entries:
         left, right = _broadcast(routines, left, shape), _broadcast(routines, right, shape)
@@ -177,7 +177,7 @@ def plus(a: SparseMatrix, other: Any, own_sign: int, sign: int) -> Any:
     dtype, dense = with_operand(a.dtype, other, "the other operand")
     a = a if own_sign == 1 else -a
     if getattr(dense, "shape", ()):
-        shape = broadcast_shape(a.shape, dense.shape, "the array")
+        shape = broadcast_shape(a._view.shape, dense.shape, "the array")
         return on_entries("adding a dense array", _added_to, a, dense, shape, dtype, sign, dtype=dtype, like=dense)
     if other != 0:
         raise InvalidTypeError(

@@ -96,6 +96,12 @@ class Framework:
         """Copies `values`, which are on the same device, into the array."""
         dense.source[...] = values
 
+    def permuted(self, array: Any, axes: list[int]) -> Any:
+        return array.transpose(axes)
+
+    def stacked(self, arrays: list[Any]) -> Any:
+        return np.stack(arrays)  # which CuPy's arrays pass on to CuPy
+
     def adopt(self, values: Array, like: Dense) -> Any:
         """Gives `values`, which are on the device of `like`, as an array of this framework."""
         return values

@@ -156,6 +156,12 @@ class PyTorch(StreamFramework):
         else:
             self._stored(dense)[...] = with_signs(values, tensor.is_conj(), tensor.is_neg())
 
+    def permuted(self, array: Any, axes: list[int]) -> Any:
+        return array.permute(axes)
+
+    def stacked(self, arrays: list[Any]) -> Any:
+        return self._torch.stack(arrays)
+
     def adopt(self, values: Array, like: Dense) -> Any:
         if like.device != CPU:  # a copy, since CuPy would lend the memory again without regard to PyTorch's streams
             gpu = open_gpu(like.device)

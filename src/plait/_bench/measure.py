@@ -82,7 +82,7 @@ def measure(
         result.judge(*case.check(found, result.is_plait))
 
     matrix, contenders = case.matrix, [each for each in contenders if each.enters(case)]
-    subject = case.operation, case.name, *matrix.shape, matrix.nnz, str(matrix.dtype)
+    subject = case.operation, case.name, *matrix._view.shape, matrix.nnz, str(matrix.dtype)
     results = [Result(*subject, contender=each.name, is_plait=each.is_plait) for each in contenders]
     try:
         take_turns(case, contenders, results, judge, rehearse, pace, case.spoil_shared_result)

@@ -30,7 +30,7 @@ class OnStacks(GpuKernel, ABC):
     def run(
         self, addresses: Sequence[int], strides: Sequence[Sequence[int]], alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        batch, scalars = self.problem.batch, [*factor_fields(alpha), *factor_fields(beta)]
+        batch, scalars = self.problem.batch, [*factor_fields(alpha * 1.0), *factor_fields(beta * 1.0)]  # no integers
         scratch = addresses[-1] if self.scratch_bytes else 0
         if len(batch) > 1:
             batch, strides = _merged(batch, strides)

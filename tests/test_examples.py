@@ -40,7 +40,7 @@ def test_the_graph_network_finds_the_communities(place, layer, workers):
     pytest.importorskip("torch")
     from examples import graph_network
 
-    assert graph_network.train(getattr(graph_network, layer), 800, place.device, epochs=2, workers=workers) > 0.7
+    assert graph_network.train(getattr(graph_network, layer), 512, place.device, epochs=2, workers=workers) > 0.7
 
 
 @pytest.mark.parametrize(

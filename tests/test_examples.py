@@ -1,4 +1,5 @@
 import runpy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,10 +37,12 @@ def test_heat_against_the_steady_state(place):
 
 
 @pytest.mark.parametrize(("layer", "workers"), [("GCN", 1), ("GraphSAGE", 0), ("GAT", 0)])
-def test_the_graph_network_finds_the_communities(place, layer, workers):
-    pytest.importorskip("torch")
+def test_the_graph_network_finds_the_communities(place, layer, workers, request):
+    torch = pytest.importorskip("torch")
     from examples import graph_network
 
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on busy cores, waiting for a second thread takes ten times as long as the work
     assert graph_network.train(getattr(graph_network, layer), 512, place.device, epochs=2, workers=workers) > 0.7
 
 

@@ -1,7 +1,8 @@
 """How a graph of `torch.compile`, which passes only tensors and numbers, refers to a matrix.
 
 A matrix's *handle* is a tensor with one key, in memory that keeps its view and its plans alive. A bare number would not
-do: the compiler would make a graph for each, and a backward pass would not hold its matrix.
+do: the compiler would make a graph for each, and a backward pass would not hold its matrix. Its sizes
+are the shape of another tensor, its *extents*, since those are the only numbers that can be marked as free to change.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from array import array
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary, ref
+
+from plait._runtime.pytorch.private import mark_dynamic
 
 
 class _Memory(array):  # type: ignore[type-arg]
@@ -31,7 +34,7 @@ _stop_waiting, _are_needed = _waiting.discard, False
 
 
 def give_handle(matrix: Any) -> None:
-    """Sets the matrix's `_handle`, now or at `start_giving`. Most programs never compile, and it takes microseconds."""
+    """Sets the matrix's `_handle` and `_extents`, now or at `start_giving`: most programs never compile."""
     if not _are_needed:
         _waiting.add(_Waiting(matrix, _stop_waiting))
         if not _are_needed:  # or another thread has started meanwhile
@@ -41,9 +44,16 @@ def give_handle(matrix: Any) -> None:
     memory.held = matrix._any_view, matrix._plans
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
-            matrix._handle = torch.frombuffer(memory, dtype=torch.int64)
+            _set_tensors(torch, matrix, memory)
     else:
-        matrix._handle = torch.frombuffer(memory, dtype=torch.int64)
+        _set_tensors(torch, matrix, memory)
+
+
+def _set_tensors(torch: Any, matrix: Any, memory: _Memory) -> None:
+    view = matrix._any_view
+    matrix._handle = handle = torch.frombuffer(memory, dtype=torch.int64)
+    matrix._extents = handle.new_empty_strided((0, *view.shape, view.storage.nnz), (0, 0, 0, 0))
+    mark_dynamic(matrix._extents, {1, 2, 3})
 
 
 def start_giving() -> None:

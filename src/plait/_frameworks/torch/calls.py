@@ -131,7 +131,9 @@ def _scaled(result: Any, alpha: Any, half: torch.dtype | None) -> Any:
     """Scales it into the type that a call without a gradient gives. `half` is its own type, if it was widened."""
     if isinstance(result, SparseMatrix):
         values = _scaled(result.values, alpha, half)
-        return traced.rescaled(result, values) if is_traced() else from_values(result._view.storage.pattern, values)
+        if is_traced():
+            return traced.rescaled(result, values)
+        return from_values(result._any_view.storage.pattern, values)
     dtype = result.dtype if half is None else half
     if isinstance(alpha, Tensor):
         if alpha.numel() != 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -65,6 +65,54 @@ def frame_watcher() -> Callable[[], object]:
     return sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback
 
 
+def mark_dynamic(tensor: Any, axes: set[int]) -> None:
+    """Does what the tracer's `maybe_mark_dynamic` does, but faster. Even the first graph then takes any sizes."""
+    tensor._dynamo_weak_dynamic_indices, tensor._has_dynamo_dim_marking = axes, True
+
+
+def version_of(tensor: Any) -> int | None:
+    """Gives the count of a tensor's changes in place, or None for one of inference mode, which keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+class ModuleHooks:
+    """This base, put before `torch.nn.Module`, gives a module a say in its conversion and in its state."""
+
+    more_names: tuple[str, ...]  # of `more_state`
+
+    def convert_tensors(self, convert: Callable[[], object]) -> None:
+        """Calls `convert`, which does the work of `to`, `cuda`, `half` and their like."""
+        raise NotImplementedError
+
+    def more_state(self) -> dict[str, Any]:
+        """Gives the tensors of the `state_dict` that are neither parameters nor buffers."""
+        raise NotImplementedError
+
+    def load_state(self, state: Mapping[str, Any], load: Callable[[], object]) -> str | None:
+        """Calls `load`, which takes the parameters and buffers from `state`, or else says why it refuses them."""
+        raise NotImplementedError
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        self.convert_tensors(partial(super()._apply, *arguments, **options))  # type: ignore[misc]
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
+        destination.update({prefix + name: tensor for name, tensor in self.more_state().items()})
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str],
+        unexpected: list[str], errors: list[str],
+    ) -> None:  # fmt: skip
+        own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        rest = {prefix + name: value for name, value in own.items() if name not in self.more_names}
+        inherited = super()._load_from_state_dict  # type: ignore[misc]
+        if fault := self.load_state(
+            own, partial(inherited, rest, prefix, metadata, strict, missing, unexpected, errors)
+        ):
+            errors.append(f"{prefix.removesuffix('.') or type(self).__name__}: {fault}")
+
+
 def map_location(saved_on: str) -> str | None:
     """Gives the device that `map_location` means for that one, if a `torch.load` that has it is under way."""
     loading = sys.modules.get("torch.serialization")
@@ -74,10 +122,16 @@ def map_location(saved_on: str) -> str | None:
     return str(torch.serialization._get_restore_location(asked)(torch.UntypedStorage(0), saved_on).device)
 
 
-def trace_matmul_of(kind: type, tracer: Any) -> None:
+def teach_tracer(kind: type, tracer: Any) -> None:
+    """Makes the tracer follow `@` and PyTorch's sparse products to that class, as Python does."""
+    _trace_matmul_of(kind, tracer)
+    _trace_functions_of(kind, tracer)
+
+
+def _trace_matmul_of(kind: type, tracer: Any) -> None:
     """Wraps one private method of the tracer, which calls a class's own `+` and `*` but not its `@`.
 
-    `__torch_function__` is no way round: the tracer then turns `A @ x` into `x @ A` (PyTorch 2.11 to 2.13).
+    `__torch_function__` is no way round: the tracer hands it `A @ x` as `x.matmul(A)` (PyTorch 2.11 to 2.13).
     If a later PyTorch moves the method, `@` ends the graph, and is still right.
     """
     try:
@@ -90,8 +144,33 @@ def trace_matmul_of(kind: type, tracer: Any) -> None:
         if (function is operator.matmul or function is operator.imatmul) and len(arguments) == 3:
             frame, operands, _ = arguments
             for method, (own, other) in {"__matmul__": operands, "__rmatmul__": operands[::-1]}.items():
-                if isinstance(getattr(own.realize(), "value", None), kind):
+                if _stands_for(own, kind):
                     return own.realize().call_method(frame, method, [other], {})
         return call_builtin(builtin, *arguments, **options)
 
     tracer.variables.BuiltinVariable.call_function = call
+
+
+def _trace_functions_of(kind: type, tracer: Any) -> None:
+    """Wraps another, which heeds `__torch_function__` only for a list of functions that lacks `torch.sparse.mm`.
+
+    If a later PyTorch moves the method, such functions end the graph.
+    """
+    try:
+        variable = tracer.variables.TorchInGraphFunctionVariable
+        is_listed = variable.torch_function_override_enabled
+    except AttributeError:
+        return
+    torch = sys.modules["torch"]
+    unlisted = torch.sparse.mm, torch.sparse.addmm, torch.spmm
+
+    def is_overridden(function: Any, frame: Any, arguments: Any, options: Any) -> bool:
+        return is_listed(function, frame, arguments, options) or (
+            function.value in unlisted and any(_stands_for(each, kind) for each in (*arguments, *options.values()))
+        )
+
+    variable.torch_function_override_enabled = is_overridden
+
+
+def _stands_for(variable: Any, kind: type) -> bool:
+    return isinstance(getattr(variable.realize(), "value", None), kind)

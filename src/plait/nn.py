@@ -27,7 +27,7 @@ class Matrix(ModuleHooks, torch.nn.Module):  # type: ignore[misc]
     in the `state_dict`, and a state with another one is refused.
     """
 
-    more_names = ("rows", "columns", "shape")
+    _more_names = ("rows", "columns", "shape")
     values: Tensor
     fingerprint: Tensor
 
@@ -49,7 +49,7 @@ class Matrix(ModuleHooks, torch.nn.Module):  # type: ignore[misc]
             self.register_buffer("values", values)
         # A tensor, since the compiler would make a graph for each number.
         self._expected = torch.tensor(fingerprints.fingerprint_of(a), device="cpu")
-        self.register_buffer("fingerprint", self._expected.to(values.device, copy=True))
+        self.register_buffer("fingerprint", self._new_fingerprint(values.device, torch.float32))
         self._matrix = a
         self._follow_values()
 
@@ -82,19 +82,22 @@ class Matrix(ModuleHooks, torch.nn.Module):  # type: ignore[misc]
             if type(values) in (Tensor, torch.nn.Parameter) and values.is_leaf:
                 self._matrix, self._memory = self._matrix.with_values(values), _memory_of(values)
 
-    def convert_tensors(self, convert: Callable[[], object]) -> None:
+    def _convert_tensors(self, convert: Callable[[], object]) -> None:
         fingerprints.check(self.fingerprint, self._expected)
         before = self.fingerprint
         convert()
-        if self.fingerprint is not before:  # `to_empty` and `type` do not keep its value
-            self.fingerprint = self._expected.to(self.fingerprint.device, copy=True)
+        if self.fingerprint is not before:  # `to_empty` does not keep its value
+            self.fingerprint = self._new_fingerprint(self.fingerprint.device, self.fingerprint.dtype)
         self._follow_values()
 
-    def more_state(self) -> dict[str, Tensor]:
-        shape = torch.tensor(self._matrix.shape[-2:], device=self._matrix.device)
-        return dict(zip(self.more_names, (*fingerprints.listed_entries(self._matrix), shape), strict=True))
+    def _new_fingerprint(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return torch.tensor(fingerprints.signs_of(self._expected), dtype=dtype, device=device)
 
-    def load_state(self, state: Mapping[str, Any], load: Callable[[], object]) -> str | None:
+    def _more_state(self) -> dict[str, Tensor]:
+        shape = torch.tensor(self._matrix.shape[-2:], device=self._matrix.device)
+        return dict(zip(self._more_names, (*fingerprints.listed_entries(self._matrix), shape), strict=True))
+
+    def _load_state(self, state: Mapping[str, Any], load: Callable[[], object]) -> str | None:
         if state and (fault := self._fault_of(state)):
             return fault
         load()
@@ -102,14 +105,15 @@ class Matrix(ModuleHooks, torch.nn.Module):  # type: ignore[misc]
         return None
 
     def _fault_of(self, state: Mapping[str, Any]) -> str | None:
-        own = {**self.more_state(), "fingerprint": self._expected}
-        if "fingerprint" not in state and not all(name in state for name in self.more_names):
+        if "fingerprint" not in state and not all(name in state for name in self._more_names):
             return (
                 "the state does not say which pattern its values belong to; save the module's whole state_dict, or "
                 "at least its fingerprint"
             )
+        own = {**self._more_state(), "fingerprint": self._expected}
         for name in ("shape", "rows", "columns", "fingerprint"):
-            if name in state and not _is_equal(state[name], own[name]):
+            agrees = fingerprints.agrees if name == "fingerprint" else _is_equal
+            if name in state and not agrees(state[name], own[name]):
                 return (
                     f"the state has another pattern, or lists its entries in another order: `{name}` differs from "
                     f"that of this module ({self.extra_repr()}). To take the state's pattern, make the module from "

@@ -13,3 +13,10 @@ def torch(place):
     if place.device != "cpu" and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     return torch
+
+
+@pytest.fixture
+def compiled(torch):
+    """Inductor takes seconds for each graph, and sees plait's operators as AOTAutograd does."""
+    torch.compiler.reset()
+    return lambda function, **options: torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})

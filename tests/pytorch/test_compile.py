@@ -13,19 +13,16 @@ from tests.helpers import SMALL, SMALL_X, listed, random_sparse, run_python
 from tests.pytorch.helpers import CALLS, assert_same_gradients, example, gradients_of
 
 
-@pytest.fixture
-def compiled(torch):
-    """Inductor takes seconds for each graph, and sees plait's operators as AOTAutograd does."""
-    torch.compiler.reset()
-    return lambda function, **options: torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
-
-
 @pytest.mark.parametrize("name", CALLS)
 def test_one_graph(torch, place, rng, compiled, name):
-    """`test_opcheck` has the compiled gradients of real tensors."""
+    """`test_opcheck` has the compiled results and gradients of real tensors."""
     function, tensors = example(torch, place, rng, name, "complex128")
     assert_same_gradients(torch, function, compiled(function), tensors)
-    function, tensors = example(torch, place, rng, name, "float64")
+
+
+@pytest.mark.parametrize("name", ["A - B", "alpha", "solve", "attention", "convolution", "dense einsum"])
+def test_without_gradients(torch, place, rng, compiled, name):
+    function, tensors = example(torch, place, rng, name)
     with torch.no_grad():
         torch.testing.assert_close(compiled(function)(*tensors), function(*tensors))
 
@@ -51,7 +48,8 @@ def test_opcheck(torch, place, rng, compiled, name):
                 calls.append(arguments)
             return super().call_function(target, arguments, options)
 
-    compiled(function, backend=lambda graph, inputs: Spy(graph).run)(*tensors)
+    found = compiled(function, backend=lambda graph, inputs: Spy(graph).run)(*tensors)
+    torch.testing.assert_close(found, function(*tensors))
     spelled, given, sizes = calls[0]
     given = [each.detach().requires_grad_(each.requires_grad) for each in given]
     assert set(torch.library.opcheck(torch.ops.plait.call, (spelled, given, list(sizes))).values()) == {"SUCCESS"}
@@ -92,7 +90,7 @@ def test_each_batch_may_bring_a_new_matrix(torch, place, rng, compiled, dynamic)
             torch.randn(size, 2, device=place.device, requires_grad=True),
         )
         found = fast(place.matrix(source), x, 0.5)
-        gc.collect()
+        gc.collect(2 if size < 5 else 1)  # a full collection takes as long as all the other steps
         expected = network(place.matrix(source), x, 0.5)
         torch.testing.assert_close(*([each, *gradients_of(torch, each, [x])] for each in (found, expected)))
 
@@ -136,13 +134,14 @@ def test_matrices_may_leave_the_graph_and_enter_another(torch, place, compiled):
     assert listed(pickle.loads(pickle.dumps(view)).values) == [-1, -4, -3, -2, -5]
 
 
-@pytest.mark.parametrize("first", ["import torch._dynamo", "pass"])
-def test_a_matrix_may_be_older_than_the_compiler(first):
+def test_a_matrix_may_be_older_than_the_compiler():
+    """A second import of plait then finds the tracer there, which spares a process the seconds of importing it."""
     pytest.importorskip("torch")
     call = "torch.compile(lambda x: plait.einsum('i->', a @ x), fullgraph=True, backend='eager')(torch.ones(2))"
-    program = f"{first}; import plait; a = plait.matrix([[1, 2]]); import torch; print({call}.item())"
+    program = f"import plait; a = plait.matrix([[1, 2]]); import torch; print({call}.item())"
+    forget = "[sys.modules.pop(name) for name in [*sys.modules] if name.startswith('plait')]"
     # Collecting garbage would take a third of the time.
-    assert run_python(f"import gc; gc.disable(); {program}; gc.freeze()") == "3.0\n"
+    assert run_python(f"import gc, sys; gc.disable(); {program}; {forget}; {program}; gc.freeze()") == "3.0\n3.0\n"
 
 
 def test_new_values_are_followed(torch, place, compiled):

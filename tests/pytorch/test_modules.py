@@ -86,7 +86,8 @@ def test_a_state_of_the_same_pattern(torch, place, model, assign):
     state = through_a_file(torch, model().state_dict(), weights_only=True, map_location="cpu")
     assert [listed(state[f"a.{name}"]) for name in ("rows", "columns", "shape")] == [ROWS, COLUMNS, [3, 3]]
     assert all(type(each) is torch.Tensor and each.is_contiguous() for each in state.values())
-    assert state["a.fingerprint"] == 7902747463335188186  # checkpoints hold it
+    bits = [int(sign > 0) << bit for bit, sign in enumerate(state["a.fingerprint"].tolist())]
+    assert sum(bits) == 7902747463335188186  # checkpoints hold it
     for module in (model(factor=2), model().to("meta") if assign else model().to_empty(device=place.device)):
         module.load_state_dict(state, assign=assign)
         assert dense(torch, module) == DENSE
@@ -141,6 +142,20 @@ def test_copies_have_their_own_values(torch, model):
         other.load_state_dict(module.state_dict())
 
 
+def test_averages_and_ensembles(torch, place, model):
+    from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+    modules, x = [model(), model(factor=3)], torch.ones(3, device=place.device)
+    average = AveragedModel(modules[0], multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=True)
+    for module in modules:
+        average.update_parameters(module)
+    assert listed(average(x).detach()) == [12, 6, 12]
+    ensemble = torch.vmap(lambda *tensors: torch.func.functional_call(modules[0], tensors, x))
+    assert listed(ensemble(*torch.func.stack_module_state(modules)).detach()) == [[6, 3, 6], [18, 9, 18]]
+    with pytest.raises(ValueError, match="fingerprint of another pattern"):
+        ensemble(*torch.func.stack_module_state([model(), model(**OTHERS["other positions"])]))
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_functional_call(torch, place, model, is_compiled):
     module, x = model(), torch.tensor([1.0, 2, 3], device=place.device)
@@ -153,5 +168,5 @@ def test_functional_call(torch, place, model, is_compiled):
     found = function({"a.values": values, "a.fingerprint": module.a.fingerprint.clone()})
     assert (listed(found.detach()), listed(torch.autograd.grad(found.sum(), values)[0])) == ([3, 2, 3], [3, 2, 1, 2])
     with pytest.raises(ValueError, match="fingerprint of another pattern"):
-        function({"a.values": values, "a.fingerprint": module.a.fingerprint + 1})
+        function({"a.values": values, "a.fingerprint": -module.a.fingerprint})
     assert dense(torch, module) == DENSE

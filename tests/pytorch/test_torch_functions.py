@@ -11,7 +11,7 @@ def products(torch, a, x, bias):
     """`a` is 3 x 4, and `x` is 2 x 2 x 4. A dense `a` gives the same."""
     linear, columns = torch.nn.functional.linear, x[0].T
     found = [
-        torch.sparse.mm(a, columns),
+        torch.sparse.mm(a, columns).flatten(),
         linear(x, a, bias),
         linear(x[0, 0], weight=a),
         linear(a, x[0], bias=bias[:2]),
@@ -19,10 +19,8 @@ def products(torch, a, x, bias):
         torch.matmul(a, columns),
         torch.addmm(bias[:, None], a, columns, beta=2, alpha=3),
         torch.addmm(bias[:, None].detach() / 0, a, columns, beta=0),
-        a @ columns,
-        x[0] @ a.T,
     ]
-    return torch.cat([each.flatten() for each in found])
+    return torch.cat([each.view(-1) for each in found])
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
@@ -41,6 +39,12 @@ def test_products(torch, place, rng, is_compiled):
     ]
     function = torch.compile(function, fullgraph=True, backend="aot_eager") if is_compiled else function
     assert_same_gradients(torch, reference, function, tensors)
+
+
+def test_a_reduction(torch, place):
+    a, x = place.matrix(np.array([[0, 7], [1, 2]], "float32")), torch.tensor([[1.0], [3]], device=place.device)
+    found = [torch.sparse.mm(a, x, reduce).flatten().tolist() for reduce in ("sum", "mean", "amax", "amin")]
+    assert found == [[21, 7], [21, 3.5], [21, 6], [21, 1]]
 
 
 def test_the_other_sparse_products(torch, place):

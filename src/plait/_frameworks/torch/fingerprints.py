@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from plait._matrix.pattern import expand
 from plait._runtime.places import Place
 from plait._runtime.pytorch.private import internals, version_of
 
-_is_transformed = internals().is_transformed
+_is_transformed, _BITS = internals().is_transformed, 64
 # Those of SplitMix64, as signed numbers. Checkpoints hold the hash, so it must never change.
 _STEP, _ROUNDS = -0x61C8864680B583EB, ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1))
 
@@ -60,14 +61,28 @@ def _mixed(hashes: Tensor, numbers: Tensor | int) -> Tensor:
     return hashes
 
 
+def signs_of(expected: Tensor) -> list[float]:
+    """Gives a hash's bits as 1.0 and -1.0, which survive what programs do to buffers: casting and averaging."""
+    bits = expected.item()
+    return [1.0 if bits >> bit & 1 else -1.0 for bit in range(_BITS)]
+
+
+def agrees(found: Any, expected: Tensor) -> bool:
+    """Says whether `found` has the hash's signs, once or, as under vmap, several times."""
+    is_readable = isinstance(found, Tensor) and found.layout is torch.strided and not found.is_meta
+    if not is_readable or found.shape[-1:] != (_BITS,) or not found.numel():
+        return False
+    return bool((abs(np.array(found.tolist()) - signs_of(expected)) < 0.25).all())
+
+
 def check(found: Tensor, expected: Tensor) -> None:
     """Compares a buffer with the true hash. That waits for a GPU, so the buffer remembers having passed."""
-    if _is_transformed(found):  # under vmap, it has the hashes of several modules
+    if _is_transformed(found):
         found = torch.func.debug_unwrap(found)
     state = id(found), found.data_ptr(), version_of(found), expected.item()
     if state[2] is not None and getattr(found, "_plait_passed", None) == state:
         return
-    if not found.is_meta and set(found.flatten().tolist()) - {state[-1]}:
+    if not found.is_meta and not agrees(found, expected):
         raise InvalidValueError(
             "the values of a plait.nn.Matrix came with the fingerprint of another pattern, as from functional_call or "
             "from another rank of DDP; build each module from the same entries, in the same order"

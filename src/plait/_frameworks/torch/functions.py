@@ -20,7 +20,8 @@ def torch_function(function: Any, arguments: Sequence[Any], options: Options) ->
         if function is known:
             if options.get("out") is not None:
                 raise InvalidTypeError("PyTorch's functions take no out= with a plait matrix; use plait.multiply")
-            return own(*arguments, **{key: value for key, value in options.items() if key != "out"})
+            result = own(*arguments, **{key: value for key, value in options.items() if key != "out"})
+            return result.contiguous() if isinstance(result, torch.Tensor) else result  # as PyTorch's are, for `view`
     return NotImplemented
 
 

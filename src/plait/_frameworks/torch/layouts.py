@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    """Gives the axes from the outermost in, as far as that is known for all sizes. A broadcast one stays in place."""
+    """Gives the axes from the outermost in, as far as that is known while tracing. A broadcast one stays in place."""
     strides = tensor.stride()
     order: list[int] = []
     for axis, stride in enumerate(strides):
@@ -24,9 +24,7 @@ def memory_order(tensor: Tensor) -> list[int]:
 
 
 def _is_inside(stride: int, other: int) -> bool:
-    if statically_known_true(stride == 0) or statically_known_true(stride == other):
-        return False
-    return statically_known_true(stride <= other)
+    return guard_or_false(stride < other) and not guard_or_false(stride == 0)
 
 
 def packed(tensor: Tensor, order: Sequence[int]) -> Tensor:

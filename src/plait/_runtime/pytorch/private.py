@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -41,8 +42,11 @@ class Internals:
         return self.is_jit_tracing() or any(mode is not None for mode in modes)
 
     def quick_apply(self, function: type) -> Callable[..., Any]:
-        """Gives the `apply` of an autograd function without its steps for `torch.func`, which plait refuses."""
+        """Gives the `apply` of an autograd function without its steps for `torch.func`."""
         return vars(self._core._FunctionBase)["apply"].__get__(None, function)
+
+    def stream_of(self, device: int) -> int:
+        return self._core._cuda_getCurrentRawStream(device)
 
     def stream_reader(self, device: int) -> Callable[[], int]:
         return partial(self._core._cuda_getCurrentRawStream, device)  # the public call outlasts a launch
@@ -58,6 +62,69 @@ def internals() -> Internals:
             f"PyTorch {torch.__version__} lacks a function that plait needs ({error}); plait is tested with PyTorch "
             "2.11 and 2.13, so install one of those, or a newer plait"
         ) from None
+
+
+class Transforms:
+    """This holds what plait needs of the inside of `torch.func`."""
+
+    def __init__(self, torch: Any) -> None:
+        self._torch, self._own = torch, (own := torch._C._functorch)
+        self.are_active, self.is_wrapper = torch._C._are_functorch_transforms_active, own.is_functorch_wrapped_tensor
+        self.is_for_gradients, self.is_old_batch = own.is_gradtrackingtensor, own.is_legacy_batchedtensor
+
+    def in_forward_mode(self) -> bool:
+        return internals().forward_level() >= 0
+
+    def is_functionalizing(self) -> bool:
+        kind = self._own.TransformType.Functionalize
+        return any(each.key() == kind for each in self._own.get_interpreter_stack() or ())
+
+    def layers(self, tensor: Any) -> list[Any]:
+        """Gives the tensor and all that it wraps, down to the plain one."""
+        return [tensor, *self.layers(self._own.get_unwrapped(tensor))] if self.is_wrapper(tensor) else [tensor]
+
+    def without_dead_wrappers(self, tensor: Any) -> Any:
+        while self.is_for_gradients(tensor) and self._own.is_dead_tensor_wrapper(tensor):
+            tensor = self._own.get_unwrapped(tensor)
+        return tensor
+
+    @contextmanager
+    def suspended(self) -> Iterator[Callable[[], Any]]:
+        """Sets the active transforms aside. It gives a context manager in which they are active again."""
+        own, stack = self._own, []
+
+        def pop() -> None:
+            while own.peek_interpreter_stack() is not None:
+                stack.append(own.pop_dynamic_layer_stack())
+
+        def push() -> None:
+            while stack:
+                own.push_dynamic_layer_stack(stack.pop())
+
+        @contextmanager
+        def resumed() -> Iterator[None]:
+            try:
+                yield push()
+            finally:
+                pop()
+
+        try:
+            pop()
+            yield resumed
+        finally:
+            push()
+
+    def old_batch(self, tensor: Any) -> tuple[Any, Callable[[Any], Any]] | None:
+        """Gives the members of a batch of `is_grads_batched`, and what makes another. It takes no nested batch."""
+        for level in range(1, 64):  # nothing tells a tensor's level, and a GPU's backward pass is on another thread
+            if not self.is_old_batch(members := self._torch._remove_batch_dim(tensor, level, 1, 0)):
+                return members, partial(self._torch._add_batch_dim, batch_dim=0, level=level)
+        return None
+
+
+@cache
+def transforms() -> Transforms:
+    return Transforms(sys.modules["torch"])
 
 
 def frame_watcher() -> Callable[[], object]:
@@ -78,36 +145,36 @@ def version_of(tensor: Any) -> int | None:
 class ModuleHooks:
     """This base, put before `torch.nn.Module`, gives a module a say in its conversion and in its state."""
 
-    more_names: tuple[str, ...]  # of `more_state`
+    _more_names: tuple[str, ...]  # of `_more_state`
 
-    def convert_tensors(self, convert: Callable[[], object]) -> None:
+    def _convert_tensors(self, convert: Callable[[], object]) -> None:
         """Calls `convert`, which does the work of `to`, `cuda`, `half` and their like."""
         raise NotImplementedError
 
-    def more_state(self) -> dict[str, Any]:
+    def _more_state(self) -> dict[str, Any]:
         """Gives the tensors of the `state_dict` that are neither parameters nor buffers."""
         raise NotImplementedError
 
-    def load_state(self, state: Mapping[str, Any], load: Callable[[], object]) -> str | None:
+    def _load_state(self, state: Mapping[str, Any], load: Callable[[], object]) -> str | None:
         """Calls `load`, which takes the parameters and buffers from `state`, or else says why it refuses them."""
         raise NotImplementedError
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
-        self.convert_tensors(partial(super()._apply, *arguments, **options))  # type: ignore[misc]
+        self._convert_tensors(partial(super()._apply, *arguments, **options))  # type: ignore[misc]
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
-        destination.update({prefix + name: tensor for name, tensor in self.more_state().items()})
+        destination.update({prefix + name: tensor for name, tensor in self._more_state().items()})
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str],
         unexpected: list[str], errors: list[str],
     ) -> None:  # fmt: skip
         own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-        rest = {prefix + name: value for name, value in own.items() if name not in self.more_names}
+        rest = {prefix + name: value for name, value in own.items() if name not in self._more_names}
         inherited = super()._load_from_state_dict  # type: ignore[misc]
-        if fault := self.load_state(
+        if fault := self._load_state(
             own, partial(inherited, rest, prefix, metadata, strict, missing, unexpected, errors)
         ):
             errors.append(f"{prefix.removesuffix('.') or type(self).__name__}: {fault}")

@@ -15,9 +15,29 @@ from tests.pytorch.helpers import CALLS, assert_same_gradients, example, gradien
 
 @pytest.mark.parametrize("name", CALLS)
 def test_one_graph(torch, place, rng, compiled, name):
-    """`test_opcheck` has the compiled results and gradients of real tensors."""
+    """`opcheck` has the compiled gradients of real tensors. It gets the first call of this trace, to spare another."""
     function, tensors = example(torch, place, rng, name, "complex128")
-    assert_same_gradients(torch, function, compiled(function), tensors)
+    calls = []
+
+    class Spy(torch.fx.Interpreter):
+        def call_function(self, target, arguments, options):
+            if target is torch.ops.plait.call:
+                calls.append(arguments)
+            return super().call_function(target, arguments, options)
+
+    def backend(graph, inputs):
+        def run(*arguments):
+            Spy(graph).run(*arguments)
+            return through_autograd(*arguments)
+
+        through_autograd = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return run
+
+    assert_same_gradients(torch, function, compiled(function, backend=backend), tensors)
+    spelled, given, sizes = calls[0]
+    real = [each.detach().real.clone().requires_grad_() if each.is_complex() else each for each in given]
+    arguments = spelled.replace("complex128", "float64"), real, list(sizes)
+    assert set(torch.library.opcheck(torch.ops.plait.call, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", ["A - B", "alpha", "solve", "attention", "convolution", "dense einsum"])
@@ -35,24 +55,6 @@ def test_inductor(torch, place, rng, compiled, name):
         return function(*(each.sin() + 2 for each in own)).cos()
 
     assert_same_gradients(torch, between_others, compiled(between_others, backend="inductor"), tensors)
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_opcheck(torch, place, rng, compiled, name):
-    function, tensors = example(torch, place, rng, name)
-    calls = []
-
-    class Spy(torch.fx.Interpreter):
-        def call_function(self, target, arguments, options):
-            if target is torch.ops.plait.call:
-                calls.append(arguments)
-            return super().call_function(target, arguments, options)
-
-    found = compiled(function, backend=lambda graph, inputs: Spy(graph).run)(*tensors)
-    torch.testing.assert_close(found, function(*tensors))
-    spelled, given, sizes = calls[0]
-    given = [each.detach().requires_grad_(each.requires_grad) for each in given]
-    assert set(torch.library.opcheck(torch.ops.plait.call, (spelled, given, list(sizes))).values()) == {"SUCCESS"}
 
 
 def test_a_module_with_trained_values_under_autocast(torch, place, compiled):

@@ -266,7 +266,6 @@ def test_a_gradient_is_never_dropped_silently(torch, place):
         lambda: plait.matrix(trained),
         lambda: trained.to_torch(),
         lambda: a.set_values(trained.values),
-        lambda: plait.SparseMatrix.from_coo([0, 1, 2], [0, 1, 2], x, (3, 3)),
         lambda: plait.multiply(torch.diag(x).to_sparse(), x),
     ]:
         with refused(ValueError, "requires a gradient, which this call would drop"):
@@ -275,9 +274,6 @@ def test_a_gradient_is_never_dropped_silently(torch, place):
         for primal in (x, plain):
             with refused(ValueError, "requires a gradient"):
                 a @ torch.autograd.forward_ad.make_dual(primal, plain)
-    for transform in (torch.func.grad, torch.func.jacfwd, torch.func.vmap):
-        with refused(ValueError, "torch.func"):
-            transform(lambda x: (a @ x).sum())(plain.repeat(3, 1))
 
 
 @pytest.mark.parametrize("shape", [(3,), (3, 4)])

@@ -96,7 +96,7 @@ def test_a_nested_tensor_is_refused(place, torch, x):
             call()
 
 
-@pytest.mark.parametrize("tracer", ["jit", "jit with a gradient", "make_fx", "export", "vmap"])
+@pytest.mark.parametrize("tracer", ["jit", "jit with a gradient", "make_fx", "export"])
 def test_a_tracer_that_would_freeze_the_result_is_refused(torch, linear, x, tracer):
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -104,13 +104,12 @@ def test_a_tracer_that_would_freeze_the_result_is_refused(torch, linear, x, trac
         def forward(self, x):
             return linear(x)
 
-    with refused(ValueError, "cannot see into plait" if tracer == "vmap" else "use torch.compile"):
+    with refused(ValueError, "use torch.compile"):
         {
             "jit": lambda: torch.jit.trace(Module(), x),
             "jit with a gradient": lambda: torch.jit.trace(Module(), x.requires_grad_()),
             "make_fx": lambda: make_fx(Module())(x),
             "export": lambda: torch.export.export(Module(), (x,)),
-            "vmap": lambda: torch.func.vmap(linear)(x.expand(2, 3)),
         }[tracer]()
 
 
@@ -132,9 +131,9 @@ def test_a_mode_that_only_watches_is_no_tracer(place, torch, x):
         assert listed(place.matrix(SMALL) @ x) == [7, 6, 19]
 
 
-def test_a_vectorised_jacobian_is_refused(torch, linear, x):
-    with refused(ValueError, "without vectorize=True"):
-        torch.autograd.functional.jacobian(with_gradient(linear), x, vectorize=True)
+def test_a_vectorised_jacobian(torch, linear, x):
+    jacobian, function = torch.autograd.functional.jacobian, with_gradient(linear)
+    torch.testing.assert_close(jacobian(function, x, vectorize=True), jacobian(function, x))
 
 
 def test_a_list_of_tensors_with_gradients_is_refused(place, x):

@@ -15,7 +15,7 @@ from plait._runtime.devices import CPU, device_name, resolve_device
 from plait._runtime.numbers.contraction_types import require_numbers
 from plait._runtime.numbers.halves import common_dtype
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import untraced
+from plait._runtime.pytorch.hook import needs_gradient, pytorch, untraced
 
 
 def is_tensor(array: Any) -> bool:
@@ -25,7 +25,8 @@ def is_tensor(array: Any) -> bool:
 @untraced
 def described(array: Any, role: str) -> Dense:
     """Describes an array of numbers, which may need a gradient."""
-    dense = describe(array.detach() if is_tensor(array) else as_array(array), role)
+    dense = pytorch().described(array, role) if is_tensor(array) and needs_gradient(array) else None
+    dense = dense or describe(array.detach() if is_tensor(array) else as_array(array), role)
     require_numbers(dense.dtype, role)
     return dense
 

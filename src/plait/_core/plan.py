@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeAlias, TypeVar
 from plait._core.prepared import Kind, Prepared
 from plait._errors import InvalidTypeError, InvalidValueError, PlaitError
 from plait._runtime.cuda.streams import stream_handle
-from plait._runtime.pytorch.hook import is_watched, pytorch, untraced
+from plait._runtime.pytorch.hook import is_intercepted, pytorch, untraced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Refusal: TypeAlias = Callable[[PlaitError, Sequence[Any], Mapping[str, Any]], NoReturn]  # raises for a call's arguments
@@ -81,9 +81,9 @@ class LocalPlan(Plan):
         """Takes the dense operands that are not constants. The scalars and the stream default to the planned ones."""
         if others or len(operands) != self._count or (beta is not None and not self._has_beta):
             raise self._mistake(operands, others)
-        if is_watched():  # as `untraced`, which would add a twentieth to the time of a small product
+        if is_intercepted():  # as `untraced`, which would add a twentieth to the time of a small product
             options = {"out": out, "alpha": alpha, "beta": beta, "stream": stream}
-            return pytorch().outside_the_graph(self, operands, options)
+            return pytorch().outside_the_graph(pytorch().on_plain_tensors, (self, operands, options), {})
         if alpha is None:
             alpha = self._alpha
         if beta is None:

@@ -24,23 +24,23 @@ class Contraction(Operation):
 
         `is_sparse` overrides the rule for the kind of the result.
         """
-        self._subscripts, self._is_sparse = subscripts, is_sparse
+        self.subscripts, self.is_sparse = subscripts, is_sparse
 
     def result(self, operands: Sequence[Spec]) -> Spec:
-        wiring = wiring_of(self._subscripts, [each.shape for each in operands])
+        wiring = wiring_of(self.subscripts, [each.shape for each in operands])
         shape = tuple(wiring.extents[label] for label in wiring.output_axes)
         is_sparse = gives_sparse(wiring, [each.is_sparse for each in operands])
         return Spec(shape, common_dtype(each.dtype for each in operands), is_sparse)
 
     def __call__(self, *operands: Any, **options: Any) -> Any:
         if any(isinstance(each, SparseMatrix) for each in operands):
-            return sparse.contract(self._subscripts, operands, Keywords(**options), self._is_sparse)
-        return dense.contract(self._subscripts, operands, Keywords(**options))
+            return sparse.contract(self.subscripts, operands, Keywords(**options), self.is_sparse)
+        return dense.contract(self.subscripts, operands, Keywords(**options))
 
     def gradients(
         self, backward: Backward, operands: Sequence[Any], result: Any, gradient: Any, wanted: Sequence[bool]
     ) -> Sequence[Any]:
-        terms, output = self._subscripts
+        terms, output = self.subscripts
 
         def of(place: int) -> Any:
             others = [(operands[at].conj(), term) for at, term in enumerate(terms) if at != place]

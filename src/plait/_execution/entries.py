@@ -21,7 +21,7 @@ from plait._runtime.arrays import NUMPY, Array, Dense, DType, as_array, describe
 from plait._runtime.devices import CPU
 from plait._runtime.numbers.sparse_types import check_convertible, index_dtype
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import needs_gradient, pytorch
+from plait._runtime.pytorch.hook import is_transforming, needs_gradient, pytorch
 
 _COMPLEX = np.dtype(np.complex128)
 
@@ -35,7 +35,7 @@ class Indices(NamedTuple):
 def numbers(array: Any, role: str) -> Dense:
     """Describes a dense operand, which may need a gradient."""
     if needs_gradient(array):
-        return pytorch().without_gradients(numbers, array, role)
+        return pytorch().described(array, role)
     dense = describe(as_array(array), role)
     check_convertible(dense.dtype, _COMPLEX)
     return dense
@@ -56,11 +56,11 @@ def on_entries(
     where the matrices are, and without any on `device`.
     """
     work = Work(doing, operands, device)
-    if not needs_gradient(*work.sources):
+    if not (is_needed := needs_gradient(*work.sources)) and not is_transforming():
         return work.run(compute, dtype, like)
-    if has_gradient:
+    if is_needed and has_gradient:
         return pytorch().with_gradients(work, compute, dtype, like)
-    return pytorch().without_gradients(work.run, compute, dtype, like)
+    return pytorch().as_constant(work, compute, dtype, like)
 
 
 class Work:

@@ -16,6 +16,7 @@ from plait._matrix.view import Part
 from plait._ops.gather import gathered
 from plait._ops.sampled import sampled_multiply, sampled_values
 from plait._problems.network import Term
+from plait._runtime.pytorch.hook import is_transforming
 
 Options: TypeAlias = dict[str, Any]
 
@@ -54,9 +55,18 @@ class Step(ABC):
         if operation.forward_options:
             self.options = {name: value for name, value in options.items() if name not in operation.forward_options}
 
-    @abstractmethod
     def run(self, operands: Sequence[Any]) -> Any:
         """Gives the result, or its values. Gradients must be off."""
+        self.note(operands)
+        return self.compute(operands)
+
+    @abstractmethod
+    def note(self, operands: Sequence[Any]) -> None:
+        """Keeps what the gradients must know of the operands, other than their arrays."""
+
+    @abstractmethod
+    def compute(self, operands: Sequence[Any]) -> Any:
+        """Calls the operation, and keeps the pattern of a sparse result."""
 
     @abstractmethod
     def gradients(
@@ -86,7 +96,7 @@ class Step(ABC):
             u, w = w, u
         if u.ndim > 2 and not matrix.batch:  # all members add to one gradient
             u, w = _side_by_side(u), _side_by_side(w)
-        if matrix.family and not matrix.batch:
+        if matrix.family and not matrix.batch and not is_transforming():
             values = sampled_values(matrix.family, matrix.parts, matrix.entries, u, w, self.options)
             if values is not None:
                 return matrix.gradient_of_values(values)

@@ -156,7 +156,7 @@ def _advice(outcome: Outcome, setting: Setting) -> str:
     return "A may be singular; otherwise raise maxiter, or pass a stronger preconditioner"
 
 
-class _Solve(Operation):
+class LinearSolve(Operation):
     """A x = b. One solve with A's adjoint gives both gradients."""
 
     forward_options = "method", "preconditioner", "rtol", "atol", "maxiter", "x0", "progress"
@@ -216,4 +216,4 @@ def solve(
     return SolvePlan(A, b, method, preconditioner, rtol, atol, maxiter, x0, progress, options, copy=False).run()
 
 
-PUBLIC["solve"] = Public(solve, lambda are_sparse, options: _Solve())
+PUBLIC["solve"] = Public(solve, lambda are_sparse, options: LinearSolve())

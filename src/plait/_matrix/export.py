@@ -15,8 +15,10 @@ from plait._runtime.arrays import Array, DType
 from plait._runtime.devices import resolve_device
 from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
+from plait._runtime.pytorch.hook import untraced
 
 
+@untraced
 def hand_out(storage: Storage, name: str) -> Array:
     """Gives the array of that name: as a tensor, as a CuPy copy, or as a read-only NumPy array."""
     is_index, kind, pattern = name != "values", storage.tensor_kind, storage.pattern

@@ -33,7 +33,15 @@ from plait._runtime.devices import device_name, resolve_device
 from plait._runtime.numbers.scalars import host_number, is_scalar
 from plait._runtime.numbers.sparse_types import matrix_dtype
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import is_traced, is_watched, needs_gradient, pytorch, untraced
+from plait._runtime.pytorch.hook import (
+    is_intercepted,
+    is_traced,
+    is_transforming,
+    is_watched,
+    needs_gradient,
+    pytorch,
+    untraced,
+)
 from plait._runtime.pytorch.private import TRACER, teach_tracer
 
 
@@ -59,7 +67,7 @@ def wrap(storage: Storage, plans: PlanCache | None = None) -> SparseMatrix:
 
 
 def built(raw: RawMatrix, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
-    if is_watched() or needs_gradient(raw.data):
+    if is_intercepted() or needs_gradient(raw.data):
         return pytorch().built(raw, device, dtype, copy)
     return wrap(ingest(raw, device, dtype, copy))
 
@@ -86,7 +94,10 @@ def from_view(view: View, products: PlanCache, claims: tuple[Claim, ...] | None 
     """Wraps a `View` as a matrix. `claims` are those on the matrix of which it is a view, or None if it is no view."""
     shown = object.__new__(MatrixBatch if view.storage.batch else SparseMatrix)
     shown._any_view, shown._plans, shown._held_claims, shown._claim = view, products, claims, None
-    give_handle(shown)
+    if is_transforming():  # the compiler cannot read a handle that `torch.func.grad` has wrapped
+        pytorch().suspended(give_handle, shown)
+    else:
+        give_handle(shown)
     return shown
 
 
@@ -219,7 +230,7 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
         Leading axes of `data` make a batch. With `order="source"`, it has a value for each entry that the matrix was
         built from, and those of duplicates are summed.
         """
-        if is_traced() or needs_gradient(data):
+        if is_traced() or needs_gradient(data) or is_transforming():
             return pytorch().with_values(self, data, order)
         return self._with_values(data, order)
 
@@ -351,11 +362,11 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
         return self * -1
 
     def __matmul__(self, x: Any) -> Any:
-        result = None if is_watched() else self._plans.repeat("multiply", self._any_view, x)
+        result = None if is_intercepted() else self._plans.repeat("multiply", self._any_view, x)
         return _matmul(self, x) if result is None else result
 
     def __rmatmul__(self, x: Any) -> Any:
-        result = None if is_watched() else self._plans.repeat("multiply from the left", self._any_view, x)
+        result = None if is_intercepted() else self._plans.repeat("multiply from the left", self._any_view, x)
         return _matmul(x, self) if result is None else result
 
     def __add__(self, other: Any) -> Any:

@@ -10,18 +10,31 @@ from torch import Tensor
 
 from plait._frameworks.step import Options, Step
 from plait._frameworks.tape import Tape
-from plait._frameworks.torch.saved_matrix import SavedMatrix, from_values, in_kind_of, values_of
+from plait._frameworks.torch import transforms
+from plait._frameworks.torch.saved_matrix import SavedMatrix, as_tensor, from_values, in_kind_of, tensor_on, values_of
+from plait._frameworks.torch.wrapped import is_transforming
 from plait._matrix.matrix import SparseMatrix
 from plait._problems.network import Term
+from plait._runtime.arrays import as_array, describe
 from plait._runtime.arrays.torch_arrays import dropped_gradient
+from plait._runtime.places import Place
+from plait._runtime.pytorch import private
 from plait._runtime.pytorch.hook import needs_gradient
 from plait._runtime.pytorch.private import internals
 
 _is_view = internals().is_view
+_is_old_batch = private.transforms().is_old_batch
 
 
 def _own(result: Tensor) -> Tensor:
     return result.detach() if _is_view(result) else result  # a view could not be changed in place
+
+
+def _copied(array: Any) -> Tensor:
+    """A contraction of matrices without tensors gives an array of NumPy or CuPy, though its alpha needs a gradient."""
+    dense = describe(as_array(array), "the result")
+    with (place := Place.on(dense.device, tensor_on(dense.device), dense)).allocating("copying a result"):
+        return as_tensor(place, place.fetch(dense))
 
 
 class TensorStep(Step):
@@ -30,7 +43,7 @@ class TensorStep(Step):
     matrices: list[SavedMatrix | None]
     _kinds: list[tuple[torch.dtype, torch.device, torch.Size] | None]
 
-    def run(self, operands: Sequence[Any]) -> Tensor:
+    def note(self, operands: Sequence[Any]) -> None:
         self.matrices, self.shapes, self._kinds = [], [], []
         for place, operand in enumerate(operands):
             tensor, matrix = operand, None
@@ -41,9 +54,11 @@ class TensorStep(Step):
             self.matrices.append(matrix)
             self.shapes.append(operand.shape)
             self._kinds.append(None if tensor is None else (tensor.dtype, tensor.device, tensor.shape))
+
+    def compute(self, operands: Sequence[Any]) -> Tensor:
         result = self._function(*operands, **self.all_options)
         if not isinstance(result, SparseMatrix):
-            return _own(result)
+            return _own(result if isinstance(result, Tensor) else _copied(result))
         storage = result._any_view.storage
         self.pattern, self.family = storage.pattern, storage.family
         if storage.gpu:
@@ -53,6 +68,8 @@ class TensorStep(Step):
     def gradients(
         self, saved: Sequence[Any], needed: Sequence[bool], result: Any, gradient: Tensor, wanted: Sequence[bool]
     ) -> list[Any]:
+        if _is_old_batch(gradient):
+            return transforms.for_each_member(lambda own: self.gradients(saved, needed, result, own, wanted), gradient)
         operands = [
             None if not is_needed else matrix.matrix(tensor) if matrix else tensor
             for matrix, tensor, is_needed in zip(self.matrices, saved, needed, strict=True)
@@ -69,10 +86,12 @@ class TensorStep(Step):
         ]
 
     def recorded(self, operation: Any, operands: Sequence[Any], options: Options) -> Any:
-        return record(operation, operands, options) if needs_gradient(*operands) else operation(*operands, **options)
+        is_recorded = needs_gradient(*operands) or is_transforming()
+        return record(operation, operands, options) if is_recorded else operation(*operands, **options)
 
     def ones(self, length: int, like: Tensor | SparseMatrix) -> Tensor:
-        return (values_of(like) if isinstance(like, SparseMatrix) else like).new_ones(length)
+        like = values_of(like) if isinstance(like, SparseMatrix) else like
+        return torch.ones(length, dtype=like.dtype, device=like.device)  # under vmap, `new_ones` would give a batch
 
     def _resolved(self, array: Tensor, conjugate: bool) -> Tensor:
         return (array.conj() if conjugate else array).resolve_conj() if array.dtype.is_complex else array
@@ -82,9 +101,9 @@ class TensorStep(Step):
         array = array.expand(*extents.values())
         if len(extents) == len(labels):
             return array
-        whole = array.new_zeros(shape)
-        strides = [sum(step for step, own in zip(whole.stride(), labels, strict=True) if own == at) for at in extents]
-        return whole.as_strided_scatter(array, [*extents.values()], strides)
+        ranges = [torch.arange(extent, device=array.device) for extent in extents.values()]
+        places = dict(zip(extents, torch.meshgrid(ranges, indexing="ij"), strict=True))
+        return array.new_zeros(shape).index_put(tuple(places[label] for label in labels), array)
 
 
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]
@@ -113,16 +132,20 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
 _record = internals().quick_apply(_Recorded)
 
 
+def record_step(step: Step, operands: Sequence[Any]) -> Tensor:
+    tensors = [each._any_view.storage.tensor if isinstance(each, SparseMatrix) else each for each in operands]
+    for place in step.operation.pattern_only:
+        tensors[place] = None
+    return _record(step, operands, *tensors)
+
+
 def run_with_autograd(tape: Tape, operands: Sequence[Any]) -> Any:
     values = [*operands]
     for step, places in tape.steps:
-        own, tensors = [], []
-        for place in places:
-            own.append(operand := values[place])
-            tensors.append(operand._any_view.storage.tensor if isinstance(operand, SparseMatrix) else operand)
-        for place in step.operation.pattern_only:
-            tensors[place] = None
-        values.append(_record(step, own, *tensors))
+        if is_transforming():
+            values.append(transforms.apply(step, [values[place] for place in places]))
+            continue
+        values.append(record_step(step, [values[place] for place in places]))
     return from_values(tape.last.pattern, values[-1], tape.last.family) if tape.last.pattern else values[-1]
 
 

@@ -16,6 +16,8 @@ from plait._einsum.order.tree import Tree
 from plait._einsum.parse.keywords import Keywords
 from plait._frameworks.step import Options
 from plait._frameworks.torch.autograd import record
+from plait._frameworks.torch.transforms import stand_in
+from plait._frameworks.torch.wrapped import suspended
 
 
 def contract_blocks(formula: Formula, tensors: Sequence[Tensor], options: Options) -> tuple[Tensor, BlockLayout | None]:
@@ -23,7 +25,7 @@ def contract_blocks(formula: Formula, tensors: Sequence[Tensor], options: Option
     nodes = [*zip(formula.operands, tensors, strict=True)]
     if len(nodes) > 2 and options.get("memory_limit") is None and tensors[0].itemsize > 2:
         keywords, options = Keywords(**options), {**options, "optimize": "auto"}
-        operands = [operand_of(each.detach(), f"operand {place}") for place, each in enumerate(tensors)]
+        operands = [_without_values(each, f"operand {place}") for place, each in enumerate(tensors)]
         request = request_for(formula, operands, None, keywords, options_for(keywords))[0]
         path = order_of(request, leaves_of(request), progress=keywords.progress).path
         for (left, right), kept in zip(path[:-1], Tree(formula.network, path).nodes[len(nodes) :], strict=False):
@@ -33,6 +35,10 @@ def contract_blocks(formula: Formula, tensors: Sequence[Tensor], options: Option
     factors, arrays = zip(*nodes, strict=True)
     factor, tensor = _recorded(formula._replace(operands=factors), arrays, options)
     return tensor, factor.layout
+
+
+def _without_values(tensor: Tensor, role: str) -> Any:
+    return operand_of(suspended(stand_in(tensor).detach), role)
 
 
 def _recorded(formula: Formula, tensors: Sequence[Tensor], options: Options) -> tuple[Factor, Any]:

@@ -19,18 +19,32 @@ from plait._frameworks.step import Options
 from plait._frameworks.torch import traced
 from plait._frameworks.torch.autograd import run_with_autograd
 from plait._frameworks.torch.blocks import contract_blocks
+from plait._frameworks.torch.constants import is_constant, on_plain_tensors, unwrapped
 from plait._frameworks.torch.saved_matrix import from_values, tensor_on, without_gradients
 from plait._frameworks.torch.tapes import run_tape
+from plait._frameworks.torch.wrapped import (
+    any_transformed,
+    blank_like,
+    describe_wrapper,
+    detached,
+    is_transformed,
+    is_transforming,
+    is_wrapper,
+    may_need_gradient,
+    reading_wrapper,
+    suspended,
+)
+from plait._matrix import matrix as matrices
 from plait._matrix.building.checks import check_length
 from plait._matrix.building.foreign import RawMatrix
 from plait._matrix.building.ingest import ingest
 from plait._matrix.matrix import SparseMatrix, matrix, wrap
 from plait._ops.gather import gathered
-from plait._runtime.arrays import as_array, describe
-from plait._runtime.arrays.torch_arrays import refuse_tracing, transformed
+from plait._runtime.arrays import Dense, as_array, describe
+from plait._runtime.arrays.torch_arrays import refuse_tracing
 from plait._runtime.numbers.scalars import NUMBERS, is_scalar
 from plait._runtime.numbers.sparse_types import matrix_dtype
-from plait._runtime.pytorch.hook import is_traced, is_watched, needs_gradient
+from plait._runtime.pytorch.hook import differentiable, is_traced, is_watched, needs_gradient
 from plait._runtime.pytorch.private import internals
 
 _internals = internals()
@@ -42,8 +56,10 @@ _HOLDING_INTEGERS = {1: torch.bool, 2: torch.float32, 4: torch.float64, 8: torch
 
 def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Options) -> Any:
     is_tracing = is_traced()
-    if not is_tracing and is_watched():
+    if is_transforming() if is_tracing else is_watched():
         return traced.outside_the_graph(_untraced_call, (operation, arguments, options), {})
+    if not is_tracing and is_transforming() and _has_only_constants(operation, arguments, options):
+        return on_plain_tensors(differentiable(operation), arguments, options)
     name = "multiply" if operation.__name__ == "matmul" else operation.__name__
     subscripts, operands = split_arguments(arguments) if name == "einsum" else (None, arguments)
     rest = {key: value for key, value in options.items() if not _is_left_away(key, value)} if options else {}
@@ -57,9 +73,13 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
         if not is_compiled or not traced.can_trace(name, operands, alpha, rest):
             return traced.outside_the_graph(_untraced_call, (operation, arguments, options), {})
     elif not is_recorded:
+        if is_transforming():
+            return on_plain_tensors(differentiable(operation), arguments, options)
         return operation(*arguments, **options)  # which refuses the gradient
     else:
-        refuse_transforms()
+        refuse_tracers()
+        if "x0" in rest and is_transformed(rest["x0"]):
+            rest["x0"] = _first_guess(rest["x0"])
         if name == "solve" and operands and not is_sparse(operands[0]):
             raise InvalidTypeError("solve has gradients only for a sparse matrix; make A one, or detach b")
         if name == "einsum" and any(isinstance(each, BlockTensor) for each in operands):
@@ -80,6 +100,23 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
     return _scaled(_run(name, subscripts, operands, rest), alpha, half)
 
 
+def _has_only_constants(operation: Callable[..., Any], arguments: Sequence[Any], options: Options) -> bool:
+    if operation.__name__ == "solve" and not is_constant([*arguments[:1]]) and not is_sparse(arguments[0]):
+        raise InvalidTypeError(
+            "under torch.func, solve takes a sparse matrix; make A one, or solve outside the function"
+        )
+    return not any_transformed([*arguments, *options.values()])
+
+
+def _first_guess(given: Any) -> Tensor:
+    """It changes no solution, so it has no part in a gradient."""
+    if not isinstance(given, Tensor) or (plain := detached(given)) is None:
+        raise InvalidValueError(
+            "under torch.func.vmap, x0 must be the same for all members; pass one, or leave it away"
+        )
+    return plain
+
+
 def _is_left_away(key: str, value: Any) -> bool:
     if key == "progress":
         return not value
@@ -91,7 +128,7 @@ def _run(name: str, subscripts: Any, operands: Sequence[Any], options: Options) 
         options = {**options, "deterministic": True}
     if is_traced():
         return traced.call(name, subscripts, operands, options)
-    wanted = [each.requires_grad for each in operands] if name == "einsum" else ()  # only its steps depend on that
+    wanted = [*map(may_need_gradient, operands)] if name == "einsum" else ()  # only its steps depend on that
     return run_tape(run_with_autograd, name, subscripts, operands, options, wanted)[1]
 
 
@@ -146,16 +183,14 @@ def _scaled(result: Any, alpha: Any, half: torch.dtype | None) -> Any:
 
 
 def _untraced_call(operation: Callable[..., Any], arguments: Sequence[Any], options: Options) -> Any:
-    if needs_gradient(*arguments, *options.values()):
+    if is_transforming() or needs_gradient(*arguments, *options.values()):
         return call(operation, arguments, options)
     return operation(*arguments, **options)
 
 
-def refuse_transforms() -> None:
+def refuse_tracers() -> None:
     if _internals.is_jit_tracing() or _internals.count_modes():
         refuse_tracing()
-    if _internals.are_transforms_active():
-        raise transformed()
 
 
 def _is_operand(operand: Any) -> bool:
@@ -175,28 +210,49 @@ def _as_operand(operand: Any, role: str, options: Options) -> Tensor | SparseMat
             f"another operand needs a gradient, so {role} must be a tensor or a NumPy array, "
             f"but it is a {type(operand).__name__}; convert it with torch.from_dlpack"
         )
-    return tensor_on(dense.device).framework.adopt(np.array(dense.framework.read(dense)), dense)
+    return suspended(tensor_on(dense.device).framework.adopt, np.array(dense.framework.read(dense)), dense)
+
+
+def described(array: Any, role: str) -> Dense:
+    """Describes an array that may need a gradient, or be a transform's."""
+    if is_transforming() and isinstance(array, Tensor) and is_wrapper(array):
+        return describe_wrapper(array)
+    return without_gradients(lambda: describe(as_array(array), role))
 
 
 def with_values(owner: SparseMatrix, data: Any, order: str) -> SparseMatrix:
     if not is_traced():
-        refuse_transforms()
-        return without_gradients(owner._with_values, data, order)
-    if isinstance(data, Tensor):
+        refuse_tracers()
+        if is_transforming() and isinstance(data, Tensor) and is_wrapper(data):
+            # Another matrix takes the checks, and shares the pattern as any would.
+            return reading_wrapper(suspended(owner._with_values, blank_like(data), order), data)
+        return suspended(without_gradients, owner._with_values, data, order)
+    if isinstance(data, Tensor) and not is_transforming():
         return traced.with_values(owner, data, order)
     return traced.outside_the_graph(SparseMatrix.with_values, (owner, data), {"order": order})
 
 
 def built(raw: RawMatrix, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
-    """Builds a matrix that is being traced, or whose data needs a gradient."""
+    """Builds a matrix that is being traced or is under a transform, or whose data needs a gradient."""
     if is_watched():
+        if is_transforming():
+            return traced.outside_the_graph(built, (raw, device, dtype, copy), {})
         return traced.built(raw, device, dtype, copy)
-    dense = without_gradients(describe, raw.data, "data")
+    if is_transforming():
+        # Beneath a wrapper no memory is lent, since the tensor may yet get a gradient.
+        copy, raw = copy or any_transformed([*raw]), RawMatrix(*unwrapped([*raw]))
+        if any_transformed([raw.first, raw.second]):
+            raise InvalidValueError(
+                "under torch.func.vmap all members must have one pattern, but these indices are mapped; pass them "
+                "with in_dims=None, or join the graphs in one matrix with plait.block_diag"
+            )
+        if not any_transformed([raw.data]):
+            return suspended(matrices.built, raw, device, dtype, copy)
+    dense = described(raw.data, "data")
     check_length(dense, "data", len(raw.second), "one value for each entry")
     own = getattr(torch, matrix_dtype(dense.dtype, dtype).name)
-    owner = wrap(
-        ingest(raw._replace(data=None), raw.data.device if device is None and raw.data.is_cuda else device, None, copy)
-    )
+    device = raw.data.device if device is None and raw.data.is_cuda else device
+    owner = wrap(suspended(ingest, raw._replace(data=None), device, None, copy))
     made = gathered(owner.with_values(raw.data.resolve_conj().resolve_neg().to(owner.device, own), order="source"))
     made._view.storage.assembly = owner._view.storage.assembly
     return made

@@ -7,6 +7,7 @@ is PyTorch's own.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,20 @@ import torch
 from torch import Tensor
 
 from plait._einsum.einsum import einsum
-from plait._errors import InvalidTypeError
+from plait._errors import InvalidTypeError, InvalidValueError
 from plait._execution.entries import Work
-from plait._frameworks.torch.calls import refuse_transforms
-from plait._frameworks.torch.saved_matrix import as_tensor, from_values, tensor_on, without_gradients
+from plait._frameworks.torch.calls import refuse_tracers
+from plait._frameworks.torch.saved_matrix import as_tensor, from_values, reading_instead, tensor_on, without_gradients
+from plait._frameworks.torch.wrapped import blank_like, detached, is_transformed, is_transforming, suspended
 from plait._matrix.entries.routines import Entries, Function, Other, Per, Picks, Reduction, Routines
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
+from plait._ops.gather import gathered
 from plait._runtime.arrays import Array, Dense, DType, describe
 from plait._runtime.devices import device_name
 from plait._runtime.numbers.scalars import Scalar
 from plait._runtime.places import Place
+from plait._runtime.pytorch.private import transforms
 
 _FUNCTIONS: dict[Function, Callable[[Tensor, Any], Tensor]] = {
     Function.MULTIPLY: torch.mul,
@@ -45,12 +49,12 @@ def _widened(values: Tensor) -> Tensor:
 
 
 def with_gradients(work: Work, compute: Callable[..., Any], dtype: DType | None, like: Dense | None) -> Any:
-    refuse_transforms()
-    operands = [_without_view(each) for each in work.operands]
+    refuse_tracers()
+    operands, has_gradients = [_without_view(each) for each in work.operands], torch.is_grad_enabled()
 
     def on_tensors(routines: Routines, *brought: Any) -> Any:
         own = TensorRoutines(routines)
-        with torch.enable_grad():
+        with resumed(), torch.set_grad_enabled(has_gradients):
             given = [*map(own.tensor_for, operands, brought)]
             result = compute(own, *given)
             if not isinstance(result, Entries):
@@ -58,12 +62,38 @@ def with_gradients(work: Work, compute: Callable[..., Any], dtype: DType | None,
             is_operand = any(result.values is each.values for each in given if isinstance(each, Entries))
             return result._replace(values=result.values.clone()) if is_operand else result
 
-    return without_gradients(
-        _TensorWork(work.doing, operands, work.device).run, on_tensors, dtype, tensor_on(work.device)
-    )
+    # The work brings the patterns and the constants, and needs no more than stand-ins for a transform's tensors.
+    brought = [_replaced(each, blank_like) for each in operands] if is_transforming() else operands
+    with transforms().suspended() if is_transforming() else nullcontext(nullcontext) as resumed:
+        run = _TensorWork(work.doing, brought, work.device).run
+        return without_gradients(run, on_tensors, dtype, tensor_on(work.device))
+
+
+def as_constant(work: Work, compute: Callable[..., Any], dtype: DType | None, like: Dense | None) -> Any:
+    """Runs work whose result has no gradient."""
+    if is_transforming():
+        work = Work(work.doing, [_replaced(each, _same_for_all) for each in work.operands], work.device)
+    return suspended(without_gradients, work.run, compute, dtype, like)
+
+
+def _replaced(operand: Any, plain: Callable[[Tensor], Tensor]) -> Any:
+    if type(operand) is Dense:
+        return describe(plain(operand.source), "an operand") if is_transformed(operand) else operand
+    return reading_instead(operand, plain(operand._view.storage.tensor)) if is_transformed(operand) else operand
+
+
+def _same_for_all(values: Tensor) -> Tensor:
+    if (plain := detached(values)) is None:
+        raise InvalidValueError(
+            "prune, comparisons and count_nonzero cannot take values that torch.func.vmap maps, since all members must "
+            "have one pattern; work on A.values, as in A.with_values(torch.where(A.values > 0, A.values, 0))"
+        )
+    return plain
 
 
 def _without_view(operand: Any) -> Any:
+    if isinstance(operand, SparseMatrix) and is_transformed(operand):
+        return operand if operand._view.is_plain else gathered(operand)
     is_view = isinstance(operand, SparseMatrix) and operand.requires_grad and not operand._view.is_plain
     return einsum("ij->ij", operand) if is_view else operand
 
@@ -86,7 +116,7 @@ class TensorRoutines(Routines):
     def tensor_for(self, operand: Any, brought: Any) -> Any:
         """Gives what `Work` has brought for an operand, but on the tensor that has its gradient, or on a copy."""
         if isinstance(brought, Entries):
-            if not operand.requires_grad:
+            if not operand.requires_grad and not is_transformed(operand):
                 return brought._replace(values=self._tensor(brought.values))
             return brought._replace(values=operand._view.storage.tensor.to(self._device, _own(brought.values.dtype)))
         if type(operand) is Dense:
@@ -135,9 +165,8 @@ class TensorRoutines(Routines):
     def mapped(self, function: Function, a: Entries, other: Other, dtype: DType) -> Array:
         (pattern, values), (per, others) = a, other
         if function not in _FUNCTIONS:  # it gives a mask
-            with torch.no_grad():
-                dense = describe(values.contiguous(), "the values")
-                return self._inner.mapped(function, Entries(pattern, dense.framework.read(dense)), other, dtype)
+            dense = describe(suspended(_same_for_all(values).contiguous), "the values")
+            return self._inner.mapped(function, Entries(pattern, suspended(dense.framework.read, dense)), other, dtype)
         if per in (Per.ROW, Per.COLUMN):
             others = others.index_select(0, self._tensor(self.rows_of(pattern) if per == Per.ROW else pattern.indices))
         values = values.to(torch.promote_types(values.dtype, _own(dtype)))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from plait._errors import InvalidValueError
+from plait._frameworks.torch.wrapped import is_transforming, is_wrapper, on_wrapper, suspended
 from plait._matrix.derived.csr import Step
 from plait._matrix.derived.selection import Rule
 from plait._matrix.matrix import SparseMatrix, from_view, on_pattern, sharing, wrap
@@ -28,7 +29,7 @@ _set_grad_enabled = internals().set_grad_enabled
 @cache
 def tensor_on(device: int) -> Dense:
     """Gives a stand-in, which leads to PyTorch's `Framework` and its stream."""
-    return describe(torch.empty(0, device="cpu"), "a tensor").stand_in(device)
+    return describe(suspended(torch.empty, 0, device="cpu"), "a tensor").stand_in(device)
 
 
 def in_kind_of(gradient: Tensor, dtype: torch.dtype, device: torch.device, shape: torch.Size) -> Tensor:
@@ -52,7 +53,15 @@ def without_gradients(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def from_values(pattern: Pattern, values: Tensor, family: Family | None = None) -> SparseMatrix:
     """Gives a matrix whose values keep their gradient. `family` is the pattern's, if it is at hand."""
-    result = without_gradients(_on_tensor, pattern, values, family)
+    if is_wrapper(values):
+        result = on_wrapper(pattern, values, family)
+    elif is_transforming():
+        return suspended(from_values, pattern, values, family)
+    else:
+        if values.is_conj() or values.is_neg():
+            with torch.enable_grad():  # the copy must keep the gradient
+                values = values.resolve_conj().resolve_neg()
+        result = without_gradients(_on_tensor, pattern, values, family)
     result._any_view.storage.is_result = True
     return result
 
@@ -60,7 +69,7 @@ def from_values(pattern: Pattern, values: Tensor, family: Family | None = None) 
 def _on_tensor(pattern: Pattern, values: Tensor, family: Family | None) -> SparseMatrix:
     if family and values.ndim == 1 and (made := family.sibling(values, None, values.shape[-1])):
         return wrap(*made)
-    return sharing(pattern, values.resolve_conj().resolve_neg(), family)
+    return sharing(pattern, values, family)
 
 
 def values_of(result: SparseMatrix) -> Tensor:
@@ -76,6 +85,13 @@ def reading_instead(matrix: SparseMatrix, values: Tensor) -> SparseMatrix:
     if again._any_view.storage is not matrix._any_view.storage:
         again._any_view.storage.is_result = matrix._any_view.storage.is_result
     return again
+
+
+def changed_values() -> InvalidValueError:
+    return InvalidValueError(
+        "a matrix got new values between the forward pass and the backward pass, which needs the old ones; "
+        "call backward() first, or give the new values to a copy"
+    )
 
 
 class SavedMatrix:
@@ -102,10 +118,7 @@ class SavedMatrix:
         """Gives the operand again, with the plans that it has gained. `values` is its saved tensor, if it had one."""
         storage, products = self._storage(), self._plans()
         if storage and storage.version != self._version:
-            raise InvalidValueError(
-                "a matrix got new values between the forward pass and the backward pass, which needs the old ones; "
-                "call backward() first, or give the new values to a copy"
-            )
+            raise changed_values()
         if self._snapshot is not None:
             values, storage = self._snapshot, None
         if not storage or not products or (values is not None and not _is_same(storage.tensor, values)):
@@ -118,6 +131,8 @@ class SavedMatrix:
         return from_view(self._view.on(storage), products)
 
     def _ones(self, pattern: Pattern) -> SparseMatrix:
+        if is_transforming():
+            return suspended(self._ones, pattern)
         dtype = torch.float32  # it never widens a gradient's type beyond that of its sums
         ones = torch.ones((), dtype=dtype, device=device_name(self._device)).expand(*[1] * len(self.batch), pattern.nnz)
         if self.batch:
@@ -164,11 +179,16 @@ class SavedMatrix:
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:
-    return (first.data_ptr(), first.stride(), first.dtype) == (second.data_ptr(), second.stride(), second.dtype)
+    if first is second or is_wrapper(first) or is_wrapper(second):
+        return first is second
+    is_same_memory = (first.data_ptr(), first.stride()) == (second.data_ptr(), second.stride())
+    return is_same_memory and first.dtype is second.dtype and first.shape == second.shape
 
 
 def as_tensor(place: Place, array: Array) -> Tensor:
     """Gives a copy, which PyTorch may keep for as long as it needs."""
+    if is_transforming():
+        return suspended(as_tensor, place, array)
     with place.allocating("a copy for a backward pass"):
         tensor, copy = place.empty_like_kind(tensor_on(place.device), array.shape, array.dtype)
         copy[...] = array

@@ -13,6 +13,8 @@ from plait._frameworks.step import Options
 from plait._frameworks.tape import Tape
 from plait._frameworks.torch.autograd import TensorStep
 from plait._frameworks.torch.cuts import tape_for_einsum
+from plait._frameworks.torch.transforms import stand_in
+from plait._frameworks.torch.wrapped import is_transforming, suspended
 from plait._matrix.matrix import SparseMatrix
 
 
@@ -39,6 +41,9 @@ def run_tape(
 
 def _tape_for(name: str, subscripts: Any, operands: Sequence[Any], options: Options, wanted: Sequence[bool]) -> Tape:
     """`wanted` says which operands need a gradient."""
+    if name == "einsum" and is_transforming():
+        wanted = [own and "memory_limit" not in options for own in wanted]  # vmap's intermediates would exceed it
+        return suspended(tape_for_einsum, subscripts, [*map(stand_in, operands)], options, wanted)
     if name == "einsum":
         return tape_for_einsum(subscripts, operands, options, wanted)
     operation = operation_for(name, subscripts, [isinstance(each, SparseMatrix) for each in operands], options)

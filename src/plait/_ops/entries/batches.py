@@ -35,7 +35,7 @@ def indexed(a: SparseMatrix, key: Any) -> SparseMatrix:
     except IndexError as error:
         raise InvalidIndexError(f"the batch has the leading axes {storage.batch}: {error}") from None
     arguments = storage.pattern, values, storage.family
-    made = pytorch().without_gradients(sharing, *arguments) if needs_gradient(values) else sharing(*arguments)
+    made = pytorch().from_values(*arguments) if needs_gradient(values) else sharing(*arguments)
     own = made._any_view.storage
     own.assembly, own.is_result = storage.assembly, storage.is_result
     return from_view(view.on(own), made._plans)

@@ -12,6 +12,7 @@ from plait._execution.entries import Indices
 from plait._matrix.entries.routines import Picks, Routines
 from plait._runtime.arrays import Array, describe, framework_of, is_array_like
 from plait._runtime.places import Place
+from plait._runtime.pytorch.hook import untraced
 
 Index: TypeAlias = int | range | Indices  # only the values of the last are unchecked
 
@@ -109,6 +110,7 @@ def picks(routines: Routines, index: int | range | Array) -> Picks:
     return listed if len(listed) else range(0)
 
 
+@untraced
 def find_out_of_range(indices: tuple[Index, Index], shape: tuple[int, int]) -> InvalidIndexError | None:
     """Looks for what a routine has refused."""
     for axis, index in enumerate(indices):

@@ -14,7 +14,7 @@ from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays.base import ALIGNMENT, Array, Dense, DType, StreamFramework, refuse_repeats
 from plait._runtime.devices import CPU, open_gpu
 from plait._runtime.numbers.subnormals import with_signs
-from plait._runtime.pytorch.private import internals
+from plait._runtime.pytorch.private import internals, transforms
 from plait._runtime.versions import require_version
 
 if TYPE_CHECKING:
@@ -89,7 +89,8 @@ class PyTorch(StreamFramework):
         return dtype
 
     def default_dtype(self) -> DType:
-        return self._to_numpy.get(self._torch.get_default_dtype()) or self._learn_bfloat16()
+        own = self._torch.get_default_dtype()
+        return self._to_numpy[own] if own in self._to_numpy else self._learn_bfloat16()
 
     def _own(self, dtype: DType) -> Any:
         return self._torch.bfloat16 if dtype.kind == "V" else self._from_numpy[dtype]
@@ -121,9 +122,13 @@ class PyTorch(StreamFramework):
         if self._is_zero(tensor):  # some gradients are such zeros, which have no memory
             return (np if dense.device == CPU else open_gpu(dense.device).xp).zeros(dense.shape, dense.dtype)
         if dense.device == CPU:
-            if tensor.dtype is self._torch.bfloat16:
-                return tensor.detach().resolve_neg().view(self._torch.int16).numpy().view(dense.dtype)
-            return tensor.numpy(force=True)
+            try:
+                if tensor.dtype is self._torch.bfloat16:
+                    return tensor.detach().resolve_neg().view(self._torch.int16).numpy().view(dense.dtype)
+                return tensor.numpy(force=True)
+            except RuntimeError:
+                _refuse_transform()
+                raise
         return with_signs(self._stored(dense), tensor.is_conj(), tensor.is_neg())
 
     def stored_on_host(self, dense: Dense) -> tuple[Array, bool]:
@@ -204,12 +209,16 @@ class PyTorch(StreamFramework):
 
         return address_of
 
-    def array_maker(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> Callable[[], tuple[Any, int]]:
+    def _model(self, gpu: Gpu, dtype: DType) -> Any:
         if (model := self._models.get((gpu.index, dtype))) is None:
             model = self._torch.empty(0, dtype=self._own(dtype), device=self._device(gpu.index))
             if type(model) is self._tensor and not self._is_transformed(model):  # as it may be under a mode
                 self._models[gpu.index, dtype] = model
-        make = partial(model.new_empty, *shape or [()])  # it parses numbers faster than a tuple, and has no keywords
+        return model
+
+    def array_maker(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType) -> Callable[[], tuple[Any, int]]:
+        # It parses numbers faster than a tuple, and has no keywords.
+        make = partial(self._model(gpu, dtype).new_empty, *shape or [()])
         return lambda: (tensor := make(), tensor.data_ptr())
 
     def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:
@@ -221,6 +230,21 @@ class PyTorch(StreamFramework):
                 return make()
         except cuda.OutOfMemoryError as error:
             raise MemoryError(str(error).partition(". GPU")[0]) from None
+        except RuntimeError:
+            _refuse_transform()
+            raise
+
+    def strided_maker(
+        self, gpu: Gpu, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, zeros: bool
+    ) -> Callable[[], tuple[Any, int]]:
+        make = partial(self._model(gpu, dtype).new_empty_strided, shape, strides)
+        return lambda: (tensor := make().zero_() if zeros else make(), tensor.data_ptr())
+
+
+def _refuse_transform() -> None:
+    """Under `torch.func.grad`, even a plain tensor's alias and a new tensor have no memory."""
+    if transforms().are_active():
+        raise transformed() from None
 
 
 def _address_of(tensor: Any) -> int:
@@ -257,6 +281,15 @@ def dropped_gradient() -> InvalidValueError:
 
 def transformed() -> InvalidValueError:
     return InvalidValueError(
-        "torch.func's transforms and batched gradients cannot see into plait; use backward() or torch.autograd.grad, "
-        "without vectorize=True or is_grads_batched=True"
+        "this call cannot work on the tensors of torch.func's transforms. grad and vmap go through the calls that have "
+        "gradients, but not through plans, out=, conversions, set_values, preconditioners, your own operators, or "
+        "mapped indices. Make this call outside the transformed function. Inside, give a matrix its values by "
+        "A.with_values(tensor), and do not keep it beyond the function"
+    )
+
+
+def no_forward_mode() -> InvalidValueError:
+    return InvalidValueError(
+        "plait has no forward mode, which torch.func's jvp, jacfwd, hessian and linearize need; use vjp or jacrev, "
+        "and jacrev(jacrev(f)) for a Hessian"
     )

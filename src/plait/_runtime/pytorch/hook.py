@@ -1,4 +1,4 @@
-"""Hands a call to `plait._frameworks.torch` when it needs a gradient, or when `torch.compile` is tracing it.
+"""Hands a call to `plait._frameworks.torch` when it needs a gradient, is being compiled, or is under `torch.func`.
 
 The compiler reads this module's code too, so it holds nothing that could break a graph.
 """
@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from plait._errors import InvalidTypeError
 from plait._imports import when_imported
-from plait._runtime.pytorch.private import TRACER, frame_watcher
+from plait._runtime.pytorch.private import TRACER, frame_watcher, transforms
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -32,6 +32,17 @@ def _meet_tracer(tracer: object) -> None:
 
 when_imported(TRACER, _meet_tracer)
 
+_is_transforming: Callable[[], bool] = bool  # it is set as PyTorch is imported
+
+
+def _meet_transforms(module: object) -> None:
+    global _is_transforming
+    with suppress(AttributeError):
+        _is_transforming = transforms().are_active
+
+
+when_imported("torch.func", _meet_transforms)
+
 
 def is_traced() -> bool:
     return _compiler is not None and _compiler.is_dynamo_compiling()
@@ -42,8 +53,20 @@ def is_watched() -> bool:
     return _compiler is not None and (_compiler.is_dynamo_compiling() or bool(_frame_watcher()))
 
 
+def is_intercepted() -> bool:
+    """Says whether the call is watched, or is under one of `torch.func`'s transforms."""
+    return (_compiler is not None and (_compiler.is_dynamo_compiling() or bool(_frame_watcher()))) or _is_transforming()
+
+
+def is_transforming() -> bool:
+    return _is_transforming()
+
+
 def needs_gradient(*arguments: Any) -> bool:
+    """A tensor that a transform has wrapped always counts, since it may hide one that needs a gradient."""
     if torch := sys.modules.get("torch"):
+        if _is_transforming() and pytorch().any_transformed(arguments):
+            return True
         for argument in arguments:
             if getattr(argument, "requires_grad", False) is True:
                 return torch.is_grad_enabled()
@@ -65,7 +88,7 @@ def _raise_if_arguments_do_not_fit(error: TypeError) -> None:
 def differentiable(operation: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(operation)
     def call(*operands: Arguments.args, **options: Arguments.kwargs) -> Result:
-        if is_watched() or needs_gradient(*operands, *options.values()):
+        if is_intercepted() or needs_gradient(*operands, *options.values()):
             return pytorch().call(operation, operands, options)
         try:
             return operation(*operands, **options)
@@ -77,12 +100,15 @@ def differentiable(operation: Callable[Arguments, Result]) -> Callable[Arguments
 
 
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Makes `torch.compile` end its graph at a call of `function`, and not try to turn its NumPy into PyTorch."""
+    """Makes `torch.compile` end its graph at a call of `function`, and not try to turn its NumPy into PyTorch.
+
+    It also keeps `torch.func` away from a call that has none of its tensors.
+    """
 
     @wraps(function)
     def call(*operands: Arguments.args, **options: Arguments.kwargs) -> Result:
-        if is_watched():
-            return pytorch().outside_the_graph(function, operands, options)
+        if is_intercepted():
+            return pytorch().outside_the_graph(pytorch().on_constants, (function, operands, options), {})
         try:
             return function(*operands, **options)
         except TypeError as error:

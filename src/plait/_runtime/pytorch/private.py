@@ -45,9 +45,6 @@ class Internals:
         """Gives the `apply` of an autograd function without its steps for `torch.func`."""
         return vars(self._core._FunctionBase)["apply"].__get__(None, function)
 
-    def stream_of(self, device: int) -> int:
-        return self._core._cuda_getCurrentRawStream(device)
-
     def stream_reader(self, device: int) -> Callable[[], int]:
         return partial(self._core._cuda_getCurrentRawStream, device)  # the public call outlasts a launch
 
@@ -104,7 +101,8 @@ class Transforms:
         @contextmanager
         def resumed() -> Iterator[None]:
             try:
-                yield push()
+                push()
+                yield
             finally:
                 pop()
 

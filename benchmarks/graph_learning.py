@@ -25,7 +25,7 @@ import torch_geometric
 from tables import ceiling, print_table, verdict
 from torch_geometric.nn import GATConv, GCNConv, SAGEConv
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
-from torch_geometric.utils import to_torch_csr_tensor, to_undirected
+from torch_geometric.utils import add_self_loops, remove_self_loops, to_torch_csr_tensor, to_undirected
 from turns import seconds_in_turns
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples/graph_network.py"))
@@ -104,7 +104,7 @@ def prepared(model: str, route: str, edges: torch.Tensor, nodes: int) -> tuple[o
     if route != IN_EACH_LAYER and model == "gcn":
         edges, weights = gcn_norm(edges, None, nodes)
     if route != IN_EACH_LAYER and model == "gat":
-        edges = EXAMPLE["with_loops"](edges, nodes)
+        edges, _ = add_self_loops(remove_self_loops(edges)[0], num_nodes=nodes)
     if route == CSR:
         return (to_torch_csr_tensor(edges.flip(0), weights, nodes),)
     return (edges,) if weights is None else (edges, weights)

@@ -18,15 +18,12 @@ NEIGHBOURS, SAMPLED_NEIGHBOURS = 16, 5
 UNLABELLED = -100  # which cross_entropy ignores
 
 
-def with_loops(edges: torch.Tensor, nodes: int) -> torch.Tensor:
-    """Gives each node exactly one edge to itself."""
-    loops = torch.arange(nodes, device=edges.device).expand(2, nodes)
-    return torch.cat([edges[:, edges[0] != edges[1]], loops], 1)
-
-
-def edge_counts(edges: torch.Tensor, nodes: int) -> plait.SparseMatrix:
-    """Entry (i, j) is the number of edges from j to i."""
-    return plait.SparseMatrix.from_coo(edges[1], edges[0], None, (nodes, nodes))
+def with_loops(edges: torch.Tensor, nodes: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Gives the targets, sources and weights once each node has exactly one loop. The loops that it had weigh 0."""
+    sources, targets = torch.cat([edges, torch.arange(nodes, device=edges.device).expand(2, nodes)], 1)
+    weights = (sources != targets).float()
+    weights[edges.shape[1] :] = 1
+    return targets, sources, weights
 
 
 class GCN(torch.nn.Module):
@@ -38,10 +35,10 @@ class GCN(torch.nn.Module):
     @staticmethod
     def matrix(edges: torch.Tensor, nodes: int) -> plait.SparseMatrix:
         """Each edge is divided by the roots of its two nodes' degrees."""
-        sources, targets = with_loops(edges, nodes)
-        ones = torch.ones(len(targets), device=edges.device)
-        scales = ones.new_zeros(nodes).index_add_(0, targets, ones).rsqrt_()
-        return plait.SparseMatrix.from_coo(targets, sources, scales[targets] * scales[sources], (nodes, nodes))
+        targets, sources, weights = with_loops(edges, nodes)
+        scales = weights.new_zeros(nodes).index_add_(0, targets, weights).rsqrt_()
+        weights.mul_(scales.take(targets)).mul_(scales.take(sources))
+        return plait.SparseMatrix.from_coo(targets, sources, weights, (nodes, nodes))
 
     def forward(self, x: torch.Tensor, matrix: plait.SparseMatrix) -> torch.Tensor:
         return matrix @ self.lin(x) + self.bias
@@ -56,7 +53,7 @@ class GraphSAGE(torch.nn.Module):
     @staticmethod
     def matrix(edges: torch.Tensor, nodes: int) -> plait.SparseMatrix:
         """The values are ones, or a repeated edge would scale its term of the maximum."""
-        counts = edge_counts(edges, nodes)
+        counts = plait.SparseMatrix.from_coo(edges[1], edges[0], None, (nodes, nodes))
         return counts.with_values(torch.ones(counts.nnz, device=edges.device))
 
     def forward(self, x: torch.Tensor, matrix: plait.SparseMatrix) -> torch.Tensor:
@@ -76,7 +73,7 @@ class GAT(torch.nn.Module):
     @staticmethod
     def matrix(edges: torch.Tensor, nodes: int) -> plait.SparseMatrix:
         """The values are added to the scores: with log(k), an entry counts k times in the softmax."""
-        counts = edge_counts(with_loops(edges, nodes), nodes)
+        counts = plait.SparseMatrix.from_coo(*with_loops(edges, nodes), (nodes, nodes))
         return counts.with_values(counts.values.log())
 
     def forward(self, x: torch.Tensor, matrix: plait.SparseMatrix) -> torch.Tensor:

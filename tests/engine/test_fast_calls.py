@@ -46,7 +46,8 @@ def test_only_two_calls_take_the_general_way(place, rng, source, general_calls, 
         operands = [*map(place.array, case.operands(rng))]
         arguments = case.arguments(a, *operands)
         assert_result(case.operation(*arguments), case, scale * source, operands)
-    assert len(general_calls) == 2
+    is_unprepared = name == "columns" and place.device != "cpu"
+    assert len(general_calls) == (0 if is_unprepared else 2)
 
 
 @pytest.mark.parametrize("shape", [(SIZE,), (SIZE, 4)])

@@ -124,8 +124,8 @@ def test_views_of_a_batch(place, rng, name):
 
 @both_ways
 def test_out_and_scalars(target, rng, planned):
-    a, dense = batch_of(target, rng, with_row_lengths(rng, [2, 200, 0], 201), (2,))
-    x, old = random_values(rng, (201, 3)), random_values(rng, (3, 3, 2))
+    a, dense = batch_of(target, rng, with_row_lengths(rng, [2, 300, 0], 301), (2,))
+    x, old = random_values(rng, (301, 3)), random_values(rng, (3, 3, 2))
     out = target.array(old).T
     assert target.call(planned, a, target.array(x), out=out, alpha=2, beta=-1, reduce="max") is out
     assert_close(out, 2 * reduced("max", dense, x) - old.T)
@@ -258,10 +258,10 @@ def test_operands_and_matrices_on_the_host_go_to_the_gpu(cupy, rng):
 
 @pytest.mark.gpu
 def test_results_may_be_dropped_on_any_stream(cupy, rng):
-    source = with_row_lengths(rng, [200, 2], 200)
+    source = with_row_lengths(rng, [300, 2], 300)
     a, stream = plait.matrix(source, device="cuda"), cupy.cuda.Stream(non_blocking=True)
     with stream:
-        u, v = cupy.zeros((2, 2)), cupy.zeros((2, 200))
+        u, v = cupy.zeros((2, 2)), cupy.zeros((2, 300))
         found = plait.softmax(plait.sampled_add(a, u, v)).T @ cupy.ones((2, 2, 1))
     del a
     cupy.zeros(source.nnz, "int32")

@@ -203,7 +203,7 @@ def test_gpu_operands_of_cpu_work_name_both_places(cupy):
     ("x", "options", "kind", "message"),
     [
         (np.ones(2), {}, ValueError, r"shape \(2, 3\) times an array of shape \(2,\).*must be 3.*\.T"),
-        (np.ones((3, 1, 1)), {}, ValueError, "one or two dimensions"),
+        (np.ones((3, 1, 1)), {}, ValueError, "last but one dimension must be 3"),
         (np.array(["a", "b", "c"]), {}, TypeError, "the dense operand is <U1"),
         (np.ma.ones(3), {}, TypeError, "MaskedArray"),
         ("abc", {}, TypeError, "x is a str"),

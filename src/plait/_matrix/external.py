@@ -75,7 +75,11 @@ def source_of(storage: Storage, order: object) -> Assembly | None:
 def reading(owner: Storage, data: Any, source: Assembly | None) -> tuple[Storage, PlanCache]:
     """Gives a storage on the owner's pattern that reads `data`, which is in the order of `source` if there is one."""
     length = source.count if source else owner.nnz
-    if owner.family and (sibling := owner.family.sibling(data, owner.assembly, length)):
+    if (
+        owner.family
+        and getattr(data, "ndim", None) == 1
+        and (sibling := owner.family.sibling(data, owner.assembly, length))
+    ):
         return sibling
     dense = checks.checked_external_values(data, length, owner.device, is_source=source is not None)
     if dense.framework.is_immutable:  # it cannot change, but it can be donated or deleted

@@ -11,6 +11,7 @@ from plait._backends.for_matrices import SPARSE_BACKENDS
 from plait._core.operation import Backward, Spec
 from plait._core.options import DEFAULTS, Options, checked_memory_limit, checked_options
 from plait._errors import InvalidTypeError, InvalidValueError
+from plait._execution.batches import fast_call
 from plait._execution.batches.call import BatchCall
 from plait._execution.batches.task import COLUMNS, ROWS, VECTOR, BatchOperation, Task, broadcast, check_leading_axes
 from plait._execution.call import Call
@@ -31,9 +32,6 @@ from plait._runtime.arrays import Dense, describe
 from plait._runtime.memory import Allocator
 from plait._runtime.numbers.sparse_types import product_dtype
 from plait._runtime.pytorch.hook import differentiable
-
-# A matrix that may not live long goes without preparation for so many products, unless its kernels outlast that.
-_FIRST_CALLS, _MOST_UNPREPARED_ENTRIES = 16, 1 << 22
 
 
 class Multiply(DenseResultOperation, BatchOperation):
@@ -217,19 +215,7 @@ def _call_for(
     if reduce != "sum" or not is_single or len(source.shape) > 2:
         is_flat = is_single and not left_is_sparse and not target and not copy and _has_even_rows(source)
         return (_FlatCall if is_flat else BatchCall)(operation, operands, target, alpha, beta, options)
-    is_first = left_is_sparse and not target and not copy and options is DEFAULTS and _is_first_call(matrix, source)
-    return (BatchCall if is_first else DenseResultCall)(operation, operands, target, alpha, beta, options)
-
-
-def _is_first_call(matrix: SparseMatrix, x: Dense) -> bool:
-    """Counts the call, if it suits the kernel for batches. That needs no preparation, but more Python in a loop."""
-    view, plans = matrix._view, matrix._plans.shared or matrix._plans
-    if len(x.strides) != 2 or x.device != view.storage.device or x.strides[1] != x.dtype.itemsize:
-        return False
-    if view.storage.nnz > _MOST_UNPREPARED_ENTRIES or (view.parts and view.parts[-1].kind != "assembly"):
-        return False
-    plans.first_calls += 1
-    return plans.first_calls <= _FIRST_CALLS
+    return DenseResultCall(operation, operands, target, alpha, beta, options)
 
 
 def _has_even_rows(x: Dense) -> bool:
@@ -246,6 +232,12 @@ class _FlatCall(BatchCall):
         rows = describe(x.source.reshape(math.prod(x.shape[:-1]), x.shape[-1]), "x")
         call = DenseResultCall(self.operation, (rows, matrix), None, *self.scalars, self.options)
         return call.run().reshape(self.shape)
+
+
+def _fast_product(a: Any, x: Any, reduce: str) -> Any:
+    if type(x) is SparseMatrix:
+        return fast_product(a, x) if reduce == "sum" else None
+    return found[1] if (found := fast_call.product(a, x, reduce)) else None
 
 
 @public(_operation_for, _call_for)
@@ -273,16 +265,20 @@ def multiply(
     read when beta is 0, and may overlap an operand. A matrix of another library is checked and read at each call.
     """
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
-    if not isinstance(reduce, str) or reduce != "sum":
-        return _call_for(a, x, reduce, out, alpha, beta, memory_limit, options, copy=False).run()
+    is_sum = isinstance(reduce, str) and reduce == "sum"
     operation, matrix, dense = (MULTIPLY, a, x) if type(a) is SparseMatrix else (MULTIPLY_FROM_LEFT, x, a)
-    if memory_limit is None and (result := repeated(operation, matrix, dense, out, alpha, beta, options)) is not None:
+    if (
+        is_sum
+        and memory_limit is None
+        and (result := repeated(operation, matrix, dense, out, alpha, beta, options)) is not None
+    ):
         return result
     is_plain = out is None and memory_limit is None and options is DEFAULTS
-    if is_plain and (result := foreign_product(a, x, alpha, beta)) is not None:
+    if is_plain and is_sum and (result := foreign_product(a, x, alpha, beta)) is not None:
         return result
     is_unscaled = type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
-    if is_plain and is_unscaled and (result := fast_product(a, x)) is not None:
+    is_known = isinstance(reduce, str) and reduce in _BY_REDUCTION
+    if is_plain and is_unscaled and is_known and (result := _fast_product(a, x, reduce)) is not None:
         return result
     return _call_for(a, x, reduce, out, alpha, beta, memory_limit, options, copy=False).run()
 
@@ -290,5 +286,5 @@ def multiply(
 @differentiable
 def matmul(left: Any, right: Any) -> Any:
     """The operator @ comes here when it finds no fast call."""
-    result = fast_product(left, right)
+    result = _fast_product(left, right, "sum")
     return _call_for(left, right, "sum", None, 1, 0, None, DEFAULTS, copy=False).run() if result is None else result

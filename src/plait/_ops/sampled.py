@@ -7,8 +7,9 @@ from typing import Any
 
 from plait._backends.for_matrices import SPARSE_BACKENDS
 from plait._core.operation import Backward, Spec
-from plait._core.options import Options, checked_options
+from plait._core.options import DEFAULTS, Options, checked_options
 from plait._errors import InvalidValueError
+from plait._execution.batches import fast_call
 from plait._execution.batches.call import BatchCall
 from plait._execution.batches.task import COLUMNS, ROWS, BatchOperation, Task, broadcast, check_leading_axes
 from plait._execution.call import Call
@@ -113,6 +114,9 @@ def sampled_multiply(
     Leading axes broadcast as in `matmul`, and give a batch.
     """
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
+    is_plain = options is DEFAULTS and out is None and type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
+    if is_plain and (found := fast_call.sampled_product(s, u, v)):
+        return fast_call.batch_of(*found)
     return _call_for(s, u, v, out, alpha, beta, options, copy=False).run()
 
 

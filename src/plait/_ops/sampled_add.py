@@ -7,8 +7,9 @@ from typing import Any
 
 from plait._backends.for_matrices import SPARSE_BACKENDS
 from plait._core.operation import Backward, Spec
-from plait._core.options import Options, checked_options
+from plait._core.options import DEFAULTS, Options, checked_options
 from plait._errors import InvalidValueError
+from plait._execution.batches import fast_call
 from plait._execution.batches.call import BatchCall
 from plait._execution.batches.task import VECTOR, BatchOperation, Task, broadcast, check_leading_axes
 from plait._execution.call import Call
@@ -77,4 +78,6 @@ def sampled_add(
 ) -> SparseMatrix:
     """u[..., i] + v[..., j] at each stored position (i, j) of `s`, whose values play no part."""
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
+    if options is DEFAULTS and (found := fast_call.sampled_sum(s, u, v)):
+        return fast_call.batch_of(*found)
     return _call_for(s, u, v, options, copy=False).run()

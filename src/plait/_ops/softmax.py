@@ -7,8 +7,9 @@ from typing import Any
 
 from plait._backends.for_matrices import SPARSE_BACKENDS
 from plait._core.operation import Backward, Spec
-from plait._core.options import Options, checked_options
+from plait._core.options import DEFAULTS, Options, checked_options
 from plait._errors import InvalidTypeError
+from plait._execution.batches import fast_call
 from plait._execution.batches.call import BatchCall
 from plait._execution.batches.task import BatchOperation, Task
 from plait._execution.call import Call
@@ -99,4 +100,6 @@ def softmax(
 ) -> SparseMatrix:
     """The softmax over the stored entries of each row, of a matrix or of each in a batch."""
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
+    if options is DEFAULTS and (found := fast_call.softmax(b)):
+        return fast_call.batch_of(*found)
     return _call_for(b, options, copy=False).run()

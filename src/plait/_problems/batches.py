@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from plait._matrix.pattern import Pattern
 from plait._problems.base import MatrixProblem
@@ -23,6 +24,9 @@ class BatchProblem(MatrixProblem):
     width: int  # of the dense operands
     dtypes: tuple[DType, ...]  # of the inputs and the result
     variant: str
+
+    dense_places: ClassVar[tuple[int, ...]] = ()  # of the inputs that have that width
+    gives_values: ClassVar[bool] = True
 
     @property
     def members(self) -> int:
@@ -41,12 +45,14 @@ class BatchProductProblem(BatchProblem):
     """alpha A X + beta Y, of the values and X. The variant is how a row's terms are reduced, maybe "conjugated"."""
 
     name = "product with leading axes or a reduction"
+    dense_places, gives_values = (1,), False
 
 
 class BatchSampledProblem(BatchProblem):
     """alpha U W.T + beta C, at the entries."""
 
     name = "sampled product with leading axes"
+    dense_places = 0, 1
 
 
 class ChosenProductProblem(BatchProblem):
@@ -56,12 +62,14 @@ class ChosenProductProblem(BatchProblem):
     """
 
     name = "gradient of a maximum"
+    dense_places, gives_values = (1, 2, 4), False
 
 
 class ChosenSampledProblem(BatchProblem):
     """U W.T at the entries, over those terms. The inputs are A's values, X, the maximum or minimum, U and W."""
 
     name = "gradient of a maximum's values"
+    dense_places = 1, 2, 3, 4
 
 
 class SampledAddProblem(BatchProblem):

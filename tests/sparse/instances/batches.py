@@ -15,6 +15,7 @@ INSTANCES = [
     *(kernel("batch_sampled_product", index, *[each] * 3, run) for index, each, run in [*_REAL, (I32, C128, 1)]),
     kernel("batch_sampled_product", I32, HALF, HALF, F32, 8),
     *(kernel("sampled_add", I32, *types) for types in ALL_PRODUCTS),
+    *(kernel("scatter_product", index, F32, each, F32) for index, each in [(I32, F32), (I64, HALF)]),
     *(kernel("softmax", index, each) for index, each, _ in _REAL),
     *(kernel("softmax_gradient", index, *[each] * 3) for index, each, _ in _REAL),
 ]

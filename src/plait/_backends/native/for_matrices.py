@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from plait._backends.native.batches import row_teams, sampled
+from plait._backends.native.batches.stacks import OnStacks
 from plait._backends.native.products.offers import for_a_vector, for_several_columns
 from plait._backends.native.solve import Solve
 from plait._backends.native.sparse_results.on_pattern import Entrywise, Masked
@@ -13,7 +13,7 @@ from plait._backends.native.sparse_results.sampled import Sampled
 from plait._backends.native.sparse_results.sums import merged_sum
 from plait._backends.shared.matrices.empty import unless_empty
 from plait._core.choice import Backend, Candidate, Declined, Offers, only
-from plait._problems import batches
+from plait._problems.batches import BatchProblem
 from plait._problems.dense_results import MultiplyProblem, SolveProblem
 from plait._problems.sparse_results import EntrywiseProblem, MaskedProblem, ProductProblem, SampledProblem, SumProblem
 from plait._runtime.numbers.sparse_types import index_dtype
@@ -42,12 +42,6 @@ BACKEND = Backend[Any](
         SampledProblem: _sampled,
         MaskedProblem: only("search", Masked),
         EntrywiseProblem: only("entrywise", Entrywise),
-        batches.BatchProductProblem: only("rows", row_teams.Product),
-        batches.ChosenProductProblem: only("rows", row_teams.ChosenProduct),
-        batches.SoftmaxProblem: only("rows", row_teams.Softmax),
-        batches.SoftmaxGradientProblem: only("rows", row_teams.SoftmaxGradient),
-        batches.BatchSampledProblem: only("entries", sampled.SampledProduct),
-        batches.ChosenSampledProblem: only("entries", sampled.ChosenSampled),
-        batches.SampledAddProblem: only("entries", sampled.SampledAdd),
+        **dict.fromkeys(BatchProblem.__subclasses__(), only("stacks", OnStacks)),
     },
 )

@@ -2,7 +2,8 @@
 // terms their mean, maximum or minimum. Rows are shared out as in row_teams.cuh; a thread has RUN neighbouring columns.
 //
 // It needs no preparation, so it also serves a matrix's first products. A transpose reads the stored values through
-// `order`. No atomics: repeated runs agree bit for bit. Slow for an X whose rows are not contiguous.
+// `order`. Repeated runs agree bit for bit. Slow for an X whose rows are not contiguous.
+#include "resident.cuh"
 #include "row_teams.cuh"
 
 constexpr int IN_FLIGHT = 4;
@@ -26,11 +27,10 @@ struct Greater {
 // Joins the terms of the team's row into `total`, and says whether this thread is to store that. `load` takes where an
 // entry's value is stored and its column, and `term` joins what that gave into the total.
 template <class Index, class Total, class Join, class Load, class Term>
-__device__ bool join_row(const Rows<Index>& rows, const Team<Index>& team, Total* pieces, Total& total, Join join,
-                         Load load, Term term) {
+__device__ bool join_row(const Rows<Index>& rows, const Team<Index>& team, Total& total, Join join, Load load, Term term) {
   if (rows.is_second_launch) {
     if (team.slot != team.first_slot) return false;
-    team.for_pieces(rows, pieces, [&](Total piece) { total = join(total, piece); });
+    team.template for_pieces<Total>(rows, [&](Total piece) { total = join(total, piece); });
   } else {
 #pragma unroll 1
     for (Index entry = team.start + team.group * IN_FLIGHT; entry < team.end; entry += team.groups * IN_FLIGHT) {
@@ -51,7 +51,7 @@ __device__ bool join_row(const Rows<Index>& rows, const Team<Index>& team, Total
     }
   }
   total = team.joined(total, join);
-  if (team.is_piece && !rows.is_second_launch) return team.leave(rows, pieces, total), false;
+  if (team.is_piece && !rows.is_second_launch) return team.leave(rows, total), false;
   return team.has_row && team.has_column && team.group == 0;
 }
 
@@ -70,9 +70,9 @@ struct Position {
 enum Variant { PLAIN, CONJUGATED, MEAN = 2, MINIMUM = 4 };
 
 template <class Index, class Value, class In, class Out, int RUN, bool IS_EXTREME>
-__global__ void __launch_bounds__(THREADS)
-batch_product(Rows<Index> rows, Batch batch, int64 runs, Run<Sum<Out>, RUN>* pieces, int variant,
-              Stack<Value> all_values, Stack<In> all_x, Output<Out> all_y) {
+__global__ void __launch_bounds__(THREADS, resident_blocks(THREADS, 8))
+batch_product(Batch batch, int64 runs, int variant, Rows<Index> rows, Stack<Value> all_values, Stack<In> all_x,
+              Output<Out> all_y) {
   const Team<Index> team(rows);
   if (team.is_piece && !team.has_row) return;
   const Position<RUN> at(batch, runs, team.column);
@@ -92,13 +92,13 @@ batch_product(Rows<Index> rows, Batch batch, int64 runs, Run<Sum<Out>, RUN>* pie
         terms.at[each] = sign * Sum<Out>(loaded.value) * Sum<Out>(loaded.run.at[each]);
       total = Greater{}(total, terms);
     };
-    if (!join_row(rows, team, pieces, total, Greater{}, load, term)) return;
+    if (!join_row(rows, team, total, Greater{}, load, term)) return;
     for (Sum<Out>& each : total.at) each = team.length ? sign * each : 0;
   } else {
     const auto term = [&](Loaded loaded) {
       add_multiple(total, conjugate_if(variant & CONJUGATED, loaded.value), loaded.run);
     };
-    if (!join_row(rows, team, pieces, total, Add{}, load, term)) return;
+    if (!join_row(rows, team, total, Add{}, load, term)) return;
     if (variant & MEAN && team.length)
       for (Sum<Out>& each : total.at) each = divide(each, Real<Sum<Out>>(team.length));
   }
@@ -106,12 +106,39 @@ batch_product(Rows<Index> rows, Batch batch, int64 runs, Run<Sum<Out>, RUN>* pie
   Finisher<Out>{y}(y, team.row, at.column, total);
 }
 
+// Y += transpose(A) X by atomic adds, for a pattern that may not live to repay its transposition. The last bits differ
+// from run to run.
+template <class Index, class Value, class In, class Out>
+__global__ void __launch_bounds__(THREADS)
+scatter_product(Batch batch, int64 runs, int, Rows<Index> rows, Stack<Value> all_values, Stack<In> all_x,
+                Output<Out> all_y) {
+  const Team<Index> team(rows);
+  if (!team.has_row || !team.has_column) return;
+  const Position<1> at(batch, runs, team.column);
+  const Operand<Value> values = all_values[at.member];
+  const Vectors<Out, Out> y = all_y[at.member];
+  const In x = all_x[at.member].at(team.row, at.column);
+#pragma unroll 1
+  for (Index entry = team.start + team.group * IN_FLIGHT; entry < team.end; entry += team.groups * IN_FLIGHT) {
+    Index columns[IN_FLIGHT];
+    Out terms[IN_FLIGHT];
+#pragma unroll
+    for (int ahead = 0; ahead < IN_FLIGHT; ++ahead) {
+      const Index read = smaller(entry + ahead, team.end - 1);
+      columns[ahead] = rows.csr.column(read), terms[ahead] = Out(values.at(read, 0)) * Out(x);
+    }
+#pragma unroll
+    for (int ahead = 0; ahead < IN_FLIGHT; ++ahead)
+      if (entry + ahead < team.end) atomic_add_to_global(y.y_at(columns[ahead], at.column), terms[ahead]);
+  }
+}
+
 // W Z over the terms of A X alone that gave its maximum or minimum, `top`. For the transposes of all that, the rows
 // are those of the transposed pattern.
 template <class Index, class Value, class In, class Top, class Weight, class Other, class Out, int RUN, bool TRANSPOSED>
 __global__ void __launch_bounds__(THREADS)
-chosen_product(Rows<Index> rows, Batch batch, int64 runs, Run<Sum<Out>, RUN>* pieces, Stack<Value> all_values,
-               Stack<In> all_x, Stack<Top> all_tops, Stack<Weight> all_weights, Stack<Other> all_z, Output<Out> all_y) {
+chosen_product(Batch batch, int64 runs, int, Rows<Index> rows, Stack<Value> all_values, Stack<In> all_x,
+               Stack<Top> all_tops, Stack<Weight> all_weights, Stack<Other> all_z, Output<Out> all_y) {
   const Team<Index> team(rows);
   if (team.is_piece && !team.has_row) return;
   const Position<RUN> at(batch, runs, team.column);
@@ -139,7 +166,7 @@ chosen_product(Rows<Index> rows, Batch batch, int64 runs, Run<Sum<Out>, RUN>* pi
       if (is_chosen(loaded.value, loaded.x.at[each], loaded.top.at[each]))
         total.at[each] = multiply_add(loaded.weight, loaded.z.at[each], total.at[each]);
   };
-  if (!join_row(rows, team, pieces, total, Add{}, load, term)) return;
+  if (!join_row(rows, team, total, Add{}, load, term)) return;
   const Vectors<Out, Out> y = all_y[at.member];
   Finisher<Out>{y}(y, team.row, at.column, total);
 }

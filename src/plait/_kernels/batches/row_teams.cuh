@@ -7,13 +7,14 @@
 #include "csr.cuh"
 #include "stacks.cuh"
 
-constexpr int THREADS = 128;  // as in row_teams.py, like the fields below
+constexpr int THREADS = 128;  // as in launches.py, like the fields below
 
 template <class Index>
 struct Rows {
   Csr<Index> csr;
   const Index* order;  // where each entry's value is stored, or null
   int64 count, entries, columns, piece_bits, lane_bits, team_bits, piece_blocks, blocks_a_stripe, is_second_launch;
+  void* pieces;  // what they leave for the second launch
 
   __device__ int64 stored_at(Index entry) const { return order ? load_cached(order + entry) : entry; }
 };
@@ -70,15 +71,15 @@ struct Team {
   }
 
   template <class T>
-  __device__ void leave(const Rows<Index>& rows, T* results, T own) const {
-    if (group == 0 && has_column) results[slot * rows.columns + column] = own;
+  __device__ void leave(const Rows<Index>& rows, T own) const {
+    if (group == 0 && has_column) static_cast<T*>(rows.pieces)[slot * rows.columns + column] = own;
   }
 
   // Calls `visit` with this thread's share of what the row's pieces have left.
   template <class T, class Visit>
-  __device__ void for_pieces(const Rows<Index>& rows, const T* results, Visit visit) const {
+  __device__ void for_pieces(const Rows<Index>& rows, Visit visit) const {
 #pragma unroll 4
     for (int64 at = first_slot + int64(group) * slot_step; at <= last_slot; at += int64(groups) * slot_step)
-      visit(results[at * rows.columns + column]);
+      visit(static_cast<const T*>(rows.pieces)[at * rows.columns + column]);
   }
 };

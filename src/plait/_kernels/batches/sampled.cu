@@ -8,10 +8,11 @@
 
 constexpr int AT_ONCE = 4;  // entries of a group. In a product it has at least as many lanes.
 
-// The fields are those of sampled.py. Neighbouring groups take 2^member_bits members.
+// The fields are those of launches.py. Neighbouring groups take 2^member_bits members.
 template <class Index>
 struct Entries {
   Csr<Index> csr;
+  const Index* unused_order;
   int64 rows, count, blocks_a_stripe, members_a_stripe, member_bits, lane_bits;
 };
 
@@ -61,7 +62,7 @@ __device__ void sum_columns(int lanes, int64 depth, const Vectors<Out, Out>& val
 
 template <class Index, class First, class Second, class Out, int RUN>
 __global__ void __launch_bounds__(BLOCK)
-batch_sampled_product(Entries<Index> entries, Batch batch, int64 depth, Stack<First> all_u, Stack<Second> all_w,
+batch_sampled_product(Batch batch, int64 depth, Entries<Index> entries, Stack<First> all_u, Stack<Second> all_w,
                       Output<Out> result) {
   for_entries(entries, batch, [&](Member member) {
     return [&, member, all_of_u = all_u[member], all_of_w = all_w[member]](int64 entry, const Index* rows,
@@ -88,7 +89,7 @@ batch_sampled_product(Entries<Index> entries, Batch batch, int64 depth, Stack<Fi
 // The same, over the terms of A X alone that gave its maximum or minimum, `top`.
 template <class Index, class Value, class In, class Top, class First, class Second, class Out, int RUN>
 __global__ void __launch_bounds__(BLOCK)
-chosen_sampled_product(Entries<Index> entries, Batch batch, int64 depth, Stack<Value> all_values, Stack<In> all_x,
+chosen_sampled_product(Batch batch, int64 depth, Entries<Index> entries, Stack<Value> all_values, Stack<In> all_x,
                        Stack<Top> all_tops, Stack<First> all_u, Stack<Second> all_w, Output<Out> result) {
   for_entries(entries, batch, [&](Member member) {
     return [&, member](int64 entry, const Index* rows, const Index* columns, int count) {
@@ -112,17 +113,17 @@ chosen_sampled_product(Entries<Index> entries, Batch batch, int64 depth, Stack<V
 
 template <class Index, class First, class Second, class Out>
 __global__ void __launch_bounds__(BLOCK)
-sampled_add(Entries<Index> entries, Batch batch, Stack<First> all_u, Stack<Second> all_v, Stack<Out> result) {
+sampled_add(Batch batch, int64, Entries<Index> entries, Stack<First> all_u, Stack<Second> all_v, Output<Out> result) {
   for_entries(entries, batch, [&](Member member) {
-    return [u = all_u[member], v = all_v[member], target = result.start_of(member), down = result.down](
-               int64 entry, const Index* rows, const Index* columns, int count) {
+    return [u = all_u[member], v = all_v[member], values = result[member]](int64 entry, const Index* rows,
+                                                                         const Index* columns, int count) {
       Sum<Out> sums[AT_ONCE];
 #pragma unroll
       for (int each = 0; each < AT_ONCE; ++each)
         sums[each] = convert<Sum<Out>>(u.at(rows[each], 0)) + convert<Sum<Out>>(v.at(columns[each], 0));
 #pragma unroll
       for (int each = 0; each < AT_ONCE; ++each)
-        if (each < count) *reinterpret_cast<Out*>(target + (entry + each) * down) = Out(sums[each]);
+        if (each < count) *values.y_at(entry + each) = Out(sums[each]);
     };
   });
 }

@@ -1,6 +1,7 @@
 // The softmax of each row's stored values, for each member of a batch, and its gradient. Rows are shared out as in
 // row_teams.cuh, with a member for a column. A team passes over its row several times, which the cache serves.
 // No atomics: repeated runs agree bit for bit.
+#include "resident.cuh"
 #include "row_teams.cuh"
 
 template <class T>
@@ -25,14 +26,15 @@ __device__ void for_entries(const Team<Index>& team, Visit visit) {
 }
 
 template <class T>
-__device__ void store(const Stack<T>& stack, Member member, int64 entry, Sum<T> value) {
-  *reinterpret_cast<T*>(stack.start_of(member) + entry * stack.down) = T(value);
+__device__ void store(const Output<T>& result, Member member, int64 entry, Sum<T> value) {
+  *result[member].y_at(entry) = T(value);
 }
 
 template <class Index, class Value>
-__global__ void __launch_bounds__(THREADS)
-softmax(Rows<Index> rows, Batch batch, Exponentials<Sum<Value>>* pieces, Stack<Value> all_values, Stack<Value> result) {
+__global__ void __launch_bounds__(THREADS, resident_blocks(THREADS, sizeof(Index) + sizeof(Sum<Value>) > 8 ? 8 : 16))
+softmax(Batch batch, int64, int, Rows<Index> rows, Stack<Value> all_values, Output<Value> result) {
   using T = Sum<Value>;
+  using Piece = Exponentials<T>;
   const Team<Index> team(rows);
   if (team.is_piece && !team.has_row) return;
   const Member member = batch[team.column];
@@ -42,23 +44,24 @@ softmax(Rows<Index> rows, Batch batch, Exponentials<Sum<Value>>* pieces, Stack<V
 
   Exponentials<T> row;
   if (rows.is_second_launch)
-    team.for_pieces(rows, pieces, [&](Exponentials<T> piece) { row.greatest = larger(row.greatest, piece.greatest); });
+    team.template for_pieces<Piece>(rows, [&](Piece piece) { row.greatest = larger(row.greatest, piece.greatest); });
   else for_entries(team, [&](Index entry) { row.greatest = larger(row.greatest, value(entry)); });
   row.greatest = team.joined(row.greatest, greater);
   if (rows.is_second_launch)
-    team.for_pieces(rows, pieces, [&](Exponentials<T> piece) { row.sum += piece.sum * row.of(piece.greatest); });
+    team.template for_pieces<Piece>(rows, [&](Piece piece) { row.sum += piece.sum * row.of(piece.greatest); });
   else for_entries(team, [&](Index entry) { row.sum += row.of(value(entry)); });
   row.sum = sum_across(row.sum, team.lanes, team.size);
 
-  if (team.is_piece && !rows.is_second_launch) return team.leave(rows, pieces, row);
-  if (team.has_column) for_entries(team, [&](Index entry) { store(result, member, entry, row.of(value(entry)) / row.sum); });
+  if (team.is_piece && !rows.is_second_launch) return team.leave(rows, row);
+  if (team.has_column)
+    for_entries(team, [&](Index entry) { store(result, member, entry, row.of(value(entry)) / row.sum); });
 }
 
 // p * (g - the row's sum of p * g), where p is the softmax and g its gradient.
 template <class Index, class Value, class Gradient, class Out>
 __global__ void __launch_bounds__(THREADS)
-softmax_gradient(Rows<Index> rows, Batch batch, Sum<Out>* pieces, Stack<Value> all_p, Stack<Gradient> all_g,
-                 Stack<Out> result) {
+softmax_gradient(Batch batch, int64, int, Rows<Index> rows, Stack<Value> all_p, Stack<Gradient> all_g,
+                 Output<Out> result) {
   using T = Sum<Out>;
   const Team<Index> team(rows);
   if (team.is_piece && !team.has_row) return;
@@ -67,11 +70,11 @@ softmax_gradient(Rows<Index> rows, Batch batch, Sum<Out>* pieces, Stack<Value> a
   const Operand<Gradient> g = all_g[member];
 
   T sum = 0;
-  if (rows.is_second_launch) team.for_pieces(rows, pieces, [&](T piece) { sum += piece; });
+  if (rows.is_second_launch) team.template for_pieces<T>(rows, [&](T piece) { sum += piece; });
   else for_entries(team, [&](Index entry) { sum += T(p.at(entry, 0)) * T(g.at(entry, 0)); });
   sum = sum_across(sum, team.lanes, team.size);
 
-  if (team.is_piece && !rows.is_second_launch) return team.leave(rows, pieces, sum);
+  if (team.is_piece && !rows.is_second_launch) return team.leave(rows, sum);
   if (team.has_column)
     for_entries(team, [&](Index entry) { store(result, member, entry, T(p.at(entry, 0)) * (T(g.at(entry, 0)) - sum)); });
 }

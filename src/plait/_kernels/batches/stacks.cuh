@@ -1,4 +1,4 @@
-// The operands of a batch, with any strides. The fields are those of stacks.py.
+// The operands of a batch, with any strides. The fields are those of stacks.py and launches.py.
 #pragma once
 #include "runs.cuh"
 

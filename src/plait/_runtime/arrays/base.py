@@ -129,6 +129,12 @@ class StreamFramework(Framework, ABC):
     def empty(self, gpu: Gpu, shape: tuple[int, ...], dtype: DType, stream: int) -> tuple[Any, int]:
         """Gives a new array for work on `stream`, and its address."""
 
+    @abstractmethod
+    def strided_maker(
+        self, gpu: Gpu, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, zeros: bool
+    ) -> Callable[[], tuple[Any, int]]:
+        """Works as `array_maker` does, for an array whose `strides`, in elements, leave no gaps."""
+
     def note_write(self, array: Any) -> None:
         """Does the part of `prepare_to_write` that each call needs, for an array like one that has passed it."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -81,3 +82,10 @@ class CuPy(StreamFramework):
             return (array := self._ndarray(shape, dtype)), array.data.ptr
         with gpu.on_stream(stream):
             return self.array_maker(gpu, shape, dtype)()
+
+    def strided_maker(
+        self, gpu: Gpu, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, zeros: bool
+    ) -> Callable[[], tuple[Any, int]]:
+        ndarray, in_bytes = self._ndarray, tuple(each * dtype.itemsize for each in strides)
+        flat = partial(gpu.xp.zeros if zeros else ndarray, math.prod(shape), dtype)
+        return lambda: (ndarray(shape, dtype, memory := flat().data, in_bytes), memory.ptr)

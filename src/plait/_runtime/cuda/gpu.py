@@ -40,6 +40,10 @@ def current_index() -> int:
     return int(cupy.cuda.runtime.getDevice())
 
 
+def _launch_failed(kernel: KernelName, stream: int, error: Exception) -> DeviceError:
+    return DeviceError(f"launching {kernel.function} on stream {stream:#x} failed: {error}")
+
+
 class _ForeignStream:
     """This wraps a stream's raw handle in the form that CuPy adopts."""
 
@@ -278,7 +282,21 @@ class Gpu(Attributes):
             try:
                 launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, arguments.address, 0)
             except cupy.cuda.driver.CUDADriverError as error:
-                raise DeviceError(f"launching {kernel.function} on stream {stream:#x} failed: {error}") from None
+                raise _launch_failed(kernel, stream, error) from None
+
+        return launch
+
+    def launcher_of_any_size(
+        self, kernel: KernelName, arguments: Arguments, threads: int
+    ) -> Callable[[int, int], None]:
+        """Gives a function of the blocks and the stream."""
+        function, launch_kernel = int(self.function(kernel)), cupy.cuda.driver.launchKernel
+
+        def launch(blocks: int, stream: int) -> None:
+            try:
+                launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments.address, 0)
+            except cupy.cuda.driver.CUDADriverError as error:
+                raise _launch_failed(kernel, stream, error) from None
 
         return launch
 

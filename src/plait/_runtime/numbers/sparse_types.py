@@ -77,6 +77,7 @@ def product_dtype(matrix: DType, vector: DType) -> DType:
     return dtype
 
 
+@cache
 def sampled_dtype(matrix: DType, u: DType, v: DType) -> DType:
     """Gives a sampled product's type. The matrix's own type counts only if U and V are integers or halves."""
     with_matrix, own = product_dtype(product_dtype(matrix, u), v), common_dtype([u, v])

@@ -1,46 +1,54 @@
-"""The operands of a batch as stacks.cuh takes them."""
+"""The kernel for every problem on a batch. It brings the operands into the form of stacks.cuh."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Sequence
 from itertools import product
 from operator import mul
-from typing import Any, TypeAlias
 
+from plait._backends.native.batches.launches import BatchLaunch, Walk, launch_for
 from plait._core.kernel import GpuKernel
 from plait._problems.batches import BatchProblem
 from plait._problems.layouts import LONGEST_STRIDE
-from plait._runtime.arrays import ALIGNMENT, DType
+from plait._runtime.arrays import ALIGNMENT
 from plait._runtime.numbers.scalars import Factor, factor_fields
 
-Stack: TypeAlias = list[Any]  # the address, and the strides of two leading axes, of rows and of columns
 
-
-class OnStacks(GpuKernel, ABC):
+class OnStacks(GpuKernel):
     """A launch has two leading axes. Those that do not merge into two take a launch each."""
 
     def __init__(self, problem: BatchProblem) -> None:
-        self.problem = problem
+        self._problem, self._walk = problem, Walk.of(problem.pattern, problem.order)
+        self._longest_run = problem.width | max(ALIGNMENT // problem.dtypes[-1].itemsize, 1)
+        if problem.members and (problem.width or problem.gives_values):
+            run = self._longest_run
+            for place in problem.dense_places:
+                run |= ALIGNMENT // problem.dtypes[place].itemsize
+            likely = self._launch_for(problem.members, problem.members, run)
+            self.description, self.scratch_bytes = likely.description, likely.scratch_bytes(self._walk)
 
-    @abstractmethod
-    def _launch(self, batch: list[int], stacks: list[Stack], scalars: list[Any], scratch: int, stream: int) -> None:
-        """`batch` has the fields of `Batch`, and `scalars` the last ones of `Output`."""
+    def _launch_for(self, members: int, inner: int, run: int) -> BatchLaunch:
+        problem = self._problem
+        kind = type(problem), problem.variant, self._walk.index_dtype, problem.dtypes, members, inner, problem.width
+        return launch_for(problem.gpu, *kind, run & -run)
 
     def run(
         self, addresses: Sequence[int], strides: Sequence[Sequence[int]], alpha: Factor, beta: Factor, stream: int
     ) -> None:
-        batch, scalars = self.problem.batch, [*factor_fields(alpha * 1.0), *factor_fields(beta * 1.0)]  # no integers
-        scratch = addresses[-1] if self.scratch_bytes else 0
-        if len(batch) > 1:
-            batch, strides = _merged(batch, strides)
-        outer, inner = (1, 1, *batch)[-2:]
+        problem, scalars = self._problem, [*factor_fields(alpha), *factor_fields(beta)]
+        batch, strides = _merged(problem.batch, strides)
+        members, inner, scratch = math.prod(batch[-2:]), math.prod(batch[-1:]), addresses[-1] * bool(self.scratch_bytes)
         for index in product(*map(range, batch[:-2])):
             stacks = [
-                [address + sum(map(mul, index, own)) if index else address, *(0, 0, *own)[-4:]]
+                (address + sum(map(mul, index, own)), *(0, 0, *own)[-4:])
                 for address, own in zip(addresses, strides, strict=False)
             ]
-            self._launch([outer * inner, inner], stacks, scalars, scratch, stream)
+            run = self._longest_run
+            for place in problem.dense_places:
+                run |= run_bits(stacks[place], problem.dtypes[place].itemsize)
+            launch = self._launch_for(members, inner, run)
+            launch(launch.sizes(self._walk), scratch, stream, [*sum(stacks, ()), *scalars])
 
 
 def _merged(batch: tuple[int, ...], strides: Sequence[Sequence[int]]) -> tuple[tuple[int, ...], list[list[int]]]:
@@ -57,11 +65,9 @@ def _merged(batch: tuple[int, ...], strides: Sequence[Sequence[int]]) -> tuple[t
     return tuple(extents), [[own[axis] for axis in (*axes, -2, -1)] for own in strides]
 
 
-def longest_run(width: int, result: DType, *operands: tuple[Stack, DType]) -> int:
-    """Gives how many neighbours in a row a thread can load at once from each operand, and store to the result."""
-    bits = width | max(ALIGNMENT // result.itemsize, 1)
-    for (address, outer, inner, down, across), dtype in operands:
-        if across != (size := dtype.itemsize) or abs(down) >= LONGEST_STRIDE:
-            return 1
-        bits |= (address | outer | inner | down | ALIGNMENT) // size
-    return bits & -bits
+def run_bits(stack: Sequence[int], size: int) -> int:
+    """Gives a number whose lowest bit says how many neighbours in a row a thread can load at once."""
+    address, outer, inner, down, across = stack
+    if across != size or not -LONGEST_STRIDE < down < LONGEST_STRIDE:
+        return 1
+    return (address | outer | inner | down | ALIGNMENT) // size

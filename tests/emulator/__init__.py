@@ -59,3 +59,6 @@ class EmulatedGpu(Attributes):
     def launcher(self, kernel, blocks, arguments, shared_bytes=0, threads=BLOCK, waits_itself=False):
         built = host_kernel(kernel, False)
         return lambda stream: built.run(blocks, threads, built.copy_arguments(arguments.address))
+
+    def launcher_of_any_size(self, kernel, arguments, threads):
+        return lambda blocks, stream: self.launcher(kernel, blocks, arguments, threads=threads)(stream)

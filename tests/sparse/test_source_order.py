@@ -84,3 +84,26 @@ def test_mistakes_are_named(place):
         a.with_values(weights, order="edges")
     with refused(ValueError, "the result of an operation"):
         a.T.copy().with_values(weights[:7], order="source")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_data", [False, True])
+@pytest.mark.parametrize(("shape", "count"), [((9, 700), 40), ((3, 200), 900), ((1, 10**6), 5000)])
+def test_a_list_of_edges_on_the_gpu_takes_the_fast_way(cupy, rng, monkeypatch, has_data, shape, count):
+    edges, weights = (
+        rng.integers(0, shape, (count, 2)).T.copy(),
+        random_values(rng, count) if has_data else np.ones(count),
+    )
+    arrays = *cupy.array(edges), cupy.array(weights) if has_data else None
+    plait.matrix(cupy.eye(1))  # CuPy's arrays are then known
+    with monkeypatch.context() as patch:
+        patch.delattr("plait._matrix.matrix.ingest")
+        a = plait.SparseMatrix.from_coo(*arrays, shape)
+    expected = scipy.sparse.coo_array((weights, edges), shape).tocsr()
+    assert (host(a.indptr).tolist(), host(a.indices).tolist()) == (expected.indptr.tolist(), expected.indices.tolist())
+    for found in a, a.with_values(cupy.array(weights), order="source"):
+        np.testing.assert_allclose(host(found.values), expected.data, atol=1e-12)
+    for bad in -1, shape[0], 2**32:
+        arrays[0][7] = bad
+        with refused(ValueError, rf"rows\[7\] is {bad}"):
+            plait.SparseMatrix.from_coo(*arrays, shape)

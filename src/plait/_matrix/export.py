@@ -11,7 +11,7 @@ from plait._errors import InvalidValueError
 from plait._matrix.pattern import expand
 from plait._matrix.storage import Storage
 from plait._matrix.view import View
-from plait._runtime.arrays import Array, DType
+from plait._runtime.arrays import Array, DType, StreamFramework
 from plait._runtime.devices import resolve_device
 from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
@@ -28,6 +28,11 @@ def hand_out(storage: Storage, name: str) -> Array:
             array = expand(place, pattern.indptr, pattern.nnz)
         else:
             array = getattr(pattern if is_index else storage, name)
+        if kind and place.gpu and not is_index and array.flags.c_contiguous and array.size:  # it takes half the time
+            assert isinstance(kind.framework, StreamFramework)
+            tensor, address = kind.framework.empty(place.gpu, array.shape, array.dtype, place.stream)
+            place.gpu.copy(address, array.data.ptr, array.nbytes, place.stream)
+            return tensor
         if kind:  # much of PyTorch takes no other indices
             tensor, copy = place.empty_like_kind(kind, array.shape, np.dtype(np.int64) if is_index else array.dtype)
             copy[...] = array

@@ -14,6 +14,7 @@ from plait._imports import when_imported
 from plait._matrix import export, external
 from plait._matrix.array_methods import ArrayMethods, ops
 from plait._matrix.building import checks
+from plait._matrix.building.fast_call import fast_build
 from plait._matrix.building.foreign import RawMatrix, raw_arrays
 from plait._matrix.building.ingest import ingest
 from plait._matrix.claims import Claim
@@ -69,7 +70,8 @@ def wrap(storage: Storage, plans: PlanCache | None = None) -> SparseMatrix:
 def built(raw: RawMatrix, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
     if is_intercepted() or needs_gradient(raw.data):
         return pytorch().built(raw, device, dtype, copy)
-    return wrap(ingest(raw, device, dtype, copy))
+    storage = fast_build(raw) if device is None and dtype is None else None
+    return wrap(storage or ingest(raw, device, dtype, copy))
 
 
 def on_pattern(pattern: Pattern, values: Any, stream: int | None = None) -> SparseMatrix:

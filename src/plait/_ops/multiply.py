@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 from plait._backends.for_matrices import SPARSE_BACKENDS
@@ -13,6 +11,7 @@ from plait._core.options import DEFAULTS, Options, checked_memory_limit, checked
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._execution.batches import fast_call
 from plait._execution.batches.call import BatchCall
+from plait._execution.batches.flat_call import FlatCall, has_even_rows
 from plait._execution.batches.task import COLUMNS, ROWS, VECTOR, BatchOperation, Task, broadcast, check_leading_axes
 from plait._execution.call import Call
 from plait._execution.dense_results.call import DenseResultCall, repeated
@@ -28,7 +27,7 @@ from plait._ops.chosen import extreme_gradients
 from plait._ops.sparse_product import SparseProduct
 from plait._problems.batches import BatchProductProblem
 from plait._problems.dense_results import DenseResultProblem, MultiplyProblem
-from plait._runtime.arrays import Dense, describe
+from plait._runtime.arrays import describe
 from plait._runtime.memory import Allocator
 from plait._runtime.numbers.sparse_types import product_dtype
 from plait._runtime.pytorch.hook import differentiable
@@ -213,25 +212,9 @@ def _call_for(
     (matrix,) = as_matrices([a if left_is_sparse else x], {"x": source, "out": target}, options, copy)
     operands, is_single = (matrix, source) if left_is_sparse else (source, matrix), not matrix._any_view.storage.batch
     if reduce != "sum" or not is_single or len(source.shape) > 2:
-        is_flat = is_single and not left_is_sparse and not target and not copy and _has_even_rows(source)
-        return (_FlatCall if is_flat else BatchCall)(operation, operands, target, alpha, beta, options)
+        is_flat = is_single and not left_is_sparse and not target and not copy and has_even_rows(source)
+        return (FlatCall if is_flat else BatchCall)(operation, operands, target, alpha, beta, options)
     return DenseResultCall(operation, operands, target, alpha, beta, options)
-
-
-def _has_even_rows(x: Dense) -> bool:
-    """Says whether the leading axes merge with the rows. On the host, a copy for that pays."""
-    axes = [(extent, stride) for extent, stride in zip(x.shape[:-1], x.strides, strict=False) if extent != 1]
-    return all(outer == extent * stride for (_, outer), (extent, stride) in pairwise(axes))
-
-
-class _FlatCall(BatchCall):
-    """In x @ A the leading axes are only more rows of x, for which the prepared kernels are better."""
-
-    def run(self) -> Any:
-        (x,), (matrix,) = self.dense.values(), self.matrices
-        rows = describe(x.source.reshape(math.prod(x.shape[:-1]), x.shape[-1]), "x")
-        call = DenseResultCall(self.operation, (rows, matrix), None, *self.scalars, self.options)
-        return call.run().reshape(self.shape)
 
 
 def _fast_product(a: Any, x: Any, reduce: str) -> Any:

@@ -238,7 +238,7 @@ def test_checking_indices_that_count_from_one(rig, layout, first, second, expect
 def take_radix_sort(monkeypatch, wanted):
     """Makes the rule for large matrices choose it wherever there is a long row."""
     if wanted:
-        for name in ("_FEWEST_FOR_RADIX", "_MOST_PASSES_BY_ROWS", "_MOST_PASSES_BY_BOTH"):
+        for name in ("FEWEST_FOR_RADIX", "_MOST_PASSES_BY_ROWS", "_MOST_PASSES_BY_BOTH"):
             monkeypatch.setattr(f"plait._matrix.on_gpu.sorting.{name}", 0)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ from plait._runtime.numbers.contraction_types import scalar_for
 from plait._runtime.numbers.scalars import Factor, are_plain, factor_of, is_scalar, may_vanish, missing_out
 
 
-def signature_of(operands: Sequence[Any], out: Any) -> tuple[Sequence[Any], list[Hashable], list[int]]:
+def signature_of(operands: Sequence[Any], out: Any) -> tuple[Sequence[Any], list[Any], list[int]]:
     """Gives the operands as arrays, then the kinds and the addresses of those and of any `out`."""
     kinds, addresses = [], []
     for array in operands if out is None else (*operands, out):

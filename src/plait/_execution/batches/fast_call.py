@@ -8,7 +8,8 @@ from __future__ import annotations
 from functools import cache
 from typing import Any, TypeAlias
 
-from plait._execution.batches.fast_kernels import Extent, FastKernels, FastTask
+from plait._execution.batches.fast_kernels import FastKernels
+from plait._execution.batches.forms import Extent, FastTask
 from plait._execution.batches.task import COLUMNS, ROWS, VECTOR
 from plait._matrix.external import BatchStorage
 from plait._matrix.matrix import MatrixBatch, SparseMatrix, wrap

@@ -1,27 +1,22 @@
 """Runs the kernels for batches on users' arrays in as few steps of Python as can be, with no matrix in between.
 
-It takes real arrays with at most one leading axis and contiguous rows, on the default stream. For anything else it
-gives None, and the general way takes the call or says what is wrong with it.
+For arrays that have no `Form` it gives None, and the general way takes the call or says what is wrong with it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from plait._backends.native.batches.launches import UNSCALED, Walk, launch_for
-from plait._backends.native.batches.stacks import run_bits
+from plait._backends.native.batches.launches import Walk
+from plait._core.cache import BoundedCache
 from plait._errors import PlaitError
-from plait._execution.batches.task import COLUMNS, VECTOR, Axes
+from plait._execution.batches.forms import FastTask, Form, form_of
+from plait._execution.batches.task import COLUMNS, ROWS, VECTOR
 from plait._matrix.derived.selection import select
 from plait._matrix.siblings import Family
 from plait._matrix.storage import Storage
-from plait._problems.batches import BatchProblem
-from plait._runtime.arrays import ALIGNMENT, Dense, DType, StreamFramework, describe, framework_of, known_framework
-from plait._runtime.numbers.scalars import is_value_type
-from plait._runtime.numbers.sparse_types import product_dtype, sampled_dtype
+from plait._runtime.arrays import Dense, DType, StreamFramework, describe, framework_of, known_framework
 from plait._runtime.places import Place
 
 if TYPE_CHECKING:
@@ -29,22 +24,7 @@ if TYPE_CHECKING:
 
 _Bound: TypeAlias = Callable[[Sequence[int]], tuple[Any, int, DType]]  # from the inputs' addresses to the result
 _MOST_BOUND = 64  # for a pattern
-
-
-class Extent(IntEnum):
-    """This is what the rows of an array stand for, in the pattern as it is stored."""
-
-    ROWS, COLUMNS, ENTRIES, ANY = range(4)  # the last is for one row that stands for all
-
-
-@dataclass(frozen=True, eq=False)
-class FastTask:
-    problem_type: type[BatchProblem]
-    variant: str
-    inputs: tuple[tuple[Axes, Extent], ...]
-    result: tuple[Axes, Extent]
-    transposed: bool = False  # whether the kernel walks the transposed pattern
-    is_sampled: bool = False  # whether the matrix's type counts, though its values do not
+_forms = BoundedCache[Form](256)
 
 
 class FastKernels:
@@ -88,7 +68,7 @@ class FastKernels:
         except KeyError:
             if len(self._bound) >= _MOST_BOUND:
                 self._bound.clear()
-            bound = self._bound[known] = self._bind(task, arrays)
+            bound = self._bound[known] = self._bind(task, arrays, key[3:])
         if not bound:
             return None
         if self.gpu.pending_frees:
@@ -112,59 +92,29 @@ class FastKernels:
         selection = select(Place(self.gpu), self.pattern, "transpose", keep=True)
         return Walk.of(selection.pattern, selection.order)
 
-    def _bind(self, task: FastTask, arrays: Sequence[Any]) -> _Bound | None:
-        gpu, extents = self.gpu, (*self.pattern.shape, self.pattern.nnz, 1)
-        members, widths, dtypes, stacks, bits = set[int](), set[int](), [], [], 0
-        for array, (axes, extent) in zip(arrays, task.inputs, strict=True):
-            dense = describe(array, "an operand")
-            shape, strides, size = dense.shape, dense.strides, dense.dtype.itemsize
-            if axes is VECTOR:
-                shape, strides = (*shape, 1), (*strides, size)
-            if (
-                dense.device != gpu.index
-                or not dense.address
-                or dense.dtype.kind == "c"
-                or not is_value_type(dense.dtype)
-                or not 1 < len(shape) < 4
-                or 0 in shape
-            ):
+    def _bind(self, task: FastTask, arrays: Sequence[Any], signatures: Sequence[Any]) -> _Bound | None:
+        gpu, pattern = self.gpu, self.pattern
+        extents, index = (*pattern.shape, pattern.nnz, 1), pattern.indices.dtype
+        key: list[Any] = [task, gpu, index, self._dtype]
+        for (framework, shape, *rest), (axes, extent) in zip(signatures, task.inputs, strict=True):
+            if (axis := len(shape) - 1 - (axes is ROWS)) < (axes is COLUMNS) or shape[axis] != extents[extent]:
                 return None
-            (count, rows, width), (step, down, across) = (0, *shape)[-3:], (0, *strides)[-3:]
-            if axes is COLUMNS:
-                rows, width, down, across = width, rows, across, down
-            if rows != extents[extent] or (across != size and width > 1):
+            key += framework, *shape[:axis], None, *shape[axis + 1 :], *rest
+        if not (form := _forms.get(known := tuple(key))):
+            if not (form := form_of(gpu, task, index, self._dtype, [describe(each, "an array") for each in arrays])):
                 return None
-            stacks.append(stack := [dense.address, 0, step, down if rows > 1 else 0, across])
-            dtypes.append(dense.dtype)
-            members.add(count)
-            if axes is not VECTOR:
-                widths.add(width)
-                bits |= run_bits(stack, size)
-        members.discard(0)
-        if len(members) > 1 or len(widths) > 1:
-            return None
+            _forms.put(known, form)
 
-        count, width, (axes, extent) = max(members, default=1), max(widths, default=1), task.result
-        dtype = sampled_dtype(self._dtype, *dtypes) if task.is_sampled else product_dtype(dtypes[-1], dtypes[-2:][0])
-        bits |= width | ALIGNMENT // (size := dtype.itemsize) | (is_scattered := task.variant == "scatter")
-        walk = self._walk(task.transposed)
-        kind = task.problem_type, task.variant, walk.index_dtype, (*dtypes, dtype), count, count, width, bits & -bits
-        launch = launch_for(gpu, *kind)
-        # Vectors lie as the first input does, and other results as the last.
-        (*_, step, down, _), rows, width = (
-            stacks[-(axes is not VECTOR)],
-            extents[extent],
-            1 if axes is VECTOR else width,
-        )
-        step, down = (width, count * width) if 0 < step < down else (rows * width, width)
+        (launch, fields, dtype, members, width, has_rows_outermost), (axes, extent) = form, task.result
+        rows, size, walk = extents[extent], dtype.itemsize, self._walk(task.transposed)
+        step, down = (width, members * width) if has_rows_outermost else (rows * width, width)
         first, end = int(not members), 2 if axes is VECTOR else 3
-        shape, strides = (count, rows, width)[first:end], (step, down, 1)[first:end]
-        new = self.framework.strided_maker(gpu, shape, strides, dtype, is_scattered)
+        shape, strides = (members, rows, width)[first:end], (step, down, 1)[first:end]
+        new = self.framework.strided_maker(gpu, shape, strides, dtype, task.variant == "scatter")
         scratch_bytes = launch.scratch_bytes(walk)
         new_scratch = scratch_bytes and self.framework.array_maker(gpu, (-(-scratch_bytes // size),), dtype)
-        fields: list[Any] = [field for stack in (*stacks, [0, 0, step * size, down * size, size]) for field in stack]
-        of_inputs, of_result, sizes = slice(0, len(fields) - 5, 5), len(fields) - 5, launch.sizes(walk)
-        fields += UNSCALED
+        fields, of_result, sizes = fields.copy(), 5 * len(arrays), launch.sizes(walk)
+        fields[of_result + 2 : of_result + 4], of_inputs = (step * size, down * size), slice(0, of_result, 5)
 
         def bound(addresses: Sequence[int]) -> tuple[Any, int, DType]:
             made, scratch, operands = new(), new_scratch() if new_scratch else (None, 0), fields.copy()

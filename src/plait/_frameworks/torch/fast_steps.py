@@ -15,7 +15,8 @@ from torch import Tensor
 from plait._core.operation import PUBLIC, Operation, Spec
 from plait._execution.batches import fast_call
 from plait._execution.batches.fast_call import BY_COLUMNS, BY_ROWS, VALUES, Found, product_task
-from plait._execution.batches.fast_kernels import Extent, FastKernels, FastTask
+from plait._execution.batches.fast_kernels import FastKernels
+from plait._execution.batches.forms import Extent, FastTask
 from plait._execution.batches.task import COLUMNS, ROWS, VECTOR
 from plait._frameworks.step import Options
 from plait._frameworks.torch.autograd import TensorStep

@@ -13,8 +13,9 @@ struct Indices {
 
   __device__ int64 take(int64 place, bool& invalid) const {
     const int64 index = at(place);
-    invalid |= uint64(index) >= uint64(extent);
-    if (copy) copy[place] = Index(index);
+    const bool is_outside = uint64(index) >= uint64(extent);
+    invalid |= is_outside;
+    if (copy) copy[place] = is_outside ? 0 : Index(index);  // so that a kernel may read the copy before the host knows
     return index;
   }
 };

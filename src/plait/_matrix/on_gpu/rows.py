@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import TYPE_CHECKING
 
 from plait._kernels import kernel
-from plait._runtime.arrays import Array
-from plait._runtime.cuda.launch import BLOCK, blocks_for, launch
+from plait._runtime.arrays import Array, DType
+from plait._runtime.cuda.launch import BLOCK, ReusedLaunch, blocks_for, launch
 from plait._runtime.cuda.reports import Report
 from plait._runtime.places import Place
 
@@ -29,8 +30,13 @@ def blocks_to_stride(gpu: Gpu, entries: int) -> int:
 def running_sum(report: Report, lengths: Array) -> None:
     """Turns all but the last of `lengths` into starts, and the last into the end. It reports that and the longest."""
     tiles = blocks_for(len(lengths), _TILE)
-    arguments = lengths, len(lengths) - 1, report.fields(tiles)
-    launch(report.gpu, kernel("running_sum", lengths.dtype), tiles, report.stream, *arguments)
+    arguments = report.gpu.address(lengths), len(lengths) - 1, *report.fields(tiles)
+    _running_sum(report.gpu, lengths.dtype)(tiles, report.stream, *arguments)
+
+
+@cache
+def _running_sum(gpu: Gpu, dtype: DType) -> ReusedLaunch:
+    return ReusedLaunch(gpu, kernel("running_sum", dtype), "q q 3q")
 
 
 def longest_row(gpu: Gpu, stream: int, indptr: Array) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -71,8 +71,11 @@ class Framework:
         """Gives the type of its new arrays of ones."""
         return np.dtype(np.float64)
 
-    def signature_of(self, array: Any) -> tuple[Hashable, int]:
-        """Gives a key shared by arrays that differ only in memory, and the address. It is quicker than `describe`."""
+    def signature_of(self, array: Any) -> tuple[tuple[Any, ...], int]:
+        """Gives a key shared by arrays that differ only in memory, and the address. It is quicker than `describe`.
+
+        The key starts with the framework and the shape.
+        """
         return (self, array.shape, array.strides, array.dtype), 0
 
     def read(self, dense: Dense) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ class CuPy(StreamFramework):
             address = 0
         return Dense(self, array, shape, dtype, memory.device_id, address, strides)
 
-    def signature_of(self, array: Any) -> tuple[Hashable, int]:
+    def signature_of(self, array: Any) -> tuple[tuple[Any, ...], int]:
         address = (memory := array.data).ptr
         return (self, array.shape, array.strides, array.dtype, memory.device_id, address % ALIGNMENT), address
 

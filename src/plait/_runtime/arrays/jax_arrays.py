@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ class Jax(Framework):
         index = CPU if device.platform == "cpu" else device.local_hardware_id
         return Dense(self, array, array.shape, array.dtype, index)
 
-    def signature_of(self, array: Any) -> tuple[Hashable, int]:
+    def signature_of(self, array: Any) -> tuple[tuple[Any, ...], int]:
         dense = self.describe(array)
         return (self, dense.shape, dense.dtype, dense.device), 0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -95,7 +95,7 @@ class PyTorch(StreamFramework):
     def _own(self, dtype: DType) -> Any:
         return self._torch.bfloat16 if dtype.kind == "V" else self._from_numpy[dtype]
 
-    def signature_of(self, array: Any) -> tuple[Hashable, int]:
+    def signature_of(self, array: Any) -> tuple[tuple[Any, ...], int]:
         is_plain = type(array) in self._plain_types and not (array.requires_grad and self._is_grad_enabled())
         if not is_plain or self._forward_level() >= 0 or self._is_jit_tracing() or self._count_modes():
             self.describe(array)

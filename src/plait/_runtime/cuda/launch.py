@@ -2,9 +2,11 @@
 
 import math
 import struct
+import threading
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -147,3 +149,18 @@ def pack(gpu: "Gpu", arguments: Sequence[Any]) -> Arguments:
 def launch(gpu: "Gpu", kernel: KernelName, blocks: int, stream: int, *arguments: Any) -> None:
     if blocks:
         gpu.launcher(kernel, blocks, pack(gpu, arguments))(stream)
+
+
+class ReusedLaunch:
+    """This launches a kernel whose arguments are plain numbers, in a third of the time that `launch` takes."""
+
+    def __init__(self, gpu: "Gpu", kernel: KernelName, layout: str, threads: int = BLOCK) -> None:
+        """`layout` has a word for each argument, with its fields as `struct` spells them: "q" or "d"."""
+        arguments = pack(gpu, [[0] * (struct.calcsize(each) // 8) for each in layout.split()])
+        self._write = partial(struct.Struct(f"<{layout}").pack_into, arguments.buffer, 0)
+        self._launch, self._lock = gpu.launcher_of_any_size(kernel, arguments, threads), threading.Lock()
+
+    def __call__(self, blocks: int, stream: int, *fields: float) -> None:
+        with self._lock:
+            self._write(*fields)
+            self._launch(blocks, stream)

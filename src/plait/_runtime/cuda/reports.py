@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -60,12 +60,12 @@ class Report:
             self._memory = _Memory(gpu)
         self._memory.findings.raw = _NOTHING_FOUND
 
-    def fields(self, tiles: int = 0) -> list[Any]:
+    def fields(self, tiles: int = 0) -> list[int]:
         """Gives the argument for one launch, in which that many tiles call `sum_before`."""
         if tiles <= _OWN_TILES:
             return self._memory.fields
         self._posts = self.gpu.xp.zeros(2 * tiles, np.uint64)
-        return [*self._memory.fields[:2], self._posts]
+        return [*self._memory.fields[:2], self.gpu.address(self._posts)]
 
     def read(self) -> Findings:
         """Waits for the stream, and gives what its kernels have found."""

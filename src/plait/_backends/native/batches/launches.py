@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import struct
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -13,14 +11,13 @@ from plait._kernels import kernel
 from plait._matrix.pattern import Pattern
 from plait._problems import batches
 from plait._runtime.arrays import Array, DType
-from plait._runtime.cuda.launch import BLOCK, WARP, KernelName, blocks_for, lanes_for, pack
+from plait._runtime.cuda.launch import BLOCK, WARP, KernelName, ReusedLaunch, blocks_for, lanes_for
 from plait._runtime.numbers.sparse_types import sum_dtype
 
 if TYPE_CHECKING:
     from plait._runtime.cuda.gpu import Gpu
 
 UNSCALED = 1.0, 0.0, 0, 0, 0.0, 0.0, 0, 0  # the fields of alpha and beta
-_STACK_FIELDS = 5
 _VARIANTS = {"sum, conjugated": 1, "mean": 2, "mean, conjugated": 3, "min": 4}  # as in product.cu
 
 
@@ -53,21 +50,17 @@ class Kind(NamedTuple):
 class BatchLaunch(ABC):
     description: str
 
-    def __init__(self, gpu: Gpu, kind: Kind, name: KernelName, fixed: list[Any], sizes: int, threads: int) -> None:
-        """The arguments are the `fixed` ones, a struct of so many `sizes`, the inputs' stacks and the `Output`."""
-        stacks = [[0] * _STACK_FIELDS for _ in kind.dtypes]
-        stacks[-1] += [0] * len(UNSCALED)
-        arguments = pack(gpu, [[kind.members, kind.inner], *fixed, [0] * sizes, *stacks])
-        self._buffer, self._start, self._lock = arguments.buffer, 8 * (2 + len(fixed)), threading.Lock()
-        self._write = struct.Struct(f"<{sizes + _STACK_FIELDS * len(stacks)}q2d2q2d2q").pack_into
-        self._launch = gpu.launcher_of_any_size(name, arguments, threads)
+    def __init__(self, gpu: Gpu, kind: Kind, name: KernelName, leading: str, threads: int) -> None:
+        """The arguments are the `Batch`, those that `leading` lays out, the inputs' stacks and the `Output`."""
+        layout = f"2q {leading} {'5q ' * (len(kind.dtypes) - 1)} 5q2d2q2d2q"
+        self._batch, self._launch = (kind.members, kind.inner), ReusedLaunch(gpu, name, layout, threads)
 
     def scratch_bytes(self, walk: Walk) -> int:
         return 0
 
     @abstractmethod
     def sizes(self, walk: Walk) -> tuple[int, ...]:
-        """Gives the fields that depend on the pattern."""
+        """Gives the fields that come before the operands."""
 
     @abstractmethod
     def __call__(self, sizes: tuple[int, ...], scratch: int, stream: int, operands: Sequence[Any]) -> None:
@@ -78,12 +71,13 @@ class _ByRows(BatchLaunch):
     """See row_teams.cuh."""
 
     description = "a team of threads for each short row, and a warp for each piece of a long one"
-    _THREADS, _SIZES, _BLOCKS_A_STRIPE, _IS_SECOND_LAUNCH = 128, 13, 14, 15  # the last two among all fields
+    _THREADS = 128
 
     def __init__(self, gpu: Gpu, kind: Kind, name: KernelName, sums: int = 1, entries_a_group: int = 14) -> None:
         """A piece leaves so many `sums` for each column."""
         runs = kind.width // kind.run
-        super().__init__(gpu, kind, name, [runs, _VARIANTS.get(kind.variant, 0)], self._SIZES, self._THREADS)
+        super().__init__(gpu, kind, name, "q q 13q", self._THREADS)
+        self._fixed = *self._batch, runs, _VARIANTS.get(kind.variant, 0)
         self._columns, self._lanes = kind.members * runs, lanes_for(kind.members * runs)
         self._stripes, self._entries_a_group = blocks_for(self._columns, self._lanes), entries_a_group
         self._threads_a_stripe = gpu.resident_threads // self._stripes
@@ -107,15 +101,13 @@ class _ByRows(BatchLaunch):
             )
         piece_blocks, bits = blocks_for(pieces, self._THREADS // WARP), self._piece_bits + (not pieces)
         blocks = piece_blocks + blocks_for(rows * team, self._THREADS)
-        return *walk.fields, self._columns, bits, lanes.bit_length() - 1, team.bit_length() - 1, piece_blocks, blocks, 0
+        division = self._columns, bits, lanes.bit_length() - 1, team.bit_length() - 1, piece_blocks, blocks
+        return *self._fixed, *walk.fields, *division
 
     def __call__(self, sizes: tuple[int, ...], scratch: int, stream: int, operands: Sequence[Any]) -> None:
-        with self._lock:
-            self._write(self._buffer, self._start, *sizes, scratch, *operands)
-            self._launch(sizes[-2] * self._stripes, stream)
-            if scratch:
-                self._buffer[self._BLOCKS_A_STRIPE], self._buffer[self._IS_SECOND_LAUNCH] = sizes[-3], 1
-                self._launch(sizes[-3] * self._stripes, stream)
+        self._launch(sizes[-1] * self._stripes, stream, *sizes, 0, scratch, *operands)
+        if scratch:  # only the pieces' blocks run again
+            self._launch(sizes[-2] * self._stripes, stream, *sizes[:-1], sizes[-2], 1, scratch, *operands)
 
 
 class _ByEntries(BatchLaunch):
@@ -125,19 +117,18 @@ class _ByEntries(BatchLaunch):
     _MEMBERS_A_STRIPE = 32  # more are left to other blocks, so that a small pattern fills the GPU
 
     def __init__(self, gpu: Gpu, kind: Kind, name: KernelName, lanes: int) -> None:
-        super().__init__(gpu, kind, name, [kind.width], 9, BLOCK)
+        super().__init__(gpu, kind, name, "q 9q", BLOCK)
+        self._width = kind.width
         # Members that lie side by side in memory are best served by neighbouring threads.
         together = min(lanes_for(kind.members), BLOCK // lanes)
         self._division = self._MEMBERS_A_STRIPE, together.bit_length() - 1, lanes.bit_length() - 1
         self._stripes = blocks_for(kind.members, self._MEMBERS_A_STRIPE)
 
     def sizes(self, walk: Walk) -> tuple[int, ...]:
-        return *walk.fields, blocks_for(walk.fields[4]), *self._division
+        return *self._batch, self._width, *walk.fields, blocks_for(walk.fields[4]), *self._division
 
     def __call__(self, sizes: tuple[int, ...], scratch: int, stream: int, operands: Sequence[Any]) -> None:
-        with self._lock:
-            self._write(self._buffer, self._start, *sizes, *operands)
-            self._launch(sizes[5] * self._stripes, stream)
+        self._launch(sizes[-4] * self._stripes, stream, *sizes, *operands)
 
 
 def _launch_for(gpu: Gpu, *fields: Any) -> BatchLaunch:

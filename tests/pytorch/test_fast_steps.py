@@ -86,3 +86,11 @@ def test_deterministic_algorithms_add_nothing_atomically(torch, a):
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(torch.equal(first, each) for each in others)
+
+
+def test_a_view_that_is_scaled_later_keeps_its_gradient(torch, a):
+    view, y = a.T, leaves(torch, a, "float32")[2][:, 0]
+    result = view @ y
+    view *= 2
+    (found,) = torch.autograd.grad(result.sum(), y, create_graph=True)
+    torch.testing.assert_close(found, a @ torch.ones_like(result))

@@ -68,6 +68,8 @@ class PlanCache:
         if out is None and getattr(x, "ndim", None) == 1:  # `A @ x` is spared the call of `signature`
             of_x, address = getattr(x, "dtype", None), 0
             key = operation, view.transposed, view.conjugated, view.parts, view.dtype, type(x), of_x, True
+        elif not self.fast_calls and not (self.shared and self.shared.fast_calls):
+            return None
         else:
             key, address = signature(operation, view, x, out)
         if known := (self.shared and self.shared.fast_calls.get(key)) or self.fast_calls.get(key):

@@ -48,7 +48,7 @@ def _kernels_for(matrix: Any, like: Any) -> FastKernels | None:
     framework = known_framework(type(like)) or framework_of(like)
     if not isinstance(framework, StreamFramework) or framework.current_stream(gpu) or not gpu.is_current():
         return None
-    return FastKernels(framework, gpu, storage)
+    return None if getattr(like, "is_nested", False) else FastKernels(framework, gpu, storage)
 
 
 def _values(storage: Storage, kernels: FastKernels) -> Any:
@@ -81,7 +81,8 @@ def _on_own_pattern(matrix: Any, like: Any) -> FastKernels | None:
 
 def _sampled(task: FastTask, axes: int, s: Any, u: Any, v: Any, is_recorded: bool) -> Found | None:
     """Unless it has a gradient, one matrix must get values of its own, which is the general way."""
-    if not (kernels := _on_own_pattern(s, u)) or type(framework_of(v)) is not type(kernels.framework):
+    kernels = _on_own_pattern(s, u)
+    if not kernels or type(framework_of(v)) is not type(kernels.framework) or getattr(v, "is_nested", False):
         return None
     storage, batch = s._any_view.storage, u.shape[:-axes] or v.shape[:-axes]
     if not (batch or is_recorded) or storage.batch not in ((), batch) or storage.dtype.kind == "c":

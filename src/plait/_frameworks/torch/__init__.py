@@ -5,6 +5,7 @@ from plait._frameworks.torch.blocks import contract_blocks
 from plait._frameworks.torch.calls import built, call, described, with_values
 from plait._frameworks.torch.constants import on_constants, on_plain_tensors
 from plait._frameworks.torch.entries import as_constant, with_gradients
+from plait._frameworks.torch.fast_steps import fast_step
 from plait._frameworks.torch.functions import torch_function
 from plait._frameworks.torch.saved_matrix import from_values, reading_instead, without_gradients
 from plait._frameworks.torch.traced import sums
@@ -20,6 +21,7 @@ __all__ = [
     "changed",
     "contract_blocks",
     "described",
+    "fast_step",
     "from_values",
     "nnz_of",
     "on_constants",

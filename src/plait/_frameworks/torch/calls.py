@@ -20,7 +20,6 @@ from plait._frameworks.torch import traced
 from plait._frameworks.torch.autograd import run_with_autograd
 from plait._frameworks.torch.blocks import contract_blocks
 from plait._frameworks.torch.constants import is_constant, on_plain_tensors, unwrapped
-from plait._frameworks.torch.fast_steps import fast_step
 from plait._frameworks.torch.saved_matrix import from_values, tensor_on, without_gradients
 from plait._frameworks.torch.tapes import run_tape
 from plait._frameworks.torch.wrapped import (
@@ -59,11 +58,8 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
     is_tracing = is_traced()
     if is_transforming() if is_tracing else is_watched():
         return traced.outside_the_graph(_untraced_call, (operation, arguments, options), {})
-    if not is_tracing and is_transforming():
-        if _has_only_constants(operation, arguments, options):
-            return on_plain_tensors(differentiable(operation), arguments, options)
-    elif not is_tracing and (result := fast_step(operation.__name__, arguments, options)) is not None:
-        return result
+    if not is_tracing and is_transforming() and _has_only_constants(operation, arguments, options):
+        return on_plain_tensors(differentiable(operation), arguments, options)
     name = "multiply" if operation.__name__ == "matmul" else operation.__name__
     subscripts, operands = split_arguments(arguments) if name == "einsum" else (None, arguments)
     rest = {key: value for key, value in options.items() if not _is_left_away(key, value)} if options else {}

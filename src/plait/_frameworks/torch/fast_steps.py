@@ -23,7 +23,9 @@ from plait._frameworks.torch.autograd import TensorStep
 from plait._frameworks.torch.saved_matrix import changed_values, from_values, without_gradients
 from plait._frameworks.torch.wrapped import is_transforming, suspended
 from plait._matrix.derived.selection import keeps_transpose
-from plait._matrix.matrix import SparseMatrix
+from plait._matrix.matrix import from_view
+from plait._matrix.plan_cache import PlanCache
+from plait._matrix.view import View
 from plait._problems import batches
 from plait._runtime.numbers.halves import FLOAT32
 from plait._runtime.pytorch.private import internals
@@ -144,8 +146,7 @@ class _Call(NamedTuple):
     kind: _Kind
     kernels: FastKernels
     transposed: bool
-    owner: SparseMatrix | None  # if it has values of its own, and they play a part
-    version: int  # of those
+    own: tuple[View, PlanCache, int] | None  # of a matrix whose own values play a part, with their version
 
 
 class _Fast(torch.autograd.Function):  # type: ignore[misc]
@@ -161,11 +162,10 @@ class _Fast(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (kind, kernels, transposed, owner, version), saved = context.call, context.saved_tensors
+        (kind, kernels, transposed, own), saved = context.call, context.saved_tensors
         wanted, gpu = context.needs_input_grad[2:], kernels.gpu
-        if owner is not None and wanted[1]:
-            storage = owner._view.storage
-            if storage.version != version:
+        if own:
+            if (storage := own[0].storage).version != own[2]:
                 raise changed_values()
             saved = storage.values, *saved[1:]
         if (
@@ -176,10 +176,10 @@ class _Fast(torch.autograd.Function):  # type: ignore[misc]
             given = gradient.contiguous() if 0 in gradient.stride() else gradient
             # Autograd converts each gradient to its operand's type, and sums it over a leading axis that that lacks.
             found = [None, None]
-            for own, each in zip(wanted, kind.gradients(kernels, transposed, saved, given, wanted), strict=True):
-                if own and each is None:
+            for is_wanted, each in zip(wanted, kind.gradients(kernels, transposed, saved, given, wanted), strict=True):
+                if is_wanted and each is None:
                     break
-                found.append(each if own else None)
+                found.append(each if is_wanted else None)
             else:
                 return tuple(found)
         return None, None, *_general_gradients(context, gradient)
@@ -191,16 +191,16 @@ def _blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tenso
 
 def _general_gradients(context: Any, gradient: Tensor) -> list[Any]:
     """Makes up for the step that the general way would have recorded."""
-    (kind, kernels, transposed, owner, _), (*saved, result) = context.call, context.saved_tensors
+    (kind, kernels, transposed, own), (*saved, result) = context.call, context.saved_tensors
     operands, wanted = [*saved], context.needs_input_grad[2:]
     for place, described in enumerate(context.kinds):
         if described and operands[place] is None:
             operands[place] = suspended(_blank, *described, gradient.device)
-    if owner is None and operands[0] is not None:
+    if operands[0] is not None:
         matrix = from_values(kernels.pattern, operands[0], kernels.family)
         operands[0] = matrix.T if transposed else matrix
     else:
-        operands[0] = Spec(kernels.pattern.shape, FLOAT32, True) if owner is None else owner
+        operands[0] = from_view(*own[:2]) if own else Spec(kernels.pattern.shape, FLOAT32, True)
     step = TensorStep(kind.operation, PUBLIC[kind.name].function, kind.options)
     step.note(operands)
     if not kind.reduce:
@@ -227,8 +227,8 @@ def fast_step(function: str, operands: Sequence[Any], options: Options) -> Any:
         return None
     (kernels, array), view = found, matrix._any_view
     storage = view.storage
-    owner = matrix if kind.reduce and not storage.external_values else None
-    call = _new_call(_Call, (kind, kernels, view.transposed, owner, storage.version))
+    own = (view, matrix._plans, storage.version) if kind.reduce and not storage.external_values else None
+    call = _new_call(_Call, (kind, kernels, view.transposed, own))
     result = _record(call, [array], None if len(tensors) == 2 else storage.tensor, *tensors)
     if kind.reduce:
         return result

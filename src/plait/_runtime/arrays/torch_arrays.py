@@ -34,7 +34,7 @@ class PyTorch(StreamFramework):
         self._is_jit_tracing, self._count_modes = own.is_jit_tracing, own.count_modes
         self._is_transformed, self._is_zero, self._forward_level = own.is_transformed, own.is_zero, own.forward_level
         self.dense_layout, self._is_grad_enabled = torch.strided, torch.is_grad_enabled
-        self._device, self._raw_stream = cache(partial(torch.device, "cuda")), own.stream_reader
+        self._device, self._raw_stream = cache(partial(torch.device, "cuda")), cache(own.stream_reader)
         self._models: dict[tuple[int, DType], Any] = {}  # an empty tensor for each GPU and dtype
         self._plain_types = torch.Tensor, torch.nn.Parameter
         # Without this, a backward pass that saved `out` would use its new values without a word.
@@ -179,6 +179,9 @@ class PyTorch(StreamFramework):
 
     def stream_reader(self, gpu: Gpu) -> Callable[[], int]:
         return self._raw_stream(gpu.index)
+
+    def current_stream(self, gpu: Gpu) -> int:
+        return self._raw_stream(gpu.index)()
 
     def address_reader(self, gpu: Gpu, length: int, dtype: DType, writing: bool) -> Callable[[Any], int]:
         plain_types, strided, own_dtype = self._plain_types, self._torch.strided, self._own(dtype)

@@ -6,7 +6,7 @@ The compiler reads this module's code too, so it holds nothing that could break 
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 from plait._errors import InvalidTypeError
@@ -79,6 +79,9 @@ def pytorch() -> Any:
     return hooks
 
 
+_untraced_pytorch = cache(pytorch)  # the import takes microseconds, but the compiler cannot read a cache
+
+
 def _raise_if_arguments_do_not_fit(error: TypeError) -> None:
     """Raises plait's own error if the arguments did not fit, which Python finds before it enters the function."""
     if error.__traceback__ and not error.__traceback__.tb_next:
@@ -88,8 +91,11 @@ def _raise_if_arguments_do_not_fit(error: TypeError) -> None:
 def differentiable(operation: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @wraps(operation)
     def call(*operands: Arguments.args, **options: Arguments.kwargs) -> Result:
-        if is_intercepted() or needs_gradient(*operands, *options.values()):
+        if is_intercepted():
             return pytorch().call(operation, operands, options)
+        if needs_gradient(*operands, *options.values()):
+            result = (hooks := _untraced_pytorch()).fast_step(operation.__name__, operands, options)
+            return hooks.call(operation, operands, options) if result is None else result
         try:
             return operation(*operands, **options)
         except TypeError as error:

@@ -86,6 +86,8 @@ def target_for(name, monkeypatch):
     def choose_or_skip(problem, backends, asked, **options):
         if asked == name != "auto" and type(problem) not in backends[name].table:
             pytest.skip(f"{name} has no {problem.name}")
+        if asked == "threads" and getattr(problem, "is_extreme", False):
+            pytest.skip("threads has no maximum or minimum")
         is_cusparse_solve = asked == "cusparse" and type(problem) is SolveProblem
         if is_cusparse_solve and Fault.SOLVES.afflicts(open_cusparse(problem.gpu.architecture).version):
             pytest.skip("this cuSPARSE is too old for solves")

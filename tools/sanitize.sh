@@ -23,6 +23,7 @@ for tool in ${*:-memcheck racecheck}; do
         tests/linalg/test_multigrid.py::test_a_few_iterations_in_every_type \
         tests/linalg/test_multigrid.py::test_incomplete_blocks_fixed_unknowns_and_repeated_modes \
         tests/linalg/test_systems.py::test_solves_in_the_type_of_its_operands \
+        tests/sparse/test_batches.py tests/sparse/test_source_order.py \
         tests/engine/test_blocks.py tests/blocks/test_einsum.py::test_many_small_blocks \
         tests/engine/test_program.py tests/engine/test_new_extents.py::test_only_the_first_extents_are_prepared \
         tests/engine/test_sparse_contractions.py::test_each_call_sees_new_values_operands_and_scalars

@@ -24,6 +24,7 @@ class BatchProblem(MatrixProblem):
     width: int  # of the dense operands
     dtypes: tuple[DType, ...]  # of the inputs and the result
     variant: str
+    deterministic: bool
 
     dense_places: ClassVar[tuple[int, ...]] = ()  # of the inputs that have that width
     gives_values: ClassVar[bool] = True
@@ -31,6 +32,10 @@ class BatchProblem(MatrixProblem):
     @property
     def members(self) -> int:
         return math.prod(self.batch)
+
+    @property
+    def is_extreme(self) -> bool:
+        return self.variant in ("max", "min")
 
     def __str__(self) -> str:
         (rows, columns), variant = self.pattern.shape, f" ({self.variant})" if self.variant else ""

@@ -42,7 +42,7 @@ BACKEND = Backend[Any](
         problems.ChosenProductProblem: only("members", batches.ChosenProduct),
         problems.SoftmaxProblem: only("members", batches.Softmax),
         problems.SoftmaxGradientProblem: only("members", batches.SoftmaxGradient),
-        problems.BatchSampledProblem: only("members", batches.SampledProduct),
+        problems.BatchSampledProblem: only("members", batches.sampled_product),
         problems.ChosenSampledProblem: only("members", batches.ChosenSampled),
         problems.SampledAddProblem: only("members", batches.SampledAdd),
     },

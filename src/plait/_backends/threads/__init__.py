@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from plait._backends.shared.matrices.members import MemberProducts, MemberSamples, one_sampled_product
 from plait._backends.threads.code import why_no_numba
+from plait._backends.threads.jobs import Instance
 from plait._backends.threads.payoff import Work, why_not
-from plait._backends.threads.products import Multiply, product_instance, reads_through_order
+from plait._backends.threads.products import Multiply, instance_for, product_instance, reads_through_order
 from plait._backends.threads.sampled import Sampled, sampled_instance
 from plait._backends.threads.solve import Solve, solve_instance
 from plait._backends.threads.sparse_product import SparseProduct, sparse_product_instances
 from plait._backends.threads.sum import Sum, sum_instances
 from plait._core.choice import Backend, Candidate, Declined, Offers
+from plait._problems.batches import BatchProblem, BatchProductProblem, BatchSampledProblem
 from plait._problems.dense_results import MultiplyProblem, SolveProblem
 from plait._problems.sparse_results import ProductProblem, SampledProblem, SumProblem
 
@@ -55,6 +59,26 @@ def _why_not_sparse_product(problem: ProductProblem) -> str:
     return why_not(work, sparse_product_instances(problem), planned, problem.deterministic)
 
 
+def _why_not_for_members(problem: BatchProblem, one: Work, instance: Instance) -> str:
+    return why_not(one._replace(seconds=one.seconds * problem.members), (instance,), False, problem.deterministic)
+
+
+def _why_not_products(problem: BatchProblem) -> str:
+    instance = instance_for(problem.pattern.indices.dtype, problem.dtypes[0], problem.dtypes[-1], False)
+    return _why_not_for_members(problem, Work.of_product(problem.pattern, problem.width, False), instance)
+
+
+def _why_not_samples(problem: BatchProblem) -> str:
+    instance = sampled_instance(one_sampled_product(problem))
+    return _why_not_for_members(problem, Work.of_sampling(problem.pattern, problem.width), instance)
+
+
+def _products(problem: BatchProblem) -> Offers[Any]:
+    if problem.is_extreme:
+        return [Declined("it has no maximum or minimum")]
+    return _entry("members", partial(MemberProducts, build=Multiply), _why_not_products)(problem)
+
+
 BACKEND = Backend[Any](
     on_gpu=False,
     table={
@@ -63,5 +87,7 @@ BACKEND = Backend[Any](
         SampledProblem: _entry("csr", Sampled, _why_not_sample),
         SumProblem: _entry("merge", Sum, _why_not_sum),
         ProductProblem: _entry("gustavson", SparseProduct, _why_not_sparse_product),
+        BatchProductProblem: _products,
+        BatchSampledProblem: _entry("members", partial(MemberSamples, build=Sampled), _why_not_samples),
     },
 )

@@ -63,7 +63,7 @@ class BatchWork(ABC):
             else:
                 dtypes.append(next(dense).dtype)
         fields = self.pattern, self.order, self.batch, task.width, (*dtypes, self.dtype), task.variant
-        self._problem, options = task.problem_type(place, *fields), call.options
+        self._problem, options = task.problem_type(place, *fields, call.options.deterministic), call.options
         self.kernel, self.choice = kernel_for(
             self._problem, options.backend, tune=False, deterministic=options.deterministic
         )

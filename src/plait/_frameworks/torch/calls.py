@@ -20,6 +20,7 @@ from plait._frameworks.torch import traced
 from plait._frameworks.torch.autograd import run_with_autograd
 from plait._frameworks.torch.blocks import contract_blocks
 from plait._frameworks.torch.constants import is_constant, on_plain_tensors, unwrapped
+from plait._frameworks.torch.fast_steps import fast_step
 from plait._frameworks.torch.saved_matrix import from_values, tensor_on, without_gradients
 from plait._frameworks.torch.tapes import run_tape
 from plait._frameworks.torch.wrapped import (
@@ -97,7 +98,8 @@ def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Optio
     if half is not None:  # the sums are scaled before they are rounded
         last = operands[-1]
         operands = [*operands[:-1], last._changed("widen") if isinstance(last, SparseMatrix) else last.float()]
-    return _scaled(_run(name, subscripts, operands, rest), alpha, half)
+    unscaled = None if is_tracing or is_transforming() else fast_step(name, operands, rest)
+    return _scaled(_run(name, subscripts, operands, rest) if unscaled is None else unscaled, alpha, half)
 
 
 def _has_only_constants(operation: Callable[..., Any], arguments: Sequence[Any], options: Options) -> bool:

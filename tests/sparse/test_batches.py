@@ -1,7 +1,9 @@
 """Leading axes, reductions, sampled sums and the softmax, against dense references."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -208,10 +210,33 @@ def test_solves(target, rng, planned, of_a, of_b):
     assert_close(found, np.linalg.solve(np.triu(dense).mT, 2 * b), 1e-9)
 
 
-def test_a_singular_member_is_named(place):
+@both_ways
+def test_a_singular_member_is_named(place, planned):
     values = place.array([[1.0, 2, 3], [1, 2, 0]])
+    triangles = place.matrix(np.eye(3)).with_values(values).triangle("lower")
     with refused(ValueError, "row 2, counted from 0, is zero in the batch's matrix 1"):
-        plait.triangular_solve(place.matrix(np.eye(3)).with_values(values).triangle("lower"), place.xp.ones(3))
+        place.run(planned, plait.triangular_solve, triangles, place.xp.ones(3))
+
+
+@both_ways
+def test_a_solve_takes_any_alpha_and_a_wider_out(place, planned):
+    triangles = place.matrix(np.eye(2)).with_values(place.array([[1, 2], [4, 8]], "float32")).triangle("upper")
+    b, out = place.xp.ones(2, "float32"), place.xp.zeros((2, 2), "complex128")
+    place.run(planned, plait.triangular_solve, triangles, b, alpha=place.array([8j]), out=out)
+    assert host(out).tolist() == [[8j, 4j], [2j, 1j]]
+    assert place.run(planned, plait.triangular_solve, triangles[:0], b).shape == (0, 2)
+
+
+def test_a_call_leaves_nothing_for_the_garbage_collector(place):
+    values, x = place.xp.ones((2, 3)), place.xp.ones((3, 1))
+    a, alive = place.matrix(np.eye(3)).with_values(values), weakref.ref(values)
+    gc.disable()
+    try:
+        results = a.T.copy(), a @ x, plait.softmax(a.T), plait.triangular_solve(a.triangle("lower"), x)
+        del a, values
+        assert (alive(), len(results)) == (None, 4)
+    finally:
+        gc.enable()
 
 
 def test_calls_and_plans_follow_the_array(place, rng):

@@ -46,7 +46,7 @@ class _Gathering(BatchWork):
     doing = "copying a view's values"
 
     def _prepare(self, call: BatchCall, place: Place, planned: bool) -> None:
-        self.kernel = self  # the view's steps are all that it runs
+        """The view's steps are all that it runs."""
         self._steps.append(Step(Selection(self.pattern, self.order), self.dtype, 1.0, self.task.entries.conjugated))
 
     def _compute(self, dense: Sequence[Dense], out: Dense | None, alpha: Any, beta: Any, place: Place) -> Any:

@@ -175,8 +175,6 @@ def _adjoint(matrix: SparseMatrix) -> SparseMatrix:
 
 
 MULTIPLY, MULTIPLY_FROM_LEFT = Multiply(), MultiplyFromLeft()
-
-
 _BY_REDUCTION = {"sum": MULTIPLY, "mean": Mean(), "max": Extreme("max"), "min": Extreme("min")}
 
 
@@ -219,7 +217,7 @@ def _call_for(
 
 def _fast_product(a: Any, x: Any, reduce: str) -> Any:
     if type(x) is SparseMatrix:
-        return fast_product(a, x) if reduce == "sum" else None
+        return fast_product(a, x)
     return found[1] if (found := fast_call.product(a, x, reduce)) else None
 
 
@@ -248,20 +246,16 @@ def multiply(
     read when beta is 0, and may overlap an operand. A matrix of another library is checked and read at each call.
     """
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
-    is_sum = isinstance(reduce, str) and reduce == "sum"
     operation, matrix, dense = (MULTIPLY, a, x) if type(a) is SparseMatrix else (MULTIPLY_FROM_LEFT, x, a)
-    if (
-        is_sum
-        and memory_limit is None
-        and (result := repeated(operation, matrix, dense, out, alpha, beta, options)) is not None
-    ):
-        return result
     is_plain = out is None and memory_limit is None and options is DEFAULTS
-    if is_plain and is_sum and (result := foreign_product(a, x, alpha, beta)) is not None:
+    if type(reduce) is not str or reduce != "sum":
+        _operation_for((is_sparse(a), is_sparse(x)), {"reduce": reduce})  # which refuses what it cannot reduce
+    elif (
+        memory_limit is None and (result := repeated(operation, matrix, dense, out, alpha, beta, options)) is not None
+    ) or (is_plain and (result := foreign_product(a, x, alpha, beta)) is not None):
         return result
     is_unscaled = type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
-    is_known = isinstance(reduce, str) and reduce in _BY_REDUCTION
-    if is_plain and is_unscaled and is_known and (result := _fast_product(a, x, reduce)) is not None:
+    if is_plain and is_unscaled and (result := _fast_product(a, x, reduce)) is not None:
         return result
     return _call_for(a, x, reduce, out, alpha, beta, memory_limit, options, copy=False).run()
 

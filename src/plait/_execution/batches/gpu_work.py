@@ -44,11 +44,8 @@ class GpuWork(BatchWork):
         with gpu.made_current():
             is_here = self._holder is self.task.entries.storage
             read = [each for each, _ in self._inputs(dense, place)] if is_here else []
-            if (
-                not is_here
-                or not all(_is_here(each, place) for each in read)
-                or not _can_write(out, read, alpha, beta, place)
-            ):
+            is_in_place = is_here and all(_is_here(each, place) for each in read)
+            if not is_in_place or not _can_write(out, read, alpha, beta, place):
                 gpu.refuse_capture(place.stream, self.doing)
             self._order.keep_for_graph(self)
             return self._compute(dense, out, alpha, beta, place)
@@ -113,8 +110,8 @@ class GpuWork(BatchWork):
             if self.kernel and self._order:
                 self._order.close(self._held)
                 self._problem.gpu.release_pending()
-            self.kernel = self._scratch = None
-            self._held = ()
+            self._scratch, self._held = None, ()
+            super().close()
 
 
 def _is_here(dense: Dense, place: Place) -> bool:

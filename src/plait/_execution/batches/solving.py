@@ -6,10 +6,12 @@ One matrix takes all right-hand sides as columns. A batch becomes the blocks of 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from plait._core.choice import Choice
 from plait._execution.batches.task import as_stack
 from plait._execution.batches.work import BatchWork
 from plait._execution.dense_results.call import DenseResultCall
@@ -28,19 +30,21 @@ if TYPE_CHECKING:
 
 class BatchSolve(BatchWork):
     doing = "a solve with leading axes"
+    _triangle: Any
 
     def _prepare(self, call: BatchCall, place: Place, planned: bool) -> None:
         self._operation, self._options, self._planned = call.operation, call.options, planned
         (self._triangle,), (b,) = call.matrices, call.dense.values()
-        self.kernel = self  # it chooses one with the first run
         self._blocks: Array = None  # their values
-        if self._triangle.ndim > 2 and 0 not in self.shape:
+        self._title, self.choice = "a solve", Choice("none", "", ("there is nothing to solve",))
+        if 0 in self.shape:
+            return
+        if self._triangle.ndim > 2:
             self._triangle = self._block_diagonal(place)
-        if planned and 0 not in self.shape:
-            with place.allocating("making a plan"):
-                inner = self._solve_for(b, 1.0, place)
-                product = inner.counted(place, 0)[0].first
-            self.choice, self.description, self._title = product.choice, product.kernel.description, product.title
+        if planned:
+            with place.allocating("making a plan"), self._naming_members():
+                product = self._solve_for(b, place).counted(place, 0)[0].first
+            self.choice, self.kernel, self._title = product.choice, product.kernel, product.title
 
     @property
     def title(self) -> str:
@@ -48,7 +52,22 @@ class BatchSolve(BatchWork):
 
     @property
     def workspace_bytes(self) -> int:
-        return 0 if self._blocks is None or not self.kernel else self._triangle._view.storage.nbytes
+        return 0 if self._blocks is None else self._triangle._view.storage.nbytes
+
+    def close(self) -> None:
+        with self._locked():
+            super().close()
+            self._blocks = self._triangle = None
+
+    @contextmanager
+    def _naming_members(self) -> Iterator[None]:
+        try:
+            yield
+        except SingularError as error:
+            if self._blocks is None:
+                raise
+            member, row = divmod(error.row, self.task.entries.shape[0])
+            raise singular(row, f"{error.fault} in the batch's matrix {member}") from None
 
     def _with_scale(self, alpha: Factor) -> Factor:
         return alpha  # the triangle keeps its scale
@@ -73,7 +92,7 @@ class BatchSolve(BatchWork):
         parts = (Part("triangle", view.parts[-1].lower, dtype, 1.0),)
         return from_view(replace(view, storage=whole._view.storage, shape=pattern.shape, parts=parts), whole._plans)
 
-    def _solve_for(self, b: Dense, alpha: Factor, place: Place) -> DenseResultCall:
+    def _solve_for(self, b: Dense, place: Place) -> DenseResultCall:
         given = as_stack(place.fetch(b), self.task.result)
         given = place.xp.broadcast_to(given, self.batch + given.shape[-2:])
         if self._blocks is None:
@@ -83,21 +102,18 @@ class BatchSolve(BatchWork):
             self._blocks.reshape(*self.batch, -1)[...] = values
             columns = given.reshape(-1, given.shape[-1])
         options = self._options._replace(stream=place.stream if place.gpu else None)
-        return DenseResultCall(self._operation, (self._triangle, describe(columns, "b")), None, alpha, 0, options)
+        operands, out = (self._triangle, describe(columns, "b")), place.xp.empty(columns.shape, self.dtype)
+        return DenseResultCall(self._operation, operands, describe(out, "out"), 1, 0, options)
 
     def _compute(self, dense: Sequence[Dense], out: Dense | None, alpha: Factor, beta: Factor, place: Place) -> Any:
         if 0 in self.shape:
             return self._delivered(place.xp.empty(self.shape, self.dtype), dense, out, place)
-        size, inner = self.task.entries.shape[0], self._solve_for(dense[0], alpha, place)
-        inner.dtype = self.dtype  # an `out` may widen it
-        try:
+        inner = self._solve_for(dense[0], place)
+        inner.alpha = alpha
+        with self._naming_members():
             found = inner.run()
-        except SingularError as error:
-            if self._blocks is None:
-                raise
-            raise singular(error.row % size, f"{error.fault} in the batch's matrix {error.row // size}") from None
         if self._blocks is None:
-            found = place.xp.moveaxis(found.reshape(size, *self.batch, -1), 0, -2)
+            found = place.xp.moveaxis(found.reshape(len(found), *self.batch, -1), 0, -2)
         result = self._delivered(found.reshape(self.shape), dense, out, place)
         if self._planned:  # the next run overwrites the blocks, on whatever stream
             place.wait()

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 class BatchWork(ABC):
     """It keeps only what depends on the pattern, and reads the values at each run. So it has nothing to follow."""
 
-    kernel: Any = None  # None once closed
+    kernel: Any = None
+    _is_closed = False
     choice: Choice
     doing = "a call without out=, or on operands that overlap or must be copied,"
 
@@ -79,7 +80,7 @@ class BatchWork(ABC):
     def run(self, dense: Sequence[Dense], out: Dense | None, alpha: Factor, beta: Factor, place: Place) -> Any:
         """All arguments have been checked. `out` is the result's array, or that of its values."""
         with self._locked():
-            if not self.kernel:
+            if self._is_closed:
                 raise closed_plan()
             if out:
                 out.framework.prepare_to_write(out)
@@ -170,7 +171,7 @@ class BatchWork(ABC):
 
     def close(self) -> None:
         with self._locked():
-            self.kernel = None
+            self.kernel, self._is_closed = None, True
 
 
 class HostWork(BatchWork):

@@ -38,6 +38,7 @@ CASES = {
     "from the left": Case(plait.multiply, lambda a, x: (x, a), lambda a, x: x @ a, [SIZE]),
     "rows from the left": Case(plait.multiply, lambda a, x: (x, a), lambda a, x: x @ a, [(4, SIZE)]),
     "columns": Case(plait.multiply, lambda a, x: (a, x), np.matmul, [(SIZE, 4)]),
+    "leading axes": Case(plait.multiply, lambda a, x: (a, x), np.matmul, [(2, 4200, 2)], _one_long_row),
     "solve": Case(
         plait.triangular_solve,
         lambda a, b: (a.triangle("lower"), b),

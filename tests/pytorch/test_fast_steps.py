@@ -94,3 +94,13 @@ def test_a_view_that_is_scaled_later_keeps_its_gradient(torch, a):
     view *= 2
     (found,) = torch.autograd.grad(result.sum(), y, create_graph=True)
     torch.testing.assert_close(found, a @ torch.ones_like(result))
+
+
+def test_a_checkpoint_may_need_the_general_gradients(torch, a):
+    from torch.utils.checkpoint import checkpoint
+
+    x = leaves(torch, a, "float32")[1][:, 0]
+    result = checkpoint(lambda x: plait.multiply(a, x, reduce="max"), x, use_reentrant=False)
+    (found,) = torch.autograd.grad(result.sum(), x, create_graph=True)
+    (expected,) = torch.autograd.grad(plait.multiply(a, x, reduce="max").sum(), x)
+    torch.testing.assert_close(found, expected)

@@ -163,7 +163,7 @@ def test_sampled_operations(target, rng, planned, of_u, of_v, depth):
 
 def test_a_sampled_batch_can_be_an_out(target, rng):
     source = random_sparse(rng, (4, 5))
-    a, u, v = target.matrix(source), random_values(rng, (2, 4, 3)), random_values(rng, (3, 5))
+    a, u, v = target.matrix(source, copy=False), random_values(rng, (2, 4, 3)), random_values(rng, (3, 5))
     operands = a, target.array(u), target.array(v)
     out = target.run(False, plait.sampled_multiply, *operands)
     assert target.run(False, plait.sampled_multiply, *operands, out=out, beta=2) is out
@@ -294,6 +294,24 @@ def test_results_may_be_dropped_on_any_stream(cupy, rng):
     assert_close(found.sum(1), np.full((2, 1), 2.0))
 
 
+@pytest.mark.gpu
+def test_a_result_is_in_order_on_every_stream(cupy):
+    a, stream = plait.matrix(np.eye(3), device="cuda"), cupy.cuda.Stream(non_blocking=True)
+    u, x = cupy.ones((2, 3, 1)), cupy.ones((3, 1))
+    cupy.cuda.Device().synchronize()
+    batch = plait.sampled_multiply(a, u, x.T, stream=stream)
+    found = [batch @ x, batch[1] @ x]
+    with stream:
+        found.append(batch @ x)
+    plait.sampled_multiply(a, u, x.T, out=batch, alpha=2)
+    with stream:
+        found.append(batch @ x)
+    del batch
+    cupy.zeros((2, 3))
+    stream.synchronize()
+    assert [set(host(each).ravel()) for each in found] == [{1}, {1}, {1}, {2}]
+
+
 def test_methods_of_a_batch(place, rng):
     a, dense = batch_of(place, rng, source := random_sparse(rng, (4, 5)), (2, 3))
     assert repr(a) == f"<plait.SparseMatrix: 2 x 3 x 4 x 5, {source.nnz} entries, float64, on {place.device}>"
@@ -303,6 +321,9 @@ def test_methods_of_a_batch(place, rng):
         (a[None][0, 1, -1].mT, dense[1, -1].T),
         (a.sum(-1), dense.sum(-1)),
         (a.T.sum(3), dense.sum(2)),
+        (a[:0].sum(-2), dense[:0].sum(-2)),
+        (plait.transpose(a, (0, 1, 3, 2)), dense.mT),
+        (pickle.loads(pickle.dumps(a[:0])).values, np.ones((0, 3, source.nnz))),
         (a.astype("complex128"), dense + 0j),
         (a.to("cpu"), dense),
         (copy.deepcopy(a), dense),
@@ -332,13 +353,14 @@ ONE_MATRIX_ONLY = {
     "multiply": lambda a: a.multiply(np.ones(3)),
     "dense sum": lambda a: a + np.ones((3, 3)),
     "with_diagonal": lambda a: a.with_diagonal(1),
+    "with_identity_rows": lambda a: a.with_identity_rows([0]),
 }
 
 
 @pytest.mark.parametrize("call", ONE_MATRIX_ONLY.values(), ids=ONE_MATRIX_ONLY)
 def test_what_takes_one_matrix_refuses_a_batch(call):
-    with refused(TypeError, r"a batch of shape \(3, 3, 3\)"):
-        call(plait.eye(3).with_values(np.ones((3, 3))))
+    with refused(TypeError, r"a batch of shape \(2, 3, 3\)"):
+        call(plait.eye(3).with_values(np.ones((2, 3))))
 
 
 def test_mistakes_are_named():
@@ -353,7 +375,10 @@ def test_mistakes_are_named():
         (ValueError, "choose from sum, mean, max, min", lambda: plait.multiply(a, ones(3), reduce="amax")),
         (ValueError, "pass A.T and x.T", lambda: plait.multiply(ones(2), a, reduce="max")),
         (TypeError, "takes real numbers", lambda: plait.multiply(1j * a, ones(3), reduce="min")),
-        (TypeError, "takes real values", lambda: plait.softmax(1j * a)),
+        (TypeError, "takes real numbers", lambda: plait.softmax(1j * a)),
+        (TypeError, "takes real numbers", lambda: plait.multiply(a, ones(3), reduce="max", alpha=1j)),
+        (ValueError, "only its last two axes", lambda: plait.transpose(batch)),
+        (ValueError, "For a batch, pass None", lambda: plait.SparseMatrix.from_coo([0], [0], ones((2, 1)), (1, 1))),
         (TypeError, "neither out nor alpha", lambda: plait.plan(plait.softmax, a)(alpha=2)),
         (IndexError, "only the leading axes", lambda: batch[0, 1]),
         (IndexError, r"leading axes \(4,\)", lambda: batch[4]),

@@ -12,8 +12,9 @@ import plait
 from tests.helpers import SMALL, host, listed, refused, run_python
 from tests.sparse.entries.helpers import ALL_DTYPES
 
-# Every later release must read this. Never write it anew.
+# Every later release must read these. Never write them anew.
 VERSION_1 = Path(__file__).with_name("stored") / "matrices_version_1.pickle"
+VERSION_2 = VERSION_1.with_name("batch_version_2.pickle")
 
 
 def again(a, protocol=None):
@@ -34,6 +35,12 @@ def test_version_1_still_opens_whole():
     assert listed(stored["assembled"].values) == [2, 4]
     stored["assembled"].assemble([10, 20, 30])
     assert listed(stored["assembled"].values) == [20, 40]
+
+
+def test_version_2_still_opens_whole():
+    batch = pickle.loads(VERSION_2.read_bytes())
+    assert (batch.dtype, listed(batch.toarray())) == (np.float32, [[[2, 0], [0, 4]], [[5, 0], [0, 10]]])
+    assert listed(batch.with_values(np.array([10.0, 20, 30]), order="source").values) == [20, 40]
 
 
 @pytest.mark.parametrize("dtype", ALL_DTYPES)
@@ -95,8 +102,8 @@ def test_damage_never_reaches_a_kernel(change, message):
 
 
 def test_a_later_version_is_named():
-    with refused(ValueError, "version 2 of the format.*upgrade plait"):
-        plait.unpickle_matrix(2, {})
+    with refused(ValueError, "version 3 of the format.*upgrade plait"):
+        plait.unpickle_matrix(3, {})
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

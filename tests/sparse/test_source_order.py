@@ -66,11 +66,13 @@ def test_a_batch(place, rng, edges):
     np.testing.assert_allclose(host(a[1].with_values(weights[0], order="source").toarray()), expected[0])
 
 
-def test_a_copy_keeps_the_order(place):
-    a, weights = built(place, slice(None)), place.xp.arange(8.0)
-    for copy in plait.matrix(a), pickle.loads(pickle.dumps(a)), a.to("cpu").to(place.device):
-        found = copy.with_values(weights, order="source")
-        np.testing.assert_array_equal(host(found.toarray()), dense_of(slice(None), weights))
+@pytest.mark.parametrize("heads", [(), (2,)])
+def test_a_copy_keeps_the_order(place, heads):
+    owner, weights = built(place, slice(None)), place.xp.arange(8.0)
+    for a in owner, owner.with_values(place.xp.ones((*heads, 8)), order="source"):
+        for copy in a.copy(), a.astype("float32"), pickle.loads(pickle.dumps(a)), a.to("cpu").to(place.device):
+            found = copy.with_values(weights, order="source")
+            np.testing.assert_array_equal(host(found.toarray()), dense_of(slice(None), weights))
 
 
 def test_mistakes_are_named(place):
@@ -82,8 +84,9 @@ def test_mistakes_are_named(place):
         a.with_values(weights[:7], order="source")
     with refused(ValueError, "order='edges' is unknown"):
         a.with_values(weights, order="edges")
-    with refused(ValueError, "the result of an operation"):
-        a.T.copy().with_values(weights[:7], order="source")
+    for result in a.T.copy(), pickle.loads(pickle.dumps(plait.softmax(a))):
+        with refused(ValueError, "the result of an operation"):
+            result.with_values(weights[:7], order="source")
 
 
 @pytest.mark.gpu

@@ -55,6 +55,10 @@ def transpose(a: Any, axes: Any = None) -> Any:
     order = tuple(range(count))[::-1] if axes is None else checked_permutation(_as_list(axes), count, "axes")
     if _is_sparse(a) and count <= 2:  # the method of most sparse matrices takes no axes
         return a.T if order == (1, 0) else a
+    if _is_sparse(a) and hasattr(type(a), "with_values"):
+        if order[:-2] != tuple(range(count - 2)):
+            raise InvalidValueError(f"a batch of matrices can swap only its last two axes, not take {axes=}; write B.T")
+        return a.T if order[-1] < order[-2] else a
     if not _is_tensor(a):
         return a.transpose(order)
     if count == 2:  # PyTorch's compressed matrices cannot be permuted

@@ -18,12 +18,14 @@ def as_linear_operator(a: Any, /) -> Any:
     if isinstance(a, Plan):
         shown = PlanOperator(a, "the operator")
         products = {"matvec": lambda x: shown.product(x).reshape(-1)}
+        shape = shown.shape
     else:
         shown = a if isinstance(a, SparseMatrix) else matrix(a)
         products = {name: getattr(shown, name) for name in ("matvec", "rmatvec", "matmat", "rmatmat")}
+        shape = shown._view.shape
     if shown.device in ("cpu", CPU):
         from scipy.sparse.linalg import LinearOperator
     else:
         from cupyx.scipy.sparse.linalg import LinearOperator
     # The solvers make their vectors of this type, and take no halves.
-    return LinearOperator(shown._view.shape, dtype=sum_dtype(shown.dtype), **products)
+    return LinearOperator(shape, dtype=sum_dtype(shown.dtype), **products)

@@ -38,9 +38,9 @@ class ArrayMethods:
         return map(self.__getitem__, range(self.shape[0]))
 
     @untraced
-    def copy(self: Any) -> SparseMatrix:
+    def copy(self) -> SparseMatrix:
         """Gives a matrix with values of its own. Unlike `plait.matrix`, it keeps a gradient."""
-        return (ops().batches if self.ndim > 2 else ops().indexing).copy(self)
+        return ops().indexing.copy(self)
 
     @untraced
     def toarray(self: Any) -> Any:

@@ -15,6 +15,7 @@ class Assembly:
     count: int
     order: Array | None = None  # None: they came in canonical order
     starts: Array | None = None  # in `order`, of each entry's run of duplicates, and the end; None: no duplicates
+    is_source: bool = False  # whether the matrix was built from a user's entries, and is no result
 
     def apply(self, place: Place, data: Array, dtype: DType) -> Array:
         """Gives the canonical values, of `dtype`. They are `data` itself if nothing is to be done."""

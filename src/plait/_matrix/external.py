@@ -9,7 +9,7 @@ from plait._matrix.assembly import Assembly
 from plait._matrix.building import checks
 from plait._matrix.pattern import Pattern
 from plait._matrix.plan_cache import PlanCache
-from plait._matrix.siblings import Family
+from plait._matrix.siblings import Family, InFamily
 from plait._matrix.storage import Storage
 from plait._runtime.arrays import Array, Dense, describe, tensor_kind
 from plait._runtime.devices import CPU, open_gpu
@@ -17,13 +17,12 @@ from plait._runtime.host.interrupts import fork_safe_lock
 from plait._runtime.places import Place
 
 
-class BatchStorage(Storage):
-    """The values of a batch are an array like any dense operand. Only the pattern's memory is plait's to order."""
+class BatchStorage(InFamily):
+    """On the host it has no family."""
 
-    changes_externally = True
-    external_values: Dense
-
-    def __init__(self, pattern: Pattern, values: Dense, assembly: Assembly | None, family: Family | None) -> None:
+    def __init__(
+        self, pattern: Pattern, values: Dense, assembly: Assembly | None, family: Family | None, stream: int = 0
+    ) -> None:
         self.pattern, self.nnz, self.assembly = pattern, pattern.nnz, assembly or Assembly(pattern.nnz)
         self.external_values, self.batch = values, values.shape[:-1]
         self.device, self.dtype = values.device, values.dtype
@@ -33,7 +32,9 @@ class BatchStorage(Storage):
             self.gpu, self.lock = None, fork_safe_lock()
         else:
             self.family = family = family or Family.of(open_gpu(values.device), pattern)
-            self.gpu, self.lock, self.usage = family.gpu, family.lock, family.usage
+            self.gpu, self.lock = family.gpu, family.lock
+            if stream:
+                self.made_on(stream)
 
     def current_values(self) -> Dense:
         """Describes the array as it is now. It may have moved, since nothing keeps its address."""
@@ -64,7 +65,7 @@ def source_of(storage: Storage, order: object) -> Assembly | None:
         raise InvalidValueError(f"order={order!r} is unknown; pass 'canonical', or 'source' for the order of building")
     if order == "canonical":
         return None
-    if storage.assembly is not storage.pattern.source:
+    if not storage.assembly.is_source:
         raise InvalidValueError(
             "order='source' is the order of the entries that a matrix was built from, but this matrix is the result "
             "of an operation; call with_values of the one that was built"
@@ -108,7 +109,7 @@ def shared(
 ) -> tuple[Storage, PlanCache] | None:
     """Gives a batch or a sibling on checked values, or None for one matrix whose values no GPU can read in place."""
     if len(values.shape) > 1:
-        return BatchStorage(pattern, values, assembly, family), PlanCache()
+        return BatchStorage(pattern, values, assembly, family, Place.on(values.device, values).stream), PlanCache()
     if not values.is_stream_ordered or not values.address or not pattern.nnz:
         return None
     family = family or Family.of(open_gpu(values.device), pattern)

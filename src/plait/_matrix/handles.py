@@ -13,6 +13,7 @@ from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary, ref
 
+from plait._runtime.pytorch.hook import is_transforming, pytorch
 from plait._runtime.pytorch.private import mark_dynamic
 
 
@@ -39,6 +40,9 @@ def give_handle(matrix: Any) -> None:
         _waiting.add(_Waiting(matrix, _stop_waiting))
         if not _are_needed:  # or another thread has started meanwhile
             return
+    if is_transforming():  # the compiler cannot read a handle that `torch.func.grad` has wrapped
+        pytorch().suspended(give_handle, matrix)
+        return
     torch, key = sys.modules["torch"], next(_keys)
     memory = _by_key[key] = _Memory("q", (key,))
     memory.held = matrix._any_view, matrix._plans

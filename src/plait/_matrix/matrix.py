@@ -15,7 +15,7 @@ from plait._matrix import export, external
 from plait._matrix.array_methods import ArrayMethods, ops
 from plait._matrix.building import checks
 from plait._matrix.building.fast_call import fast_build
-from plait._matrix.building.foreign import RawMatrix, raw_arrays
+from plait._matrix.building.foreign import RawMatrix, is_foreign_sparse, raw_arrays
 from plait._matrix.building.ingest import ingest
 from plait._matrix.claims import Claim
 from plait._matrix.derived.conversion import converted
@@ -29,7 +29,7 @@ from plait._matrix.storage import Storage
 from plait._matrix.torch_functions import TorchFunctions
 from plait._matrix.vector import SparseVector
 from plait._matrix.view import View
-from plait._runtime.arrays import Array, DType, describe
+from plait._runtime.arrays import Array, DType, describe, framework_of, tensor_kind
 from plait._runtime.devices import device_name, resolve_device
 from plait._runtime.numbers.scalars import host_number, is_scalar
 from plait._runtime.numbers.sparse_types import matrix_dtype
@@ -53,14 +53,19 @@ def matrix(obj: Any, *, device: Any = None, dtype: Any = None, copy: bool = True
     `device=None` leaves it where the data is. With `copy=False` it may share the arrays, which you must not change.
     """
     if not isinstance(obj, SparseMatrix):
-        return wrap(ingest(raw_arrays(obj), device, dtype, copy))
+        storage = ingest(raw_arrays(obj), device, dtype, copy)
+        if not is_foreign_sparse(obj) and framework_of(obj):
+            storage.tensor_kind = tensor_kind(storage.device, describe(obj, "the array"))
+        return wrap(storage)
     if obj.ndim > 2:
         return ops().batches.converted(obj, device, dtype, copy)
     view = obj._view
     target, values_dtype = resolve_device(device, view.storage.device), matrix_dtype(view.dtype, dtype)
     if view.is_plain and not copy and (target, values_dtype) == (view.storage.device, view.dtype):
         return obj
-    return wrap(view.copy_to(Place.on(target, view.storage.external_values), values_dtype))
+    storage = view.copy_to(Place.on(target, view.storage.external_values), values_dtype)
+    storage.tensor_kind = tensor_kind(target, view.storage.tensor_kind)
+    return wrap(storage)
 
 
 def wrap(storage: Storage, plans: PlanCache | None = None) -> SparseMatrix:
@@ -96,10 +101,7 @@ def from_view(view: View, products: PlanCache, claims: tuple[Claim, ...] | None 
     """Wraps a `View` as a matrix. `claims` are those on the matrix of which it is a view, or None if it is no view."""
     shown = object.__new__(MatrixBatch if view.storage.batch else SparseMatrix)
     shown._any_view, shown._plans, shown._held_claims, shown._claim = view, products, claims, None
-    if is_transforming():  # the compiler cannot read a handle that `torch.func.grad` has wrapped
-        pytorch().suspended(give_handle, shown)
-    else:
-        give_handle(shown)
+    give_handle(shown)
     return shown
 
 
@@ -326,11 +328,13 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
     @untraced
     def _times_array(self, factor: Any) -> SparseMatrix:
         if needs_gradient(factor) and not factor.ndim:  # a view's scale is a plain number
-            return self.multiply(factor)
+            return ops().batches.scaled(self, factor) if self.ndim > 2 else self.multiply(factor)
         return self * checks.checked_factor(factor)
 
     @untraced
     def _over_array(self, divisor: Any) -> SparseMatrix:
+        if self.ndim > 2 and needs_gradient(divisor) and not divisor.ndim:
+            return ops().batches.scaled(self, 1 / divisor)
         is_number = not needs_gradient(divisor) and is_scalar(divisor := host_number(divisor))
         return self / divisor if is_number else self._divided(divisor)
 

@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 import scipy.sparse
 
-from plait._matrix.assembly import Assembly
 from plait._matrix.derived.conversion import converted
 from plait._matrix.on_gpu.rows import expand_rows
 from plait._matrix.on_gpu.sorting import sort_entries
@@ -48,7 +47,6 @@ class Pattern:
     indices: Array  # of the same dtype as indptr
     longest_row: int
     is_lent: bool = False  # whether it may be the user's memory, which no result must go on using
-    source: Assembly | None = None  # of the entries that it was built from, unless an operation found it
     kept: dict[Hashable, Any] = field(init=False, default_factory=dict)  # of what was worked out from it, for good
 
     @classmethod
@@ -92,12 +90,11 @@ class Pattern:
 
         return self.derive(place, ("gaps", axis), find, keep=True)
 
-    def entries_of_source(self, place: Place) -> Array:
-        """Gives the entry that each of those of the source has become. They are found once."""
+    def entries_of_source(self, place: Place, order: Array, starts: Array | None) -> Array:
+        """Gives the entry that each of those of the source has become, given the `Assembly`. They are found once."""
 
         def find() -> Array:
-            assert self.source and self.source.order is not None
-            count, order, starts = self.source.count, self.source.order, self.source.starts
+            count = len(order)
             with place.allocating("finding the entries of a matrix's source") as xp:
                 entries = xp.empty(count, order.dtype)
                 entries[order] = xp.arange(count, dtype=order.dtype) if starts is None else expand(place, starts, count)

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import sys
 import warnings
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from plait._errors import DeviceError, InvalidTypeError, InvalidValueError
-from plait._matrix.matrix import SparseMatrix
+from plait._matrix.matrix import SparseMatrix, matrix
 from plait._matrix.vector import SparseVector, vector_of
-from plait._runtime.arrays import Array
+from plait._runtime.arrays import Array, describe, tensor_kind
 from plait._runtime.devices import CPU, resolve_device
 from plait._runtime.numbers.sparse_types import index_dtype, named_dtype
 from plait._runtime.places import Place
@@ -34,21 +37,24 @@ def reduced(a: SparseMatrix) -> tuple[Any, ...]:
             "a view of a matrix whose values need a gradient cannot be pickled, since it would lose that; pickle the "
             "matrix or view.copy(), and take the view afterwards"
         )
-    tensor, first = view.storage.tensor if view.is_plain else None, a[(0,) * (a.ndim - 2)] if a.ndim > 2 else a
-    arguments, copy_to = (Place(), view.dtype), first._view.copy_to
-    copy = pytorch().without_gradients(copy_to, *arguments) if a.requires_grad else copy_to(*arguments)
-    values = None if tensor is not None else copy.values if first is a else a.to("cpu").copy()._any_view.storage.values
+    tensor, on_host = view.storage.tensor if view.is_plain else None, partial(matrix, a, device="cpu")
+    copy = (pytorch().without_gradients(on_host) if a.requires_grad else on_host())._any_view.storage
     arrays = {
         "indptr": copy.pattern.indptr,
         "indices": copy.pattern.indices,
-        "values": values,
+        "values": copy.values if tensor is None else None,
         "order": copy.assembly.order,
         "starts": copy.assembly.starts,
     }
-    state = {name: _stored(array) for name, array in arrays.items() if array is not None}
-    tied = {} if tensor is None else {"tensor": tensor}  # itself, so that a module's matrix keeps reading its parameter
-    version = VERSION if a.ndim > 2 else 1
-    return sys.modules["plait"].unpickle_matrix, (version, {"shape": a.shape, "device": a.device, **state, **tied})
+    state: dict[str, Any] = {name: _stored(array) for name, array in arrays.items() if array is not None}
+    state |= {"shape": a.shape, "device": a.device}
+    if tensor is not None:
+        state["tensor"] = tensor  # itself, so that a module's matrix keeps reading its parameter
+    elif copy.tensor_kind:
+        state["gives_tensors"] = True
+    if not copy.assembly.is_source:
+        state["is_result"] = True
+    return sys.modules["plait"].unpickle_matrix, (VERSION if a.ndim > 2 else 1, state)
 
 
 def _stored(array: Array) -> tuple[str, list[bytes]]:
@@ -69,19 +75,18 @@ def restored(version: int, state: dict[str, Any]) -> SparseMatrix | SparseVector
     try:
         shape, saved_on, tensor = (1, *state["shape"])[-2:], state["device"], state.get("tensor")
         indptr, indices = _array(state["indptr"]), _array(state["indices"])
-        is_own = tensor is None and len(state["shape"]) < 3
-        values = _array(state["values"]) if is_own else np.zeros(len(indices), np.float16)
-        batch = (
-            None
-            if is_own or tensor is not None
-            else _array(state["values"]).reshape(*state["shape"][:-2], len(indices))
-        )
+        batch = state["shape"][:-2]
+        stored = None if tensor is not None else _array(state["values"]).reshape(*batch, len(indices))
         order, starts = (_array(state[name]) if name in state else None for name in ("order", "starts"))
         device = _device_for(saved_on) if tensor is None else tensor.device
     except (KeyError, IndexError, AttributeError, TypeError, ValueError) as error:
         raise InvalidValueError(f"the pickled matrix is damaged ({error!r})") from None
+    values = np.zeros(len(indices), np.float16) if stored is None or batch else stored
     made = SparseMatrix.from_csr(indptr, indices, values, shape, device=device, copy=False)
     storage = made._view.storage
+    storage.assembly.is_source = not state.get("is_result")
+    if state.get("gives_tensors") and find_spec("torch"):
+        storage.tensor_kind = tensor_kind(storage.device, describe(import_module("torch").empty(0), "a tensor"))
     if storage.assembly.order is not None:
         raise InvalidValueError("the pickled matrix is damaged: its rows are not sorted")
     if order is not None:
@@ -89,9 +94,9 @@ def restored(version: int, state: dict[str, Any]) -> SparseMatrix | SparseVector
         with (place := storage.place()).allocating("unpickling a matrix"):
             storage.assembly.count = len(order)
             storage.assembly.order, storage.assembly.starts = map(place.bring, assembly)
-    if batch is not None:
-        with (place := storage.place()).allocating("unpickling a matrix"):
-            tensor = place.bring(batch)
+    if batch and stored is not None:
+        with (place := Place.on(storage.device, kind := storage.tensor_kind)).allocating("unpickling a matrix"):
+            tensor = kind.framework.adopt(place.bring(stored), kind) if kind else place.bring(stored)
     made = made if tensor is None else made.with_values(tensor)
     return made if len(state["shape"]) > 1 else vector_of(made)
 

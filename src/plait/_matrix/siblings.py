@@ -76,36 +76,17 @@ class Family:
         values = Dense(framework, data, like.shape, like.dtype, like.device, address, like.strides)
         sibling = Sibling(self, values, assembly or self.in_order, of_tensors, checked)
         if stream := current_stream():
-            with self.gpu.made_current():
-                self.gpu.refuse_capture(stream, "with_values")
-                sibling.start_usage().leave_written(stream)
+            sibling.made_on(stream)
         return sibling, PlanCache(plans)
 
 
-class Sibling(Storage):
-    """Most siblings meet only shared products on the default stream. What else a storage has is made on demand."""
+class InFamily(Storage):
+    """Most such storages meet only the default stream. What else a storage has is made on demand."""
 
     changes_externally = True
     external_values: Dense
     family: Family
     own_usage: Usage | None = None
-
-    def __init__(
-        self, family: Family, values: Dense, assembly: Assembly, of_tensors: Dense | None, signature: Hashable
-    ) -> None:
-        self.family, self.gpu, self.pattern, self.lock = family, family.gpu, family.pattern, family.lock
-        self.device, self.dtype, self.nnz = values.device, values.dtype, family.pattern.nnz
-        self.assembly = assembly
-        self.external_values, self._checked_signature = values, signature
-        self.tensor_kind, self.tensor = of_tensors, values.source if of_tensors else None
-
-    @cached_property
-    def values(self) -> Array:
-        found = self.external_values
-        if not self.tensor_kind:
-            return found.source
-        # By now the tensor may have other memory, which its users refuse for as long as that lasts.
-        return self.family.gpu.array_at(found.address, found.shape, found.dtype, found.strides, found.source)
 
     @property
     def usage(self) -> Usage:  # type: ignore[override]
@@ -123,10 +104,35 @@ class Sibling(Storage):
         usage.free_after(self, (self.pattern, self.external_values, self.assembly), pooled=True)
         return usage
 
+    def made_on(self, stream: int) -> None:
+        """Notes the stream whose work so far gives the values, unless it is the default one."""
+        with self.family.gpu.made_current():
+            self.family.gpu.refuse_capture(stream, "with_values")
+            self.start_usage().leave_written(stream)
+
+
+class Sibling(InFamily):
+    def __init__(
+        self, family: Family, values: Dense, assembly: Assembly, of_tensors: Dense | None, signature: Hashable
+    ) -> None:
+        self.family, self.gpu, self.pattern, self.lock = family, family.gpu, family.pattern, family.lock
+        self.device, self.dtype, self.nnz = values.device, values.dtype, family.pattern.nnz
+        self.assembly = assembly
+        self.external_values, self._checked_signature = values, signature
+        self.tensor_kind, self.tensor = of_tensors, values.source if of_tensors else None
+
+    @cached_property
+    def values(self) -> Array:
+        found = self.external_values
+        if not self.tensor_kind:
+            return found.source
+        # By now the tensor may have other memory, which its users refuse for as long as that lasts.
+        return self.family.gpu.array_at(found.address, found.shape, found.dtype, found.strides, found.source)
+
     def stand_in(self) -> Sibling:
         """Gives a storage on which to prepare a shared product. It holds neither this one's array nor the family."""
         values = self.external_values
-        stand_in = Sibling(self.family, values, self.family.in_order, None, None)
+        stand_in = Sibling(self.family, values, self.assembly, None, None)
         stand_in.values = MovableArray(values.shape[0], self.dtype, values.strides[0], values.address)
         stand_in.external_values, stand_in.own_usage = values.stand_in(self.device), self.family.usage
         del stand_in.family

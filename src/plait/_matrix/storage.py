@@ -207,11 +207,8 @@ class Storage:
             arrays.append(values if here is target and values is not self.values else copied(values))
         with target.allocating("copying a matrix"):
             indptr, indices, order, starts, values = map(target.bring, arrays)
-            moved = replace(assembly, order=order, starts=starts)
-            source = moved if assembly is pattern.source else None
-            return Storage(
-                target, Pattern(pattern.shape, indptr, indices, pattern.longest_row, source=source), values, moved
-            )
+            pattern = replace(pattern, indptr=indptr, indices=indices, is_lent=False)
+            return Storage(target, pattern, values, replace(assembly, order=order, starts=starts))
 
     def on(self, place: Place) -> Storage:
         """Gives this storage, or a replica on the place's device that follows it for as long as someone holds it."""

@@ -20,7 +20,7 @@ from plait._runtime.places import Place
 class Part(NamedTuple):
     """A part is a triangle, its mirroring, the diagonal or a given selection of what precedes it times `scale`.
 
-    The first may be the assembly of values that are stored in the order of the pattern's source.
+    The first may be the assembly of values that are stored in the order of the matrix's source.
     """
 
     kind: Kind | Selection
@@ -112,7 +112,9 @@ class View:
         """Gives a step for each of the view's parts. `storage` is this view's, or its replica at `place`."""
         steps: list[Step] = []
         for kind, lower, dtype, scale in self.parts:
-            if isinstance(kind, str):
+            if kind == "assembly":
+                kind = Selection(storage.pattern, storage.assembly.order, None, storage.assembly.starts)
+            elif isinstance(kind, str):
                 kind = select(place, _last_pattern(storage, steps), kind, lower, keep=self.storage.changes_externally)
             steps.append(Step(kind, dtype, scale))
         return steps
@@ -146,7 +148,8 @@ class View:
             values = csr.values.copy() if csr.values is storage.values else csr.values
             if place.gpu:
                 storage.usage.share()
-            return Storage(place, csr.pattern, converted(place, values, dtype), queued=True, shared_pattern=True)
+            values, assembly = converted(place, values, dtype), storage.assembly if self.is_whole else None
+            return Storage(place, csr.pattern, values, assembly, queued=True, shared_pattern=True)
 
     def copy_to(self, place: Place, dtype: DType) -> Storage:
         """Gives a storage at `place` that shares nothing with this view's, and is complete when the call returns."""

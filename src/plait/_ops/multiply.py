@@ -139,12 +139,7 @@ class Extreme(Mean):
     """Their maximum or minimum"""
 
     def __init__(self, reduce: str) -> None:
-        self.reduce = reduce
-
-    def check(self, operands: Sequence[Any]) -> None:
-        super().check(operands)
-        if (dtype := self.result(operands).dtype).kind == "c":
-            raise InvalidTypeError(f"reduce={self.reduce!r} takes real numbers, but the terms are {dtype}")
+        self.reduce, self.only_real = reduce, f"reduce={reduce!r}"
 
     def needs(self, wanted: Sequence[bool]) -> list[bool]:
         return [True, True]
@@ -250,10 +245,10 @@ def multiply(
     is_plain = out is None and memory_limit is None and options is DEFAULTS
     if type(reduce) is not str or reduce != "sum":
         _operation_for((is_sparse(a), is_sparse(x)), {"reduce": reduce})  # which refuses what it cannot reduce
-    elif (
-        memory_limit is None and (result := repeated(operation, matrix, dense, out, alpha, beta, options)) is not None
-    ) or (is_plain and (result := foreign_product(a, x, alpha, beta)) is not None):
-        return result
+    elif memory_limit is None:
+        result = repeated(operation, matrix, dense, out, alpha, beta, options)
+        if result is not None or (is_plain and (result := foreign_product(a, x, alpha, beta)) is not None):
+            return result
     is_unscaled = type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
     if is_plain and is_unscaled and (result := _fast_product(a, x, reduce)) is not None:
         return result

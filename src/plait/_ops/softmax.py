@@ -8,7 +8,6 @@ from typing import Any
 from plait._backends.for_matrices import SPARSE_BACKENDS
 from plait._core.operation import Backward, Spec
 from plait._core.options import DEFAULTS, Options, checked_options
-from plait._errors import InvalidTypeError
 from plait._execution.batches import fast_call
 from plait._execution.batches.call import BatchCall
 from plait._execution.batches.task import BatchOperation, Task
@@ -24,13 +23,7 @@ from plait._runtime.numbers.halves import common_dtype
 
 
 class Softmax(BatchOperation):
-    same_entries, has_scalars = 0, False
-
-    def check(self, operands: Sequence[Any]) -> None:
-        if operands[0].dtype.kind == "c":
-            raise InvalidTypeError(
-                f"softmax takes real values, but these are {operands[0].dtype}; pass B.real or abs(B)"
-            )
+    same_entries, has_scalars, only_real = 0, False, "softmax"
 
     def result(self, operands: Sequence[Any]) -> Spec:
         return Spec(operands[0].shape, operands[0].dtype, is_sparse=True)

@@ -13,6 +13,7 @@ from plait._execution.batches.gpu_work import GpuWork
 from plait._execution.batches.task import BatchOperation
 from plait._execution.batches.work import BatchWork, HostWork
 from plait._execution.call import Call
+from plait._execution.sparse_results.computation import locked
 from plait._matrix.matrix import SparseMatrix
 from plait._runtime.arrays import Dense, tensor_kind
 from plait._runtime.numbers.scalars import missing_out, on_device, planned_factor
@@ -34,6 +35,8 @@ class BatchCall(Call):
     ) -> None:
         super().__init__(operation, operands, out, alpha, beta, options)
         self.task, self.tensor_kind, self._work_type = operation.task(operands), None, work_type
+        if self.dtype.kind == "c" and (name := operation.only_real):
+            raise InvalidTypeError(f"{name} takes real numbers, but the result would be {self.dtype}")
         self.scalars = alpha, beta  # as they were given
         if self.is_sparse:  # a sampled operation's values are of its dense operands' kind
             kinds = self.dense.values() or [self.task.entries.storage.tensor_kind]
@@ -68,10 +71,16 @@ def _run(work: BatchWork, dense: list[Dense], out: Any, alpha: Any, beta: Any, p
     if out is None or type(out) is Dense:
         return work.run(dense, out, alpha, beta, place)
     storage = out._any_view.storage
-    if storage.pattern is not work.pattern:
+    if storage.pattern is not work.result_pattern(place):
         raise InvalidValueError("out must have the result's very pattern; pass a batch that an earlier call gave")
-    work.run(dense, storage.current_values(), alpha, beta, place)
-    storage.version += 1
+    usage = storage.usage if storage.gpu and not storage.gpu.is_capturing(place.stream) else None
+    with locked([storage, *work.storages]):
+        if usage:
+            usage.enter_to_write(place.stream)
+        work.run(dense, storage.current_values(), alpha, beta, place)
+        storage.version += 1
+        if usage:
+            usage.leave_written(place.stream)
     return out
 
 

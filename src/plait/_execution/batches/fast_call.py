@@ -46,9 +46,14 @@ def _kernels_for(matrix: Any, like: Any) -> FastKernels | None:
     if not (gpu := storage.gpu) or view.parts or view.scale != 1 or view.dtype != storage.dtype or not storage.nnz:
         return None
     framework = known_framework(type(like)) or framework_of(like)
-    if not isinstance(framework, StreamFramework) or framework.current_stream(gpu) or not gpu.is_current():
+    if not isinstance(framework, StreamFramework) or not getattr(like, "is_cuda", True) or _is_nested(like):
         return None
-    return None if getattr(like, "is_nested", False) else FastKernels(framework, gpu, storage)
+    return None if framework.current_stream(gpu) or not gpu.is_current() else FastKernels(framework, gpu, storage)
+
+
+def _is_nested(array: Any) -> bool:
+    """Such a tensor has not even a shape."""
+    return getattr(array, "is_nested", False)
 
 
 def _values(storage: Storage, kernels: FastKernels) -> Any:
@@ -65,6 +70,8 @@ def product(matrix: Any, x: Any, reduce: str = "sum", is_recorded: bool = False)
     if not (kernels := _kernels_for(matrix, x)) or x.ndim < 2:
         return None
     view = matrix._any_view
+    if is_recorded and x.ndim > 2 and not view.storage.batch and matrix.requires_grad:
+        return None  # the general way sums the values' gradient over the members at once, in less memory
     if x.ndim == 2 and not view.storage.batch and reduce == "sum":
         plans, work = matrix._plans.shared or matrix._plans, view.storage.nnz * x.shape[1]
         plans.first_calls += 1
@@ -82,7 +89,7 @@ def _on_own_pattern(matrix: Any, like: Any) -> FastKernels | None:
 def _sampled(task: FastTask, axes: int, s: Any, u: Any, v: Any, is_recorded: bool) -> Found | None:
     """Unless it has a gradient, one matrix must get values of its own, which is the general way."""
     kernels = _on_own_pattern(s, u)
-    if not kernels or type(framework_of(v)) is not type(kernels.framework) or getattr(v, "is_nested", False):
+    if not kernels or type(framework_of(v)) is not type(kernels.framework) or _is_nested(v):
         return None
     storage, batch = s._any_view.storage, u.shape[:-axes] or v.shape[:-axes]
     if not (batch or is_recorded) or storage.batch not in ((), batch) or storage.dtype.kind == "c":

@@ -27,7 +27,7 @@ class GpuWork(BatchWork):
         if planned:
             with place.allocating("making a plan") as xp:
                 self._scratch = xp.empty(self.kernel.scratch_bytes, "uint8") if self.kernel.scratch_bytes else None
-            usage, reads = self._problem.gpu.new_usage(), [storage.usage for storage in self._storages]
+            usage, reads = self._problem.gpu.new_usage(), [storage.usage for storage in self.storages]
             usage.leave(place.stream)
             self._held = self._scratch, self.pattern, self.order
             self._order = StreamOrder(self, place, self._held, usage, reads, exclusive=self._scratch is not None)

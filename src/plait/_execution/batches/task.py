@@ -36,6 +36,8 @@ class Task(NamedTuple):
 
 
 class BatchOperation(MatrixOperation):
+    only_real = ""  # its name, if it refuses complex numbers
+
     @abstractmethod
     def task(self, operands: Sequence[Any]) -> Task:
         """The operands are matrices and `Dense`s."""

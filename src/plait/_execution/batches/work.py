@@ -19,6 +19,7 @@ from plait._matrix.derived.csr import Step, after_steps
 from plait._matrix.derived.selection import Selection, select
 from plait._matrix.external import BatchStorage
 from plait._matrix.matrix import SparseMatrix, wrap
+from plait._matrix.pattern import Pattern
 from plait._matrix.storage import Storage
 from plait._matrix.view import View
 from plait._runtime.arrays import Array, Dense, describe
@@ -43,10 +44,10 @@ class BatchWork(ABC):
         self.batch = call.shape[: -1 if task.result is VECTOR and not call.is_sparse else -2]
         self._tensor_kind, view = call.tensor_kind, task.entries
         self._holder = holder = view.storage.on(place)  # of the pattern
-        self._storages = [holder]
+        self.storages = [holder]
         for each in call.matrices:
             if (storage := each._any_view.storage) is not holder and storage.device == holder.device:
-                self._storages.append(storage)
+                self.storages.append(storage)
         self._steps = view.steps_of_parts(place, holder) if view.parts else []
         stored = self._steps[-1].selection.pattern if view.parts else holder.pattern
         transpose = select(place, stored, "transpose", keep=True) if view.transposed else None
@@ -95,7 +96,7 @@ class BatchWork(ABC):
         with place.allocating(self.doing), np.errstate(all="ignore"):
             if not place.gpu:
                 return self._compute(dense, out, alpha, beta, place)
-            for usage in (usages := [storage.usage_on(place.stream) for storage in self._storages]):
+            for usage in (usages := [storage.usage_on(place.stream) for storage in self.storages]):
                 usage.enter(place.stream)
             try:
                 return self._compute(dense, out, alpha, beta, place)
@@ -110,7 +111,7 @@ class BatchWork(ABC):
         """Runs while `allocating`, in order with other uses of the matrices."""
 
     def _locked(self) -> AbstractContextManager[Any]:
-        storages = self._storages
+        storages = self.storages
         return storages[0].lock if len(storages) == 1 else locked(storages)
 
     def _values(self, storage: Storage, place: Place) -> Dense:
@@ -155,13 +156,19 @@ class BatchWork(ABC):
         kind = self._tensor_kind
         return self._matrix(kind.framework.adopt(result, kind) if kind and self.batch else result, place)
 
+    def result_pattern(self, place: Place) -> Pattern:
+        """The results on a lent pattern share one copy, so that each can be a later call's `out`."""
+        pattern, place = self.pattern, Place(place.gpu, place.stream)
+        return pattern.derive(place, "copy", lambda: pattern.for_a_result(place), False) if pattern.is_lent else pattern
+
     def _matrix(self, values: Any, place: Place) -> SparseMatrix:
-        holder, pattern = self._holder, self.pattern.for_a_result(place)
+        holder, pattern = self._holder, self.result_pattern(place)
         if holder.gpu and not holder.family:  # with one, it has been told already
             holder.usage.share()
         if self.batch:
             is_same = pattern is holder.pattern
-            made: Storage = BatchStorage(pattern, describe(values, "data"), None, holder.family if is_same else None)
+            family = holder.family if is_same else None
+            made: Storage = BatchStorage(pattern, describe(values, "data"), None, family, place.stream)
             made.is_result = True
             holder.family = made.family if is_same else holder.family
         else:

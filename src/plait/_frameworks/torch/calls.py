@@ -36,7 +36,7 @@ from plait._frameworks.torch.wrapped import (
     suspended,
 )
 from plait._matrix import matrix as matrices
-from plait._matrix.building.checks import check_length
+from plait._matrix.building.checks import check_data
 from plait._matrix.building.foreign import RawMatrix
 from plait._matrix.building.ingest import ingest
 from plait._matrix.matrix import SparseMatrix, matrix, wrap
@@ -251,10 +251,10 @@ def built(raw: RawMatrix, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
         if not any_transformed([raw.data]):
             return suspended(matrices.built, raw, device, dtype, copy)
     dense = described(raw.data, "data")
-    check_length(dense, "data", len(raw.second), "one value for each entry")
     own = getattr(torch, matrix_dtype(dense.dtype, dtype).name)
     device = raw.data.device if device is None and raw.data.is_cuda else device
     owner = wrap(suspended(ingest, raw._replace(data=None), device, None, copy))
+    check_data(dense, owner._view.storage.assembly.count, "entries")
     made = gathered(owner.with_values(raw.data.resolve_conj().resolve_neg().to(owner.device, own), order="source"))
     made._view.storage.assembly = owner._view.storage.assembly
     return made

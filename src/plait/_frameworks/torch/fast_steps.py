@@ -31,8 +31,8 @@ from plait._runtime.numbers.halves import FLOAT32
 from plait._runtime.pytorch.private import internals
 
 _FIXED, _ONE, _ONES = (VALUES, BY_COLUMNS, BY_ROWS), (VECTOR, Extent.ANY), (ROWS, Extent.ANY)
-_SAMPLED = FastTask(batches.BatchSampledProblem, "", (BY_ROWS, BY_COLUMNS), VALUES, is_sampled=True)
-_SOFTMAX = FastTask(batches.SoftmaxGradientProblem, "", (VALUES, VALUES), VALUES)
+_OF_VALUES = FastTask(batches.BatchSampledProblem, "", (BY_ROWS, BY_COLUMNS), VALUES, is_sampled=True)
+_OF_SOFTMAX = FastTask(batches.SoftmaxGradientProblem, "", (VALUES, VALUES), VALUES)
 _TIES = FastTask(batches.ChosenProductProblem, "", (*_FIXED, _ONE, _ONES), BY_ROWS)
 _CHOSEN_VALUES = FastTask(batches.ChosenSampledProblem, "", (*_FIXED, BY_ROWS, BY_COLUMNS), VALUES)
 _CHOSEN_X = FastTask(batches.ChosenProductProblem, "transposed", (*_FIXED, VALUES, BY_ROWS), BY_COLUMNS, True)
@@ -65,7 +65,7 @@ def _variant(kernels: FastKernels, transposed: bool, gradient: Tensor, width: in
 
 def _of_product(kernels: FastKernels, transposed: bool, saved: Any, gradient: Tensor, wanted: Any) -> list[Any]:
     values, x, _ = saved
-    of_values = wanted[0] and kernels.run(_SAMPLED, *((x, gradient) if transposed else (gradient, x)))
+    of_values = wanted[0] and kernels.run(_OF_VALUES, *((x, gradient) if transposed else (gradient, x)))
     if not wanted[1]:
         return [of_values, None]
     variant = _variant(kernels, not transposed, gradient, gradient.numel() // gradient.shape[-2])
@@ -108,7 +108,7 @@ def _of_sampled_sum(kernels: FastKernels, transposed: bool, saved: Any, gradient
 
 
 def _of_softmax(kernels: FastKernels, transposed: bool, saved: Any, gradient: Tensor, wanted: Any) -> list[Any]:
-    return [kernels.run(_SOFTMAX, saved[-1], gradient)]
+    return [kernels.run(_OF_SOFTMAX, saved[-1], gradient)]
 
 
 class _Kind(NamedTuple):
@@ -162,7 +162,8 @@ class _Fast(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (kind, kernels, transposed, own), saved = context.call, context.saved_tensors
+        (kind, kernels, transposed, own), tensors = context.call, context.saved_tensors  # a checkpoint gives them once
+        saved = tensors
         wanted, gpu = context.needs_input_grad[2:], kernels.gpu
         if own:
             if (storage := own[0].storage).version != own[2]:
@@ -182,16 +183,16 @@ class _Fast(torch.autograd.Function):  # type: ignore[misc]
                 found.append(each if is_wanted else None)
             else:
                 return tuple(found)
-        return None, None, *_general_gradients(context, gradient)
+        return None, None, *_general_gradients(context, tensors, gradient)
 
 
 def _blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
-def _general_gradients(context: Any, gradient: Tensor) -> list[Any]:
+def _general_gradients(context: Any, tensors: Sequence[Any], gradient: Tensor) -> list[Any]:
     """Makes up for the step that the general way would have recorded."""
-    (kind, kernels, transposed, own), (*saved, result) = context.call, context.saved_tensors
+    (kind, kernels, transposed, own), (*saved, result) = context.call, tensors
     operands, wanted = [*saved], context.needs_input_grad[2:]
     for place, described in enumerate(context.kinds):
         if described and operands[place] is None:

@@ -18,7 +18,7 @@ from plait._matrix.matrix import SparseMatrix, from_view, on_pattern, sharing, w
 from plait._matrix.pattern import Pattern
 from plait._matrix.siblings import Family
 from plait._ops.add import add
-from plait._runtime.arrays import Array, Dense, describe
+from plait._runtime.arrays import Array, Dense, as_array, describe
 from plait._runtime.devices import device_name
 from plait._runtime.places import Place
 from plait._runtime.pytorch.private import internals
@@ -141,6 +141,7 @@ class SavedMatrix:
 
     def _parts(self) -> tuple[Place, list[Step]]:
         stored = self._ones(self._pattern)._any_view.storage
+        stored.assembly = self._assembly
         return (place := stored.place()), self._view.on(stored).steps_of_parts(place, stored)
 
     def entries(self) -> Pattern:
@@ -171,7 +172,8 @@ class SavedMatrix:
                 gradient = torch.where(rules == Rule.ONE, 0, gradient)
             gradient = gradient if scale == 1 else gradient * scale.conjugate()
             if part.kind == "assembly":
-                gradient = gradient.index_select(-1, as_tensor(place, self._pattern.entries_of_source(place)))
+                entries = self._pattern.entries_of_source(place, order, selection.starts)
+                gradient = gradient.index_select(-1, as_tensor(place, entries))
             elif order is not None:  # at most two entries come from one value, so the order of the sum has no say
                 sums = gradient.new_zeros(*gradient.shape[:-1], max(count, 1))  # a unit diagonal may select from none
                 gradient = sums.index_add(-1, as_tensor(place, order), gradient)[..., :count]
@@ -193,3 +195,10 @@ def as_tensor(place: Place, array: Array) -> Tensor:
         tensor, copy = place.empty_like_kind(tensor_on(place.device), array.shape, array.dtype)
         copy[...] = array
     return tensor
+
+
+def copy_as_tensor(array: Any, role: str) -> Tensor:
+    """Copies an array of NumPy or CuPy, on its device."""
+    dense = describe(as_array(array), role)
+    with (place := Place.on(dense.device, tensor_on(dense.device), dense)).allocating(f"copying {role}"):
+        return as_tensor(place, place.fetch(dense))

@@ -66,7 +66,7 @@ def made_from(a: Any, device: Any, make: Callable[[SparseMatrix, int], Approxima
             own = a if isinstance(a, SparseMatrix) else matrix(a, device=device)
         else:
             raise InvalidTypeError(f"a preconditioner needs a sparse matrix's entries, but got a {type(a).__name__}")
-        if own.shape[0] != own.shape[1]:
+        if own._view.shape[0] != own.shape[1]:
             raise InvalidValueError(f"a preconditioner needs a square matrix, but this has shape {own.shape}")
         made = object.__new__(Preconditioner)
         made._start(make(own, resolve_device(device, own._view.storage.device)), a)

@@ -32,6 +32,11 @@ def check_length(array: Dense, name: str, length: int, why: str) -> None:
         raise InvalidValueError(f"{name} has shape {array.shape}, but must have shape ({length},): {why}")
 
 
+def check_data(data: Dense, count: int, what: str) -> None:
+    advice = ". For a batch, pass None, and then call with_values(data, order='source')" * (len(data.shape) > 1)
+    check_length(data, "data", count, f"one value for each of the {what}{advice}")
+
+
 def changed_external_values() -> InvalidValueError:
     return InvalidValueError(
         "the array that was given to with_values has moved, or changed its shape or dtype; "

@@ -95,8 +95,8 @@ class _Builder:
             entries, starts = counted.sorted((columns, 0, 0), found.longest), None
             if entries.may_have_duplicates:
                 entries, starts = without_duplicates(place, entries)
-            assembly = Assembly(count, entries.order, starts)
-            pattern = Pattern(shape, entries.indptr, entries.indices, entries.longest_row, source=assembly)
+            assembly = Assembly(count, entries.order, starts, is_source=True)
+            pattern = Pattern(shape, entries.indptr, entries.indices, entries.longest_row)
             if dtype is None:
                 values = assembly.counts(place, self._framework.default_dtype())
             else:

@@ -73,7 +73,7 @@ def ingest_at(place: Place, raw: Described, dtype: Any, copy: bool) -> Storage:
         pattern, assembly = canonical(place, raw.format, indices[0], indices[1], shape, found)
         is_first_lent = pattern.indptr is arrays[0] and first.device == target
         pattern.is_lent = is_first_lent or (pattern.indices is arrays[1] and second.device == target)
-        pattern.source = assembly
+        assembly.is_source = True
         if are_ones:
             return Storage(place, pattern, assembly.counts(place, values_dtype), assembly)
         if (values := assembly.apply(place, values, values_dtype)) is given:
@@ -105,7 +105,7 @@ def described(raw: RawMatrix) -> Described:
         data = describe(raw.data, "data")
     checks.check_index_array(first, first_name)
     checks.check_index_array(second, second_name)
-    checks.check_length(data, "data", second.shape[0], f"one value for each of the {second_name}")
+    checks.check_data(data, second.shape[0], second_name)
     if raw.format == "coo":
         checks.check_length(first, first_name, second.shape[0], "one row for each of the columns")
     else:

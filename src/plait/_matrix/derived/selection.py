@@ -42,9 +42,6 @@ class Selection:
 
 def select(place: Place, source: Pattern, kind: Kind, lower: bool = False, *, keep: bool = False) -> Selection:
     """Gives the selection of that kind from `source`, shared and kept as `Pattern.derive` says."""
-    if kind == "assembly":
-        assert source.source
-        return Selection(source, source.source.order, None, source.source.starts)
 
     def work_out() -> Selection:
         with place.allocating("transposing a matrix" if kind == "transpose" else f"the first use of a {kind} view"):

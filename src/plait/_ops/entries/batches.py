@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from plait._errors import InvalidIndexError, InvalidValueError
-from plait._matrix.matrix import SparseMatrix, from_view, matrix, sharing
+from plait._errors import InvalidIndexError, InvalidTypeError, InvalidValueError
+from plait._matrix.derived.csr import Step, after_steps
+from plait._matrix.derived.selection import Selection
+from plait._matrix.external import BatchStorage
+from plait._matrix.matrix import SparseMatrix, from_view, sharing, wrap
 from plait._ops.gather import gathered
-from plait._runtime.arrays import framework_of, tensor_kind
+from plait._runtime.arrays import describe, framework_of, tensor_kind
 from plait._runtime.devices import resolve_device
 from plait._runtime.numbers.sparse_types import matrix_dtype
+from plait._runtime.places import Place
 from plait._runtime.pytorch.hook import needs_gradient, pytorch
-
-copy = gathered
 
 
 def assembled_values(a: SparseMatrix) -> Any:
@@ -30,9 +33,12 @@ def indexed(a: SparseMatrix, key: Any) -> SparseMatrix:
             f"only the leading axes of a batch, here {storage.batch}, can be indexed; for the rest write B[h][rows]"
         )
     assert storage.external_values
+    if storage.gpu:  # what the array's library does with it must wait for its last write
+        with storage.lock:
+            storage.usage_on(stream := storage.place().stream).enter(stream)
     try:
         values = storage.external_values.source[key]
-    except IndexError as error:
+    except (IndexError, TypeError, ValueError) as error:
         raise InvalidIndexError(f"the batch has the leading axes {storage.batch}: {error}") from None
     arguments = storage.pattern, values, storage.family
     made = pytorch().from_values(*arguments) if needs_gradient(values) else sharing(*arguments)
@@ -46,35 +52,50 @@ def _axes_taken(key: Any) -> int:
     return 0 if key is None else key.ndim if is_mask else 1
 
 
-def _stacked(a: SparseMatrix, arrays: list[Any]) -> Any:
-    if not arrays:
+def to_dense(a: SparseMatrix) -> Any:
+    if not (arrays := [a[member].toarray() for member in np.ndindex(a.shape[:-2])]):
         raise InvalidValueError(f"the batch of shape {a.shape} has no matrix")
     kind = framework_of(arrays[0])
     assert kind
-    return kind.stacked(arrays).reshape(*a.shape[:-2], *arrays[0].shape)
-
-
-def to_dense(a: SparseMatrix) -> Any:
-    return _stacked(a, [a[member].toarray() for member in np.ndindex(a.shape[:-2])])
+    return kind.stacked(arrays).reshape(a.shape)
 
 
 def sums(a: SparseMatrix, axis: Any) -> Any:
     if not isinstance(axis, int | np.integer) or axis not in (-2, -1, a.ndim - 2, a.ndim - 1):
         raise InvalidValueError(f"a batch is summed along one of its last two axes, not axis={axis!r}; sum its .values")
-    return _stacked(a, [a[member].sum(int(axis) % a.ndim - a.ndim) for member in np.ndindex(a.shape[:-2])])
+    a, storage = a if axis in (-1, a.ndim - 1) else a.T, a._any_view.storage
+    if storage.tensor is not None:
+        ones = storage.tensor.new_ones(a.shape[-1], 1)
+    else:
+        with storage.place().allocating("the sum of a batch") as xp:
+            ones = xp.ones((a.shape[-1], 1), np.int8)
+    return (a @ ones).squeeze(-1)
+
+
+def scaled(a: SparseMatrix, factor: Any) -> SparseMatrix:
+    """Multiplies by a number that needs a gradient."""
+    plain = a if a._any_view.is_plain else gathered(a)
+    if plain._any_view.storage.tensor is None:
+        raise InvalidTypeError("the factor needs a gradient, so the batch's values must be a tensor too")
+    return plain.with_values(plain.values * factor)
 
 
 def converted(a: SparseMatrix, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
     """Does for a batch what `plait.matrix` does."""
-    storage = a._any_view.storage
-    target, dtype = resolve_device(device, storage.device), matrix_dtype(a.dtype, dtype)
-    storage.check_external_values()  # which refuses a gradient
-    if a._any_view.is_plain and not copy and (target, dtype) == (storage.device, a.dtype):
+    view = a._any_view
+    target, dtype = resolve_device(device, view.storage.device), matrix_dtype(a.dtype, dtype)
+    view.storage.check_external_values()  # which refuses a gradient
+    if view.is_plain and not copy and (target, dtype) == (view.storage.device, a.dtype):
         return a
-    members = [matrix(a[member], device=device, dtype=dtype) for member in np.ndindex(a.shape[:-2])]
-    for each in members:
-        each._view.storage.tensor_kind = tensor_kind(target, storage.tensor_kind)
-    values = _stacked(a, [each.values for each in members])
-    made = members[0].with_values(values)
-    made._any_view.storage.is_result = True
-    return made
+    storage = view.storage if view.is_plain else gathered(a)._any_view.storage
+    if view.is_whole:
+        storage.assembly = view.storage.assembly
+    moved = storage.copy_to(place := Place.on(target, storage.external_values))
+    with place.allocating("converting a batch"):
+        rows = moved.values.reshape(math.prod(storage.batch), storage.nnz)
+        values = after_steps(place, rows, [Step(Selection(moved.pattern), dtype)]).reshape(moved.values.shape)
+        if kind := tensor_kind(target, storage.tensor_kind):
+            values = kind.framework.adopt(values, kind)
+    made = BatchStorage(moved.pattern, describe(values, "data"), moved.assembly, None, place.stream)
+    made.is_result = True
+    return wrap(made)

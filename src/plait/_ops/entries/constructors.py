@@ -125,7 +125,7 @@ def with_diagonal(a: SparseMatrix, d: Any, k: Any) -> SparseMatrix:
 
 
 def with_identity_rows(a: SparseMatrix, rows: Any, columns: bool) -> SparseMatrix:
-    if a.shape[0] != a.shape[1]:
+    if a._view.shape[0] != a.shape[1]:
         raise InvalidValueError(f"only a square matrix can have rows of the identity, but this has shape {a.shape}")
     index = checked_index(rows, 0, a.shape)
     if error := find_out_of_range((index, 0), a.shape):

@@ -17,6 +17,7 @@ from plait._matrix.vector import vector_of
 from plait._ops.entries.arguments import as_matrix, check_format, checked_offset
 from plait._ops.entries.elementwise import prune
 from plait._ops.entries.keys import Index, checked_key, find_out_of_range, integers, picks
+from plait._ops.gather import gathered
 from plait._runtime.arrays import Array, describe
 from plait._runtime.numbers.sparse_types import index_dtype
 from plait._runtime.pytorch.hook import untraced
@@ -132,11 +133,12 @@ def diagonal(a: SparseMatrix, k: Any) -> Any:
 
 
 def copy(a: SparseMatrix) -> SparseMatrix:
-    return (
-        on_entries("copying a matrix", lambda routines, entries: entries, a)
-        if a._view.storage.tensor_kind
-        else matrix(a)
-    )
+    if not a._any_view.storage.tensor_kind:
+        return matrix(a)
+    made = gathered(a) if a.ndim > 2 else on_entries("copying a matrix", lambda routines, entries: entries, a)
+    if a._any_view.is_whole:
+        made._any_view.storage.assembly = a._any_view.storage.assembly
+    return made
 
 
 def by_diagonals(routines: Routines, a: Entries, compare: Any, k: int) -> Entries:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,10 +11,9 @@ from torch import Tensor
 
 from plait._errors import InvalidValueError
 from plait._frameworks.torch import fingerprints
-from plait._frameworks.torch.saved_matrix import as_tensor, tensor_on
+from plait._frameworks.torch.saved_matrix import copy_as_tensor
+from plait._frameworks.torch.wrapped import is_wrapper
 from plait._matrix.matrix import SparseMatrix, from_view, matrix
-from plait._runtime.arrays import describe
-from plait._runtime.places import Place
 from plait._runtime.pytorch.hook import is_traced, needs_gradient, untraced
 from plait._runtime.pytorch.private import ModuleHooks
 
@@ -23,12 +23,12 @@ __all__ = ["Matrix"]
 class Matrix(ModuleHooks, torch.nn.Module):  # type: ignore[misc]
     """Holds a matrix in a module, and gives it when called: `self.adjacency() @ x`.
 
-    `values` is a copy of the matrix's, as a buffer, or if `trainable` as a parameter. The pattern never changes. It is
-    in the `state_dict`, and a state with another one is refused.
+    `weight` is a copy of the matrix's values, as a buffer, or if `trainable` as a parameter. The pattern never changes.
+    It is in the `state_dict`, and a state with another one is refused.
     """
 
     _more_names = ("rows", "columns", "shape")
-    values: Tensor
+    weight: Tensor
     fingerprint: Tensor
 
     def __init__(self, a: Any, *, trainable: bool = False) -> None:
@@ -42,11 +42,15 @@ class Matrix(ModuleHooks, torch.nn.Module):  # type: ignore[misc]
             a = matrix(a)
         elif not a._any_view.is_whole or a._any_view.storage.pattern.is_lent:
             a = a.copy()
-        values = _copy_as_tensor(a.values)
-        if trainable:
-            self.values = torch.nn.Parameter(values)
+        values = a.values
+        if isinstance(values, Tensor):
+            values = values.detach().clone(memory_format=torch.contiguous_format)
         else:
-            self.register_buffer("values", values)
+            values = copy_as_tensor(values, "a matrix's values")
+        if trainable:
+            self.weight = torch.nn.Parameter(values)
+        else:
+            self.register_buffer("weight", values)
         # A tensor, since the compiler would make a graph for each number.
         self._expected = torch.tensor(fingerprints.fingerprint_of(a), device="cpu")
         self.register_buffer("fingerprint", self._new_fingerprint(values.device, torch.float32))
@@ -54,16 +58,23 @@ class Matrix(ModuleHooks, torch.nn.Module):  # type: ignore[misc]
         self._follow_values()
 
     def forward(self) -> SparseMatrix:
-        if is_traced() and torch.device(self._matrix.device) == self.values.device:
-            return fingerprints.vouched_for(self._matrix, self.fingerprint, self._expected).with_values(self.values)
+        if is_traced():
+            values = self.weight  # only once, since a parametrisation computes it
+            if torch.device(self._matrix.device) == values.device:
+                return fingerprints.vouched_for(self._matrix, self.fingerprint, self._expected).with_values(values)
         return self._current()
 
     @untraced
     def _current(self) -> SparseMatrix:
         fingerprints.check(self.fingerprint, self._expected)
-        values, kept = self.values, self._matrix
+        values, kept = self.weight, self._matrix
         if values is kept._any_view.storage.tensor and _memory_of(values) == self._memory:
             return from_view(kept._any_view, kept._plans, ())  # a new one, since `*=` changes it
+        if values.is_meta:
+            raise InvalidValueError(
+                "this plait.nn.Matrix is on the meta device, and has no values; load a state with assign=True, or "
+                "call to_empty first"
+            )
         return self._pattern_on(values.device).with_values(values)
 
     def _pattern_on(self, device: torch.device) -> SparseMatrix:
@@ -76,10 +87,15 @@ class Matrix(ModuleHooks, torch.nn.Module):  # type: ignore[misc]
 
     def _follow_values(self) -> None:
         """Keeps a matrix that reads the values as they lie now, and with it the products that it will prepare."""
+        # Reading `weight` would run a parametrisation, and after pruning it stays behind until the next call.
+        name, values = next(
+            each for each in chain(self.named_parameters(), self.named_buffers()) if each[0] != "fingerprint"
+        )
         self._memory = None
-        if not (values := self.values).is_meta:
+        if not values.is_meta:
             self._matrix = self._pattern_on(values.device)
-            if type(values) in (Tensor, torch.nn.Parameter) and values.is_leaf:
+            is_plain = type(values) in (Tensor, torch.nn.Parameter) and values.is_leaf and not is_wrapper(values)
+            if name == "weight" and is_plain:
                 self._matrix, self._memory = self._matrix.with_values(values), _memory_of(values)
 
     def _convert_tensors(self, convert: Callable[[], object]) -> None:
@@ -131,15 +147,7 @@ class Matrix(ModuleHooks, torch.nn.Module):  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         shape = " x ".join(map(str, self._matrix.shape))
-        return f"{shape}, {self._matrix.nnz} entries, trainable={isinstance(self.values, torch.nn.Parameter)}"
-
-
-def _copy_as_tensor(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().clone(memory_format=torch.contiguous_format)
-    dense = describe(values, "values")
-    with (place := Place.on(dense.device, tensor_on(dense.device), dense)).allocating("copying a matrix's values"):
-        return as_tensor(place, place.fetch(dense))
+        return f"{shape}, {self._matrix.nnz} entries, trainable={bool([*self.parameters()])}"
 
 
 def _memory_of(values: Tensor) -> tuple[Any, ...]:

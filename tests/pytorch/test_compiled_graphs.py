@@ -87,3 +87,10 @@ def test_edges_that_are_in_order_already(torch, place, compiled):
     edges, w = torch.tensor([[0, 1]] * 2, device=place.device), torch.ones(2, device=place.device, requires_grad=True)
     values = compiled(lambda w: graph(edges, 2, w).values * 3)(w)
     assert listed(torch.autograd.grad(values.sum(), w)[0]) == [3, 3]
+
+
+def test_a_shape_whose_product_overflows(torch, place, compiled):
+    rows, columns = torch.tensor([[0, 0], [1, 2**62 - 1]], device=place.device)
+    a = plait.SparseMatrix.from_coo(rows, columns, None, (3, 2**62))
+    found = compiled(lambda a: plait.softmax(a).T, backend="eager")(a)
+    assert (found.shape, listed(found.T.values)) == ((2**62, 3), [0.5, 0.5])

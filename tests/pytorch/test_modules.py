@@ -29,12 +29,12 @@ def model(torch, place):
 
 
 def dense(torch, module):
-    values = module.a.values
+    values = module.a.weight
     return listed(module(torch.eye(3, dtype=values.dtype, device=values.device)).detach().float())
 
 
 def in_source_order(torch, module):
-    weights = torch.arange(1.0, 6, device=module.a.values.device)
+    weights = torch.arange(1.0, 6, device=module.a.weight.device)
     return listed(module.a().with_values(weights, order="source").toarray())
 
 
@@ -46,13 +46,13 @@ def through_a_file(torch, saved, **options):
 @pytest.mark.parametrize("trainable", [False, True])
 def test_it_follows_the_module(torch, place, model, trainable):
     module = model(trainable=trainable)
-    assert [name for name, _ in module.named_parameters()] == ["a.values"] * trainable
+    assert [name for name, _ in module.named_parameters()] == ["a.weight"] * trainable
     assert repr(module.a) == f"Matrix(3 x 3, 4 entries, trainable={trainable})"
     for target in (torch.float64, "cpu", torch.float16, place.device, torch.bfloat16):
-        a, values = module.to(target).a(), module.a.values
+        a, values = module.to(target).a(), module.a.weight
         assert (f"torch.{a.dtype}", a.device, a.requires_grad) == (str(values.dtype), str(values.device), trainable)
         assert dense(torch, module) == in_source_order(torch, module) == DENSE
-    module.a.values.data = torch.ones(4, device=place.device)
+    module.a.weight.data = torch.ones(4, device=place.device)
     a = module.a()
     a *= 2
     assert dense(torch, module) == np.sign(DENSE).tolist()
@@ -65,7 +65,7 @@ def test_training(torch, place, model):
         optimiser.zero_grad()
         (loss := module(x).sum()).backward()
         optimiser.step()
-        assert (loss.item(), listed(module.a.values.grad)) == (35 - 18 * step, [3, 2, 1, 2])
+        assert (loss.item(), listed(module.a.weight.grad)) == (35 - 18 * step, [3, 2, 1, 2])
     assert module.a()._plans is module.a()._plans
 
 
@@ -76,6 +76,8 @@ def test_what_it_takes(torch, place):
     held = plait.nn.Matrix(a)
     a *= 2
     assert listed(held().toarray()) == DENSE
+    with pytest.raises(ValueError, match="on the meta device"):
+        held.to("meta")()
     assert plait.nn.Matrix(place.matrix(np.zeros((0, 2))))().shape == (0, 2)
     with pytest.raises(ValueError, match="need a gradient"):
         plait.nn.Matrix(a.with_values(torch.ones(4, device=place.device, requires_grad=True)))
@@ -126,7 +128,7 @@ def test_a_damaged_state_is_refused(torch, model):
         with pytest.raises(RuntimeError, match="`rows` differs"):
             module.load_state_dict({**state, "a.rows": damaged})
     with pytest.raises(RuntimeError, match="does not say which pattern"):
-        module.load_state_dict({"a.values": state["a.values"]}, strict=False)
+        module.load_state_dict({"a.weight": state["a.weight"]}, strict=False)
     assert dense(torch, module) == DENSE
 
 
@@ -136,7 +138,7 @@ def test_copies_have_their_own_values(torch, model):
     for held in (copy.deepcopy(module.a), *loaded):
         (other := model()).a = held
         with torch.no_grad():
-            other.a.values *= 2
+            other.a.weight *= 2
         assert dense(torch, other) == (2 * np.array(DENSE)).tolist()
         assert dense(torch, module) == in_source_order(torch, other) == DENSE
         other.load_state_dict(module.state_dict())
@@ -156,6 +158,49 @@ def test_averages_and_ensembles(torch, place, model):
         ensemble(*torch.func.stack_module_state([model(), model(**OTHERS["other positions"])]))
 
 
+def test_a_parametrisation(torch, place, model, compiled):
+    class Square(torch.nn.Module):
+        def forward(self, values):
+            return values.square()
+
+    module, other, x = model(), model(**OTHERS["other positions"]), torch.ones(3, device=place.device)
+    for each in (module, other):
+        torch.nn.utils.parametrize.register_parametrization(each.a, "weight", Square())
+    original = module.double().a.parametrizations.weight.original
+    for function in (module, compiled(module)):
+        found = function(x)
+        assert listed(found.detach()) == [36, 9, 26]
+        assert listed(torch.autograd.grad(found.sum(), original)[0]) == [12, 6, 2, 10]
+    with pytest.raises(RuntimeError, match="the state has another pattern"):
+        module.load_state_dict(other.state_dict())
+    twin = copy.deepcopy(module)
+    module.load_state_dict({**module.state_dict(), "a.parametrizations.weight.original": torch.ones(4)})
+    assert (dense(torch, module), dense(torch, twin)) == (np.sign(DENSE).tolist(), np.square(DENSE).tolist())
+    torch.nn.utils.parametrize.remove_parametrizations(twin.a, "weight")
+    assert dense(torch, twin) == np.square(DENSE).tolist()
+
+
+def test_pruning(torch, place, model):
+    from torch.nn.utils import prune
+
+    module, x = model().cpu(), torch.ones(3, device=place.device)
+    prune.l1_unstructured(module.a, "weight", amount=2)
+    optimiser = torch.optim.SGD(module.to(place.device, torch.float64).parameters(), lr=1)
+    for expected in ([6, 0, 5], [5, 0, 4]):
+        optimiser.zero_grad()
+        (found := module(x)).sum().backward()
+        optimiser.step()
+        assert (listed(found.detach()), found.dtype, module.a._matrix.device) == (expected, torch.float64, place.device)
+    assert listed(module.a.weight_orig.grad) == [1, 0, 0, 1]
+    prune.remove(module.a, "weight")
+    assert listed(module(x).detach()) == [4, 0, 3]
+
+
+def test_it_may_be_made_under_a_transform(torch, place, model):
+    found = torch.func.grad(lambda x: model(trainable=False)(x).sum())(torch.ones(3, device=place.device))
+    assert listed(found) == [1, 8, 6]
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_functional_call(torch, place, model, is_compiled):
     module, x = model(), torch.tensor([1.0, 2, 3], device=place.device)
@@ -165,8 +210,8 @@ def test_functional_call(torch, place, model, is_compiled):
 
     function = torch.compile(function, fullgraph=True, backend="aot_eager") if is_compiled else function
     values = torch.ones(4, device=place.device, requires_grad=True)
-    found = function({"a.values": values, "a.fingerprint": module.a.fingerprint.clone()})
+    found = function({"a.weight": values, "a.fingerprint": module.a.fingerprint.clone()})
     assert (listed(found.detach()), listed(torch.autograd.grad(found.sum(), values)[0])) == ([3, 2, 3], [3, 2, 1, 2])
     with pytest.raises(ValueError, match="fingerprint of another pattern"):
-        function({"a.values": values, "a.fingerprint": -module.a.fingerprint})
+        function({"a.weight": values, "a.fingerprint": -module.a.fingerprint})
     assert dense(torch, module) == DENSE

@@ -27,7 +27,7 @@ SINGLE = {
     "diagonals": lambda a, b, x, y, v: plait.einsum("ii,i,jk->ik", x @ y.T, v, x),
     "linalg.solve": lambda a, b, x, y, v: plait.linalg.solve(a.T, x, rtol=1e-13),
     "from_coo": lambda a, b, x, y, v: _from_coo(v).T @ x + _from_coo(v).with_values(y[:, 0], order="source") @ x,
-    "arrays": lambda a, b, x, y, v: v[a.indices] * v[a.row_indices] * a.with_values(a.values.conj()).values,
+    "arrays": lambda a, b, x, y, v: v[a.indices] * v[a.row_indices] * a.with_values(1j * a.values).values,
     "entries": lambda a, b, x, y, v: (2 * a.T).toarray() + b.with_diagonal(v).multiply(x[:, 0]).sum(0) + a[1:, 2].sum(),
     "blocks": lambda a, b, x, y, v: _blocks(x, y, v),
 }
@@ -179,8 +179,8 @@ def test_modules_and_ensembles(torch, a, w):
 
     modules = [plait.nn.Matrix(a.with_values(scale * w), trainable=True) for scale in (1, 2)]
     found = torch.func.vmap(torch.func.grad(loss), (0, 0, None))(*torch.func.stack_module_state(modules), w[:3])
-    expected = [torch.autograd.grad((each() @ w[:3]).square().sum(), each.values)[0] for each in modules]
-    torch.testing.assert_close(found["values"], torch.stack(expected))
+    expected = [torch.autograd.grad((each() @ w[:3]).square().sum(), each.weight)[0] for each in modules]
+    torch.testing.assert_close(found["weight"], torch.stack(expected))
 
 
 def test_no_members(torch, a, w):

@@ -11,13 +11,11 @@ from torch import Tensor
 from plait._frameworks.step import Options, Step
 from plait._frameworks.tape import Tape
 from plait._frameworks.torch import transforms
-from plait._frameworks.torch.saved_matrix import SavedMatrix, as_tensor, from_values, in_kind_of, tensor_on, values_of
+from plait._frameworks.torch.saved_matrix import SavedMatrix, copy_as_tensor, from_values, in_kind_of, values_of
 from plait._frameworks.torch.wrapped import is_transforming
 from plait._matrix.matrix import SparseMatrix
 from plait._problems.network import Term
-from plait._runtime.arrays import as_array, describe
 from plait._runtime.arrays.torch_arrays import dropped_gradient
-from plait._runtime.places import Place
 from plait._runtime.pytorch import private
 from plait._runtime.pytorch.hook import needs_gradient
 from plait._runtime.pytorch.private import internals
@@ -28,13 +26,6 @@ _is_old_batch = private.transforms().is_old_batch
 
 def _own(result: Tensor) -> Tensor:
     return result.detach() if _is_view(result) else result  # a view could not be changed in place
-
-
-def _copied(array: Any) -> Tensor:
-    """A contraction of matrices without tensors gives an array of NumPy or CuPy, though its alpha needs a gradient."""
-    dense = describe(as_array(array), "the result")
-    with (place := Place.on(dense.device, tensor_on(dense.device), dense)).allocating("copying a result"):
-        return as_tensor(place, place.fetch(dense))
 
 
 class TensorStep(Step):
@@ -58,7 +49,8 @@ class TensorStep(Step):
     def compute(self, operands: Sequence[Any]) -> Tensor:
         result = self._function(*operands, **self.all_options)
         if not isinstance(result, SparseMatrix):
-            return _own(result if isinstance(result, Tensor) else _copied(result))
+            # A contraction of matrices without tensors gives no tensor, even if its alpha needs a gradient.
+            return _own(result if isinstance(result, Tensor) else copy_as_tensor(result, "the result"))
         storage = result._any_view.storage
         self.pattern, self.family = storage.pattern, storage.family
         if storage.gpu:
@@ -140,12 +132,9 @@ def record_step(step: Step, operands: Sequence[Any]) -> Tensor:
 
 
 def run_with_autograd(tape: Tape, operands: Sequence[Any]) -> Any:
-    values = [*operands]
+    values, apply = [*operands], transforms.apply if is_transforming() else record_step
     for step, places in tape.steps:
-        if is_transforming():
-            values.append(transforms.apply(step, [values[place] for place in places]))
-            continue
-        values.append(record_step(step, [values[place] for place in places]))
+        values.append(apply(step, [values[place] for place in places]))
     return from_values(tape.last.pattern, values[-1], tape.last.family) if tape.last.pattern else values[-1]
 
 

@@ -16,12 +16,13 @@ from plait._errors import InvalidValueError
 from plait._frameworks.torch.origins import TAGS, matrix_of, refuse_export
 from plait._frameworks.torch.saved_matrix import as_tensor, tensor_on
 from plait._frameworks.torch.traced_matrix import as_traced, new_traced, origin_of
+from plait._frameworks.torch.wrapped import is_wrapper
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import expand
 from plait._runtime.places import Place
-from plait._runtime.pytorch.private import internals, version_of
+from plait._runtime.pytorch.private import version_of
 
-_is_transformed, _BITS = internals().is_transformed, 64
+_BITS = 64
 # Those of SplitMix64, as signed numbers. Checkpoints hold the hash, so it must never change.
 _STEP, _ROUNDS = -0x61C8864680B583EB, ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1))
 
@@ -77,7 +78,7 @@ def agrees(found: Any, expected: Tensor) -> bool:
 
 def check(found: Tensor, expected: Tensor) -> None:
     """Compares a buffer with the true hash. That waits for a GPU, so the buffer remembers having passed."""
-    if _is_transformed(found):
+    if is_wrapper(found):
         found = torch.func.debug_unwrap(found)
     state = id(found), found.data_ptr(), version_of(found), expected.item()
     if state[2] is not None and getattr(found, "_plait_passed", None) == state:

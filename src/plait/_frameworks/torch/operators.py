@@ -90,7 +90,8 @@ def _parsed(spelled: str) -> _Call:
 
 def _outline_tensor(shape: Sequence[int] | None) -> Tensor:
     """Gives a tensor that tells the traced code whether the result is a matrix, and of what shape."""
-    return torch.empty((0, *(shape or ())), dtype=torch.uint8, device="cpu")
+    sizes = (0, *(shape or ()))
+    return torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.uint8, device="cpu")  # usual ones could overflow
 
 
 @torch.library.custom_op("plait::call", mutates_args=(), tags=TAGS)  # type: ignore[untyped-decorator]

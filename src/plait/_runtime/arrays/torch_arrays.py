@@ -275,10 +275,10 @@ def refuse_gradient(tensor: Any) -> None:
 
 def dropped_gradient() -> InvalidValueError:
     return InvalidValueError(
-        "the tensor requires a gradient, which this call would drop. multiply, @, sampled_multiply, triangular_solve, "
-        "add and einsum record one for backward(), in dense tensors and in the values of A.with_values(tensor); but "
-        "not in forward mode, in a plan, in plait.distributed, or with out= or stream=. "
-        "Where none is wanted, pass tensor.detach(), or call under torch.no_grad()"
+        "the tensor requires a gradient, which this call would drop. multiply, @, sampled_multiply, sampled_add, "
+        "softmax, triangular_solve, add, einsum and linalg.solve record one for backward(), in dense tensors and in "
+        "the values of A.with_values(tensor) or from_coo; but not in forward mode, in a plan, in plait.distributed, "
+        "or with out= or stream=. Where none is wanted, pass tensor.detach(), or call under torch.no_grad()"
     )
 
 

@@ -21,7 +21,7 @@ class Internals:
         self._core = core = torch._C
         self.is_jit_tracing, self.count_modes = core._is_tracing, core._len_torch_dispatch_stack
         self.is_transformed, self.is_zero = core._functorch.is_functorch_wrapped_tensor, torch.Tensor._is_zerotensor
-        self.are_transforms_active, self.is_view = core._are_functorch_transforms_active, torch.Tensor._is_view
+        self.is_view = torch.Tensor._is_view
         # The level is -1 outside forward mode. Looking it up by its name spares the fast calls a function.
         self.forward_state, self.level_name = vars(torch.autograd.forward_ad), "_current_level"
         self.forward_level = partial(self.forward_state.__getitem__, self.level_name)
@@ -176,6 +176,8 @@ class ModuleHooks:
             own, partial(inherited, rest, prefix, metadata, strict, missing, unexpected, errors)
         ):
             errors.append(f"{prefix.removesuffix('.') or type(self).__name__}: {fault}")
+            for name in own:  # or the modules within, such as a parametrisation, would still load theirs
+                del state[prefix + name]
 
 
 def map_location(saved_on: str) -> str | None:

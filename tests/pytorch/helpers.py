@@ -1,4 +1,7 @@
+from itertools import compress
+
 import numpy as np
+import pytest
 import scipy.sparse
 
 import plait
@@ -63,9 +66,46 @@ def assert_same_gradients(torch, function, other, tensors):
     torch.testing.assert_close(*(gradients_of(torch, result, wanted) for result in results))
 
 
-def check_gradients(torch, function, tensors, twice=False, undefined=True):
-    """With `undefined`, it also passes back no gradient for each result in turn, which takes a third of the time."""
+def check_gradients(torch, function, tensors, twice=False):
+    """Compares with a central difference of one random sum of the results, along one random direction.
+
+    Any wrong element shows in that. Even `gradcheck`'s fast mode makes up to eight calls for each tensor.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def random_like(tensor):
+        return torch.randn(tensor.shape, dtype=tensor.dtype, generator=generator).to(tensor.device)
+
+    def results_of(*own):
+        return found if isinstance(found := function(*own), tuple) else (found,)
+
+    def backward(results, own, weights, **options):
+        wanted = [each.requires_grad for each in results]
+        results, weights = [*compress(results, wanted)], [*compress(weights, wanted)]
+        return torch.autograd.grad(results, own, weights, retain_graph=True, materialize_grads=True, **options)
+
+    def inner(firsts, seconds):
+        return sum((first.conj() * second).real.sum().item() for first, second in zip(firsts, seconds, strict=True))
+
+    def moved(step):
+        own = [(each + step * way).detach().requires_grad_() for each, way in zip(tensors, direction, strict=True)]
+        return inner(weights, results_of(*own))
+
+    class NoGradient(torch.autograd.Function):
+        forward = staticmethod(lambda context, result: result.clone())
+        backward = staticmethod(lambda context, gradient: None)
+
+    results = results_of(*tensors)
+    weights, direction = [*map(random_like, results)], [*map(random_like, tensors)]
+    gradients = backward(results, tensors, weights)
+    assert inner(gradients, direction) == pytest.approx((moved(1e-6) - moved(-1e-6)) / 2e-6, rel=1e-5, abs=1e-5)
     # Atomic adds on a GPU may differ in the last bits from one backward pass to the next.
-    options = {"nondet_tol": 1e-12, "fast_mode": True, "check_undefined_grad": undefined}
-    assert torch.autograd.gradcheck(function, tensors, **options)
-    assert not twice or torch.autograd.gradgradcheck(function, tensors, **options)
+    torch.testing.assert_close(backward(results, tensors, weights), gradients, rtol=1e-10, atol=1e-10)
+    assert not any(each.any() for each in backward([*map(NoGradient.apply, results)], tensors, weights))
+    if twice:
+        count = len(tensors)
+
+        def gradients_at(*own):
+            return backward(results_of(*own[:count]), own[:count], own[count:], create_graph=True)
+
+        check_gradients(torch, gradients_at, [*tensors, *(each.requires_grad_() for each in weights)])

@@ -46,7 +46,7 @@ def test_gradients_of_first_and_second_order(torch, place, rng, name):
     def function(of_a, of_b, *dense):
         return values_of(call(a.with_values(of_a), a.with_values(of_b), *dense))
 
-    check_gradients(torch, function, [leaf(torch, place, each) for each in arrays], twice=True, undefined=False)
+    check_gradients(torch, function, [leaf(torch, place, each) for each in arrays], twice=True)
 
 
 def test_skewed_rows_and_ties_as_in_a_dense_maximum(torch, place, rng):
@@ -96,7 +96,7 @@ def test_source_order(torch, place, rng, heads, count):
 
     tensors = [leaf(torch, place, random_values(rng, shape)) for shape in [(*heads, count), (3, 2)]]
     assert_same_gradients(torch, ours, theirs, tensors)
-    check_gradients(torch, ours, tensors, twice=True, undefined=False)
+    check_gradients(torch, ours, tensors, twice=True)
 
 
 def test_a_matrix_of_tensors_gives_tensors(torch, place):

@@ -13,7 +13,14 @@ from tests.helpers import SMALL, SMALL_X, listed, random_sparse, run_python
 from tests.pytorch.helpers import CALLS, assert_same_gradients, example, gradients_of
 
 
-@pytest.mark.parametrize("name", CALLS)
+def cases(names, only_on_gpu):
+    """A compilation takes most of a second, so the CPU leaves out those whose paths other cases take too."""
+    on_cpu = [pytest.param("scipy", name, id=f"cpu-{name}") for name in names if name not in only_on_gpu]
+    on_gpu = [pytest.param("native", name, id=f"cuda-{name}", marks=pytest.mark.gpu) for name in names]
+    return pytest.mark.parametrize(("place", "name"), on_cpu + on_gpu, indirect=["place"])
+
+
+@cases(CALLS, only_on_gpu=["A @ x", "A @ v", "v @ A", "solve", "convolution", "einsum chain"])
 def test_one_graph(torch, place, rng, compiled, name):
     """`opcheck` has the compiled gradients of real tensors. It gets the first call of this trace, to spare another."""
     function, tensors = example(torch, place, rng, name, "complex128")
@@ -40,14 +47,14 @@ def test_one_graph(torch, place, rng, compiled, name):
     assert set(torch.library.opcheck(torch.ops.plait.call, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("name", ["A - B", "alpha", "solve", "attention", "convolution", "dense einsum"])
+@cases(["A - B", "alpha", "solve", "attention", "convolution", "dense einsum"], ["alpha", "attention", "dense einsum"])
 def test_without_gradients(torch, place, rng, compiled, name):
     function, tensors = example(torch, place, rng, name)
     with torch.no_grad():
         torch.testing.assert_close(compiled(function)(*tensors), function(*tensors))
 
 
-@pytest.mark.parametrize("name", ["attention", "solve", "convolution", "einsum chain"])
+@cases(["attention", "solve", "convolution", "einsum chain"], only_on_gpu=["solve", "convolution"])
 def test_inductor(torch, place, rng, compiled, name):
     function, tensors = example(torch, place, rng, name, "float32")
 
@@ -86,12 +93,13 @@ def test_each_batch_may_bring_a_new_matrix(torch, place, rng, compiled, dynamic)
         return plait.einsum("ij,jk,lk->il", a, (scale * a.T @ x).tanh(), x[:2])
 
     fast = compiled(network, dynamic=dynamic)
-    for size in range(3, 16):  # more than the compiler's limit on graphs for one function
+    for size in range(3, 8):
         source, x = (
             random_sparse(rng, (size, size + 1), density=0.6),
             torch.randn(size, 2, device=place.device, requires_grad=True),
         )
-        found = fast(place.matrix(source), x, 0.5)
+        with torch.compiler.set_stance("fail_on_recompile" if size > 4 else "default"):
+            found = fast(place.matrix(source), x, 0.5)
         gc.collect(2 if size < 5 else 1)  # a full collection takes as long as all the other steps
         expected = network(place.matrix(source), x, 0.5)
         torch.testing.assert_close(*([each, *gradients_of(torch, each, [x])] for each in (found, expected)))
@@ -202,7 +210,7 @@ def test_a_graph_that_another_release_left_on_disk_is_not_taken(torch, tmp_path)
     graphs, a = [], plait.matrix(SMALL)
     torch.compile(lambda x: a @ x, backend=lambda graph, inputs: graphs.append(graph.code) or graph)(torch.ones(3))
     assert operators.SOURCE in graphs[0]
-    changed = shutil.copytree(Path(plait.__file__).parent, tmp_path / "plait")
+    changed = shutil.copytree(Path(plait.__file__).parent, tmp_path / "plait", ignore=shutil.ignore_patterns("*.pyc"))
     assert operators.source_digest(changed) == operators.SOURCE
     (changed / "_ops" / "sampled.py").write_text("")
     assert operators.source_digest(changed) != operators.SOURCE

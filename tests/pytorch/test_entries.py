@@ -54,7 +54,7 @@ def test_gradients(torch, place, rng, name, dtype):
     found = function(*tensors)
     assert found.requires_grad
     torch.testing.assert_close(found, expected)
-    check_gradients(torch, function, tensors, twice=True, undefined=dtype == "float64")
+    check_gradients(torch, function, tensors, twice=True)
 
 
 @pytest.mark.parametrize("half", ["float16", "bfloat16"])

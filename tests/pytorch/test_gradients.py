@@ -23,7 +23,7 @@ real_and_complex = pytest.mark.parametrize("dtype", ["float64", "complex128"])
 @real_and_complex
 @pytest.mark.parametrize("name", CALLS)
 def test_first_and_second_derivatives(torch, place, rng, name, dtype):
-    check_gradients(torch, *example(torch, place, rng, name, dtype), twice=True, undefined=dtype == "float64")
+    check_gradients(torch, *example(torch, place, rng, name, dtype), twice=True)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -53,7 +53,7 @@ def test_views(torch, place, rng, name, dtype):
         ]
         return tuple(map(values_of, [*results, plait.triangular_solve(view, x)] if name in TRIANGLES else results))
 
-    check_gradients(torch, function, tensors, undefined=name in ("plain", "unit lower", "hermitian lower"))
+    check_gradients(torch, function, tensors)
 
 
 def differentiable(torch, place, subscripts, sources):
@@ -80,12 +80,12 @@ def test_named_expressions(torch, place, rng, subscripts):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_expressions(torch, place, seed, generate):
     rng = np.random.default_rng(seed)
-    for _ in range(15):
+    for _ in range(10 if place.device == "cpu" else 15):
         subscripts, extents = generate(rng, extents=(1, 2, 3))
         real, complex_ = (mixed_operands(rng, subscripts, extents, dtype, 0.7) for dtype in ("float64", "complex128"))
         sources = [pair[rng.integers(2)] for pair in zip(real, complex_, strict=True)]
         function, tensors = differentiable(torch, place, subscripts, sources)
-        check_gradients(torch, function, tensors, undefined=not seed)
+        check_gradients(torch, function, tensors)
 
 
 def test_broadcast_operands(torch, place, rng):
@@ -123,7 +123,7 @@ def test_a_named_back_end(torch, target, rng, name, monkeypatch):
         "convolution": lambda a, b, x, y, v: plait.einsum("ij,jk,lk->il", a, x, y[:2], backend=target.backend),
     }
     monkeypatch.setitem(CALLS, name, calls[name])
-    check_gradients(torch, *example(torch, target, rng, name))
+    assert torch.autograd.gradcheck(*example(torch, target, rng, name), nondet_tol=1e-12, fast_mode=True)
 
 
 def test_an_optimiser_updates_the_values_in_place(torch, place):

@@ -50,7 +50,7 @@ def test_the_result_is_known_from_shapes_alone(rng, name):
     case = CASES[name]
     arguments = case.arguments(plait.matrix(case.source(rng), dtype="float32"), *case.operands(rng))
     specs = [Spec(each.shape, each.dtype, isinstance(each, plait.SparseMatrix)) for each in arguments]
-    operation = PUBLIC[case.operation.__name__].operation_for([spec.is_sparse for spec in specs])
+    operation = PUBLIC[case.operation.__name__].operation_for([spec.is_sparse for spec in specs], {})
     found = case.operation(*arguments)
     assert operation.result(specs) == (found.shape, found.dtype, isinstance(found, plait.SparseMatrix))
 

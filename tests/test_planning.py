@@ -41,7 +41,7 @@ def test_the_first_argument_must_be_an_operation(first, message):
 
 
 def test_arguments_that_do_not_fit_are_told_with_those_that_do():
-    with refused(TypeError, r"missing a required argument: 'x'. They are \(a, x, /, \*, out=None"):
+    with refused(TypeError, r"missing a required argument: 'x'. They are \(a, x, /, \*, reduce="):
         plait.plan(plait.multiply, plait.matrix(EYE))
     with refused(TypeError, r"'constant'. They are .*, and plan adds tune, mutable, constants\.$"):
         plait.plan(plait.einsum, "ij", EYE, constant=[0])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import plait
 from tests.helpers import host, random_values, solvable, with_row_lengths
@@ -50,6 +51,10 @@ CASES = {
     "sampled": Case(
         plait.sampled_multiply, lambda a, u, v: (a, u, v), lambda a, u, v: (a != 0) * (u @ v), [(SIZE, 4), (4, SIZE)]
     ),
+    "sampled sum": Case(
+        plait.sampled_add, lambda a, u, v: (a, u, v), lambda a, u, v: (a != 0) * (u[..., None] + v), [(2, SIZE), SIZE]
+    ),
+    "softmax": Case(plait.softmax, lambda a: (a,), lambda a: softmax(np.where(a != 0, a, -np.inf), axis=1)),
     "einsum": Case(
         plait.einsum,
         lambda a, *vectors: ("ij,j,kl,l,i,k->", *vectors),
@@ -72,5 +77,5 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 def assert_result(found, case, source, operands):
-    found = found.to_scipy().toarray() if isinstance(found, plait.SparseMatrix) else host(found)
+    found = host(found.to("cpu").toarray() if isinstance(found, plait.SparseMatrix) else found)
     np.testing.assert_allclose(found, case.reference(source.toarray(), *map(host, operands)), atol=1e-10)

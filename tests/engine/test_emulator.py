@@ -56,7 +56,8 @@ def test_a_repeated_call_on_the_default_stream_is_one_launch(emulator, cupy, rng
     emulator.log.clear()
     job.once(*job.operands[0])
     plan(*job.operands[0])
-    assert [*emulator.log] == [("csr_columns" if name == "columns" else "csr_tiles", 0)] * 2
+    kernels = ["batch_product", "csr_columns"] if name == "columns" else ["csr_tiles"] * 2
+    assert [*emulator.log] == [(kernel, 0) for kernel in kernels]
 
 
 def test_a_planned_contraction_replays_all_but_its_last_step(emulator, cupy, rng):

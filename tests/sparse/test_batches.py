@@ -182,6 +182,13 @@ def test_softmax(target, rng, planned, heads):
         assert_close(target.run(planned, plait.softmax, view).values, expected[scores != 0].reshape(*heads, -1))
 
 
+def test_a_softmax_in_place_is_followed(place):
+    a = place.matrix([[1.0, 1], [0, 5]])
+    plan = plait.plan(plait.multiply, a.T, x := place.array([2.0, 3]))
+    assert plait.softmax(a, out=a) is a
+    assert host(plan(x)).tolist() == [1, 4]
+
+
 def test_softmax_of_infinities(target):
     values = np.full((3, 600), -np.inf)
     values[0, 500:502], values[2, 0] = 7, np.nan
@@ -379,7 +386,7 @@ def test_mistakes_are_named():
         (TypeError, "takes real numbers", lambda: plait.multiply(a, ones(3), reduce="max", alpha=1j)),
         (ValueError, "only its last two axes", lambda: plait.transpose(batch)),
         (ValueError, "For a batch, pass None", lambda: plait.SparseMatrix.from_coo([0], [0], ones((2, 1)), (1, 1))),
-        (TypeError, "neither out nor alpha", lambda: plait.plan(plait.softmax, a)(alpha=2)),
+        (TypeError, "has no alpha", lambda: plait.plan(plait.softmax, a)(alpha=2)),
         (IndexError, "only the leading axes", lambda: batch[0, 1]),
         (IndexError, r"leading axes \(4,\)", lambda: batch[4]),
     ]:

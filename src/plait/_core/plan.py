@@ -100,7 +100,7 @@ class LocalPlan(Plan):
                 f"a plan got an unexpected keyword argument {name!r}; it takes out, alpha, beta and stream"
             )
         if len(operands) == self._count:
-            return InvalidTypeError("a solve has no beta")
+            return InvalidTypeError("this operation has no beta")
         takes = f"{self._count} dense operand{'s' * (self._count != 1)} ({', '.join(self._prepared.kinds)})"
         takes = takes if self._count else "no operands, since it holds its constants and follows its matrices"
         return InvalidTypeError(f"the plan takes {takes}, but got {len(operands)}")

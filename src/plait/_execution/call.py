@@ -20,7 +20,7 @@ from plait._runtime.places import Place
 
 class MatrixOperation(Operation):
     dense_names: tuple[str, ...] = ()  # of the dense operands, in errors
-    has_scalars = True  # and an `out`
+    has_scalars = True
 
     def check(self, operands: Sequence[Any]) -> None:
         """Refuses operands whose shapes do not fit."""

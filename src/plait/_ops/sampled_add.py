@@ -56,11 +56,11 @@ class SampledAdd(BatchOperation):
 SAMPLED_ADD = SampledAdd()
 
 
-def _call_for(s: Any, u: Any, v: Any, options: Options, copy: bool) -> Call:
+def _call_for(s: Any, u: Any, v: Any, out: Any, options: Options, copy: bool) -> Call:
     require_sparse("sampled_add", S=s)
     first, second = describe(u, "u"), describe(v, "v")
     (matrix,) = as_matrices([s], {"u": first, "v": second}, options, copy)
-    return BatchCall(SAMPLED_ADD, (matrix, first, second), None, 1, 0, options)
+    return BatchCall(SAMPLED_ADD, (matrix, first, second), out, 1, 0, options)
 
 
 @public(lambda are_sparse, options: SAMPLED_ADD, _call_for)
@@ -70,6 +70,7 @@ def sampled_add(
     v: Any,
     /,
     *,
+    out: SparseMatrix | None = None,
     backend: str = "auto",
     device: Any = None,
     stream: Any = None,
@@ -78,6 +79,6 @@ def sampled_add(
 ) -> SparseMatrix:
     """u[..., i] + v[..., j] at each stored position (i, j) of `s`, whose values play no part."""
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
-    if options is DEFAULTS and (found := fast_call.sampled_sum(s, u, v)):
+    if options is DEFAULTS and out is None and (found := fast_call.sampled_sum(s, u, v)):
         return fast_call.batch_of(*found)
-    return _call_for(s, u, v, options, copy=False).run()
+    return _call_for(s, u, v, out, options, copy=False).run()

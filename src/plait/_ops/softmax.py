@@ -75,9 +75,9 @@ class SoftmaxGradient(InternalOperation):
 SOFTMAX, SOFTMAX_GRADIENT = Softmax(), SoftmaxGradient()
 
 
-def _call_for(b: Any, options: Options, copy: bool) -> Call:
+def _call_for(b: Any, out: Any, options: Options, copy: bool) -> Call:
     require_sparse("softmax", B=b)
-    return BatchCall(SOFTMAX, as_matrices([b], {}, options, copy), None, 1, 0, options)
+    return BatchCall(SOFTMAX, as_matrices([b], {}, options, copy), out, 1, 0, options)
 
 
 @public(lambda are_sparse, options: SOFTMAX, _call_for)
@@ -85,6 +85,7 @@ def softmax(
     b: Any,
     /,
     *,
+    out: SparseMatrix | None = None,
     backend: str = "auto",
     device: Any = None,
     stream: Any = None,
@@ -93,6 +94,6 @@ def softmax(
 ) -> SparseMatrix:
     """The softmax over the stored entries of each row, of a matrix or of each in a batch."""
     options = checked_options(SPARSE_BACKENDS, backend, device, stream, allocator, deterministic)
-    if options is DEFAULTS and (found := fast_call.softmax(b)):
+    if options is DEFAULTS and out is None and (found := fast_call.softmax(b)):
         return fast_call.batch_of(*found)
-    return _call_for(b, options, copy=False).run()
+    return _call_for(b, out, options, copy=False).run()

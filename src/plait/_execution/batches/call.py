@@ -10,10 +10,10 @@ from plait._core.options import Options
 from plait._core.prepared import OneKernel, Prepared, as_planned
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._execution.batches.gpu_work import GpuWork
+from plait._execution.batches.sparse_out import checked_sparse_out, run_into
 from plait._execution.batches.task import BatchOperation
 from plait._execution.batches.work import BatchWork, HostWork
 from plait._execution.call import Call
-from plait._execution.sparse_results.computation import locked
 from plait._matrix.matrix import SparseMatrix
 from plait._runtime.arrays import Dense, tensor_kind
 from plait._runtime.numbers.scalars import missing_out, on_device, planned_factor
@@ -44,7 +44,7 @@ class BatchCall(Call):
 
     def _checked_out(self, out: Any) -> Any:
         if self.is_sparse:
-            return _checked_batch(out, self.shape)
+            return checked_sparse_out(out, self.shape)
         if out.shape != self.shape:
             raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {self.shape}")
         return out
@@ -70,25 +70,7 @@ class BatchCall(Call):
 def _run(work: BatchWork, dense: list[Dense], out: Any, alpha: Any, beta: Any, place: Place) -> Any:
     if out is None or type(out) is Dense:
         return work.run(dense, out, alpha, beta, place)
-    storage = out._any_view.storage
-    if storage.pattern is not work.result_pattern(place):
-        raise InvalidValueError("out must have the result's very pattern; pass a batch that an earlier call gave")
-    usage = storage.usage if storage.gpu and not storage.gpu.is_capturing(place.stream) else None
-    with locked([storage, *work.storages]):
-        if usage:
-            usage.enter_to_write(place.stream)
-        work.run(dense, storage.current_values(), alpha, beta, place)
-        storage.version += 1
-        if usage:
-            usage.leave_written(place.stream)
-    return out
-
-
-def _checked_batch(out: Any, shape: tuple[int, ...]) -> SparseMatrix:
-    if not isinstance(out, SparseMatrix) or not out._any_view.is_plain or not out._any_view.storage.is_result:
-        raise InvalidTypeError("the result is a batch of sparse matrices; as out, pass one that an earlier call gave")
-    if out.shape != shape:
-        raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    run_into(out, work, dense, alpha, beta, place)
     return out
 
 
@@ -103,14 +85,14 @@ class _PreparedBatch(OneKernel[BatchWork]):
 
     def run(self, operands: Sequence[Any], out: Any, alpha: Any, beta: Any, stream: int | None) -> Any:
         work, dense = self.chosen, self.as_planned(operands)
-        if not self._scales and (out is not None or type(alpha) is not float or alpha != 1):
-            raise InvalidTypeError("this operation has neither out nor alpha")
+        if not self._scales and (type(alpha) is not float or alpha != 1):
+            raise InvalidTypeError("this operation has no alpha")
         alpha = planned_factor(alpha, "alpha", work.dtype, self._device)
         beta = planned_factor(beta, "beta", work.dtype, self._device)
         if out is None and beta:
             raise missing_out(beta)
         if out is not None:
-            out = _checked_batch(out, work.shape) if work.is_sparse else as_planned(out, "out", self._out_kind)
+            out = checked_sparse_out(out, work.shape) if work.is_sparse else as_planned(out, "out", self._out_kind)
             if out.dtype != work.dtype:
                 raise InvalidTypeError(f"the plan gives {work.dtype}, but out is {out.dtype}; make another plan")
         arrays = *dense, out if type(out) is Dense else None, *on_device(alpha=alpha, beta=beta).values(), *self._others

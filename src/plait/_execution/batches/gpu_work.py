@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from plait._core.stream_order import StreamOrder
 from plait._execution.batches.task import stack_strides
 from plait._execution.batches.work import BatchWork
+from plait._matrix.storage import Storage
 from plait._runtime.arrays import Array, Dense, StreamFramework, describe
 from plait._runtime.arrays.overlap import overlap
 from plait._runtime.numbers.scalars import Factor, on_device
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 class GpuWork(BatchWork):
     _scratch: Array = None  # a plan's
     _order: StreamOrder | None = None
-    _held: tuple[object, ...] = ()  # until its queued runs are done
 
     def _prepare(self, call: BatchCall, place: Place, planned: bool) -> None:
         super()._prepare(call, place, planned)
@@ -29,12 +29,19 @@ class GpuWork(BatchWork):
                 self._scratch = xp.empty(self.kernel.scratch_bytes, "uint8") if self.kernel.scratch_bytes else None
             usage, reads = self._problem.gpu.new_usage(), [storage.usage for storage in self.storages]
             usage.leave(place.stream)
-            self._held = self._scratch, self.pattern, self.order
+            self._held: list[object] = [self._scratch, self.pattern, self.order]  # until its runs are done
             self._order = StreamOrder(self, place, self._held, usage, reads, exclusive=self._scratch is not None)
 
     @property
     def workspace_bytes(self) -> int:
         return super().workspace_bytes + (0 if self._scratch is None else int(self._scratch.nbytes))
+
+    def written_by_graph(self, target: Storage) -> list[object]:
+        if not self._order:
+            return []
+        self._order.note_graph(target.usage)
+        self._held.append(target)
+        return self._held
 
     def _run(self, dense: Sequence[Dense], out: Dense | None, alpha: Factor, beta: Factor, place: Place) -> Any:
         gpu = place.gpu
@@ -110,7 +117,7 @@ class GpuWork(BatchWork):
             if self.kernel and self._order:
                 self._order.close(self._held)
                 self._problem.gpu.release_pending()
-            self._scratch, self._held = None, ()
+            self._scratch, self._held = None, []
             super().close()
 
 

@@ -89,6 +89,10 @@ class BatchWork(ABC):
                 alpha = self._with_scale(alpha)
             return self._run(dense, out, alpha, beta, place)
 
+    def written_by_graph(self, target: Storage) -> list[object]:
+        """Notes that a graph will write that storage, and gives the list of what must last as long as the plan."""
+        return []  # the run refuses the capture
+
     def _with_scale(self, alpha: Factor) -> Factor:
         return alpha * self.task.entries.scale
 

@@ -160,6 +160,8 @@ def test_new_values_are_followed(torch, place, compiled):
     assert listed(fast(x)) == [7, 6, 19]
     with pytest.raises(RuntimeError, match="one value for each"):
         compiled(lambda x: a.with_values(x).values)(x)
+    with pytest.raises(ValueError, match="a view has no arrays"):
+        compiled(lambda x: a.T.with_values(x).values, fullgraph=False, backend="eager")(x.new_ones(5))
     a.set_values(np.ones(5))
     assert listed(fast(x)) == [4, 2, 4]
 

@@ -4,7 +4,7 @@ import pytest
 
 import plait
 from tests.helpers import listed
-from tests.pytorch.helpers import gradients_of
+from tests.pytorch.helpers import gradients_of, leaf
 
 EDGES = [[2, 0, 1, 0, 1], [0, 2, 1, 2, 2]]  # out of order, and one is there twice
 
@@ -49,6 +49,49 @@ def test_one_compilation_serves_every_graph(torch, place, rng, compiled, layer, 
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             results = fast(given, x, w), function(given, x, w)
         torch.testing.assert_close(*([each, *gradients_of(torch, each, [x, w])] for each in results))
+
+
+def product(a, x, w):
+    return plait.multiply(plait.softmax(a.with_values(w, order="source")), x, reduce="max")
+
+
+@pytest.mark.parametrize(
+    ("place", "layer", "backend"),
+    [
+        ("scipy", product, "aot_eager"),
+        pytest.param("native", product, "inductor", marks=pytest.mark.gpu),
+        *(pytest.param("native", each, "aot_eager", marks=pytest.mark.gpu) for each in (attention, weights_in_a_batch)),
+    ],
+    indirect=["place"],
+)
+def test_transforms_in_one_compilation(torch, place, rng, compiled, layer, backend):
+    """The gradients of the result are second derivatives."""
+
+    def loss(a, x, w):
+        return layer(a, x, w).square().sum()
+
+    function = torch.func.vmap(torch.func.grad(loss, (1, 2)), (None, None, 1))
+    fast = compiled(function, backend=backend)
+    for step, (nodes, count) in enumerate([(7, 20), (9, 31)]):
+        a = graph(torch.tensor(rng.integers(nodes, size=(2, count)), device=place.device), nodes)
+        x, w = (leaf(torch, place, rng.random(each)) for each in [(nodes, 4), (count, 3)])
+        for tensor in (x, w):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            results = fast(a, x, w), function(a, x, w)
+        torch.testing.assert_close(*([*each, *gradients_of(torch, each[0], [x, w])] for each in results))
+
+
+def test_transforms_of_what_the_graph_builds(torch, place, compiled):
+    def loss(w, edges):
+        a = graph(edges, 3, w)
+        return (a.values * a.indices).square().sum()
+
+    function, edges = torch.func.vmap(torch.func.grad(loss), (0, None)), torch.tensor(EDGES, device=place.device)
+    w = torch.arange(10.0, device=place.device).view(2, 5)
+    torch.testing.assert_close(compiled(function, backend="eager")(w, edges), function(w, edges))
+    with pytest.raises(RuntimeError, match="one pattern"):
+        compiled(torch.func.vmap(lambda own: graph(own, 3).values))(edges[None])
 
 
 def test_the_arrays(torch, place, compiled):

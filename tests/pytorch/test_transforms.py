@@ -171,24 +171,25 @@ def test_a_lazy_conjugate_keeps_its_second_gradient(torch, a, w):
     torch.testing.assert_close(second(torch.conj), second(torch.conj_physical))
 
 
-def test_modules_and_ensembles(torch, a, w):
+def test_modules_and_ensembles(torch, a, w, compiled):
     import plait.nn
 
     def loss(parameters, buffers, x):
         return (torch.func.functional_call(modules[0], (parameters, buffers)) @ x).square().sum()
 
     modules = [plait.nn.Matrix(a.with_values(scale * w), trainable=True) for scale in (1, 2)]
-    found = torch.func.vmap(torch.func.grad(loss), (0, 0, None))(*torch.func.stack_module_state(modules), w[:3])
+    function, state = torch.func.vmap(torch.func.grad(loss), (0, 0, None)), torch.func.stack_module_state(modules)
     expected = [torch.autograd.grad((each() @ w[:3]).square().sum(), each.weight)[0] for each in modules]
-    torch.testing.assert_close(found["weight"], torch.stack(expected))
+    for each in (function, compiled(function, backend="eager")):
+        torch.testing.assert_close(each(*state, w[:3])["weight"], torch.stack(expected))
 
 
 def test_no_members(torch, a, w):
     assert torch.func.vmap(lambda own: (a.with_values(own) + a) @ own[:3])(w.expand(0, 5)).shape == (0, 3)
 
 
-def test_a_compiled_transform_runs_eagerly(torch, a, w, compiled):
-    gradient = torch.func.vmap(torch.func.grad(lambda own: (a.with_values(own).T @ own[:3]).sum()))
+def test_a_transform_that_cannot_be_compiled_runs_eagerly(torch, a, w, compiled):
+    gradient = torch.func.vmap(torch.func.grad(lambda own: a.with_values(a @ own[:3] @ own[:3] * own).sum()))
     torch.testing.assert_close(compiled(gradient, fullgraph=False)(w[None]), gradient(w[None]))
 
 

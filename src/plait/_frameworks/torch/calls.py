@@ -21,6 +21,7 @@ from plait._frameworks.torch.autograd import run_with_autograd
 from plait._frameworks.torch.blocks import contract_blocks
 from plait._frameworks.torch.constants import is_constant, on_plain_tensors, unwrapped
 from plait._frameworks.torch.fast_steps import fast_step
+from plait._frameworks.torch.matrix_operators import mapped_indices
 from plait._frameworks.torch.saved_matrix import from_values, tensor_on, without_gradients
 from plait._frameworks.torch.tapes import run_tape
 from plait._frameworks.torch.wrapped import (
@@ -57,7 +58,7 @@ _HOLDING_INTEGERS = {1: torch.bool, 2: torch.float32, 4: torch.float64, 8: torch
 
 def call(operation: Callable[..., Any], arguments: Sequence[Any], options: Options) -> Any:
     is_tracing = is_traced()
-    if is_transforming() if is_tracing else is_watched():
+    if not is_tracing and is_watched():
         return traced.outside_the_graph(_untraced_call, (operation, arguments, options), {})
     if not is_tracing and is_transforming() and _has_only_constants(operation, arguments, options):
         return on_plain_tensors(differentiable(operation), arguments, options)
@@ -229,7 +230,7 @@ def with_values(owner: SparseMatrix, data: Any, order: str) -> SparseMatrix:
             # Another matrix takes the checks, and shares the pattern as any would.
             return reading_wrapper(suspended(owner._with_values, blank_like(data), order), data)
         return suspended(without_gradients, owner._with_values, data, order)
-    if isinstance(data, Tensor) and not is_transforming():
+    if isinstance(data, Tensor):
         return traced.with_values(owner, data, order)
     return traced.outside_the_graph(SparseMatrix.with_values, (owner, data), {"order": order})
 
@@ -237,17 +238,14 @@ def with_values(owner: SparseMatrix, data: Any, order: str) -> SparseMatrix:
 def built(raw: RawMatrix, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
     """Builds a matrix that is being traced or is under a transform, or whose data needs a gradient."""
     if is_watched():
-        if is_transforming():
+        if is_transforming() and not is_traced():
             return traced.outside_the_graph(built, (raw, device, dtype, copy), {})
         return traced.built(raw, device, dtype, copy)
     if is_transforming():
         # Beneath a wrapper no memory is lent, since the tensor may yet get a gradient.
         copy, raw = copy or any_transformed([*raw]), RawMatrix(*unwrapped([*raw]))
         if any_transformed([raw.first, raw.second]):
-            raise InvalidValueError(
-                "under torch.func.vmap all members must have one pattern, but these indices are mapped; pass them "
-                "with in_dims=None, or join the graphs in one matrix with plait.block_diag"
-            )
+            raise mapped_indices()
         if not any_transformed([raw.data]):
             return suspended(matrices.built, raw, device, dtype, copy)
     dense = described(raw.data, "data")

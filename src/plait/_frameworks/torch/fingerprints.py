@@ -108,3 +108,8 @@ def checked(handle: Tensor, found: Tensor, expected: Tensor) -> Tensor:
 def _(handle: Tensor, found: Tensor, expected: Tensor) -> Tensor:
     refuse_export()
     return torch.empty_like(handle)
+
+
+@checked.register_vmap  # type: ignore[untyped-decorator]
+def _(facts: Any, axes: Any, handle: Tensor, found: Tensor, expected: Tensor) -> tuple[Tensor, None]:
+    return checked(handle, found.movedim(axes[1], 0), expected), None

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from plait._errors import InvalidValueError
 from plait._frameworks.torch.origins import TAGS, rebuilt, refuse_export
 from plait._matrix.building.foreign import RawMatrix
 from plait._matrix.building.ingest import ingest
@@ -37,6 +38,18 @@ def _(*arguments: Any) -> Tensor:
     return _fake_handle()
 
 
+@build.register_vmap  # type: ignore[untyped-decorator]
+def _(*arguments: Any) -> NoReturn:
+    raise mapped_indices()
+
+
+def mapped_indices() -> InvalidValueError:
+    return InvalidValueError(
+        "under torch.func.vmap all members must have one pattern, but these indices are mapped; pass them "
+        "with in_dims=None, or join the graphs in one matrix with plait.block_diag"
+    )
+
+
 @torch.library.custom_op("plait::array", mutates_args=(), tags=TAGS)  # type: ignore[untyped-decorator]
 def array(
     name: str, changes: str, origin: Tensor, tensor: Tensor | None, shape: list[int], dtype: torch.dtype,
@@ -58,6 +71,12 @@ def _(
 ) -> Tensor:  # fmt: skip
     refuse_export()
     return torch.empty([*map(known_or_new, shape)], dtype=dtype, device=device)
+
+
+@array.register_vmap  # type: ignore[untyped-decorator]
+def _(facts: Any, axes: Any, name: str, changes: str, origin: Tensor, values: Any, *rest: Any) -> tuple[Tensor, None]:
+    """Beside a tensor it reads only the pattern, which all members share."""
+    return array(name, changes, origin, values.new_empty(values.movedim(axes[3], 0).shape[1:]), *rest), None
 
 
 def known_or_new(size: int) -> int:

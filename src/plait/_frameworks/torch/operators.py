@@ -57,13 +57,27 @@ class _Call(NamedTuple):
         needed = self.operation.needs(self.wanted)
         return [own and (not facts or facts.has_tensor) for own, facts in zip(needed, self.operands, strict=True)]
 
-    def laid_out(self, result: Tensor, is_sparse: bool) -> Tensor:
+    @property
+    def places(self) -> list[Any]:
+        """Gives the place of each operand's tensor among the operator's, or None for a matrix without one."""
+        return [place for _, place, _, _ in self.unpacked(range(2 * len(self.operands)), ())]
+
+    def wanting(self, wanted: Sequence[bool]) -> _Call:
+        return self._replace(wanted=[own and at not in self.operation.pattern_only for at, own in enumerate(wanted)])
+
+    def rebuilt(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """Gives the operands. Call with gradients off."""
+        return [
+            rebuilt(origin, facts.changes, tensor) if facts else tensor
+            for facts, tensor, origin, _ in self.unpacked(tensors, ())
+        ]
+
+    def laid_out(self, result: Tensor, is_sparse: bool, mapped: int = 0) -> Tensor:
         """A result with leading axes lies as the dense operand does, and a batch's values as the first that counts."""
-        if self.name == "einsum" or result.ndim <= (1 if is_sparse else 2):
+        if self.name == "einsum" or result.ndim - mapped <= (1 if is_sparse else 2):
             return result.contiguous()
-        if is_sparse:
-            return packed(result, self.orders[len(self.operation.pattern_only)])
-        return packed(result, self.orders[self.operands.index(None)])
+        order = self.orders[len(self.operation.pattern_only) if is_sparse else self.operands.index(None)]
+        return packed(result, [*range(mapped), *(mapped + axis for axis in order)] if mapped else order)
 
     def laid_out_gradients(self, found: Iterable[Tensor]) -> list[Tensor]:
         """The kernels give a transposed operand, such as the V of a sampled product, a transposed gradient."""
@@ -80,15 +94,14 @@ class _Call(NamedTuple):
 
 
 @lru_cache(1024)
-def _parsed(spelled: str) -> _Call:
+def parsed_call(spelled: str) -> _Call:
     name, subscripts, operands, options, wanted, orders, _ = ast.literal_eval(spelled.replace("Ellipsis", "..."))
     operation = operation_for(name, subscripts, [*map(bool, operands)], dict(options))
-    wanted = [own and place not in operation.pattern_only for place, own in enumerate(wanted)]
     facts = [each and _MatrixFacts(*each) for each in operands]
-    return _Call(name, subscripts, facts, dict(options), wanted, orders, operation)
+    return _Call(name, subscripts, facts, dict(options), wanted, orders, operation).wanting(wanted)
 
 
-def _outline_tensor(shape: Sequence[int] | None) -> Tensor:
+def outline_tensor(shape: Sequence[int] | None) -> Tensor:
     """Gives a tensor that tells the traced code whether the result is a matrix, and of what shape."""
     sizes = (0, *(shape or ()))
     return torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.uint8, device="cpu")  # usual ones could overflow
@@ -97,22 +110,19 @@ def _outline_tensor(shape: Sequence[int] | None) -> Tensor:
 @torch.library.custom_op("plait::call", mutates_args=(), tags=TAGS)  # type: ignore[untyped-decorator]
 def call(spelled: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     """Gives the result or its values, the token, and the outline."""
-    parsed = _parsed(spelled)
+    parsed = parsed_call(spelled)
     with torch.no_grad():
-        operands = [
-            rebuilt(origin, facts.changes, tensor) if facts else tensor
-            for facts, tensor, origin, _ in parsed.unpacked(tensors, sizes)
-        ]
+        operands = parsed.rebuilt(tensors)
         tape, result = run_tape(Tape.forward, parsed.name, parsed.subscripts, operands, parsed.options, parsed.wanted)
         pattern = tape.last.pattern
         result = parsed.laid_out(result, is_sparse=pattern is not None)
-    return result, token_for(tape), _outline_tensor(pattern.shape if pattern else None)
+    return result, token_for(tape), outline_tensor(pattern.shape if pattern else None)
 
 
-@call.register_fake  # type: ignore[untyped-decorator]
-def _(spelled: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+def fake_call(spelled: str, tensors: list[Tensor], sizes: list[int], mapped: Sequence[int] = ()) -> tuple[Tensor, ...]:
+    """`mapped` has the extents of the axes that `vmap` puts before the result's."""
     refuse_export()
-    parsed = _parsed(spelled)
+    parsed = parsed_call(spelled)
     operands, specs, devices = [*parsed.unpacked(tensors, sizes)], [], defaultdict(list)
     for facts, tensor, _, own in operands:
         dtype = named_dtype(facts.dtype.removeprefix("torch.") if facts else tensor.dtype)
@@ -124,10 +134,13 @@ def _(spelled: str, tensors: list[Tensor], sizes: list[int]) -> tuple[Tensor, Te
     empty = partial(torch.empty, dtype=getattr(torch, dtype.name), device=device)
     token = torch.empty(1, dtype=torch.uint8, device="cpu")
     if not is_sparse:
-        return parsed.laid_out(empty(shape), is_sparse), token, _outline_tensor(None)
+        return parsed.laid_out(empty((*mapped, *shape)), is_sparse, len(mapped)), token, outline_tensor(None)
     model = next(iter(parsed.operation.pattern_only), parsed.operation.same_entries)
-    values = empty((*shape[:-2], known_or_new(-1 if model is None else operands[model][3][-1])))
-    return parsed.laid_out(values, is_sparse), token, _outline_tensor(shape[-2:])
+    values = empty((*mapped, *shape[:-2], known_or_new(-1 if model is None else operands[model][3][-1])))
+    return parsed.laid_out(values, is_sparse, len(mapped)), token, outline_tensor(shape[-2:])
+
+
+call.register_fake(fake_call)
 
 
 @torch.library.custom_op("plait::gradients", mutates_args=(), tags=TAGS)  # type: ignore[untyped-decorator]
@@ -135,30 +148,31 @@ def gradients(
     spelled: str, gradient: Tensor, result: Tensor | None, saved: list[Tensor], outlines: list[Tensor], token: Tensor
 ) -> list[Tensor]:
     """For each wanted gradient, an empty tensor has its shape behind a first axis."""
-    parsed, rest = _parsed(spelled), iter(saved)
+    parsed, rest = parsed_call(spelled), iter(saved)
     tensors = [next(rest) if is_saved else None for is_saved in parsed.saved]
     with torch.no_grad():
         found: list[Any] = tape_of(token).backward(tensors, result, gradient, parsed.wanted)
         found = [each.resolve_conj().resolve_neg() for each in compress(found, parsed.wanted)]
-        return [_apart_from(gradient, each) for each in parsed.laid_out_gradients(found)]
+        return [apart_from([gradient], each) for each in parsed.laid_out_gradients(found)]
 
 
 @gradients.register_fake  # type: ignore[untyped-decorator]
 def _(
     spelled: str, gradient: Tensor, result: Tensor | None, saved: list[Tensor], outlines: list[Tensor], token: Tensor
 ) -> list[Tensor]:
-    return _parsed(spelled).laid_out_gradients(each.new_empty(each.shape[1:]) for each in outlines)
+    return parsed_call(spelled).laid_out_gradients(each.new_empty(each.shape[1:]) for each in outlines)
 
 
-def _apart_from(given: Tensor, found: Tensor) -> Tensor:
+def apart_from(given: Iterable[Tensor], found: Tensor) -> Tensor:
     """An operator may not give an argument's memory, as the gradient of a mere copy would."""
-    return found.clone() if found.untyped_storage().data_ptr() == given.untyped_storage().data_ptr() else found
+    address = found.untyped_storage().data_ptr()
+    return found.clone() if address in [each.untyped_storage().data_ptr() for each in given] else found
 
 
 def _save(ctx: Any, inputs: tuple[str, list[Tensor], list[int]], output: tuple[Tensor, ...]) -> None:
     (ctx.spelled, tensors, ctx.sizes), (result, token, _) = inputs, output
-    parsed = _parsed(ctx.spelled)
-    places = [place for _, place, _, _ in parsed.unpacked(range(len(tensors)), ())]
+    parsed = parsed_call(ctx.spelled)
+    places = parsed.places
     ctx.count, ctx.wanted = len(tensors), [*compress(places, parsed.wanted)]
     ctx.kinds = [(tensors[place].shape, tensors[place].dtype, tensors[place].device) for place in ctx.wanted]
     result = result if parsed.operation.needs_result(parsed.wanted) else None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from plait._frameworks.step import Options
-from plait._frameworks.torch import operators
+from plait._frameworks.torch import operators, traced_transforms
 from plait._frameworks.torch.layouts import memory_order
 from plait._frameworks.torch.traced_matrix import (
     IN_NUMPY,
@@ -28,7 +28,7 @@ from plait._matrix.building.foreign import RawMatrix
 from plait._matrix.matrix import SparseMatrix
 from plait._ops.gather import gathered
 from plait._runtime.numbers.scalars import NUMBERS
-from plait._runtime.pytorch.hook import is_traced
+from plait._runtime.pytorch.hook import is_traced, is_transforming
 
 _BY_NAME = {str(each).removeprefix("torch."): each for each in IN_NUMPY}
 
@@ -55,7 +55,8 @@ def built(raw: RawMatrix, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
     if home is None or own is None:
         return outside_the_graph(matrices.built, (raw, device, dtype, copy), {})
 
-    has_gradient = data is not None and data.requires_grad and torch.is_grad_enabled()
+    # A transform's tensor may be mapped, or hide one that needs a gradient.
+    has_gradient = data is not None and (is_transforming() or (data.requires_grad and torch.is_grad_enabled()))
     spelled = str((layout, constant(base), str(home), str(own).removeprefix("torch.")))
     given = None if has_gradient or data is None else data.detach()
     handle = torch.ops.plait.build(spelled, first, second, given, [*shape], torch.empty(1, device="cpu"))
@@ -140,7 +141,8 @@ def call(name: str, subscripts: Any, operands: Sequence[Any], options: Options) 
     wanted = [torch.is_grad_enabled() and each.requires_grad for each in operands]
     constants = [(key, constant(value)) for key, value in options.items()]
     spelled = str((name, subscripts, described, constants, wanted, orders, operators.SOURCE))
-    result, token, outline = torch.ops.plait.call(spelled, tensors, sizes)
+    operator = traced_transforms.call if is_transforming() else torch.ops.plait.call
+    result, token, outline = operator(spelled, tensors, sizes)[-3:]
     if outline.ndim == 1:
         return result
     shape = *result.shape[:-1], outline.shape[1], outline.shape[2]

@@ -193,13 +193,19 @@ def array_of(matrix: SparseMatrix, name: str) -> Any:
         length = own._shape[-2] + 1 if name == "indptr" else entries_of(own)
         return _read(own, name, [length], torch.int64, own._device)
     form = _form_of(own)
-    if form == "view":
+    if form == "view" or (form == "canonical" and _was_view(own)):
         return outside_the_graph(getattr, (matrix, name), {})
     if own._tensor is None:
         return _read(own, name, [entries_of(own)], own._dtype, own._device)
     if form == "source":
         return gathered(own)._tensor
     return own._tensor.clone() if form == "result" else own._tensor
+
+
+def _was_view(matrix: TracedMatrix) -> bool:
+    """A view takes no `with_values`, but `.values` of that runs no operator that would refuse it."""
+    origin = matrix._origin
+    return len(matrix._changes) > 1 or (isinstance(origin, SparseMatrix) and not origin._any_view.is_whole)
 
 
 def _form_of(matrix: TracedMatrix) -> Form:

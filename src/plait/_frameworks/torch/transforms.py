@@ -52,14 +52,14 @@ def apply(step: Step, operands: Sequence[Any]) -> Tensor:
         raise transformed()
     ignored = step.operation.pattern_only
     operands = [stand_in(each) if place in ignored else each for place, each in enumerate(operands)]
-    tensors = [None if place in ignored else _alive(tensor_of(each)) for place, each in enumerate(operands)]
+    tensors = [None if place in ignored else alive(tensor_of(each)) for place, each in enumerate(operands)]
     suspended(without_gradients, step.note, operands)
     result = _Transformed.apply(_Call(step, operands), *tensors)
     # For the transforms further out, PyTorch turns gradients on again.
     return result if torch.is_grad_enabled() else result.detach()
 
 
-def _alive(tensor: Tensor | None) -> Tensor | None:
+def alive(tensor: Tensor | None) -> Tensor | None:
     """The backward pass of `vjp` runs when its transform is over."""
     return None if tensor is None else _transforms.without_dead_wrappers(tensor)
 
@@ -83,7 +83,7 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, result, gradient = map(_alive, (*context.saved_tensors, gradient))
+        *saved, result, gradient = map(alive, (*context.saved_tensors, gradient))
         return None, *context.step.gradients(saved, context.needed, result, gradient, context.needs_input_grad[1:])
 
     @staticmethod

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -112,6 +112,13 @@ class Transforms:
         finally:
             push()
 
+    def as_outside_an_operator(self) -> AbstractContextManager[None]:
+        """Brings back what PyTorch turns off around an operator's code: autograd, transforms and lazy conjugates."""
+        core = self._torch._C
+        included, excluded = core._dispatch_tls_local_include_set(), core._dispatch_tls_local_exclude_set()
+        autocast = core.DispatchKeySet(core.DispatchKey.AutocastCPU).add(core.DispatchKey.AutocastCUDA)
+        return core._ForceDispatchKeyGuard(included, excluded & autocast)
+
     def old_batch(self, tensor: Any) -> tuple[Any, Callable[[Any], Any]] | None:
         """Gives the members of a batch of `is_grads_batched`, and what makes another. It takes no nested batch."""
         for level in range(1, 64):  # nothing tells a tensor's level, and a GPU's backward pass is on another thread
@@ -193,6 +200,7 @@ def teach_tracer(kind: type, tracer: Any) -> None:
     """Makes the tracer follow `@` and PyTorch's sparse products to that class, as Python does."""
     _trace_matmul_of(kind, tracer)
     _trace_functions_of(kind, tracer)
+    _find_sizes_under_grad()
 
 
 def _trace_matmul_of(kind: type, tracer: Any) -> None:
@@ -237,6 +245,13 @@ def _trace_functions_of(kind: type, tracer: Any) -> None:
         )
 
     variable.torch_function_override_enabled = is_overridden
+
+
+def _find_sizes_under_grad() -> None:
+    """PyTorch 2.11 looks for a new size, such as an `nnz`, in `vmap`'s tensors but fails on `grad`'s. 2.13 has this."""
+    shapes = vars(sys.modules.get("torch.fx.experimental.symbolic_shapes", object))
+    if (is_mapped := shapes.get("is_batchedtensor")) and "is_gradtrackingtensor" not in shapes:
+        shapes["is_batchedtensor"] = lambda tensor: is_mapped(tensor) or transforms().is_for_gradients(tensor)
 
 
 def _stands_for(variable: Any, kind: type) -> bool:

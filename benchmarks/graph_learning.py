@@ -39,6 +39,7 @@ SIZES = {
 }
 PLAIT, EDGE_LIST, CSR, IN_EACH_LAYER = ROUTES = "plait", "edge list", "CSR", "edge list, loops in each layer"
 WARM_UP_STEPS = 8  # once through the new graphs
+ROUNDS = 21  # the host's speed drifts by a tenth
 PLANNING_STEPS = 100  # `A @ x` builds its plans within these
 SPEEDUPS = {
     ("cora", "gcn"): 1,
@@ -179,7 +180,8 @@ def compare(name: str, model: str, graphs: list[Graph]) -> tuple[dict[str, float
     for route in routes_for(model, len(graphs) == 1):
         steps[route], mebibytes[route] = warmed_up(model, route, graphs)
     check(steps, f"{model} on {name}")
-    return dict(zip(steps, seconds_in_turns(list(steps.values())), strict=True)), mebibytes
+    seconds = seconds_in_turns([*steps.values()], WARM_UP_STEPS, ROUNDS)
+    return dict(zip(steps, seconds, strict=True)), mebibytes
 
 
 def main(words: list[str], device: str = "cuda") -> bool:

@@ -11,6 +11,7 @@ import scipy.sparse
 import scipy.special
 
 import plait
+from plait._runtime.devices import open_gpu
 from tests.helpers import (
     TRIANGLES,
     VIEWS,
@@ -241,7 +242,10 @@ def test_a_call_leaves_nothing_for_the_garbage_collector(place):
     try:
         results = a.T.copy(), a @ x, plait.softmax(a.T), plait.triangular_solve(a.triangle("lower"), x)
         del a, values
-        assert (alive(), len(results)) == (None, 4)
+        if place.xp is not np:
+            open_gpu().release_pending(wait=True)  # queued work holds its operands
+        assert alive() is None
+        assert len(results) == 4
     finally:
         gc.enable()
 

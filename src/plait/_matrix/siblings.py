@@ -49,8 +49,12 @@ class Family:
         self.usage.share()
         self.usage.free_after(self, pattern, pooled=True)
         self.in_order = Assembly(pattern.nnz)
-        self.samplers = BoundedCache[Any](_MOST_KINDS)  # for the values' gradients
-        self._kinds = BoundedCache[_Kind](_MOST_KINDS)
+        self._kinds: BoundedCache[_Kind] = BoundedCache(_MOST_KINDS)
+
+    @cached_property
+    def samplers(self) -> BoundedCache[Any]:
+        """Gives the products for the values' gradients."""
+        return BoundedCache(_MOST_KINDS)
 
     @classmethod
     def of(cls, gpu: Gpu, pattern: Pattern) -> Family:

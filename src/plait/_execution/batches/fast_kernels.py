@@ -87,10 +87,13 @@ class FastKernels:
         return Dense(self.framework, result, tuple(result.shape), dtype, self.gpu.index, address)
 
     def _walk(self, transposed: bool) -> Walk:
-        if not transposed:
-            return Walk.of(self.pattern, None)
-        selection = select(Place(self.gpu), self.pattern, "transpose", keep=True)
-        return Walk.of(selection.pattern, selection.order)
+        pattern, order, kept = self.pattern, None, self.pattern.kept
+        if not (walk := kept.get(key := ("walk", transposed))):
+            if transposed:
+                selection = select(Place(self.gpu), pattern, "transpose", keep=True)
+                pattern, order = selection.pattern, selection.order
+            walk = kept[key] = Walk.of(pattern, order)
+        return walk
 
     def _bind(self, task: FastTask, arrays: Sequence[Any], signatures: Sequence[Any]) -> _Bound | None:
         gpu, pattern = self.gpu, self.pattern

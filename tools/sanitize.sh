@@ -10,8 +10,9 @@ export PLAIT_REQUIRE_GPU=1 PLAIT_TEST_WITHOUT_POOL=1
 for tool in ${*:-memcheck racecheck}; do
     # racecheck reports hazards inside kernels of cuSPARSE, cuBLAS and CuPy, which are not ours to mend.
     others=$([ "$tool" = memcheck ] || printf -- '--kernel-name-exclude kns=%s ' cusparse nvjet cupy_nonzero)
+    # The sanitizer keeps the Python frames of each launch, and so a call's operands, which one test watches.
     compute-sanitizer --tool "$tool" $others --error-exitcode 1 \
-        "$python" -m pytest -q -m gpu -k 'not (test_kernels and cusparse)' \
+        "$python" -m pytest -q -m gpu -k 'not (test_kernels and cusparse) and not garbage_collector' \
         tests/sparse/backends --ignore tests/sparse/backends/test_cusparse.py \
         tests/sparse/test_views.py::test_triangles_of_any_shape \
         tests/sparse/test_spmm.py::test_a_plan_takes_other_layouts tests/sparse/test_multiply.py::test_views \

@@ -41,7 +41,9 @@ def place():
 
 
 @pytest.fixture
-def a(place, rng):
+def a(place, rng, request, monkeypatch):
+    if getattr(request, "param", None) == "int64":
+        monkeypatch.setattr("plait._runtime.numbers.sparse_types._MOST_IN_INT32", ROWS)
     return place.matrix(with_row_lengths(rng, [0, 290, *rng.integers(1, 9, ROWS - 2)], COLUMNS, "float32"))
 
 
@@ -51,7 +53,11 @@ def leaves(torch, a, dtype):
     return [torch.randn(shape, dtype=getattr(torch, dtype), device="cuda", requires_grad=True) for shape in shapes]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize(
+    ("a", "dtype"),
+    [("int32", "float32"), ("int32", "float64"), ("int32", "bfloat16"), ("int64", "float32")],
+    indirect=["a"],
+)
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_both_passes_are_fast_and_right(torch, monkeypatch, a, call, dtype):
     tensors = leaves(torch, a, dtype)

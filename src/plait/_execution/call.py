@@ -81,6 +81,12 @@ class Call(ABC):
         """Does all that a plan does only once."""
 
 
+def checked_out_shape(out: Any, shape: tuple[int, ...]) -> Any:
+    if out.shape != shape:
+        raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    return out
+
+
 def _result_dtype(operands: DType, out: DType | None, alpha: Any, beta: Any) -> DType:
     """NumPy's promotion. An `out` sets the dtype, if it loses nothing of the operands."""
     dtype = promoted(operands, alpha, beta, has_out=out is not None)

@@ -32,6 +32,13 @@ from plait._runtime.numbers.sparse_types import sampled_dtype
 from plait._runtime.places import Place
 
 
+def sampled_result(operands: Sequence[Any], axes: int) -> Spec:
+    """The axes before the dense operands' last `axes` are leading ones."""
+    s, u, v = operands
+    shape = broadcast(s.shape[:-2], u.shape[:-axes], v.shape[:-axes]) + s.shape[-2:]
+    return Spec(shape, sampled_dtype(s.dtype, u.dtype, v.dtype), is_sparse=True)
+
+
 class Sampled(SparseResultOperation, BatchOperation):
     """alpha U V + beta C, at the entries of S"""
 
@@ -50,9 +57,7 @@ class Sampled(SparseResultOperation, BatchOperation):
             check_leading_axes(S=s[:-2], U=u[:-2], V=v[:-2])
 
     def result(self, operands: Sequence[Any]) -> Spec:
-        s, u, v = operands
-        shape = broadcast(s.shape[:-2], u.shape[:-2], v.shape[:-2]) + s.shape[-2:]
-        return Spec(shape, sampled_dtype(s.dtype, u.dtype, v.dtype), is_sparse=True)
+        return sampled_result(operands, 2)
 
     def task(self, operands: Sequence[Any]) -> Task:
         return Task(BatchSampledProblem, operands[0]._any_view, (ROWS, COLUMNS), width=operands[1].shape[-1])

@@ -11,16 +11,16 @@ from plait._core.options import DEFAULTS, Options, checked_options
 from plait._errors import InvalidValueError
 from plait._execution.batches import fast_call
 from plait._execution.batches.call import BatchCall
-from plait._execution.batches.task import VECTOR, BatchOperation, Task, broadcast, check_leading_axes
+from plait._execution.batches.task import VECTOR, BatchOperation, Task, check_leading_axes
 from plait._execution.call import Call
 from plait._execution.operands import as_matrices, require_sparse
 from plait._execution.public import public
 from plait._matrix.matrix import SparseMatrix
 from plait._ops.multiply import row_sums
+from plait._ops.sampled import sampled_result
 from plait._problems.batches import SampledAddProblem
 from plait._runtime.arrays import describe
 from plait._runtime.memory import Allocator
-from plait._runtime.numbers.sparse_types import sampled_dtype
 
 
 class SampledAdd(BatchOperation):
@@ -37,9 +37,7 @@ class SampledAdd(BatchOperation):
         check_leading_axes(S=s[:-2], u=u[:-1], v=v[:-1])
 
     def result(self, operands: Sequence[Any]) -> Spec:
-        s, u, v = operands
-        shape = broadcast(s.shape[:-2], u.shape[:-1], v.shape[:-1]) + s.shape[-2:]
-        return Spec(shape, sampled_dtype(s.dtype, u.dtype, v.dtype), is_sparse=True)
+        return sampled_result(operands, 1)
 
     def task(self, operands: Sequence[Any]) -> Task:
         return Task(SampledAddProblem, operands[0]._any_view, (VECTOR, VECTOR))

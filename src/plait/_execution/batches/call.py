@@ -8,12 +8,12 @@ from typing import Any
 
 from plait._core.options import Options
 from plait._core.prepared import OneKernel, Prepared, as_planned
-from plait._errors import InvalidTypeError, InvalidValueError
+from plait._errors import InvalidTypeError
 from plait._execution.batches.gpu_work import GpuWork
 from plait._execution.batches.sparse_out import checked_sparse_out, run_into
 from plait._execution.batches.task import BatchOperation
 from plait._execution.batches.work import BatchWork, HostWork
-from plait._execution.call import Call
+from plait._execution.call import Call, checked_out_shape
 from plait._matrix.matrix import SparseMatrix
 from plait._runtime.arrays import Dense, tensor_kind
 from plait._runtime.numbers.scalars import missing_out, on_device, planned_factor
@@ -43,11 +43,7 @@ class BatchCall(Call):
             self.tensor_kind = tensor_kind(self.device, *kinds)
 
     def _checked_out(self, out: Any) -> Any:
-        if self.is_sparse:
-            return checked_sparse_out(out, self.shape)
-        if out.shape != self.shape:
-            raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {self.shape}")
-        return out
+        return checked_sparse_out(out, self.shape) if self.is_sparse else checked_out_shape(out, self.shape)
 
     def _work(self, place: Place, planned: bool) -> BatchWork:
         return (self._work_type or (GpuWork if place.gpu else HostWork))(self, place, planned)

@@ -67,7 +67,7 @@ def _values(storage: Storage, kernels: FastKernels) -> Any:
 
 
 def product(matrix: Any, x: Any, reduce: str = "sum", is_recorded: bool = False) -> Found | None:
-    if not (kernels := _kernels_for(matrix, x)) or x.ndim < 2:
+    if getattr(x, "ndim", 0) in (0, 1) or not (kernels := _kernels_for(matrix, x)):
         return None
     view = matrix._any_view
     if is_recorded and x.ndim > 2 and not view.storage.batch and matrix.requires_grad:

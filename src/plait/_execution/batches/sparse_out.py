@@ -7,6 +7,7 @@ from typing import Any
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._execution.batches.work import BatchWork
+from plait._execution.call import checked_out_shape
 from plait._execution.sparse_results.call import checked_out
 from plait._execution.sparse_results.computation import locked
 from plait._matrix.matrix import SparseMatrix
@@ -20,9 +21,7 @@ def checked_sparse_out(out: Any, shape: tuple[int, ...]) -> Any:
         return checked_out(out, shape)
     if not isinstance(out, SparseMatrix) or not out._any_view.is_plain or not out._any_view.storage.is_result:
         raise InvalidTypeError("the result is a batch of sparse matrices; as out, pass one that an earlier call gave")
-    if out.shape != shape:
-        raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {shape}")
-    return out
+    return checked_out_shape(out, shape)
 
 
 def run_into(out: SparseMatrix, work: BatchWork, dense: list[Dense], alpha: Factor, beta: Factor, place: Place) -> None:

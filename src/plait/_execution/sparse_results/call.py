@@ -10,8 +10,8 @@ from typing import Any
 from plait._core.operation import Spec
 from plait._core.options import Options
 from plait._core.prepared import OneKernel, Prepared
-from plait._errors import InvalidTypeError, InvalidValueError
-from plait._execution.call import Call, MatrixOperation
+from plait._errors import InvalidTypeError
+from plait._execution.call import Call, MatrixOperation, checked_out_shape
 from plait._execution.sparse_results.computation import Computation, HostComputation
 from plait._execution.sparse_results.fast_call import fast_call
 from plait._execution.sparse_results.gpu_computation import GpuComputation
@@ -114,6 +114,4 @@ def checked_out(out: Any, shape: tuple[int, ...]) -> SparseMatrix | None:
             f"out is a {type(out).__name__}, but the result is sparse; pass a SparseMatrix that an earlier call gave"
         )
     out._settable_storage("out")
-    if out.shape != shape:
-        raise InvalidValueError(f"out has shape {out.shape}, but the result has shape {shape}")
-    return out
+    return checked_out_shape(out, shape)

@@ -21,7 +21,7 @@ from plait._execution.batches.task import COLUMNS, ROWS, VECTOR
 from plait._frameworks.step import Options
 from plait._frameworks.torch.autograd import TensorStep
 from plait._frameworks.torch.saved_matrix import changed_values, from_values, without_gradients
-from plait._frameworks.torch.wrapped import is_transforming, suspended
+from plait._frameworks.torch.wrapped import blank, is_transforming
 from plait._matrix.derived.selection import keeps_transpose
 from plait._matrix.matrix import from_view
 from plait._matrix.plan_cache import PlanCache
@@ -186,17 +186,14 @@ class _Fast(torch.autograd.Function):  # type: ignore[misc]
         return None, None, *_general_gradients(context, tensors, gradient)
 
 
-def _blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty((), dtype=dtype, device=device).expand(shape)
-
-
 def _general_gradients(context: Any, tensors: Sequence[Any], gradient: Tensor) -> list[Any]:
     """Makes up for the step that the general way would have recorded."""
     (kind, kernels, transposed, own), (*saved, result) = context.call, tensors
     operands, wanted = [*saved], context.needs_input_grad[2:]
     for place, described in enumerate(context.kinds):
         if described and operands[place] is None:
-            operands[place] = suspended(_blank, *described, gradient.device)
+            shape, dtype = described
+            operands[place] = blank(shape, dtype, gradient.device)
     if operands[0] is not None:
         matrix = from_values(kernels.pattern, operands[0], kernels.family)
         operands[0] = matrix.T if transposed else matrix

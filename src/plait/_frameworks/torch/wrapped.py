@@ -70,9 +70,13 @@ def detached(tensor: Tensor) -> Tensor | None:
     return suspended(layers[-1].detach) if all(map(_transforms.is_for_gradients, layers[:-1])) else None
 
 
+def blank(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Gives a plain tensor whose one element means nothing."""
+    return suspended(lambda: torch.zeros((), dtype=dtype, device=device).expand(shape))
+
+
 def blank_like(tensor: Tensor) -> Tensor:
-    """Gives a plain tensor of that shape, type and device, whose one element means nothing."""
-    return suspended(lambda: torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape))
+    return blank(tensor.shape, tensor.dtype, tensor.device)
 
 
 @cache

@@ -1,4 +1,7 @@
 import json
+import re
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,10 +10,14 @@ import scipy.sparse
 from click.testing import CliRunner
 
 import plait
-from plait._bench import contenders, measure, suite
+from plait import toolchain
+from plait._bench import contenders, measure, suite, summary
 from plait._bench.case import CASES, on_host
 from plait._bench.matrices import SUITE
+from plait._bench.solvers import Solution
+from plait._cli import bench as command
 from plait._cli.main import app
+from plait._runtime import devices
 from tests.helpers import random_sparse
 from tests.linalg.problems import poisson
 
@@ -94,11 +101,90 @@ def test_generated_matrices(place, monkeypatch):
     ]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "ran", "plain_call"),
+    [
+        (["a.mtx", "b.mtx"], "y = A x on .+, for 2 matrices", "plait A @ x"),
+        (["a.mtx", "--op", "solve"], "A x = b .+, for a.mtx", "plait solve"),
+        (["--einsum", "ij,j", "--shapes", "2x3", "3"], 'A contraction on .+"ij,j".', "plait einsum"),
+    ],
+)
+def test_it_ends_on_a_summary(place, tmp_path, monkeypatch, arguments, ran, plain_call):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.mtx", "b.mtx"):
+        scipy.io.mmwrite(name, poisson(2))
+    end = bench(*arguments, "--device", place.device).stdout.rpartition("\n\n")[2]
+    speedups = r"Speed-up( +plait.*: [\d.]+x \w+.*\n){1,2}"
+    assert re.fullmatch(rf"Ran +{ran}\n{speedups}Results +all \d+ right.*\nTry next .* bench --help .*\n", end), end
+    assert f" {plain_call}: " in end
+
+
+def outcomes(seconds, wrong=()):
+    """Each contender's results on the matrices "a" and "b"."""
+    return [
+        Solution(subject, name, name.startswith("plait"), seconds=time, correct=time and (name, subject) not in wrong)
+        for name, times in seconds.items()
+        for subject, time in zip("ab", times, strict=True)
+    ]
+
+
+def test_the_summary_of_a_run_on_a_gpu():
+    seconds = {
+        "plait native": (1, 4),
+        "plait cusparse": (0.5, None),  # which was fast only where it ran
+        "plait scipy": (90, 90),
+        "plait, values only": (0.1, 0.1),
+        "plait A @ x": (2, 8),
+        "cuSPARSE CSR_ALG1": (8, 5),
+        "cuSPARSE SpMVOp ALG1": (9, 2),
+        "CuPy": (0.1, 12),
+        "nvmath": (None, None),
+    }
+    results = outcomes(seconds, wrong=[("CuPy", "a")])
+    assert summary.speeds(results, "plait A @ x") == [
+        "plait native: 2.00x cuSPARSE, 3.00x CuPy on average; 0.50x at worst",
+        "plait A @ x: 1.00x cuSPARSE, 1.50x CuPy on average; 0.25x at worst",
+    ]
+    assert summary.checks(results) == "1 of 15 WRONG or failed, from CuPy; 3 gave none, for the reasons above"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdict"),
+    [((1, 1), (None, None), "all 2 right"), ((1, None), (None, 1), "all 2 right"), ((None,) * 2, (None,) * 2, "none")],
+)
+def test_a_summary_with_nothing_to_compare(ours, theirs, verdict):
+    results = outcomes({"plait solve": ours, "SciPy cg": theirs})
+    [line] = summary.speeds(results, "plait solve")
+    assert line.startswith("no comparison") and summary.checks(results).startswith(verdict)
+
+
+def test_the_next_steps_run_as_they_are_printed(tmp_path, monkeypatch):
+    (script := tmp_path / "plait").touch(0o755)
+    monkeypatch.setattr(sys, "orig_argv", [".venv/bin/python", "-m", "plait"])
+    monkeypatch.setenv("PATH", str(tmp_path))
+    programs = {str(script): "plait", ".venv/bin/plait": ".venv/bin/plait", "__main__.py": ".venv/bin/python -m plait"}
+    for started, program in programs.items():
+        monkeypatch.setattr(sys, "argv", [started])
+        steps = [step.partition("#")[0].strip() for step in command._next_steps(False, "add", needs_doctor=True)]
+        assert steps == [f"{program} {each}" for each in ("doctor", "bench my_matrix.mtx --op add", "bench --help")]
+
+
+def test_a_gpu_extra_is_advised_only_where_there_is_a_driver(monkeypatch):
+    monkeypatch.setattr(devices, "why_no_gpu", lambda: "a GPU was asked for, but CuPy is not installed.")
+    monkeypatch.setattr("plait.toolchain._host.SYSTEM", "darwin")
+    assert command._why_no_gpu() == "there is no usable NVIDIA driver."
+    monkeypatch.setattr(toolchain, "locate", lambda name: [])
+    assert command._why_no_gpu() == "there is no usable NVIDIA driver."
+    monkeypatch.setattr(toolchain, "locate", lambda name: [SimpleNamespace(rejected=None)])
+    assert command._why_no_gpu() == "CuPy is not installed."
+
+
 def test_a_wrong_result_is_a_problem(file, monkeypatch):
     monkeypatch.setattr(plait.SparseMatrix, "__matmul__", lambda a, x: a.to_scipy() @ x * (1 + 1e-9))
     run = bench(file, "--device", "cpu")
     assert run.exit_code == 1
     assert "WRONG" in run.stdout
+    assert re.search(r"\nResults   1 of \d WRONG or failed, from plait A @ x\nTry next .* doctor ", run.stdout)
     assert "wrong results or failures from plait A @ x" in run.stderr
 
 

@@ -66,6 +66,7 @@ def _bare(
 OPERATOR = Contender("plait A @ x", lambda case, cleanup: (case.one_call(), ""), is_plait=True)
 ONE_CALL = replace(OPERATOR, name="plait, one call")
 PLAN = planned_with("plait plan")
+VALUES_ONLY = replace(PLAN, name="plait, values only")  # it leaves out the pattern, which the peers must find
 SCIPY = Contender("SciPy", peers.with_scipy, is_baseline=True)
 SCIPY_SORTED = Contender("SciPy, sorted", peers.with_scipy_sorted)
 PYTORCH = Contender("PyTorch", peers.with_pytorch)
@@ -84,6 +85,10 @@ GPU_BASELINES = {
 
 def baseline_name(kind: type[Case], on_gpu: bool) -> str:
     return "SciPy" if not on_gpu else "cuSPARSE" if kind.__name__.lower() in GPU_BASELINES else "CuPy"
+
+
+def plain_call(kind: type[Case]) -> Contender:
+    return OPERATOR if kind in (Spmv, Spmm) else ONE_CALL
 
 
 def one_call_by(backend: str) -> Contender:
@@ -105,9 +110,9 @@ def everyone(kind: type[Case], on_gpu: bool) -> list[Contender]:
     if not importlib.util.find_spec("numba"):
         names.remove("threads")
     if kind in (Add, Spgemm):  # the back ends differ in finding the pattern, which a plan has done
-        ours = [*map(one_call_by, names), replace(PLAN, name="plait, values only")]
+        ours = [*map(one_call_by, names), VALUES_ONLY]
     else:
-        ours = [*(_planned_by(name, on_gpu) for name in names), OPERATOR if kind in (Spmv, Spmm) else ONE_CALL]
+        ours = [*(_planned_by(name, on_gpu) for name in names), plain_call(kind)]
     pytorch = [PYTORCH] if importlib.util.find_spec("torch") and not issubclass(kind, Spsv) else []
     if not on_gpu:
         return [*ours, SCIPY, *[SCIPY_SORTED] * (kind is Spgemm), *pytorch]

@@ -64,7 +64,7 @@ class _System:
         self._b, self._theirs = self._setting.noise(0), a.to_cupy() if self._place.gpu else a.to_scipy()
 
     def solutions(self) -> Iterator[Solution]:
-        yield self._measured("plait solve", True, self._own)
+        yield self._measured(SolverSuite.plain_call, True, self._own)
         for method, preconditioners in _TRIED[is_hermitian(self._setting, self._setting.a)].items():
             for each in preconditioners:
                 title, options = method + f", {each}" * bool(each), {"method": method, "preconditioner": each}
@@ -143,6 +143,8 @@ class _System:
 
 
 class SolverSuite:
+    plain_call = "plait solve"
+
     def __init__(self, files: Sequence[Path], device: str, dtype: str | None, size: float | None) -> None:
         generators = {"poisson7": poisson7, "convection": convection}
         self._matrices = Matrices(files, device, dtype, size, generators, _USUAL_SIZE)

@@ -12,14 +12,14 @@ from rich.console import Console
 from rich.text import Text
 
 from plait._bench.case import CASES
-from plait._bench.contenders import Contender, baseline_name, everyone
+from plait._bench.contenders import Contender, baseline_name, everyone, plain_call
 from plait._bench.matrices import SUITE
 from plait._bench.measure import Result, measure
 from plait._bench.workload import Unfit
 from plait._errors import InvalidValueError, OutOfMemoryError
 from plait._matrix.files import read_matrix
 from plait._matrix.matrix import SparseMatrix, matrix
-from plait._runtime.devices import CPU, device_name, resolve_device, why_no_gpu
+from plait._runtime.devices import CPU, device_name, resolve_device
 from plait._runtime.numbers.sparse_types import matrix_dtype
 from plait._runtime.places import Place
 
@@ -37,9 +37,6 @@ class Matrices:
         generators: Mapping[str, Callable[[Any, float], SparseMatrix]], usual_size: float,
     ) -> None:  # fmt: skip
         self._place = place = Place.on(resolve_device(device, CPU))
-        self._note = ""
-        if device == "auto" and not place.gpu:
-            self._note = "No GPU is used, since " + str(why_no_gpu()).removeprefix("a GPU was asked for, but ")
         self._dtype = dtype and matrix_dtype(np.dtype(float), dtype)
         self.hardware, self.on_gpu = place.gpu.name if place.gpu else "the CPU", bool(place.gpu)
         if files and size:
@@ -68,8 +65,6 @@ class Matrices:
         self, progress: Console, formula: str, measure: Callable[[str, SparseMatrix], list[Found]]
     ) -> list[Found]:
         gpu, results = self._place.gpu, []
-        if self._note:
-            progress.print(Text(self._note, style="dim"))
         for number, (name, make) in enumerate(self._makers.items(), 1):
             progress.print(Text(f"[{number}/{len(self._makers)}] {name}"))
             try:
@@ -98,6 +93,7 @@ class Suite:
         self._matrices = Matrices(files, device, dtype, size, SUITE, self._kind.generated_size)
         self.hardware = self._matrices.hardware
         self.baseline = baseline_name(self._kind, on_gpu=self._matrices.on_gpu)
+        self.plain_call = plain_call(self._kind).name
         self.work = f"{self._kind.formula} on {self.hardware}"
 
     def run(self, progress: Console, contenders: Sequence[Contender] = ()) -> list[Result]:

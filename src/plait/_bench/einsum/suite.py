@@ -6,12 +6,11 @@ from contextlib import nullcontext
 
 import numpy as np
 from rich.console import Console
-from rich.text import Text
 
 from plait._bench.einsum.case import EinsumCase, EinsumResult
-from plait._bench.einsum.contenders import everyone
+from plait._bench.einsum.contenders import ONE_CALL, everyone
 from plait._errors import InvalidValueError, OutOfMemoryError
-from plait._runtime.devices import CPU, resolve_device, why_no_gpu
+from plait._runtime.devices import CPU, resolve_device
 from plait._runtime.numbers.sparse_types import matrix_dtype
 from plait._runtime.places import Place
 
@@ -32,20 +31,17 @@ def parse_shapes(words: Sequence[str]) -> list[tuple[int, ...]]:
 
 
 class EinsumSuite:
-    baseline = "the fastest peer"
+    baseline, plain_call = "the fastest peer", ONE_CALL.name
 
     def __init__(self, subscripts: str, shapes: Sequence[str], device: str, dtype: str | None) -> None:
         self._subscripts, self._shapes = subscripts, parse_shapes(shapes)
         self._dtype = matrix_dtype(np.dtype(float), dtype)
         self._place = place = Place.on(resolve_device(device, CPU))
-        self._note = f"No GPU is used: {why_no_gpu()}" if device == "auto" and not place.gpu else ""
         self.hardware = place.gpu.name if place.gpu else "the CPU"
-        self.work = f"einsum on {self.hardware}"
+        self.work = f"A contraction on {self.hardware}"
 
     def run(self, progress: Console) -> list[EinsumResult]:
         gpu = self._place.gpu
-        if self._note:
-            progress.print(Text(self._note, style="dim"))
         try:
             with gpu.made_current() if gpu else nullcontext():
                 return EinsumCase(self._subscripts, self._shapes, self._dtype, self._place).measure(everyone(bool(gpu)))

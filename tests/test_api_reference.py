@@ -72,6 +72,16 @@ def test_no_plan_has_more_than_a_plans_members():
         assert options == ["out", "alpha", "beta", "stream"]
 
 
+def test_sectors_have_only_a_mappings_members():
+    (sectors,) = plait.BlockLayout([{0: 2}], [(0,)]).sectors
+    assert members(type(sectors)) == {"get", "items", "keys", "values"}
+
+
+def test_nn_shows_only_its_module():
+    pytest.importorskip("torch")
+    assert dir(plait.nn) == ["Matrix"]
+
+
 def test_it_has_every_command_and_flag():
     expected = {}
     for command in (app, *app.commands.values()):

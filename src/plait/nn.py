@@ -150,6 +150,10 @@ class Matrix(ModuleHooks, torch.nn.Module):  # type: ignore[misc]
         return f"{shape}, {self._matrix.nnz} entries, trainable={bool([*self.parameters()])}"
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def _memory_of(values: Tensor) -> tuple[Any, ...]:
     """Assigning to `.data` changes these, and leaves the tensor the same object."""
     return values.data_ptr(), values.dtype, values.shape, values.stride()

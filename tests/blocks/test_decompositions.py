@@ -54,7 +54,7 @@ def dense(tensor):
     if not isinstance(tensor, plait.BlockTensor):
         return host(tensor) * np.float64(1)
     whole = np.zeros(tensor.shape, np.result_type(tensor.dtype, float))
-    starts = [dict(zip(axis, axis.starts, strict=True)) for axis in tensor.sectors]
+    starts = [dict(zip(axis, np.cumsum([0, *axis.values()]), strict=False)) for axis in tensor.sectors]
     for key, block in plait.BlockTensor(tensor.layout, host(tensor.data)).blocks.items():
         corner = [axis[each] for axis, each in zip(starts, key, strict=True)]
         whole[tuple(slice(start, start + size) for start, size in zip(corner, block.shape, strict=True))] = block

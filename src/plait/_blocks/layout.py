@@ -29,8 +29,8 @@ def table_for(sectors: Sequence[Sectors], coordinates: Integers) -> Table:
     """Packs the blocks one after the other. The sectors are those of the rows."""
     extents = np.empty(coordinates.shape, np.int64)
     for axis, each in enumerate(sectors):
-        extents[axis] = each.sizes[coordinates[axis]]
-    if math.prod(each.total for each in sectors) > MOST_ELEMENTS < extents.prod(axis=0, dtype=float).sum():
+        extents[axis] = each._size_array[coordinates[axis]]
+    if math.prod(each._total for each in sectors) > MOST_ELEMENTS < extents.prod(axis=0, dtype=float).sum():
         raise InvalidValueError("the blocks have more than 2^62 elements in all")
     return Table(coordinates, extents, *packed(extents))
 
@@ -53,7 +53,7 @@ class BlockLayout:
     ) -> None:
         if isinstance(sectors, Mapping) or not isinstance(sectors, Iterable) or not isinstance(keys, Iterable):
             raise InvalidTypeError("BlockLayout takes a list with each axis' {key: size}, and a list of blocks' keys")
-        own = tuple(Sectors.checked(each, f"axis {axis}") for axis, each in enumerate(sectors))
+        own = tuple(Sectors._checked(each, f"axis {axis}") for axis, each in enumerate(sectors))
         if len(own) > MOST_AXES:
             raise InvalidValueError(f"the layout has {len(own)} axes, but a tensor has at most {MOST_AXES}")
         axes = tuple(range(len(own))) if order is None else checked_permutation(order, len(own), "order")
@@ -92,7 +92,7 @@ class BlockLayout:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the dense tensor."""
-        return tuple(each.total for each in self._sectors)
+        return tuple(each._total for each in self._sectors)
 
     @property
     def ndim(self) -> int:
@@ -111,7 +111,7 @@ class BlockLayout:
     @cached_property
     def _keys(self) -> tuple[tuple[Any, ...], ...]:
         rows = zip(self._sectors, self._table.coordinates[self._rows].tolist(), strict=True)
-        columns = [map(each.sorted_keys.__getitem__, numbers) for each, numbers in rows]
+        columns = [map(each._sorted_keys.__getitem__, numbers) for each, numbers in rows]
         return tuple(zip(*columns, strict=True)) if columns else ((),) * (len(self._table.offsets) - 1)
 
     @cached_property
@@ -123,7 +123,7 @@ class BlockLayout:
 
     @cached_property
     def _key_types(self) -> tuple[Any, ...]:
-        return tuple(each.key_type for each in self._sectors)
+        return tuple(each._key_type for each in self._sectors)
 
     @property
     def _nbytes(self) -> int:
@@ -168,7 +168,7 @@ def _coordinates_of(keys: Sequence[Any], sectors: Sequence[Sectors]) -> Integers
     coordinates = np.empty((len(sectors), len(keys)), np.int64)
     for axis, column in enumerate(zip(*keys, strict=True)):
         try:
-            coordinates[axis] = sectors[axis].numbers_of(column)
+            coordinates[axis] = sectors[axis]._numbers_of(column)
         except (KeyError, TypeError) as error:
             raise InvalidValueError(f"a block has a key that axis {axis} lacks ({error}); list its sector") from None
     _, firsts, counts = np.unique(codes_of(coordinates, [*map(len, sectors)]), return_index=True, return_counts=True)

@@ -22,30 +22,31 @@ class Sectors(Mapping[Any, int]):
     """This maps each key of an axis to its size. A sector's *number* is its place among the sorted keys.
 
     An *uncut* axis comes from a dense array. It shows one sector, and is cut by any sectors that it meets.
+    Users get it from `sectors`, so only a mapping's members are public.
     """
 
-    __slots__ = ("_hash", "_sizes", "are_units", "is_uncut", "key_type", "sizes", "sorted_keys", "total")
+    __slots__ = ("_are_units", "_hash", "_is_uncut", "_key_type", "_size_array", "_sizes", "_sorted_keys", "_total")
 
     def __init__(self, sizes: dict[Any, int], is_uncut: bool = False) -> None:
         """`sizes` is sorted by key, and is kept."""
-        self._sizes, self.sorted_keys, self.total = sizes, tuple(sizes), sum(sizes.values())
-        self.sizes: Integers = np.fromiter(sizes.values(), np.int64, len(sizes))
-        self.are_units, self._hash = {*sizes.values()} == {1}, hash(tuple(sizes.items()))
+        self._sizes, self._sorted_keys, self._total = sizes, tuple(sizes), sum(sizes.values())
+        self._size_array: Integers = np.fromiter(sizes.values(), np.int64, len(sizes))
+        self._are_units, self._hash = {*sizes.values()} == {1}, hash(tuple(sizes.items()))
         # Equal keys may differ in type, as a named tuple does from a plain one. A cache must not mix them up.
         first = next(iter(sizes), None)
-        self.is_uncut, self.key_type = is_uncut, (type(first), *map(type, first if isinstance(first, tuple) else ()))
+        self._is_uncut, self._key_type = is_uncut, (type(first), *map(type, first if isinstance(first, tuple) else ()))
 
     @classmethod
-    def uncut(cls, extent: int) -> Sectors:
+    def _uncut(cls, extent: int) -> Sectors:
         return cls({0: extent}, is_uncut=True)
 
     @classmethod
-    def checked(cls, sizes: Any, owner: str) -> Sectors:
+    def _checked(cls, sizes: Any, owner: str) -> Sectors:
         """Takes a user's mapping from keys to sizes, or an uncut extent. `owner` names the axis in errors."""
         if isinstance(sizes, Sectors):
             return sizes
         if isinstance(sizes, Integral):
-            return cls.uncut(cls.checked({0: sizes}, owner).total)
+            return cls._uncut(cls._checked({0: sizes}, owner)._total)
         if not isinstance(sizes, Mapping):
             raise InvalidTypeError(f"the sectors of {owner} are a {type(sizes).__name__}; map each key to its size")
         for key, size in sizes.items():
@@ -63,12 +64,12 @@ class Sectors(Mapping[Any, int]):
         return cls({key: int(sizes[key]) for key in keys})
 
     @property
-    def starts(self) -> Integers:
+    def _starts(self) -> Integers:
         """Gives where each sector begins on the dense axis."""
-        return self.sizes.cumsum() - self.sizes
+        return self._size_array.cumsum() - self._size_array
 
-    def numbers_of(self, keys: Sequence[Any]) -> Integers:
-        numbers = dict(zip(self.sorted_keys, range(len(self)), strict=True))
+    def _numbers_of(self, keys: Sequence[Any]) -> Integers:
+        numbers = dict(zip(self._sorted_keys, range(len(self)), strict=True))
         return np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))
 
     def __getitem__(self, key: Any) -> int:
@@ -82,7 +83,7 @@ class Sectors(Mapping[Any, int]):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Sectors):
-            return self._sizes == other._sizes and self.is_uncut == other.is_uncut
+            return self._sizes == other._sizes and self._is_uncut == other._is_uncut
         return self._sizes == other
 
     def __hash__(self) -> int:
@@ -92,7 +93,7 @@ class Sectors(Mapping[Any, int]):
         return repr(self._sizes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (int, (self.total,)) if self.is_uncut else (dict, (self._sizes,))
+        return (int, (self._total,)) if self._is_uncut else (dict, (self._sizes,))
 
 
 def united(sectors: Sequence[Sectors], owners: Sequence[str], index: str) -> Sectors:
@@ -100,7 +101,7 @@ def united(sectors: Sequence[Sectors], owners: Sequence[str], index: str) -> Sec
     first = sectors[0]
     if all(each is first or each == first for each in sectors):
         return first
-    cut = [(each, owner) for each, owner in zip(sectors, owners, strict=True) if not each.is_uncut]
+    cut = [(each, owner) for each, owner in zip(sectors, owners, strict=True) if not each._is_uncut]
     found: dict[Any, tuple[int, str]] = {}
     for each, owner in cut:
         for key, size in each._sizes.items():
@@ -111,11 +112,11 @@ def united(sectors: Sequence[Sectors], owners: Sequence[str], index: str) -> Sec
                     "Sectors of one key must have one size"
                 )
     whole = next((each for each, _ in cut if len(each) == len(found)), None) if cut else first
-    whole = Sectors.checked({key: size for key, (size, _) in found.items()}, index) if whole is None else whole
+    whole = Sectors._checked({key: size for key, (size, _) in found.items()}, index) if whole is None else whole
     for each, owner in zip(sectors, owners, strict=True):
-        if each.is_uncut and each.total != whole.total:
+        if each._is_uncut and each._total != whole._total:
             raise InvalidValueError(
-                f"{index} is {each.total} in {owner}, which has it from a dense array, but {whole.total} in "
+                f"{index} is {each._total} in {owner}, which has it from a dense array, but {whole._total} in "
                 f"{cut[0][1] if cut else owners[0]}. A dense axis must span all the sectors, in sorted order"
             )
     return whole

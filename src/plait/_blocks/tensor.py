@@ -264,7 +264,7 @@ def _sectors_of(shapes: Mapping[Any, tuple[int, ...]], given: Sequence[Mapping[A
                     f"{'sectors=' if source is None else f'block {source!r}'}, but {size} in block {key!r}"
                 )
     own = [
-        Sectors.checked({key: size for key, (size, _) in sizes.items()}, f"axis {axis}")
+        Sectors._checked({key: size for key, (size, _) in sizes.items()}, f"axis {axis}")
         for axis, sizes in enumerate(found)
     ]
     return [

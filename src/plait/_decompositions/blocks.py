@@ -35,15 +35,15 @@ def _bond(problem: DecompositionProblem, keys: list[Any], counts: Integers, valu
     kept_keys = [keys[group] for group in kept.tolist()]
     for key, count in zip(kept_keys, counts[kept].tolist(), strict=True):
         sizes[key] += count
-    sectors, of_groups = Sectors.checked(sizes, "the new index, which label gave,"), np.zeros(len(keys), np.int64)
-    of_groups[kept] = sectors.numbers_of(kept_keys)
+    sectors, of_groups = Sectors._checked(sizes, "the new index, which label gave,"), np.zeros(len(keys), np.int64)
+    of_groups[kept] = sectors._numbers_of(kept_keys)
     groups, numbers = numbered(counts)
     own = np.zeros(len(groups)) if values is None else values[problem.value_offsets[groups] + numbers]
     order = np.lexsort((-own, of_groups[groups]))
     groups, numbers = groups[order], numbers[order]
     firsts = np.flatnonzero(np.diff(groups, prepend=-1))
     groups, lengths = groups[firsts], np.diff(firsts, append=len(order))
-    starts = firsts - sectors.starts[of_groups[groups]]
+    starts = firsts - sectors._starts[of_groups[groups]]
     return _Bond(sectors, of_groups, groups, numbers[firsts], lengths, starts, None if values is None else own[order])
 
 

@@ -78,7 +78,7 @@ class Groups:
         if label is None:
             return [*range(len(strips.lengths))]
         columns = [
-            map(each.sorted_keys.__getitem__, row)
+            map(each._sorted_keys.__getitem__, row)
             for each, row in zip(strips.sectors, strips.coordinates.tolist(), strict=True)
         ]
         rows = zip(*columns, strict=True) if columns else [()] * len(strips.groups)

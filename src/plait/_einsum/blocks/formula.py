@@ -36,7 +36,7 @@ class Formula(NamedTuple):
 
     @property
     def network(self) -> Network:
-        axes, extents = tuple(each.axes for each in self.operands), tuple(each.total for each in self.sectors)
+        axes, extents = tuple(each.axes for each in self.operands), tuple(each._total for each in self.sectors)
         return Network(axes, self.result.axes, extents, self.names)
 
     @property
@@ -46,11 +46,11 @@ class Formula(NamedTuple):
 
     @property
     def units(self) -> frozenset[int]:
-        return frozenset(label for label, each in enumerate(self.sectors) if each.are_units)
+        return frozenset(label for label, each in enumerate(self.sectors) if each._are_units)
 
     def shape_of(self, factor: Factor) -> tuple[int, ...]:
         """Gives the shape of the array that holds the factor."""
-        return (factor.layout.size,) if factor.layout else tuple(self.sectors[label].total for label in factor.axes)
+        return (factor.layout.size,) if factor.layout else tuple(self.sectors[label]._total for label in factor.axes)
 
     def pair(self, left: Factor, right: Factor, kept: Collection[int]) -> Formula:
         """Gives the formula of an intermediate."""
@@ -68,8 +68,8 @@ class Formula(NamedTuple):
             index = f"index {self.names[label]!r}"
             sectors[label] = united([sectors[label], own], ["the plan's result", "out"], index)
             axes_of = ((x.layout, axis) for x in self.operands for axis, each in enumerate(x.axes) if each == label)
-            is_dense = any(not own or own.sectors[axis].is_uncut for own, axis in axes_of)
-            if is_dense and sectors[label].total != self.sectors[label].total:
+            is_dense = any(not own or own.sectors[axis]._is_uncut for own, axis in axes_of)
+            if is_dense and sectors[label]._total != self.sectors[label]._total:
                 raise InvalidValueError(f"{self.title}: out has sectors of {index} that a dense operand lacks")
         return self._replace(sectors=tuple(sectors), result=Factor(axes, layout), finds_layout=False)
 
@@ -98,17 +98,17 @@ def formula_for(subscripts: Subscripts, operands: Sequence[Kind], out: Kind | No
 
     numbers = {label: number for number, label in enumerate(wiring.extents)}
     names = [*map(name_of, numbers)]
-    sectors = [cut[label] if label in cut else Sectors.uncut(extent) for label, extent in wiring.extents.items()]
+    sectors = [cut[label] if label in cut else Sectors._uncut(extent) for label, extent in wiring.extents.items()]
     factors = []
     for place, (labels, layout, shape) in enumerate(zip(wiring.axes, layouts, shapes, strict=True)):
         axes = [numbers[label] for label in labels]
         for axis, extent in enumerate(() if layout else shape):
-            if extent == (own := sectors[axes[axis]]).total:
+            if extent == (own := sectors[axes[axis]])._total:
                 continue
             if extent != 1:
                 raise InvalidValueError(
                     f"{title}: {named_label(labels[axis])} is {extent} in operand {place}, shape {shape}, but its "
-                    f"{len(own)} sectors add up to {own.total}. A dense operand must have them all, in sorted order"
+                    f"{len(own)} sectors add up to {own._total}. A dense operand must have them all, in sorted order"
                 )
             axes[axis] = len(names)  # it is broadcast
             names.append("1")
@@ -116,9 +116,9 @@ def formula_for(subscripts: Subscripts, operands: Sequence[Kind], out: Kind | No
         factors.append(Factor(tuple(axes), layout))
 
     result = Factor(tuple(numbers[label] for label in wiring.output_axes), target)
-    has_sectors = not all(sectors[label].is_uncut for label in result.axes)
+    has_sectors = not all(sectors[label]._is_uncut for label in result.axes)
     formula = Formula(title, tuple(names), tuple(sectors), tuple(factors), result, has_sectors and out is None)
-    formula = formula._replace(key_types=tuple(each.key_type for each in sectors))
+    formula = formula._replace(key_types=tuple(each._key_type for each in sectors))
     if isinstance(out, tuple) and has_sectors:
         raise InvalidTypeError(f"{title} gives a block tensor, but out is a dense array; pass a BlockTensor")
     if isinstance(out, tuple) and out != formula.shape_of(result):

@@ -181,7 +181,7 @@ class Lowering:
     def _allow_dropping(self, labels: Term, numbers: Sequence[int], count: int) -> None:
         formula = self._formula
         if not formula.drops:
-            key = tuple(formula.sectors[each].sorted_keys[numbers[labels.index(each)]] for each in formula.result.axes)
+            key = tuple(formula.sectors[each]._sorted_keys[numbers[labels.index(each)]] for each in formula.result.axes)
             error = MissingBlockError(
                 f"{formula.title} has terms for the block {key!r}{f' and {count - 1} more' * (count > 1)}, which out "
                 "lacks. Leave out= away, or give it those blocks: out + 0 * result has them all"

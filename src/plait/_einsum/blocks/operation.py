@@ -42,7 +42,7 @@ class BlockContraction(Operation):
             # The gradient is constant along a label that the operand alone has.
             for label in distinct(formula.operands[place].axes):
                 if all(label not in factor.axes for factor, _ in others):
-                    others.append((Factor((label,), None), backward.ones(formula.sectors[label].total, gradient)))
+                    others.append((Factor((label,), None), backward.ones(formula.sectors[label]._total, gradient)))
             factors, arrays = zip(*others, strict=True)
             own = formula._replace(operands=factors, result=formula.operands[place], finds_layout=False, drops=True)
             return backward.recorded(BlockContraction(own), arrays, backward.options)

@@ -80,7 +80,7 @@ def _sliced(
         if arena.nbytes <= limit:
             slices.append(Slice(lowered.stages, arena))
             continue
-        ranges = {label: bounds.get(label, (0, each.total)) for label, each in enumerate(formula.sectors)}
+        ranges = {label: bounds.get(label, (0, each._total)) for label, each in enumerate(formula.sectors)}
         if halvings == _MOST_HALVINGS or (label := _best_to_halve(request, lowered, ranges)) is None:
             raise OutOfMemoryError(refusal)
         (low, high), labels[label], halves = ranges[label], None, []

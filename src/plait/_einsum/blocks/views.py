@@ -28,11 +28,11 @@ def blocks_of(formula: Formula, factor: Factor, units: frozenset[int], dtype: DT
     for row, (axis, label) in enumerate(zip(layout.order, labels, strict=True)):
         if len(own := layout.sectors[axis]) == len(formula.sectors[label]):
             continue
-        if own.is_uncut:
+        if own._is_uncut:
             uncut.append(row)
             continue
         coordinates = coordinates.copy()
-        coordinates[row] = formula.sectors[label].numbers_of(own.sorted_keys)[coordinates[row]]
+        coordinates[row] = formula.sectors[label]._numbers_of(own._sorted_keys)[coordinates[row]]
     inner = {} if uncut else inner_labels(labels, units)
     blocks = Blocks(labels, coordinates, extents, strides, offsets[:-1], inner, dtype, conjugate)
     for row in uncut:
@@ -45,8 +45,8 @@ def _cut(blocks: Blocks, row: int, sectors: Sectors) -> Blocks:
     require_host_memory(3 * blocks.coordinates.nbytes * len(sectors), f"cutting a dense axis in {len(sectors)} sectors")
     parents, numbers = np.indices((len(blocks.offsets), len(sectors))).reshape(2, -1)
     blocks = blocks.picked(parents)
-    blocks.coordinates[row], blocks.extents[row] = numbers, sectors.sizes[numbers]
-    return blocks._replace(offsets=blocks.offsets + sectors.starts[numbers] * blocks.strides[row])
+    blocks.coordinates[row], blocks.extents[row] = numbers, sectors._size_array[numbers]
+    return blocks._replace(offsets=blocks.offsets + sectors._starts[numbers] * blocks.strides[row])
 
 
 def _diagonal(blocks: Blocks) -> Blocks:
@@ -67,16 +67,16 @@ def dense_blocks(
     steps, step = dict.fromkeys(labels, 0), 1
     for label in reversed(factor.axes):
         steps[label] += step
-        step *= sectors[label].total
+        step *= sectors[label]._total
     extents, strides = np.empty_like(coordinates), np.empty_like(coordinates)
     offsets = np.zeros(coordinates.shape[1], np.int64)
     for row, label in enumerate(labels):
-        extents[row], strides[row] = sectors[label].sizes[coordinates[row]], steps[label]
-        offsets += sectors[label].starts[coordinates[row]] * steps[label]
+        extents[row], strides[row] = sectors[label]._size_array[coordinates[row]], steps[label]
+        offsets += sectors[label]._starts[coordinates[row]] * steps[label]
     inner = {
         outer: label
-        for outer, label in pairwise(label for label in labels if sectors[label].total != 1)
-        if len(sectors[label]) == 1 and steps[outer] == steps[label] * sectors[label].total
+        for outer, label in pairwise(label for label in labels if sectors[label]._total != 1)
+        if len(sectors[label]) == 1 and steps[outer] == steps[label] * sectors[label]._total
     }
     return Blocks(labels, coordinates, extents, strides, offsets, inner, dtype, conjugate)
 
@@ -87,7 +87,7 @@ def sliced(formula: Formula, blocks: Blocks, bounds: dict[int, tuple[int, int]])
         if label not in blocks.labels:
             continue
         row = blocks.labels.index(label)
-        starts, extents = formula.sectors[label].starts[blocks.coordinates[row]], blocks.extents.copy()
+        starts, extents = formula.sectors[label]._starts[blocks.coordinates[row]], blocks.extents.copy()
         skipped = np.maximum(low - starts, 0)
         extents[row] = np.minimum(high - starts, extents[row]) - skipped
         inner = {outer: own for outer, own in blocks.inner.items() if own != label}

@@ -12,6 +12,7 @@ from plait._backends.scipy.dense_results import Multiply
 from plait._backends.scipy.sampled import Sampled
 from plait._backends.shared.matrices.members import ByMembers, MemberProducts, MemberSamples
 from plait._core.kernel import HostKernel
+from plait._matrix.entries.host import along_rows
 from plait._matrix.pattern import cut_rows
 from plait._problems.batches import BatchProblem
 from plait._runtime.arrays import Array
@@ -27,10 +28,8 @@ class _ByRows(ByMembers):
 
     def _reduced(self, join: np.ufunc, terms: Array, rows: slice = slice(None)) -> Array:
         """Joins the terms of each row. An empty one gives 0."""
-        starts, is_filled = self.pattern.indptr[:-1][rows], self.lengths[rows] > 0
-        result = np.zeros((len(starts), terms.shape[1]), terms.dtype)
-        result[is_filled] = join.reduceat(terms, starts[is_filled] - starts[0], axis=0)
-        return result
+        indptr = self.pattern.indptr[rows.start :][: len(self.lengths[rows]) + 1]
+        return along_rows(join, indptr - indptr[0], terms)
 
     def _chunks(self) -> Iterator[tuple[slice, slice]]:
         """Gives runs of rows and their entries, so that the terms never take much memory."""

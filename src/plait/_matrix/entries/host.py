@@ -133,7 +133,7 @@ class HostRoutines(Routines):
             return _extreme(np.maximum if reduction == Reduction.MAX else np.minimum, pattern, values, axis)
         if axis is None:
             return self.total(values)
-        return _along_rows(np.add, pattern, values) if axis else _column_sums(pattern, values)
+        return along_rows(np.add, pattern.indptr, values) if axis else _column_sums(pattern, values)
 
     def total(self, values: Array) -> Array:
         return values.astype(sum_dtype(values.dtype), copy=False).sum(keepdims=True)
@@ -184,12 +184,12 @@ def _with_room_for(a: Entries, entries: int) -> Entries:
     return Entries(a.pattern.with_indices(index_dtype(*a.pattern.shape, a.pattern.nnz, entries)), a.values)
 
 
-def _along_rows(function: np.ufunc, pattern: Pattern, values: Array) -> Array:
-    """An empty row gives zero."""
-    starts = pattern.indptr[:-1]
-    if (is_filled := starts != pattern.indptr[1:]).all():
+def along_rows(function: np.ufunc, indptr: Array, values: Array) -> Array:
+    """Reduces each row's entries, which lie along the first axis of `values`. An empty row gives zero."""
+    starts = indptr[:-1]
+    if (is_filled := starts != indptr[1:]).all():
         return function.reduceat(values, starts)
-    found = np.zeros(len(starts), values.dtype)
+    found = np.zeros((len(starts), *values.shape[1:]), values.dtype)
     found[is_filled] = function.reduceat(values, starts[is_filled])
     return found
 
@@ -219,7 +219,7 @@ def _extreme(choose: np.ufunc, pattern: Pattern, values: Array, axis: int | None
     if axis is None:
         return choose.reduce(values, keepdims=True, initial=0 if len(values) < height * width else values[0])
     if axis:
-        found = _along_rows(choose, pattern, values)
+        found = along_rows(choose, pattern.indptr, values)
         return choose(found, 0, out=found, where=np.diff(pattern.indptr) < width)
     found = np.zeros(width, values.dtype)
     if len(values) >= height:  # a full column has no zero, and so starts from its first entry

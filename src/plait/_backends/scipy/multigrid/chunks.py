@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from plait._matrix.entries.host import along_rows
 from plait._matrix.pattern import Pattern, cut_rows
 from plait._runtime.arrays import Array, DType
 from plait._runtime.host.thread_limits import thread_count
@@ -38,13 +39,7 @@ class Chunk:
         return self.spread(np.arange(self.rows.start, self.rows.stop, dtype=self.indices.dtype))
 
     def reduce(self, function: np.ufunc, of_entries: Array) -> Array:
-        """An empty row gives zero."""
-        starts = self.indptr[:-1]
-        if (are_filled := self.lengths > 0).all():
-            return function.reduceat(of_entries, starts)
-        result = np.zeros((len(starts), *of_entries.shape[1:]), of_entries.dtype)
-        result[are_filled] = function.reduceat(of_entries, starts[are_filled])
-        return result
+        return along_rows(function, self.indptr, of_entries)
 
 
 def chunks_of(pattern: Pattern, numbers_an_entry: int = 1) -> list[Chunk]:

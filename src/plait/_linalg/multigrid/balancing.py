@@ -16,14 +16,14 @@ from plait._runtime.places import Place
 _LEAST_GAIN = 2
 
 
-def _inverse_sizes(place: Place, a: SparseMatrix) -> Array:
+def _inverse_sizes(a: SparseMatrix) -> Array:
     sizes = abs(a.diagonal())
     return 1 / (sizes + (sizes == 0))
 
 
 def unbalanced_axis(place: Place, a: SparseMatrix) -> int | None:
     """Gives 0 if dividing the rows by the diagonal brings the sums of both axes nearer zero, or 1 for the columns."""
-    xp, inverse, times = place.xp, _inverse_sizes(place, a), partial(multiply, deterministic=True)
+    xp, inverse, times = place.xp, _inverse_sizes(a), partial(multiply, deterministic=True)
 
     def defect(matrix: SparseMatrix, scales: Array) -> float:
         return float(xp.minimum(abs(times(matrix, scales)) * (inverse / scales), 1).sum())
@@ -35,6 +35,6 @@ def unbalanced_axis(place: Place, a: SparseMatrix) -> int | None:
 
 def balanced(place: Place, a: SparseMatrix, axis: int) -> tuple[Array, Array]:
     """Gives the values with each row or column over its diagonal entry's size, and those factors."""
-    storage, factors = a._view.storage, _inverse_sizes(place, a)
+    storage, factors = a._view.storage, _inverse_sizes(a)
     owners = storage.pattern.indices if axis else expand(place, storage.pattern.indptr, storage.nnz)
     return storage.values * factors.take(owners), factors

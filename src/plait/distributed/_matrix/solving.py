@@ -11,7 +11,7 @@ import numpy as np
 
 from plait._core.options import Options
 from plait._errors import InvalidTypeError
-from plait._linalg.engine.operator import ALONE, Apply, Ranks
+from plait._linalg.engine.operator import Apply, Ranks
 from plait._linalg.engine.operator import Operator as LinearOperator
 from plait._ops.multiply import multiply
 from plait._runtime.arrays import Array, DType
@@ -78,7 +78,7 @@ class SolvingRanks(Ranks):
 
 class DistributedOperator(LinearOperator):
     def __init__(self, operator: Operator, order: int, options: Options, ranks: Ranks) -> None:
-        if ranks is ALONE or not isinstance(ranks, SolvingRanks):
+        if not isinstance(ranks, SolvingRanks):
             raise InvalidTypeError(
                 "of plait.linalg's solvers, only cg, minres, bicgstab and gmres take a DistributedMatrix"
             )

@@ -41,9 +41,9 @@ def longest_span(dtype: DType) -> int:
     return 128 if dtype.itemsize > 8 else 256
 
 
-def with_common_indices(problem: SumProblem | ProductProblem | MaskedProblem, *more: DType) -> tuple[Pattern, Pattern]:
+def with_common_indices(problem: SumProblem | ProductProblem | MaskedProblem) -> tuple[Pattern, Pattern]:
     """Gives the patterns of A and B with indices of one type. Call while `allocating`."""
-    dtype = np.result_type(problem.a.indices.dtype, problem.b.indices.dtype, *more)
+    dtype = np.result_type(problem.a.indices.dtype, problem.b.indices.dtype)
     return problem.a.with_indices(dtype), problem.b.with_indices(dtype)
 
 

@@ -24,7 +24,7 @@ def multiply(lowered: StepList, matrix: SparseMatrix, rows: Term, column: int, x
     order = lowered.in_memory_order(x)
     before, after = order[: order.index(column)], order[order.index(column) + 1 :]
     goal = goal if goal and takes(goal, matrix, x) else None
-    loops = _loop_pays(lowered, matrix, x, before, column, after)
+    loops = _loop_pays(lowered, matrix, x, before, after)
     if loops:
         x_groups, y_groups = [before, (column,), after], [before, rows, after]
     else:
@@ -47,7 +47,7 @@ def multiply(lowered: StepList, matrix: SparseMatrix, rows: Term, column: int, x
     return y
 
 
-def _loop_pays(lowered: StepList, matrix: SparseMatrix, x: Value, before: Term, column: int, after: Term) -> bool:
+def _loop_pays(lowered: StepList, matrix: SparseMatrix, x: Value, before: Term, after: Term) -> bool:
     """Says whether a product for each element of `before` pays: it rereads the matrix, but spares two transposes."""
     count, row_bytes = lowered.size(before), lowered.size(after) * x.dtype.itemsize
     if count < 2 or row_bytes < _SECTOR or not lowered.can_merge(x, [before, after]):

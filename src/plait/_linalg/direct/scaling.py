@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from plait._backends.shared.factorization import Traits
 from plait._errors import UnsuitableMatrixError
+from plait._linalg.preconditioners.jacobi import first_not_finite
 from plait._linalg.setting import Setting
 from plait._linalg.symmetry import has_hermitian_entries
 from plait._matrix.matrix import SparseMatrix, wrap
@@ -31,9 +32,8 @@ def equilibrated(a: SparseMatrix, setting: Setting) -> Scaled:
     place, storage = setting.place, a._view.storage
     xp, values, columns = place.xp, storage.values, storage.pattern.indices
     rows = expand(place, storage.pattern.indptr, a.nnz)
-    if not (are_finite := xp.isfinite(values)).all():
-        row = int(rows[int(xp.flatnonzero(~are_finite)[0])])
-        raise UnsuitableMatrixError(f"A cannot be factorised: row {row} has an infinity or a NaN")
+    if (entry := first_not_finite(xp, values)) is not None:
+        raise UnsuitableMatrixError(f"A cannot be factorised: row {int(rows[entry])} has an infinity or a NaN")
     is_hermitian, diagonal = has_hermitian_entries(setting, a), a.diagonal()
     sizes, magnitudes = abs(values), abs(a)
     left = right = xp.ones(a.shape[0], sizes.dtype)

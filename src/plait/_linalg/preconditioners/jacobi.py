@@ -29,24 +29,20 @@ def first_not_finite(xp: Any, array: Array) -> int | None:
     return None if are_finite.all() else int(xp.flatnonzero(~are_finite)[0])
 
 
-def inverse_diagonal(a: SparseMatrix, xp: Any, title: str) -> Array:
-    with np.errstate(all="ignore"):
-        diagonal = a.diagonal()
-        inverse = 1 / diagonal
-        if (row := first_not_finite(xp, inverse * diagonal)) is not None:
-            raise UnsuitableMatrixError(
-                f"{title} divides by the diagonal, but that of row {row} is {diagonal[row].item()}; "
-                "use ilu0, or larger blocks"
-            )
-    return inverse
-
-
 class Jacobi(Approximation):
     title = "Jacobi"
     inverse: Array = None
 
     def _found(self, a: SparseMatrix, xp: Any) -> Array:
-        return inverse_diagonal(a, xp, self.title)
+        with np.errstate(all="ignore"):
+            diagonal = a.diagonal()
+            inverse = 1 / diagonal
+            if (row := first_not_finite(xp, inverse * diagonal)) is not None:
+                raise UnsuitableMatrixError(
+                    f"{self.title} divides by the diagonal, but that of row {row} is {diagonal[row].item()}; "
+                    "use ilu0, or larger blocks"
+                )
+        return inverse
 
     def _take(self, a: SparseMatrix, setting: Setting) -> None:
         found = self._found(a, setting.place.xp)

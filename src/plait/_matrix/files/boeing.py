@@ -14,13 +14,12 @@ from plait._matrix.building.foreign import RawMatrix
 from plait._matrix.files.fortran import Format, parse_format, read_indices, read_reals
 from plait._matrix.files.source import Source
 from plait._matrix.files.symmetry import mirrored
-from plait._matrix.files.text import Text
+from plait._matrix.files.text import BLANK, Text
 from plait._runtime.arrays import Array
 
 _START = re.compile(rb"[^\n]*\n[ \t]*\d+(?:[ \t]+\d+){2,4}\b[^\n]*\n[ \t]*[rcipq][suhzr][ae]\s", re.IGNORECASE)
 _COUNT = re.compile(r"(?<!\S)[0-9]{1,18}(?!\S)")
 _FORMAT = re.compile(r"\((?:[^()]|\([^()]*\))*\)")
-_BLANK = re.compile(r"\s*")
 _SYMMETRIES = {"U": "general", "R": "general", "S": "symmetric", "H": "hermitian", "Z": "skew-symmetric"}
 _NUMBERS_A_VALUE = {"R": 1, "I": 1, "C": 2, "P": 0, "Q": 0}  # the values of Q are in another file
 _LONG_LINE = 256
@@ -108,7 +107,7 @@ def _read_rest(text: Text, right_hand_lines: int) -> None:
     """Reads to the end, where a compressed file has its checksum."""
     while right_hand_lines and text.chunk():
         pass
-    text.skip(_BLANK)
+    text.skip(BLANK)
     if line := text.line():
         raise InvalidValueError(
             f"line {text.lines} is {line.strip()[:80]!r}, but the matrix has ended, and the header announces no "

@@ -4,10 +4,9 @@ import re
 from dataclasses import dataclass
 
 from plait._errors import InvalidValueError
-from plait._matrix.files.text import Text
+from plait._matrix.files.text import BLANK, Text
 
 _START = re.compile(rb"(?:\xef\xbb\xbf)?\s*%%?matrixmarket\s", re.IGNORECASE)
-_BLANK = re.compile(r"\s*")
 BLANK_OR_COMMENTS = re.compile(r"(?:\s++|%.*+)*+")
 _BANNER = "%%MatrixMarket matrix coordinate real general"
 _WORDS = {
@@ -32,7 +31,7 @@ def is_market(head: bytes) -> bool:
 
 
 def read_header(text: Text) -> Header:
-    text.skip(_BLANK)
+    text.skip(BLANK)
     line = text.line().strip()
     banner, *words = line.lower().split() or [""]
     if banner not in ("%%matrixmarket", "%matrixmarket"):

@@ -7,6 +7,7 @@ from plait._errors import InvalidValueError
 from plait._matrix.files.source import Source
 
 LONGEST_LINE = 1 << 20
+BLANK = re.compile(r"\s*")
 _CHUNK = 1 << 22
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from plait._errors import InvalidIndexError
 from plait._execution.entries import Indices
 from plait._matrix.entries.routines import Picks, Routines
+from plait._matrix.on_gpu.checking import READ_AS_THEY_ARE
 from plait._runtime.arrays import Array, describe, framework_of, is_array_like
 from plait._runtime.places import Place
 from plait._runtime.pytorch.hook import untraced
@@ -18,7 +19,6 @@ Index: TypeAlias = int | range | Indices  # only the values of the last are unch
 
 _SPECIAL = {type(None), type(...)}
 _AXES = ("row", "column")
-_READ_AS_THEY_ARE = np.dtype(np.int32), np.dtype(np.int64)
 
 
 class Key(NamedTuple):
@@ -100,7 +100,7 @@ def integers(routines: Routines, array: Array) -> Array:
         return xp.flatnonzero(array)
     if array.dtype == np.uint64:  # the largest would come to count from the end
         array = xp.minimum(array, 2**63 - 1)
-    return array if array.dtype in _READ_AS_THEY_ARE else array.astype(np.int64)
+    return array if array.dtype in READ_AS_THEY_ARE else array.astype(np.int64)
 
 
 def picks(routines: Routines, index: int | range | Array) -> Picks:

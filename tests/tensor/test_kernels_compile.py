@@ -7,7 +7,7 @@ import pytest
 from plait._backends.native.contractions.patches import PATCHES
 from plait._backends.native.contractions.tilings import TILES
 from plait._kernels import kernel
-from plait._runtime.numbers.contraction_types import sum_dtype
+from plait._runtime.numbers.contraction_types import accumulator_dtype
 from tests.compiling import assert_compiles
 
 pytest.importorskip("cuda.bindings", reason="`make kernels` installs NVRTC and runs these")
@@ -16,7 +16,7 @@ from plait._runtime.cuda import compiler
 
 I32, I64, F32, F64 = map(np.dtype, ["i4", "i8", "f4", "f8"])
 TYPES = [
-    (each, sum_dtype(each), each)
+    (each, accumulator_dtype(each), each)
     for each in map(np.dtype, ["?", "i1", "i8", "f2", ml_dtypes.bfloat16, "f4", "c8", "c16"])
 ]
 

@@ -12,7 +12,7 @@ from plait._core.kernel import FunctionKernel, GpuKernel
 from plait._errors import DeviceError
 from plait._problems.sizes import Sizes
 from plait._problems.step import Step, rounded_up
-from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, sum_dtype
+from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, accumulator_dtype
 
 LEAST_SCRATCH = 16 << 10  # with less, cuBLAS's manual allows a product to fail
 _LONG_SUM = 1024
@@ -28,7 +28,7 @@ def gemm_kernel(library: Cublas, step: Step, sizes: Sizes | None = None) -> GpuK
         2 if step.tensors[tensor].conjugated else int(matrix.transposed)
         for tensor, matrix in zip((left, right), gemm.matrices, strict=False)
     )
-    code, scalars = LIBRARY_CODES[step.dtype.name], HostScalars(sum_dtype(step.dtype))
+    code, scalars = LIBRARY_CODES[step.dtype.name], HostScalars(accumulator_dtype(step.dtype))
     compute = int(api.ComputeType.COMPUTE_64F if scalars.is_double else api.ComputeType.COMPUTE_32F)
     leading = [matrix.leading for matrix in gemm.matrices]
     numbers = gemm.rows, gemm.columns, gemm.terms, *leading, *gemm.batch.strides, gemm.batch.extent

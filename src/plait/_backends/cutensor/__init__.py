@@ -13,7 +13,7 @@ from plait._backends.shared.contractions.staging import irregular_tensors, with_
 from plait._core.choice import Candidate, Declined
 from plait._core.kernel import GpuKernel, Strides
 from plait._problems.step import OUTPUT, Offers, Step, by_stride, merged, rounded_up
-from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, sum_dtype
+from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, accumulator_dtype
 from plait._runtime.numbers.halves import is_half
 
 
@@ -37,7 +37,7 @@ class Operation(GpuKernel):
     """This plans a step in cuTENSOR. The step must have no `irregular_tensors`."""
 
     def __init__(self, library: Library, step: Step) -> None:
-        self._library, self._scalars = library, HostScalars(sum_dtype(step.dtype))
+        self._library, self._scalars = library, HostScalars(accumulator_dtype(step.dtype))
         modes = [*merged(by_stride(step.kept, OUTPUT)), *merged(by_stride(step.summed, 0))]
         self._step = step = replace(step, modes=tuple(modes))
         self.description, precision = _name_of(step), library.precision(self._scalars.is_double)

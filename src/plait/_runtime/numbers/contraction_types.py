@@ -28,7 +28,7 @@ def require_numbers(dtype: DType, name: str) -> None:
 
 
 @cache
-def sum_dtype(dtype: DType) -> DType:
+def accumulator_dtype(dtype: DType) -> DType:
     """Gives the type that a kernel adds in. Booleans take float32: a count never returns to 0, so it acts as `or`."""
     if dtype.kind in "iu":
         return np.dtype(np.uint64 if dtype.itemsize == 8 else np.uint32)

@@ -20,7 +20,7 @@ from plait._blocks.sectors import Integers, offsets_of
 from plait._kernels import kernel
 from plait._problems.block_step import Blocks, BlockStep, Mode
 from plait._runtime.cuda.launch import blocks_for
-from plait._runtime.numbers.contraction_types import sum_dtype
+from plait._runtime.numbers.contraction_types import accumulator_dtype
 
 _INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 _MOST_FOR_INT32 = 2**31 - 2**10  # a lane's number may pass the end by less than a tile
@@ -54,7 +54,9 @@ class TableLaunch(OperandsLaunch):
             *(step.adds, paths.term_lanes, parts, blocks, *panels, stage_size),
         ]
         dtype = step.output.dtype
-        name = kernel("block_sparse", index, count, step.inputs[0].dtype, sum_dtype(dtype), dtype, int(paths.has_tiles))
+        name = kernel(
+            "block_sparse", index, count, step.inputs[0].dtype, accumulator_dtype(dtype), dtype, int(paths.has_tiles)
+        )
         shared_bytes = STAGES * stage_size * dtype.itemsize
         super().__init__(gpu, count + 1, dtype, name, max(blocks, 1) * parts, fields, shared_bytes)
         self.description = paths.name

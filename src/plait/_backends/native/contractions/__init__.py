@@ -12,7 +12,7 @@ from plait._backends.shared.contractions.loops import loop_kernel
 from plait._core.choice import Candidate
 from plait._core.cost_model import LIBRARY_PENALTY_SECONDS, SHORTEST_LIBRARY_SECONDS
 from plait._problems.step import Offers, Step, overlapped, volume
-from plait._runtime.numbers.contraction_types import LIBRARY_CODES, sum_dtype
+from plait._runtime.numbers.contraction_types import LIBRARY_CODES, accumulator_dtype
 
 _TILINGS_OFFERED, _PATCHES_OFFERED = 4, 2
 _HOPELESS = 2.5  # times the best kernel's estimate: each candidate that is timed costs a compilation
@@ -45,7 +45,7 @@ def _loop_seconds(step: Step) -> float:
     gpu, (rows, columns, terms, _) = step.gpu, step.sizes
     lanes = _LANES_A_LOOP_PRODUCT[0 if terms < 8 else 1 if min(rows, columns) == 1 else 2]
     lanes *= (step.dtype.itemsize / 8) ** 0.15
-    products_a_cycle = min(gpu.float_lanes / lanes, gpu.products_a_cycle(sum_dtype(step.dtype)) / 2)
+    products_a_cycle = min(gpu.float_lanes / lanes, gpu.products_a_cycle(accumulator_dtype(step.dtype)) / 2)
     cycles = volume(step.modes) / products_a_cycle / gpu.multiprocessors
     busy = overlapped(cycles / gpu.cycles_a_second, 1.1 * step.least_seconds_of_each[1])
     return _LOOP_START_SECONDS + min(terms, 128) * _CYCLES_A_TERM / gpu.cycles_a_second + busy

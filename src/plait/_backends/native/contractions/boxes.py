@@ -26,7 +26,7 @@ from plait._kernels import kernel
 from plait._problems.step import Step, packed_strides, rounded_up
 from plait._runtime.arrays import Array
 from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for
-from plait._runtime.numbers.contraction_types import sum_dtype
+from plait._runtime.numbers.contraction_types import accumulator_dtype
 
 _A, _B, _C = range(3)
 _ROWS, _COLUMNS, _TERMS, _BATCHES = range(4)
@@ -102,7 +102,7 @@ def _one_launch(patch: Patch, step: Step) -> GpuKernel:
         *(b_varies, conjugation_bits(step), rows, columns, terms, patches, lanes.bit_length() - 1),
         *(*divisor(down), *divisor(across), *matrices, *grid_fields(box, walks, blocks)),
     ]
-    name = kernel("boxes", step.tensors[_A].dtype, sum_dtype(step.dtype), step.dtype, *patch, resident)
+    name = kernel("boxes", step.tensors[_A].dtype, accumulator_dtype(step.dtype), step.dtype, *patch, resident)
     description = f"boxes {rows} x {terms} x {columns}" + f", {batches} times" * (batches > 1)
     return OneLaunch(step, description, name, blocks, fields, used)
 

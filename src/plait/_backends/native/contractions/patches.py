@@ -10,7 +10,7 @@ from plait._backends.native.contractions.tilings import has_tensor_cores
 from plait._backends.native.contractions.walks import MOST_ELEMENTS, MOST_GRID_MODES, WIDE_BYTES
 from plait._problems.step import OUTPUT, Step, by_stride, merged, overlapped, rounded_up, volume
 from plait._runtime.cuda.launch import WARP, blocks_for
-from plait._runtime.numbers.contraction_types import sum_dtype
+from plait._runtime.numbers.contraction_types import accumulator_dtype
 
 UNPADDED_SHARE = 0.78  # of the shared memory, which leaves room for the padding
 
@@ -41,7 +41,7 @@ class Patch(NamedTuple):
 
     def resident_for(self, step: Step) -> int:
         """Gives the blocks that a multiprocessor has registers for."""
-        itemsize = sum_dtype(step.dtype).itemsize
+        itemsize = accumulator_dtype(step.dtype).itemsize
         return 4 - (self.sums * itemsize > 64) - (itemsize == 16)
 
 
@@ -58,7 +58,7 @@ _START_SECONDS = 5.1e-6
 
 def shared_itemsizes(step: Step) -> tuple[int, int, int]:
     """Gives the size of each tensor's elements in shared memory."""
-    return step.tensors[0].dtype.itemsize, step.tensors[1].dtype.itemsize, sum_dtype(step.dtype).itemsize
+    return step.tensors[0].dtype.itemsize, step.tensors[1].dtype.itemsize, accumulator_dtype(step.dtype).itemsize
 
 
 def fits_a_box(step: Step) -> bool:
@@ -88,7 +88,7 @@ def patches(step: Step) -> list[tuple[float, Patch]]:
     """Gives the patches that suit the step with their seconds, fastest first."""
     if not fits_a_box(step):
         return []
-    most_sums, has_cores = _MOST_SUM_BYTES // sum_dtype(step.dtype).itemsize, has_tensor_cores(step)
+    most_sums, has_cores = _MOST_SUM_BYTES // accumulator_dtype(step.dtype).itemsize, has_tensor_cores(step)
     suitable = [patch for patch in PATCHES if patch.sums <= most_sums and patch.on_cores <= has_cores]
     rows, columns, terms, _ = step.sizes
     # The more terms a box holds, the fewer rows; and fewer still where it needs many batches for whole sectors.
@@ -120,7 +120,7 @@ def _seconds(step: Step, patch: Patch, moving: float, crowding: float) -> float:
         multiplying = patch.rows * patch.columns * 4 / gpu.products_a_cycle(step.dtype)
     else:
         warps, rounds, loads = warps / WARP, terms, patch.down + patch.across
-        multiplying = patch.sums * WARP / gpu.products_a_cycle(sum_dtype(step.dtype))
+        multiplying = patch.sums * WARP / gpu.products_a_cycle(accumulator_dtype(step.dtype))
     once = _PATCH_CYCLES[patch.on_cores] + patch.sums
     each = once + rounds * (_LOAD_CYCLES * loads * max(itemsize / 4, 1) + 1.1 * multiplying)
     cycles = (warps * each + moving) * crowding / gpu.multiprocessors

@@ -18,7 +18,7 @@ from plait._core.kernel import GpuKernel
 from plait._kernels import kernel
 from plait._problems.step import Mode, Step, rounded_up, volume
 from plait._runtime.cuda.launch import WARP, blocks_for, lanes_for
-from plait._runtime.numbers.contraction_types import sum_dtype
+from plait._runtime.numbers.contraction_types import accumulator_dtype
 
 _A, _B, _C = range(3)
 _SECTOR_RUN, _SECTOR_BYTES = 4, 32
@@ -79,7 +79,7 @@ def _one_launch(tiling: Tiling, step: Step, parts: int) -> GpuKernel:
     is_staged, stored_columns = _stores(step, tile, stores_pairs)
     row_tiles, column_tiles = blocks_for(rows.size, tile.rows), blocks_for(columns.size, tile.columns)
     blocks, encoded = row_tiles * column_tiles * batches.size, encode(step, spaces)
-    types = step.tensors[_A].dtype, sum_dtype(step.dtype), step.dtype
+    types = step.tensors[_A].dtype, accumulator_dtype(step.dtype), step.dtype
     resident = tile.resident if types[1] == np.float64 else max(tile.resident - 1, 2)  # others need more registers
     resident, stages = min(resident, tile.resident_for(step)), tile.stages_for(step)
     name = kernel("tiles", encoded.index_dtype, encoded.capacity, *types, *tile[:3], stages, resident)
@@ -130,7 +130,7 @@ def _spread_run(lines: int) -> int:
 
 def _panel(step: Step, tensor: int, spaces: Sequence[Space], lines: int, start: int) -> _Panel:
     own, terms, slots, on_cores = spaces[tensor], spaces[2], rounded_up(lines, 16), has_tensor_cores(step)
-    padded = slots + (32 if on_cores else 16) // sum_dtype(step.dtype).itemsize
+    padded = slots + (32 if on_cores else 16) // accumulator_dtype(step.dtype).itemsize
     if _fastest(step, tensor) in step.groups.terms:
         return _Panel(
             start, True, slots if on_cores else padded, False, on_cores and _in_pairs(step, tensor, spaces, terms)

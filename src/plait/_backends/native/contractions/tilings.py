@@ -10,7 +10,7 @@ import numpy as np
 from plait._core.cost_model import ADDING_SHARE
 from plait._problems.step import OUTPUT, Step, overlapped, rounded_up, volume
 from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for
-from plait._runtime.numbers.contraction_types import sum_dtype
+from plait._runtime.numbers.contraction_types import accumulator_dtype
 from plait._runtime.numbers.halves import is_half
 
 DEPTH = 16  # as in panel.cuh
@@ -54,7 +54,7 @@ class Tile(NamedTuple):
         return 2 if step.dtype.itemsize == 16 and self.across > 2 else 3
 
     def fits(self, step: Step) -> bool:
-        itemsize = sum_dtype(step.dtype).itemsize
+        itemsize = accumulator_dtype(step.dtype).itemsize
         elements = max(self.stages_for(step) * (self.lines + _PADDING_LINES) * DEPTH, self.rows * (self.columns + 1))
         sum_bytes = self.down * self.across * 4 * itemsize
         return elements * itemsize + _OFFSET_BYTES <= step.gpu.most_shared_bytes and sum_bytes <= _MOST_SUM_BYTES
@@ -62,7 +62,7 @@ class Tile(NamedTuple):
     def resident_for(self, step: Step) -> int:
         """Gives the blocks that fit a multiprocessor: fewer than `resident` if its shared memory is too small."""
         # complex128 counts as float64: it computes so long on each panel that half as many blocks hide the waits.
-        panel_bytes = self.lines * DEPTH * min(sum_dtype(step.dtype).itemsize, 8)
+        panel_bytes = self.lines * DEPTH * min(accumulator_dtype(step.dtype).itemsize, 8)
         return max(min(self.resident, step.gpu.most_shared_bytes // (self.stages_for(step) * panel_bytes)), 1)
 
 
@@ -108,7 +108,7 @@ class _Model:
     """This holds the cycles that are the same for all tiles."""
 
     def __init__(self, step: Step) -> None:
-        on_cores, sums = has_tensor_cores(step), sum_dtype(step.dtype)
+        on_cores, sums = has_tensor_cores(step), accumulator_dtype(step.dtype)
         a, b, c = (step.modes_of(tensor)[:1] or step.modes for tensor in range(3))
         a_strides, b_strides, c_strides = a[0].strides, b[0].strides, c[0].strides
         self._step, self._itemsize = step, sums.itemsize

@@ -11,7 +11,7 @@ from plait._core.program import Launch, Program, Slot
 from plait._problems.step import Step
 from plait._runtime.arrays import DType
 from plait._runtime.cuda.launch import KernelName, Node, pack
-from plait._runtime.numbers.contraction_types import sum_dtype
+from plait._runtime.numbers.contraction_types import accumulator_dtype
 from plait._runtime.numbers.scalars import REALS, Factor, factor_fields
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class OperandsLaunch(GpuKernel):
         """It takes `count` tensors, of which the last has `dtype`. `fields` are those of the second argument."""
         arguments = pack(gpu, [[0] * (2 * _FACTOR_FIELDS + count), fields])
         self._node, self._buffer = Node(name, blocks, arguments, shared_bytes), arguments.buffer
-        self._launch, self._is_integer = gpu.launcher(*self._node), sum_dtype(dtype).kind == "u"
+        self._launch, self._is_integer = gpu.launcher(*self._node), accumulator_dtype(dtype).kind == "u"
         self._write_reals = struct.Struct(f"<d24xd24x{count}q").pack_into
         self._write_any = struct.Struct(f"<2d2q2d2q{count}q").pack_into
 

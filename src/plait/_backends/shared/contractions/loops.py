@@ -12,7 +12,7 @@ from plait._core.program import Launch, Program, Slot
 from plait._kernels import kernel
 from plait._problems.step import OUTPUT, Mode, Step, Tensor, by_stride, restrided, rounded_up, volume
 from plait._runtime.cuda.launch import BLOCK, WARP, blocks_for, lanes_for
-from plait._runtime.numbers.contraction_types import sum_dtype
+from plait._runtime.numbers.contraction_types import accumulator_dtype
 
 MOST_INPUTS = 4
 _ITEMS = 4  # loads that a thread has in flight, for each input
@@ -44,7 +44,7 @@ def _one_launch(step: Step, largest: int, lanes: int, parts: int) -> GpuKernel:
         outputs, terms = _ITEMS, int(summed.size != 1)
     groups, item_strides = _items(step, kept, outputs)
     encoded = encode(step, [kept, summed])
-    types = step.tensors[0].dtype, sum_dtype(step.dtype), step.dtype
+    types = step.tensors[0].dtype, accumulator_dtype(step.dtype), step.dtype
     name = kernel("loop", encoded.index_dtype, encoded.capacity, *types, step.inputs, outputs, terms)
     fields = [
         *encoded.spaces,
@@ -96,7 +96,7 @@ def parts_fields(step: Step, size: int, terms: int) -> list[int]:
 
 def in_parts(step: Step, parts: int, build: Callable[[Step, int], GpuKernel]) -> GpuKernel:
     """Cuts the sum into as many of `parts` as there is room for. `build` writes their results side by side."""
-    partial, outputs = Tensor(sum_dtype(step.dtype)), volume(step.kept)
+    partial, outputs = Tensor(accumulator_dtype(step.dtype)), volume(step.kept)
     parts = min(parts, min(step.whole_room // partial.dtype.itemsize, _MOST_PARTIAL_SUMS) // max(outputs, 1))
     if parts <= 1:
         return build(step, 1)

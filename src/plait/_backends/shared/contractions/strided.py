@@ -12,7 +12,7 @@ from plait._kernels import kernel
 from plait._problems.sizes import Sizes
 from plait._problems.step import OUTPUT, Mode, Step, by_stride, merged, volume
 from plait._runtime.cuda.launch import BLOCK
-from plait._runtime.numbers.contraction_types import sum_dtype
+from plait._runtime.numbers.contraction_types import accumulator_dtype
 
 MOST_MODES = 12
 _FIRST_SIZE = 8 * 17  # in the arguments: after `Operands<2>` and the six fields that never change
@@ -37,7 +37,7 @@ class Strided(OneLaunch):
             len(kept),
             len(kept + summed),
         ]
-        name = kernel("strided", step.tensors[0].dtype, sum_dtype(step.dtype), step.dtype)
+        name = kernel("strided", step.tensors[0].dtype, accumulator_dtype(step.dtype), step.dtype)
         with_two_inputs = replace(step, tensors=(step.tensors[0], *step.tensors[-2:]))
         super().__init__(with_two_inputs, "strided", name, blocks, fields + [0] * (2 + 4 * MOST_MODES))
         self._pick, self._write_sizes = sizes.picker(varying), struct.Struct(f"<{len(varying)}q").pack_into

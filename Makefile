@@ -33,6 +33,7 @@ lint: $(DEVELOPS)
 
 # Compiles every kernel with the oldest NVRTC that plait supports, and the newest of CUDA 12 and of 13.
 kernels:
+	@$(PYTHON) tools/check_python.py
 	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-12.2 'cuda-bindings==12.*' 'nvidia-cuda-nvrtc-cu12==12.2.*'
 	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-12 'cuda-bindings==12.*' 'nvidia-cuda-nvrtc-cu12'
 	tools/compile_kernels.sh $(PYTHON) .venv-nvrtc-13 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'
@@ -40,6 +41,7 @@ kernels:
 # Loads NVIDIA's real wheels, compares with cuda-pathfinder, and checks our declarations against their headers.
 # It downloads about 1.5 GB, and needs no GPU.
 libraries:
+	@$(PYTHON) tools/check_python.py
 	$(PYTHON) -m venv .venv-libraries
 	.venv-libraries/bin/pip install --quiet --upgrade --editable '.[cu13-tensor]' 'cuda-toolkit[crt]' pytest hypothesis
 	PLAIT_REQUIRE_WHEELS=1 .venv-libraries/bin/pytest -q tests/toolchain/test_real_wheels.py tests/tensor/test_declarations.py \
@@ -67,6 +69,7 @@ clean:
 	rm -rf .venv .venv-*
 
 $(BIN)/pip:
+	@$(PYTHON) tools/check_python.py
 	$(PYTHON) -m venv $(VENV)
 
 $(RUNS): pyproject.toml | $(BIN)/pip

@@ -56,7 +56,7 @@ BENCHMARKS := import_time.py 'sparse_large.py build/sparse_large.json' \
 	small_calls.py spmv_real.py operations_real.py operations_cpu.py threads_cpu.py distributed_cpu.py \
 	single_calls.py solvers.py 'solvers.py --cpu' multigrid.py 'multigrid.py --cpu' \
 	entries.py 'entries.py --cpu' pruned_layers.py einsum_random.py einsum_new_shapes.py 'einsum_new_shapes.py --cpu' \
-	einsum_gpu.py einsum_cpu.py einsum_sparse.py gradients.py graph_learning.py \
+	einsum_gpu.py einsum_cpu.py einsum_sparse.py gradients.py graph_learning.py jax_loops.py \
 	block_sparse.py 'block_sparse.py --cpu' decompositions.py dmrg_sweep.py
 
 benchmarks: $(DEVELOPS)

@@ -70,6 +70,8 @@ def test_no_plan_has_more_than_a_plans_members():
         _, *parameters = inspect.signature(plan).parameters.values()
         options = [each.name for each in parameters if each.kind is not each.VAR_KEYWORD]  # which takes them to refuse
         assert options == ["out", "alpha", "beta", "stream"]
+    plan = plait.plan(plait.linalg.solve, A, x)
+    assert {name for name in dir(plan) if not name.startswith("_")} == members(plait.Plan) | {"iterations", "residuals"}
 
 
 def test_sectors_have_only_a_mappings_members():

@@ -46,6 +46,14 @@ def test_the_graph_network_finds_the_communities(place, layer, workers, request)
     assert graph_network.train(getattr(graph_network, layer), 512, place.device, epochs=2, workers=workers) > 0.7
 
 
+def test_the_inverse_problem_finds_the_conductivity():
+    jax = pytest.importorskip("jax")
+    from examples import inverse_problem
+
+    with jax.enable_x64(True):
+        assert inverse_problem.fit(8, 40) < 0.02
+
+
 @pytest.mark.parametrize(
     ("name", "printed"),
     [

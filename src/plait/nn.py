@@ -14,7 +14,7 @@ from plait._frameworks.torch import fingerprints
 from plait._frameworks.torch.saved_matrix import copy_as_tensor
 from plait._frameworks.torch.wrapped import is_wrapper
 from plait._matrix.matrix import SparseMatrix, from_view, matrix
-from plait._runtime.pytorch.hook import is_traced, needs_gradient, untraced
+from plait._runtime.hook import is_traced, needs_gradient, untraced
 from plait._runtime.pytorch.private import ModuleHooks
 
 __all__ = ["Matrix"]

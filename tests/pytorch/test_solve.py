@@ -31,7 +31,7 @@ def test_one_adjoint_solve_gives_both_gradients(torch, place, monkeypatch, preco
     values, b = leaf(torch, place, source.data), leaf(torch, place, right_side(source))
     a, solves = (
         place.matrix(source).with_values(values),
-        counted_calls(monkeypatch, plait._linalg.solve.SolvePlan, "run"),
+        counted_calls(monkeypatch, plait._linalg.solve.SolvePlan, "_run"),
     )
     m = linalg.ilu0(a) if preconditioner == "own" else preconditioner
     x = linalg.solve(a, b, preconditioner=m, rtol=1e-12, atol=1e-13, x0=b)

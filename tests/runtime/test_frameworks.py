@@ -175,8 +175,6 @@ def test_jax_arrays_that_are_refused(place):
     x = jax.device_put(np.ones(3, "float32"), device)
     with refused(TypeError, "cannot be written"):
         plait.multiply(a, x, out=x)
-    with refused(TypeError, "outside jit"):
-        jax.jit(lambda x: a @ x)(x)
 
 
 @both_ways

@@ -220,8 +220,6 @@ def test_jax(anywhere, planned):
     found = anywhere.run(planned, "ij,jk->ki", a, np.eye(2, dtype="float32"))
     assert (found.devices(), found.tolist()) == (a.devices(), [[1, 3], [2, 4]])
     assert anywhere.run(planned, "ii", a).tolist() == 5
-    with refused(TypeError, "traced"):
-        jax.jit(lambda x: plait.einsum("ii", x))(a)
 
 
 @pytest.mark.gpu

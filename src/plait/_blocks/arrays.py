@@ -12,10 +12,10 @@ from plait._errors import InvalidTypeError
 from plait._runtime.arrays import Dense, as_array, describe, framework_of
 from plait._runtime.arrays.torch_arrays import PyTorch
 from plait._runtime.devices import CPU, device_name, resolve_device
+from plait._runtime.hook import needs_gradient, pytorch, untraced
 from plait._runtime.numbers.contraction_types import require_numbers
 from plait._runtime.numbers.halves import common_dtype
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import needs_gradient, pytorch, untraced
 
 
 def is_tensor(array: Any) -> bool:

@@ -51,6 +51,10 @@ class Operation(ABC):
     pattern_only: tuple[int, ...] = ()  # the places of matrices whose values play no part
     same_entries: int | None = None  # the place of a matrix whose entries the result has, like those
     forward_options: tuple[str, ...] = ()  # those that other operations do not take
+    without_gradient: tuple[int, ...] = ()  # the places of operands whose small changes leave the result as it is
+
+    def check(self, operands: Sequence[Any]) -> None:  # noqa: B027
+        """Refuses operands whose shapes do not fit."""
 
     @abstractmethod
     def result(self, operands: Sequence[Any]) -> Spec:

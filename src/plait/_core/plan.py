@@ -6,11 +6,12 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Self, TypeAlias, TypeVar
+from weakref import ref
 
 from plait._core.prepared import Kind, Prepared
 from plait._errors import InvalidTypeError, InvalidValueError, PlaitError
 from plait._runtime.cuda.streams import stream_handle
-from plait._runtime.pytorch.hook import is_intercepted, pytorch, untraced
+from plait._runtime.hook import is_intercepted, is_jax_tracing, jax_hooks, pytorch, untraced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Refusal: TypeAlias = Callable[[PlaitError, Sequence[Any], Mapping[str, Any]], NoReturn]  # raises for a call's arguments
@@ -20,6 +21,7 @@ class Plan(ABC):
     """A plan is an operation prepared once, by `plait.plan`. Several threads and streams may share it."""
 
     __array_ufunc__ = None  # so that `x @ plan` comes here
+    _followed: Sequence[ref[Any]] = ()  # the storages whose new values change its results
 
     @abstractmethod
     def __call__(self, *operands: Any, **options: Any) -> Any:
@@ -83,6 +85,8 @@ class LocalPlan(Plan):
             raise self._mistake(operands, others)
         if is_intercepted():  # as `untraced`, which would add a twentieth to the time of a small product
             options = {"out": out, "alpha": alpha, "beta": beta, "stream": stream}
+            if is_jax_tracing():
+                return jax_hooks().on_constants(self, operands, options)
             return pytorch().outside_the_graph(pytorch().on_plain_tensors, (self, operands, options), {})
         if alpha is None:
             alpha = self._alpha
@@ -182,7 +186,9 @@ def plan(
         )
     else:
         bound.apply_defaults()
-        return planner.make(**bound.arguments, **own_options, tune=tune, mutable=mutable)
+        made = planner.make(**bound.arguments, **own_options, tune=tune, mutable=mutable)
+        made._followed = [ref(view.storage) for each in operands if (view := getattr(each, "_any_view", None))]
+        return made
     if planner.refuse:
         planner.refuse(mistake, operands, options)
     raise mistake

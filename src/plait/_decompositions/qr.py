@@ -7,7 +7,7 @@ from typing import Any
 
 from plait._decompositions.call import kernel_for, operand_for
 from plait._problems.decompositions import QrProblem
-from plait._runtime.pytorch.hook import untraced
+from plait._runtime.hook import untraced
 
 
 @untraced

@@ -13,7 +13,7 @@ from plait._decompositions.call import kernel_for, operand_for
 from plait._decompositions.truncation import Cut, Limits
 from plait._errors import InvalidValueError
 from plait._problems.decompositions import Reals, SvdProblem
-from plait._runtime.pytorch.hook import untraced
+from plait._runtime.hook import untraced
 
 _POWERS = {None: (0.0, 0.0), "left": (1.0, 0.0), "right": (0.0, 1.0), "both": (0.5, 0.5)}
 

@@ -14,9 +14,9 @@ from plait._einsum.dense.single.call import contract
 from plait._einsum.parse.expression import split_arguments
 from plait._einsum.parse.keywords import Keywords
 from plait._runtime.arrays import NUMPY, known_framework
+from plait._runtime.hook import differentiable
 from plait._runtime.memory import Allocator
 from plait._runtime.numbers.scalars import kept_by_plan
-from plait._runtime.pytorch.hook import differentiable
 
 
 @cache

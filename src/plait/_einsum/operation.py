@@ -8,7 +8,7 @@ from typing import Any
 from plait._backends.for_contractions import TENSOR_BACKENDS
 from plait._core.operation import Backward, Operation, Spec
 from plait._einsum.dense.single import call as dense
-from plait._einsum.parse.expression import wiring_of
+from plait._einsum.parse.expression import Wiring, wiring_of
 from plait._einsum.parse.keywords import Keywords
 from plait._einsum.sparse import single as sparse
 from plait._einsum.sparse.request import gives_sparse
@@ -29,8 +29,11 @@ class Contraction(Operation):
     def result(self, operands: Sequence[Spec]) -> Spec:
         wiring = wiring_of(self.subscripts, [each.shape for each in operands])
         shape = tuple(wiring.extents[label] for label in wiring.output_axes)
-        is_sparse = gives_sparse(wiring, [each.is_sparse for each in operands])
+        is_sparse = self.gives_matrix(wiring, [each.is_sparse for each in operands])
         return Spec(shape, common_dtype(each.dtype for each in operands), is_sparse)
+
+    def gives_matrix(self, wiring: Wiring, are_sparse: Sequence[bool]) -> bool:
+        return gives_sparse(wiring, are_sparse) if self.is_sparse is None else self.is_sparse
 
     def __call__(self, *operands: Any, **options: Any) -> Any:
         if any(isinstance(each, SparseMatrix) for each in operands):

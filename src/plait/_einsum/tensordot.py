@@ -16,7 +16,7 @@ from plait._blocks.tensor import BlockTensor
 from plait._einsum.einsum import einsum
 from plait._errors import InvalidIndexError, InvalidTypeError, InvalidValueError
 from plait._runtime.arrays import as_array, describe, framework_of
-from plait._runtime.pytorch.hook import is_traced, untraced
+from plait._runtime.hook import is_traced, untraced
 
 Axes: TypeAlias = tuple[int, ...]
 

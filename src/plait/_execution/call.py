@@ -22,9 +22,6 @@ class MatrixOperation(Operation):
     dense_names: tuple[str, ...] = ()  # of the dense operands, in errors
     has_scalars = True
 
-    def check(self, operands: Sequence[Any]) -> None:
-        """Refuses operands whose shapes do not fit."""
-
     @abstractmethod
     def formula(self, *matrices: str) -> str:
         """Spells the operation for `explain` and for errors, given how its matrices are spelled."""

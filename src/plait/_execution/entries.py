@@ -19,9 +19,9 @@ from plait._matrix.matrix import SparseMatrix, wrap
 from plait._matrix.storage import Storage
 from plait._runtime.arrays import NUMPY, Array, Dense, DType, as_array, describe, tensor_kind
 from plait._runtime.devices import CPU
+from plait._runtime.hook import framework, is_followed, is_transforming
 from plait._runtime.numbers.sparse_types import check_convertible, index_dtype
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import is_transforming, needs_gradient, pytorch
 
 _COMPLEX = np.dtype(np.complex128)
 
@@ -34,8 +34,8 @@ class Indices(NamedTuple):
 
 def numbers(array: Any, role: str) -> Dense:
     """Describes a dense operand, which may need a gradient."""
-    if needs_gradient(array):
-        return pytorch().described(array, role)
+    if is_followed(array):
+        return framework().described(array, role)
     dense = describe(as_array(array), role)
     check_convertible(dense.dtype, _COMPLEX)
     return dense
@@ -56,11 +56,11 @@ def on_entries(
     where the matrices are, and without any on `device`.
     """
     work = Work(doing, operands, device)
-    if not (is_needed := needs_gradient(*work.sources)) and not is_transforming():
+    if not (is_needed := is_followed(*work.sources)) and not is_transforming():
         return work.run(compute, dtype, like)
     if is_needed and has_gradient:
-        return pytorch().with_gradients(work, compute, dtype, like)
-    return pytorch().as_constant(work, compute, dtype, like)
+        return framework().with_gradients(work, compute, dtype, like)
+    return framework().as_constant(work, compute, dtype, like)
 
 
 class Work:
@@ -84,7 +84,7 @@ class Work:
                 home, self._kind = max(home, storage.device), self._kind or storage.tensor_kind
                 if storage.external_values:
                     self._external_values.append(storage.external_values)
-                    self.sources.append(storage.tensor)
+                    self.sources.append(operand if storage.tensor is None else storage.tensor)
         self.device = home if device is None else device
         self._kind = self._kind and self._kind.stand_in(self.device)
         for each in self._arrays:

@@ -10,19 +10,20 @@ from plait._core.plan import Function, LocalPlan, Plan, planned_by
 from plait._execution.batches.call import BatchCall
 from plait._execution.batches.task import BatchOperation
 from plait._execution.call import Call
+from plait._execution.operands import dense_out
 from plait._matrix.matrix import SparseMatrix
 from plait._runtime.arrays import describe
+from plait._runtime.hook import differentiable
 from plait._runtime.numbers.scalars import kept_by_plan
-from plait._runtime.pytorch.hook import differentiable
 
 
 class InternalOperation(BatchOperation):
     """Such an operation is a step of a gradient, and so is called through `Backward.recorded`."""
 
-    def __call__(self, *operands: Any, **options: Any) -> Any:
+    def __call__(self, *operands: Any, out: Any = None, **options: Any) -> Any:
         checked = DEFAULTS._replace(**options) if options else DEFAULTS  # the forward call has checked them
         described = [each if isinstance(each, SparseMatrix) else describe(each, "a gradient") for each in operands]
-        return BatchCall(self, described, None, 1, 0, checked).run()
+        return BatchCall(self, described, dense_out(out), 1, 0, checked).run()
 
 
 def public(operation_for: OperationFor, call_for: Callable[..., Call]) -> Callable[[Function], Function]:

@@ -5,46 +5,27 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from plait._core.operation import Labelled, Operation
 from plait._einsum.operation import Contraction, for_dense_step
+from plait._frameworks.arrays import Arrays
+from plait._frameworks.saved import Saved
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
 from plait._matrix.siblings import Family
-from plait._matrix.view import Part
 from plait._ops.gather import gathered
 from plait._ops.sampled import sampled_multiply, sampled_values
 from plait._problems.network import Term
-from plait._runtime.pytorch.hook import is_transforming
+from plait._runtime.hook import is_transforming
 
 Options: TypeAlias = dict[str, Any]
-
-
-class Saved(Protocol):
-    """This is what a backward pass keeps of a matrix."""
-
-    batch: tuple[int, ...]
-    is_transposed: bool
-    parts: tuple[Part, ...]  # of its view
-    family: Family | None
-
-    def entries(self) -> Pattern:
-        """Gives the view's pattern, before its transposition."""
-
-    def mask(self) -> SparseMatrix:
-        """Gives ones at those entries. For a batch it is one too, with leading axes of one element."""
-
-    def gradient_of_entries(self, found: SparseMatrix) -> Any:
-        """Gives the stored values' gradient. `found` has the view's, at some or all of the mask's entries."""
-
-    def gradient_of_values(self, gradient: Any) -> Any:
-        """Gives the stored values' gradient, from an array with the view's at all of the mask's entries."""
 
 
 class Step(ABC):
     """A step runs once, and then gives gradients. It is the `Backward` of its operation."""
 
+    arrays: Arrays
     pattern: Pattern | None = None  # of a sparse result
     family: Family | None = None  # of that pattern, if the result has brought it
     matrices: Sequence[Saved | None]

@@ -15,8 +15,8 @@ from plait._linalg.spectra.eigsh import eigsh
 from plait._matrix.matrix import SparseMatrix, matrix
 from plait._matrix.vector import SparseVector
 from plait._ops.entries.reductions import checked_axis
+from plait._runtime.hook import untraced
 from plait._runtime.numbers.sparse_types import sum_dtype
-from plait._runtime.pytorch.hook import untraced
 
 
 @untraced

@@ -14,7 +14,7 @@ from plait._core.options import Options
 from plait._core.plan import Plan, planned_by
 from plait._core.prepared import Kind, as_planned, closed_plan, kinds_of
 from plait._core.progress import Progress, check_progress, reporting
-from plait._errors import InvalidTypeError
+from plait._errors import InvalidTypeError, InvalidValueError
 from plait._linalg.choice import GIVEN, check_names
 from plait._linalg.engine.operator import Operator
 from plait._linalg.engine.recording import Status
@@ -27,8 +27,8 @@ from plait._linalg.solver import UNLIMITED, Solver
 from plait._runtime.arrays import describe
 from plait._runtime.cuda.streams import stream_handle
 from plait._runtime.devices import device_name
+from plait._runtime.hook import differentiable, untraced
 from plait._runtime.memory import format_bytes
-from plait._runtime.pytorch.hook import differentiable, untraced
 
 
 def default_rtol(setting: Setting) -> float:
@@ -78,9 +78,9 @@ class SolvePlan(Plan):
             setting.take_arrays(dense, None if stream is None else stream_handle(stream))
             with setting.working("solve"):
                 solver.follow_matrix()
-                return self.run(target)
+                return self._run(target)
 
-    def run(self, out: Any = None) -> Any:
+    def _run(self, out: Any = None) -> Any:
         """Solves for the setting's arrays, and lets go of them."""
         setting, solver, model = self._setting, self._solver, self._setting.dense["b"]
         assert solver and model
@@ -161,8 +161,16 @@ class LinearSolve(Operation):
 
     forward_options = "method", "preconditioner", "rtol", "atol", "maxiter", "x0", "progress"
 
+    def check(self, operands: Sequence[Any]) -> None:
+        a, b, *guess = (each.shape for each in operands)
+        if a[0] != a[1] or len(b) not in (1, 2) or b[0] != a[0] or guess not in ([], [b]):
+            raise InvalidValueError(
+                f"solve needs a square matrix, a b with as many rows, and an x0 like b, but A has shape {a}, b {b}"
+                + "".join(f" and x0 {each}" for each in guess)
+            )
+
     def result(self, operands: Sequence[Any]) -> Spec:
-        return Spec(operands[1].shape, work_dtype(operands[0].dtype, operands[1].dtype))
+        return Spec(operands[1].shape, work_dtype(*(each.dtype for each in operands)))
 
     def needs(self, wanted: Sequence[bool]) -> list[bool]:
         return [True, False]
@@ -177,19 +185,30 @@ class LinearSolve(Operation):
         options = {name: value for name, value in backward.all_options.items() if name not in ("x0", "atol")}
         options["rtol"] = options.get("rtol") or None
         if not isinstance(given := options.get("preconditioner", "auto"), str | None):
-            options["preconditioner"] = _Adjoint(given)
+            options["preconditioner"] = given.given if isinstance(given, _Adjoint) else _Adjoint(given)
         of_b = solve(operands[0].H, gradient, **options)
         return [wanted[0] and backward.of_product(0, -of_b, result), of_b]
+
+
+class GuessedSolve(LinearSolve):
+    """Its third operand is x0, for a compiler that cannot take an array as an option."""
+
+    without_gradient = (2,)
+
+    def gradients(
+        self, backward: Backward, operands: Sequence[Any], result: Any, gradient: Any, wanted: Sequence[bool]
+    ) -> Sequence[Any]:
+        return [*super().gradients(backward, operands, result, gradient, wanted), None]
 
 
 class _Adjoint:
     """This stands for a user's preconditioner in the adjoint solve. One that has no adjoint serves as it is."""
 
     def __init__(self, given: Any) -> None:
-        self._given = given
+        self.given = given
 
     def _as_operator(self, options: Options, ranks: Any) -> Operator:
-        operator = operator_for(self._given, "M", options, {}, ranks, copy=False)
+        operator = operator_for(self.given, "M", options, {}, ranks, copy=False)
         return operator if operator.is_foreign else operator.adjoint()
 
 
@@ -213,7 +232,7 @@ def solve(
     gradients in b and in a matrix's values.
     """
     options = options_of(device, stream, deterministic)
-    return SolvePlan(A, b, method, preconditioner, rtol, atol, maxiter, x0, progress, options, copy=False).run()
+    return SolvePlan(A, b, method, preconditioner, rtol, atol, maxiter, x0, progress, options, copy=False)._run()
 
 
 PUBLIC["solve"] = Public(solve, lambda are_sparse, options: LinearSolve())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._matrix.torch_functions import traced_as
-from plait._runtime.pytorch.hook import untraced
+from plait._runtime.hook import untraced
 
 if TYPE_CHECKING:
     from plait._matrix.matrix import SparseMatrix

@@ -13,14 +13,14 @@ from plait._matrix.storage import Storage
 from plait._matrix.view import View
 from plait._runtime.arrays import Array, DType, StreamFramework
 from plait._runtime.devices import resolve_device
+from plait._runtime.hook import untraced
 from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import untraced
 
 
 @untraced
 def hand_out(storage: Storage, name: str) -> Array:
-    """Gives the array of that name: as a tensor, as a CuPy copy, or as a read-only NumPy array."""
+    """Gives the array of that name: as a tensor or an array of JAX, as a CuPy copy, or as a read-only NumPy array."""
     is_index, kind, pattern = name != "values", storage.tensor_kind, storage.pattern
     place = Place.on(storage.device, kind, None if is_index else storage.external_values)
     with storage.reading(place, f"reading a matrix's {name}", pattern_only=is_index):
@@ -28,6 +28,8 @@ def hand_out(storage: Storage, name: str) -> Array:
             array = expand(place, pattern.indptr, pattern.nnz)
         else:
             array = getattr(pattern if is_index else storage, name)
+        if kind and kind.framework.is_immutable:
+            return kind.framework.adopt(array.copy(), kind)
         if kind and place.gpu and not is_index and array.flags.c_contiguous and array.size:  # it takes half the time
             assert isinstance(kind.framework, StreamFramework)
             tensor, address = kind.framework.empty(place.gpu, array.shape, array.dtype, place.stream)

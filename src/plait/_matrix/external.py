@@ -7,6 +7,7 @@ from typing import Any
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._matrix.assembly import Assembly
 from plait._matrix.building import checks
+from plait._matrix.jax_storage import JaxStorage
 from plait._matrix.pattern import Pattern
 from plait._matrix.plan_cache import PlanCache
 from plait._matrix.siblings import Family, InFamily
@@ -52,6 +53,23 @@ class BatchStorage(InFamily):
         return (now := self.current_values()).framework.read(now)
 
 
+def batch_result(
+    place: Place,
+    pattern: Pattern,
+    values: Any,
+    kind: Dense | None,
+    assembly: Assembly | None = None,
+    family: Family | None = None,
+) -> BatchStorage:
+    """Gives a batch on a new array, whose values are handed out in `kind`. Call while `allocating`."""
+    dense = describe(values, "data")
+    if kind and not kind.framework.is_immutable and type(dense.framework) is not type(kind.framework):
+        dense = describe(kind.framework.adopt(values, kind), "data")
+    made = BatchStorage(pattern, dense, assembly, family, place.stream)
+    made.is_result, made.tensor_kind = True, kind
+    return made
+
+
 def one_matrix_only(shape: tuple[int, ...]) -> InvalidTypeError:
     return InvalidTypeError(
         f"this takes one matrix, but got a batch of shape {shape}; pass each B[i]. Batches go into products with dense "
@@ -83,25 +101,17 @@ def reading(owner: Storage, data: Any, source: Assembly | None) -> tuple[Storage
     ):
         return sibling
     dense = checks.checked_external_values(data, length, owner.device, is_source=source is not None)
-    if dense.framework.is_immutable:  # it cannot change, but it can be donated or deleted
-        with (place := Place.on(owner.device, dense)).allocating("with_values"):
-            values = dense.framework.read(dense).copy()
-            place.finish_reading(dense)
-            if len(dense.shape) == 1:
-                return _single(owner, place, values, dense.stand_in(dense.device))
-        dense = describe(values, "data")
+    if dense.framework.is_immutable:
+        storage = JaxStorage.beside(owner, data, source is not None)
+        storage.read()  # now, since the array can be donated or deleted
+        return storage, PlanCache()
     if made := shared(owner.pattern, dense, owner.assembly, owner.family):
         if owner.gpu and not owner.family:
             owner.usage.share()
             owner.family = made[0].family
         return made
-    with (place := Place.on(owner.device, dense)).allocating("with_values"):
-        return _single(owner, place, dense.framework.read(dense), dense)
-
-
-def _single(owner: Storage, place: Place, values: Array, external: Dense) -> tuple[Storage, PlanCache]:
-    with owner.lock:
-        return owner.sibling(place, values, external), PlanCache()
+    with (place := Place.on(owner.device, dense)).allocating("with_values"), owner.lock:
+        return owner.sibling(place, dense.framework.read(dense), dense), PlanCache()
 
 
 def shared(

@@ -13,7 +13,7 @@ from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary, ref
 
-from plait._runtime.pytorch.hook import is_transforming, pytorch
+from plait._runtime.hook import is_transforming, pytorch
 from plait._runtime.pytorch.private import mark_dynamic
 
 

@@ -13,6 +13,7 @@ from plait._errors import InvalidTypeError, InvalidValueError
 from plait._imports import when_imported
 from plait._matrix import export, external
 from plait._matrix.array_methods import ArrayMethods, ops
+from plait._matrix.assembly import Assembly
 from plait._matrix.building import checks
 from plait._matrix.building.fast_call import fast_build
 from plait._matrix.building.foreign import RawMatrix, is_foreign_sparse, raw_arrays
@@ -20,6 +21,7 @@ from plait._matrix.building.ingest import ingest
 from plait._matrix.claims import Claim
 from plait._matrix.derived.conversion import converted
 from plait._matrix.handles import give_handle
+from plait._matrix.jax_storage import JaxStorage, register_pytrees
 from plait._matrix.new_values import NewValues
 from plait._matrix.pattern import Pattern
 from plait._matrix.plan_cache import PlanCache
@@ -31,32 +33,40 @@ from plait._matrix.vector import SparseVector
 from plait._matrix.view import View
 from plait._runtime.arrays import Array, DType, describe, framework_of, tensor_kind
 from plait._runtime.devices import device_name, resolve_device
-from plait._runtime.numbers.scalars import host_number, is_scalar
-from plait._runtime.numbers.sparse_types import matrix_dtype
-from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import (
+from plait._runtime.hook import (
+    framework,
+    is_followed,
     is_intercepted,
+    is_jax_tracing,
     is_traced,
     is_transforming,
     is_watched,
+    jax_hooks,
     needs_gradient,
     pytorch,
     untraced,
 )
+from plait._runtime.numbers.scalars import host_number, is_scalar
+from plait._runtime.numbers.sparse_types import matrix_dtype
+from plait._runtime.places import Place
 from plait._runtime.pytorch.private import TRACER, teach_tracer
 
 
 @untraced
 def matrix(obj: Any, *, device: Any = None, dtype: Any = None, copy: bool = True) -> SparseMatrix:
-    """Makes a `SparseMatrix` from a sparse matrix of SciPy, CuPy, PyTorch or plait, or a dense array's nonzeros.
+    """Makes a `SparseMatrix` from a sparse matrix of SciPy, CuPy, PyTorch, JAX or plait, or an array's nonzeros.
 
     `device=None` leaves it where the data is. With `copy=False` it may share the arrays, which you must not change.
     """
     if not isinstance(obj, SparseMatrix):
+        if is_jax_tracing():  # only one of its sparse matrices comes here then, or a dense tracer, which is refused
+            return built(raw_arrays(obj), device, dtype, copy)
         storage = ingest(raw_arrays(obj), device, dtype, copy)
         if not is_foreign_sparse(obj) and framework_of(obj):
             storage.tensor_kind = tensor_kind(storage.device, describe(obj, "the array"))
         return wrap(storage)
+    if is_jax_tracing():
+        return jax_hooks().converted(obj, device, dtype)
     if obj.ndim > 2:
         return ops().batches.converted(obj, device, dtype, copy)
     view = obj._view
@@ -72,9 +82,14 @@ def wrap(storage: Storage, plans: PlanCache | None = None) -> SparseMatrix:
     return from_view(View(storage, storage.pattern.shape, storage.dtype), plans or PlanCache())
 
 
+def on_external(storage: Storage, plans: PlanCache, source: Assembly | None) -> SparseMatrix:
+    view = View(storage, storage.pattern.shape, storage.dtype)
+    return from_view(view.assembled() if source else view, plans)
+
+
 def built(raw: RawMatrix, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
     if is_intercepted() or needs_gradient(raw.data):
-        return pytorch().built(raw, device, dtype, copy)
+        return framework().built(raw, device, dtype, copy)
     storage = fast_build(raw) if device is None and dtype is None else None
     return wrap(storage or ingest(raw, device, dtype, copy))
 
@@ -193,7 +208,7 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
         tensor = self._any_view.storage.tensor
         return tensor is not None and tensor.requires_grad
 
-    # The arrays in canonical order: tensors if the values are, or else read-only NumPy arrays or CuPy copies.
+    # The arrays in canonical order: tensors or JAX's if the values are, or else read-only NumPy arrays or CuPy copies.
 
     @property
     def indptr(self) -> Array:
@@ -219,7 +234,11 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
         storage = view.whole_storage("values")
         if view.parts:
             return ops().batches.assembled_values(self)
+        if isinstance(storage, JaxStorage) and storage.has_leaf:
+            return storage.leaf
         if storage.tensor is None:
+            if is_jax_tracing():
+                jax_hooks().require_unchanged([storage])
             return self._array("values")
         return storage.tensor.clone() if storage.is_result else storage.tensor
 
@@ -236,14 +255,12 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
         """
         if is_traced() or needs_gradient(data) or is_transforming():
             return pytorch().with_values(self, data, order)
-        return self._with_values(data, order)
+        return jax_hooks().with_values(self, data, order) if is_jax_tracing() else self._with_values(data, order)
 
     def _with_values(self, data: Any, order: str = "canonical") -> SparseMatrix:
         owner = self._any_view.whole_storage("with_values")
         source = external.source_of(owner, order)
-        storage, plans = external.reading(owner, data, source)
-        view = View(storage, storage.pattern.shape, storage.dtype)
-        return from_view(view.assembled() if source else view, plans)
+        return on_external(*external.reading(owner, data, source), source)
 
     def astype(self, dtype: Any) -> SparseMatrix:
         """Gives a copy with values of that type."""
@@ -327,15 +344,15 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
 
     @untraced
     def _times_array(self, factor: Any) -> SparseMatrix:
-        if needs_gradient(factor) and not factor.ndim:  # a view's scale is a plain number
+        if is_followed(factor) and not factor.ndim:  # a view's scale is a plain number
             return ops().batches.scaled(self, factor) if self.ndim > 2 else self.multiply(factor)
         return self * checks.checked_factor(factor)
 
     @untraced
     def _over_array(self, divisor: Any) -> SparseMatrix:
-        if self.ndim > 2 and needs_gradient(divisor) and not divisor.ndim:
+        if self.ndim > 2 and is_followed(divisor) and not divisor.ndim:
             return ops().batches.scaled(self, 1 / divisor)
-        is_number = not needs_gradient(divisor) and is_scalar(divisor := host_number(divisor))
+        is_number = not is_followed(divisor) and is_scalar(divisor := host_number(divisor))
         return self / divisor if is_number else self._divided(divisor)
 
     def __imul__(self, factor: Any) -> SparseMatrix:
@@ -349,6 +366,7 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
         """Scales this very matrix by the arguments of `View.times`: its values, or else its scale."""
         scaled, storage = self._any_view.times(*factor), self._any_view.storage
         if self._has_own_values:
+            storage.wait_for_readers()
             checks.check_scaling_in_place(storage.dtype, scaled.dtype)
             with storage.reading(place := storage.place(), "scaling a matrix's values"):
                 if scaled.scale != 1:
@@ -439,3 +457,4 @@ class MatrixBatch(SparseMatrix):
 
 SparseMatrix._view = vars(SparseMatrix)["_any_view"]  # the slot itself, since a property would slow every call
 when_imported(TRACER, partial(teach_tracer, SparseMatrix))
+when_imported("jax", partial(register_pytrees, (SparseMatrix, MatrixBatch)))

@@ -12,9 +12,9 @@ from plait._matrix.storage import Storage
 from plait._matrix.view import View
 from plait._runtime.arrays import Array, describe
 from plait._runtime.cuda.streams import stream_handle
+from plait._runtime.hook import untraced
 from plait._runtime.numbers.sparse_types import check_convertible
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import untraced
 
 
 class NewValues:
@@ -36,8 +36,9 @@ class NewValues:
         if storage.external_values:
             raise InvalidValueError(
                 f"this matrix reads the array that was given to with_values, so it cannot be used for `{wanted}`; "
-                "write to that array"
+                "write to that array, or call with_values again"
             )
+        storage.wait_for_readers()
         return storage
 
     @untraced

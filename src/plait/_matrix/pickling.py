@@ -20,9 +20,9 @@ from plait._matrix.matrix import SparseMatrix, matrix
 from plait._matrix.vector import SparseVector, vector_of
 from plait._runtime.arrays import Array, describe, tensor_kind
 from plait._runtime.devices import CPU, resolve_device
+from plait._runtime.hook import pytorch
 from plait._runtime.numbers.sparse_types import index_dtype, named_dtype
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import pytorch
 from plait._runtime.pytorch.private import map_location
 from plait.toolchain import DynamicLibNotFoundError
 
@@ -50,7 +50,7 @@ def reduced(a: SparseMatrix) -> tuple[Any, ...]:
     state |= {"shape": a.shape, "device": a.device}
     if tensor is not None:
         state["tensor"] = tensor  # itself, so that a module's matrix keeps reading its parameter
-    elif copy.tensor_kind:
+    elif copy.tensor_kind and not copy.tensor_kind.framework.is_immutable:
         state["gives_tensors"] = True
     if not copy.assembly.is_source:
         state["is_result"] = True

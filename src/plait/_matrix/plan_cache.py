@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from plait._errors import PlaitError
 from plait._matrix.view import View
 from plait._runtime.arrays import known_framework
-from plait._runtime.pytorch.hook import needs_gradient
+from plait._runtime.hook import needs_gradient
 
 # Takes ((x,), out, alpha, beta, stream, product, the view's scale, its storage), and gives None for the general way.
 # Only a shared product needs the storage.

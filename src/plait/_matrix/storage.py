@@ -51,6 +51,7 @@ class Storage:
     borrowed = False
     is_result = False  # whether `tensor` is plait's own, and not the user's
     version = 0  # counts the announced changes of the values
+    wait_for_readers: Callable[[], object] = bool  # which have yet to queue their work. Call it without the lock.
     _finite_version = -1
     _checked_signature: object = None  # of the external array, when its memory was last found to be `values`
 
@@ -79,7 +80,7 @@ class Storage:
         self.assembly = assembly or Assembly(pattern.nnz)
         self.nnz = pattern.nnz  # as a plain number, for torch.compile
         self.external_values = external_values
-        self.tensor_kind = tensor_kind(self.device, external_values)  # if the values are handed out as a tensor
+        self.tensor_kind = tensor_kind(self.device, external_values)  # if PyTorch or JAX gets the values
         self.tensor = external_values.source if external_values and self.tensor_kind else None
         self.changes_externally = bool(external_values)  # unannounced, so that each call must read them anew
         self.borrowed = borrowed

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 
-from plait._runtime.pytorch.hook import is_traced, pytorch
+from plait._runtime.hook import is_traced, pytorch
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

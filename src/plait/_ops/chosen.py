@@ -26,6 +26,7 @@ class Chosen(InternalOperation):
     """
 
     dense_names = "x", "the result", "a gradient", "another gradient"
+    without_gradient = 0, 1, 2
 
     def __init__(self, left_out: int) -> None:
         self._left_out, self.same_entries = left_out, 0 if left_out == W else None

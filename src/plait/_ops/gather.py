@@ -14,7 +14,7 @@ from plait._matrix.derived.csr import Step
 from plait._matrix.derived.selection import Selection
 from plait._matrix.matrix import SparseMatrix
 from plait._problems.batches import BatchProblem
-from plait._runtime.pytorch.hook import differentiable
+from plait._runtime.hook import differentiable
 
 if TYPE_CHECKING:
     from plait._runtime.arrays import Dense

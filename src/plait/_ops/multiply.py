@@ -28,9 +28,9 @@ from plait._ops.sparse_product import SparseProduct
 from plait._problems.batches import BatchProductProblem
 from plait._problems.dense_results import DenseResultProblem, MultiplyProblem
 from plait._runtime.arrays import describe
+from plait._runtime.hook import differentiable
 from plait._runtime.memory import Allocator
 from plait._runtime.numbers.sparse_types import product_dtype
-from plait._runtime.pytorch.hook import differentiable
 
 
 class Multiply(DenseResultOperation, BatchOperation):

@@ -198,15 +198,6 @@ def test_jax_arrays_work_outside_jit(place, rng):
     found = plait.einsum("ij,jk,kl->il", a, x, w)
     assert isinstance(found, jax.Array)
     assert_mixed(found, "IJ,jk,kl->il", sources)
-    for traced in (
-        lambda x: plait.einsum("ij,jk", a, x).sum(),
-        lambda x: plait.sampled_multiply(a, x, x).values.sum(),
-        lambda x: plait.triangular_solve(a.triangle("lower", unit_diagonal=True), x).sum(),
-        lambda x: a.with_values(x.ravel()[: a.nnz]).values.sum(),
-    ):
-        for transform in (jax.jit, jax.grad):
-            with refused(TypeError, "traced JAX array.*outside jit"):
-                transform(traced)(x)
 
 
 def test_refusals(place):

@@ -12,8 +12,8 @@ from plait._blocks.sectors import Integers, codes_of
 from plait._core.kernel import HostKernel
 from plait._problems.block_step import BlockStep, Mode
 from plait._runtime.arrays import Array
-from plait._runtime.numbers.contraction_types import widened
 from plait._runtime.numbers.scalars import Scalar, scale_in_place
+from plait._runtime.numbers.sparse_types import sum_dtype
 
 _MOST_SMALL_ELEMENTS = 2000  # of a product's three blocks: gathering so many takes as long as Python's loop
 _MOST_THIN, _SHORTEST_RUN = 8, 8
@@ -49,7 +49,7 @@ class _Batch(NamedTuple):
 class BlockProducts(HostKernel):
     def __init__(self, step: BlockStep) -> None:
         spaces, count = step.spaces, len(step.inputs)
-        self._adds, self._sum_dtype = step.adds, widened(step.output.dtype)
+        self._adds, self._sum_dtype = step.adds, sum_dtype(step.output.dtype)
         # The output's fastest mode goes to the columns, so that a product lies as the output does.
         is_swapped = count == 2 and bool(spaces.kept) and spaces.kept[0].strides[1] is None
         self._order = [1, 0] if is_swapped else range(count)

@@ -13,7 +13,8 @@ from plait._einsum.dense.constants import copied_in
 from plait._einsum.order.tree import Tree
 from plait._einsum.parse.request import limit_for
 from plait._runtime.arrays import Dense, describe
-from plait._runtime.numbers.contraction_types import Types, widened
+from plait._runtime.numbers.contraction_types import Types
+from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 
 
@@ -32,7 +33,7 @@ def fold(
     """What is contracted takes at most half of the limit. Call while `place.allocating`."""
     if not constants:
         return Folded(request, order, [], 0)
-    formula, count, dtype = request.formula, len(operands), widened(request.types.operands)
+    formula, count, dtype = request.formula, len(operands), sum_dtype(request.types.operands)
     nodes = dict(enumerate(zip(formula.operands, operands, strict=True)))
     for at in constants:
         nodes[at] = (

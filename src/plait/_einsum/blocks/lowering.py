@@ -24,7 +24,7 @@ from plait._errors import InvalidValueError, OutOfMemoryError
 from plait._problems.block_step import Blocks, BlockStep, row_major
 from plait._problems.network import Term, distinct
 from plait._runtime.arrays import DType
-from plait._runtime.numbers.contraction_types import widened
+from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 
 Bounds = dict[int, tuple[int, int]]  # of a slice, on the dense axes of some labels
@@ -66,7 +66,7 @@ class Lowering:
     def __init__(self, request: Request, place: Place, leaves: Sequence[Blocks], path: Path, bounds: Bounds) -> None:
         formula = self._formula = request.formula
         self._request, self._place, self._bounds, self._units = request, place, bounds, formula.units
-        self._counts, self._dtype = [*map(len, formula.sectors)], widened(request.types.operands)
+        self._counts, self._dtype = [*map(len, formula.sectors)], sum_dtype(request.types.operands)
         self.stages: list[Stage] = []
         self.intermediates: list[Value] = []
         self.layout, self.covers_result = formula.result.layout, False

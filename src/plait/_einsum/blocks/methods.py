@@ -17,7 +17,7 @@ from plait._einsum.blocks.single import evaluate
 from plait._einsum.blocks.views import blocks_of
 from plait._einsum.parse.keywords import Keywords
 from plait._errors import InvalidTypeError, InvalidValueError
-from plait._runtime.pytorch.hook import needs_gradient, pytorch, untraced
+from plait._runtime.hook import needs_gradient, pytorch, untraced
 
 
 def _formula(tensor: BlockTensor, sectors: Sequence[Sectors], layout: BlockLayout | None, title: str) -> Formula:

@@ -17,7 +17,8 @@ from plait._einsum.schedule.sliced import Limit
 from plait._errors import InvalidTypeError, InvalidValueError, OutOfMemoryError
 from plait._problems.network import Term
 from plait._runtime.arrays import Array, Dense, describe
-from plait._runtime.numbers.contraction_types import Types, widened
+from plait._runtime.numbers.contraction_types import Types
+from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 
 
@@ -73,7 +74,7 @@ def _fold(
     progress: Progress,
 ) -> Folded:
     network, tree = request.network, Tree(request.network, order.path)
-    dtype = widened(request.types.operands)
+    dtype = sum_dtype(request.types.operands)
     is_constant, roots, held = tree.constant_nodes(constants), [], 0
     waiting = [len(tree.nodes) - 1]
     while waiting:

@@ -17,8 +17,9 @@ from plait._errors import InvalidValueError, OutOfMemoryError
 from plait._problems.network import Network
 from plait._problems.step import SCRATCH_ALIGNMENT, rounded_up
 from plait._runtime.memory import format_bytes
-from plait._runtime.numbers.contraction_types import Types, widened
+from plait._runtime.numbers.contraction_types import Types
 from plait._runtime.numbers.halves import is_half
+from plait._runtime.numbers.sparse_types import sum_dtype
 
 _SCRATCH_MARGIN = 4 << 20  # without scratch memory a long sum is not cut into parts, and leaves the GPU idle
 _LEAST_MARGIN = LEAST_SCRATCH + 2048  # for cuBLAS, and for what a pool rounds; a tiny limit has none to spare
@@ -57,11 +58,11 @@ def for_host(
     network: Network, order: Order, operands: Sequence[Value], types: Types, has_out: bool, limit: Limit
 ) -> SlicedSchedule:
     """Schedules for the CPU, with halves as float32. With no `out` or slices, the last value is the result itself."""
-    schedule = pairwise(network, order.path, operands, widened(types.operands), fuse=False)
+    schedule = pairwise(network, order.path, operands, sum_dtype(types.operands), fuse=False)
     buffers, last = [*schedule.intermediates().values(), *schedule.copies(of_results=False)], len(schedule.stages) - 1
     is_sliced = bool(order.sliced) or live_bytes(buffers, network.extents) > limit.nbytes
     if has_out or schedule.values[-1].dtype != types.result or is_sliced:
-        total = Value(network.output, widened(types.result))
+        total = Value(network.output, sum_dtype(types.result))
         buffers += [Buffer(total, 0, last), Buffer(total, last, last)]
     return _sliced(order, schedule, buffers, partial(live_bytes, buffers), limit)
 
@@ -78,7 +79,7 @@ def for_gpu(
     room_for_copies: bool = False,
 ) -> SlicedSchedule:
     """Schedules for a GPU. Halves stay in half precision only in a lone step with no slices to add up."""
-    dtype, work = types.result, widened(types.operands)
+    dtype, work = types.result, sum_dtype(types.operands)
     fuse, is_whole = backend in ("auto", "native"), backend in NETWORK_BACKENDS and bool(order.path)
     are_all_halves = is_half(dtype) and types.operands == dtype
     if are_all_halves and plain_scalars and not (is_whole or room_for_copies or order.sliced):

@@ -23,8 +23,8 @@ from plait._execution.sparse_results.call import SparseResultCall
 from plait._ops.on_pattern import Entrywise
 from plait._problems.network import Term
 from plait._runtime.arrays import Array, Dense
-from plait._runtime.numbers.contraction_types import widened
 from plait._runtime.numbers.halves import is_half
+from plait._runtime.numbers.sparse_types import sum_dtype
 
 _MOST_SLICES = 2**20
 
@@ -69,7 +69,7 @@ class Slices:
         examples = [*arrays] if is_whole else self._cut(arrays, dict.fromkeys(self.slicing.counts, 0), extents)
         is_contiguous = request.is_sparse or arrays[0].flags.c_contiguous
         lowered = StepList(
-            network, examples, widened(request.types.operands), self.memory, self._settings, is_contiguous
+            network, examples, sum_dtype(request.types.operands), self.memory, self._settings, is_contiguous
         )
         Lowering(lowered, network, request.matrices, request.dtype, request.is_sparse).run(self.order, folds=is_whole)
         return lowered

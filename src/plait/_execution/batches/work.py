@@ -17,7 +17,7 @@ from plait._execution.choice import kernel_for
 from plait._execution.sparse_results.computation import locked
 from plait._matrix.derived.csr import Step, after_steps
 from plait._matrix.derived.selection import Selection, select
-from plait._matrix.external import BatchStorage
+from plait._matrix.external import batch_result
 from plait._matrix.matrix import SparseMatrix, wrap
 from plait._matrix.pattern import Pattern
 from plait._matrix.storage import Storage
@@ -157,8 +157,7 @@ class BatchWork(ABC):
         """Gives what the call does for an array of NumPy or CuPy that is here."""
         if out or not self.is_sparse:
             return place.deliver(result, out or dense[-1], out)
-        kind = self._tensor_kind
-        return self._matrix(kind.framework.adopt(result, kind) if kind and self.batch else result, place)
+        return self._matrix(result, place)
 
     def result_pattern(self, place: Place) -> Pattern:
         """The results on a lent pattern share one copy, so that each can be a later call's `out`."""
@@ -172,8 +171,7 @@ class BatchWork(ABC):
         if self.batch:
             is_same = pattern is holder.pattern
             family = holder.family if is_same else None
-            made: Storage = BatchStorage(pattern, describe(values, "data"), None, family, place.stream)
-            made.is_result = True
+            made: Storage = batch_result(place, pattern, values, self._tensor_kind, family=family)
             holder.family = made.family if is_same else holder.family
         else:
             made = Storage(Place(place.gpu, place.stream), pattern, values, queued=True, shared_pattern=True)

@@ -16,9 +16,9 @@ from plait._problems.layouts import can_be_read, is_column_major, packed, stride
 from plait._runtime.arrays import NUMPY, Dense, DType, StreamFramework, describe
 from plait._runtime.arrays.overlap import reach
 from plait._runtime.devices import CPU
+from plait._runtime.hook import needs_gradient
 from plait._runtime.numbers.scalars import Scalar, is_scalar, planned_factor
 from plait._runtime.numbers.sparse_types import sum_dtype
-from plait._runtime.pytorch.hook import needs_gradient
 
 if TYPE_CHECKING:
     from plait._execution.dense_results.product import Product

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from plait._core.kernel import Strides
 from plait._execution.dense_results.gpu_product import GpuProduct
 from plait._matrix.siblings import Sibling
 from plait._runtime.arrays import Dense
@@ -12,7 +13,7 @@ from plait._runtime.numbers.scalars import Factor
 
 
 class SharedProduct(GpuProduct):
-    """It is prepared on a sibling's `stand_in`, and runs only within `reading`."""
+    """It is prepared on a sibling's `stand_in`, and runs only within `reading`, or by `queue_at`."""
 
     is_shared = True
     _storage: Sibling
@@ -37,3 +38,11 @@ class SharedProduct(GpuProduct):
                 return work(*arguments)
             finally:
                 usage.leave(stream)
+
+    def queue_at(
+        self, values: int, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, stream: int
+    ) -> None:
+        """Queues it for the values at an address, which their owner keeps in order with `stream`."""
+        with self._lock:
+            self._storage.values.move_to(values)
+            self.queue(addresses, strides, alpha, 0.0, stream)

@@ -1,4 +1,4 @@
-"""Gradients and `torch.compile`. Only `_runtime.pytorch.hook` comes here, and only once a program has PyTorch."""
+"""Gradients and `torch.compile`. Only `_runtime.hook` comes here, and only once a program has PyTorch."""
 
 from plait._frameworks.torch import version  # noqa: F401
 from plait._frameworks.torch.blocks import contract_blocks

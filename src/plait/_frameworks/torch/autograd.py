@@ -11,13 +11,20 @@ from torch import Tensor
 from plait._frameworks.step import Options, Step
 from plait._frameworks.tape import Tape
 from plait._frameworks.torch import transforms
-from plait._frameworks.torch.saved_matrix import SavedMatrix, copy_as_tensor, from_values, in_kind_of, values_of
+from plait._frameworks.torch.saved_matrix import (
+    TENSORS,
+    SavedMatrix,
+    copy_as_tensor,
+    from_values,
+    in_kind_of,
+    values_of,
+)
 from plait._frameworks.torch.wrapped import is_transforming
 from plait._matrix.matrix import SparseMatrix
 from plait._problems.network import Term
 from plait._runtime.arrays.torch_arrays import dropped_gradient
+from plait._runtime.hook import needs_gradient
 from plait._runtime.pytorch import private
-from plait._runtime.pytorch.hook import needs_gradient
 from plait._runtime.pytorch.private import internals
 
 _is_view = internals().is_view
@@ -31,6 +38,7 @@ def _own(result: Tensor) -> Tensor:
 class TensorStep(Step):
     """An operand is a tensor or a matrix."""
 
+    arrays = TENSORS
     matrices: list[SavedMatrix | None]
     _kinds: list[tuple[torch.dtype, torch.device, torch.Size] | None]
 

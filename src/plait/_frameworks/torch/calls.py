@@ -44,9 +44,9 @@ from plait._matrix.matrix import SparseMatrix, matrix, wrap
 from plait._ops.gather import gathered
 from plait._runtime.arrays import Dense, as_array, describe
 from plait._runtime.arrays.torch_arrays import refuse_tracing
+from plait._runtime.hook import differentiable, is_traced, is_watched, needs_gradient
 from plait._runtime.numbers.scalars import NUMBERS, is_scalar
 from plait._runtime.numbers.sparse_types import matrix_dtype
-from plait._runtime.pytorch.hook import differentiable, is_traced, is_watched, needs_gradient
 from plait._runtime.pytorch.private import internals
 
 _internals = internals()

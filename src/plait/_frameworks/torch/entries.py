@@ -1,28 +1,23 @@
-"""`Routines` on values that are tensors, so that PyTorch's autograd follows them.
-
-A routine that moves values runs as it is, on their positions, and the tensor is then indexed by those. The arithmetic
-is PyTorch's own.
-"""
+"""Indexing, reductions and their like on values that are tensors, so that PyTorch's autograd follows them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from plait._einsum.einsum import einsum
-from plait._errors import InvalidTypeError, InvalidValueError
+from plait._errors import InvalidValueError
 from plait._execution.entries import Work
+from plait._frameworks.routines import FrameworkRoutines
 from plait._frameworks.torch.calls import refuse_tracers
-from plait._frameworks.torch.saved_matrix import as_tensor, from_values, reading_instead, tensor_on, without_gradients
+from plait._frameworks.torch.saved_matrix import TENSORS, from_values, reading_instead, tensor_on, without_gradients
 from plait._frameworks.torch.wrapped import blank_like, detached, is_transformed, is_transforming, suspended
-from plait._matrix.entries.routines import Entries, Function, Other, Per, Picks, Reduction, Routines
+from plait._matrix.entries.routines import Entries, Function, Other, Routines
 from plait._matrix.matrix import SparseMatrix
-from plait._matrix.pattern import Pattern
 from plait._ops.gather import gathered
 from plait._runtime.arrays import Array, Dense, DType, describe
 from plait._runtime.devices import device_name
@@ -30,22 +25,9 @@ from plait._runtime.numbers.scalars import Scalar
 from plait._runtime.places import Place
 from plait._runtime.pytorch.private import transforms
 
-_FUNCTIONS: dict[Function, Callable[[Tensor, Any], Tensor]] = {
-    Function.MULTIPLY: torch.mul,
-    Function.DIVIDE: torch.div,
-    Function.POWER: torch.pow,
-    Function.ABS: lambda values, _: values.abs(),
-    Function.REAL: lambda values, _: values.real.clone(),
-    Function.IMAG: lambda values, _: values.imag.clone() if values.is_complex() else values.clone().zero_(),
-}
-
 
 def _own(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def with_gradients(work: Work, compute: Callable[..., Any], dtype: DType | None, like: Dense | None) -> Any:
@@ -108,104 +90,39 @@ class _TensorWork(Work):
         return made
 
 
-class TensorRoutines(Routines):
+class TensorRoutines(FrameworkRoutines):
+    arrays = TENSORS
+
     def __init__(self, inner: Routines) -> None:
-        super().__init__(inner.place)
-        self._inner, self._device = inner, device_name(inner.place.device)
+        super().__init__(inner)
+        self._device = device_name(inner.place.device)
 
     def tensor_for(self, operand: Any, brought: Any) -> Any:
         """Gives what `Work` has brought for an operand, but on the tensor that has its gradient, or on a copy."""
         if isinstance(brought, Entries):
             if not operand.requires_grad and not is_transformed(operand):
-                return brought._replace(values=self._tensor(brought.values))
+                return brought._replace(values=self._constant(brought.values))
             return brought._replace(values=operand._view.storage.tensor.to(self._device, _own(brought.values.dtype)))
         if type(operand) is Dense:
-            return operand.source.to(self._device) if isinstance(operand.source, Tensor) else self._tensor(brought)
+            return operand.source.to(self._device) if isinstance(operand.source, Tensor) else self._constant(brought)
         return brought
 
-    def _tensor(self, array: Array) -> Tensor:
-        return as_tensor(self.place, array)
+    def _part(self, values: Tensor, is_imaginary: bool) -> Tensor:
+        if is_imaginary and not values.is_complex():
+            return values.clone().zero_()
+        return (values.imag if is_imaginary else values.real).clone()
 
-    def _moved(self, numbered: Entries, values: Tensor) -> Entries:
-        return Entries(numbered.pattern, values.index_select(0, self._tensor(numbered.values)))
+    def _mask(self, function: Function, a: Entries, other: Other, dtype: DType) -> Array:
+        dense = describe(suspended(_same_for_all(a.values).contiguous), "the values")
+        return self._inner.mapped(function, Entries(a.pattern, suspended(dense.framework.read, dense)), other, dtype)
 
-    def take_rows(self, a: Entries, rows: Picks) -> Entries:
-        return self._moved(self._inner.take_rows(self.numbered(a.pattern), rows), a.values)
-
-    def take_columns(self, a: Entries, columns: Picks) -> Entries:
-        return self._moved(self._inner.take_columns(self.numbered(a.pattern), columns), a.values)
-
-    def keep(self, a: Entries, mask: Array) -> Entries:
-        return self._moved(self._inner.keep(self.numbered(a.pattern), mask), a.values)
-
-    def concatenate(self, pieces: Sequence[Entries], first_columns: Sequence[int], width: int) -> Entries:
-        blanks = [Entries(each.pattern, self.xp.zeros(each.pattern.nnz, np.int16)) for each in pieces]
-        pattern = self._inner.concatenate(blanks, first_columns, width).pattern
-        return Entries(pattern, torch.cat([each.values for each in pieces]))
-
-    def in_common(self, a: Entries, b: Entries) -> tuple[Entries, Entries]:
-        left, right = self._inner.in_common(self.numbered(a.pattern), self.numbered(b.pattern))
-        return self._moved(left, a.values), self._moved(right, b.values)
-
-    def look_up(self, a: Entries, rows: Picks, columns: Picks) -> Array:
-        places = self._tensor(self._inner.look_up(self.numbered(a.pattern, first=1), rows, columns))
-        return torch.cat([a.values.new_zeros(1), a.values]).index_select(0, places)
-
-    def kron(self, a: Entries, b: Entries) -> Entries:
-        xp, factors = self.xp, []
-        for numbered, values in enumerate((a.values, b.values)):
-            operands = (
-                Entries(each.pattern, (xp.arange if place == numbered else xp.ones)(each.pattern.nnz, dtype=float))
-                for place, each in enumerate((a, b))
-            )
-            pattern, places = self._inner.kron(*operands)
-            factors.append(values.index_select(0, self._tensor(places.astype(np.int64))))
-        return Entries(pattern, factors[0] * factors[1])
-
-    def mapped(self, function: Function, a: Entries, other: Other, dtype: DType) -> Array:
-        (pattern, values), (per, others) = a, other
-        if function not in _FUNCTIONS:  # it gives a mask
-            dense = describe(suspended(_same_for_all(values).contiguous), "the values")
-            return self._inner.mapped(function, Entries(pattern, suspended(dense.framework.read, dense)), other, dtype)
-        if per in (Per.ROW, Per.COLUMN):
-            others = others.index_select(0, self._tensor(self.rows_of(pattern) if per == Per.ROW else pattern.indices))
-        values = values.to(torch.promote_types(values.dtype, _own(dtype)))
-        others = others.item() if isinstance(others, np.generic) else others
-        return _FUNCTIONS[function](_widened(values), others).to(_own(dtype))
-
-    def reduced(self, reduction: Reduction, a: Entries, axis: int | None) -> Array:
-        pattern, values, (height, width) = a.pattern, _widened(a.values), a.pattern.shape
-        if reduction != Reduction.SUM and values.is_complex():
-            raise InvalidTypeError("the maximum and the minimum of complex values have no gradient; take abs or .real")
-        if axis is None:
-            if reduction == Reduction.SUM:
-                return self.total(values)
-            values = torch.cat([values, values.new_zeros(int(len(values) < height * width))])
-            return (values.amax if reduction == Reduction.MAX else values.amin)(0, keepdim=True)
-        places = self._tensor(self.rows_of(pattern) if axis else pattern.indices).long()
-        found = values.new_zeros(pattern.shape[1 - axis])
-        if reduction == Reduction.SUM:
-            return found.index_add(0, places, values)
-        is_full = torch.bincount(places, minlength=len(found)) == pattern.shape[axis]
-        name, start = ("amax", -torch.inf) if reduction == Reduction.MAX else ("amin", torch.inf)
-        return found.masked_fill(is_full, start).scatter_reduce(0, places, values, name)
-
-    def total(self, values: Array) -> Array:
-        return _widened(values).sum(0, keepdim=True)
+    def _extremes(self, values: Tensor, places: Tensor, count: int, terms: int, is_maximum: bool) -> Tensor:
+        is_full = torch.bincount(places := places.long(), minlength=count) == terms
+        name, start = ("amax", -torch.inf) if is_maximum else ("amin", torch.inf)
+        return values.new_zeros(count).masked_fill(is_full, start).scatter_reduce(0, places, values, name)
 
     def added_to(self, dense: Array, a: Entries) -> Array:
         return dense.index_put(self._coordinates(a.pattern), a.values, accumulate=True)
-
-    def at_entries(self, dense: Array, pattern: Pattern) -> Array:
-        return dense[self._coordinates(pattern)]
-
-    def _coordinates(self, pattern: Pattern) -> tuple[Tensor, Tensor]:
-        return self._tensor(self.rows_of(pattern)), self._tensor(pattern.indices)
-
-    def converted(self, values: Array, dtype: DType, scale: Scalar = 1.0) -> Array:
-        if scale != 1:
-            values = _widened(values.to(torch.promote_types(values.dtype, _own(dtype)))) * scale
-        return values.to(_own(dtype))
 
     def filled(self, shape: tuple[int, ...], source: Any, dtype: DType, scale: Scalar = 1.0) -> Array:
         if not isinstance(source, Tensor):

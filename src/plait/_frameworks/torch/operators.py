@@ -23,7 +23,13 @@ from plait._frameworks.torch.tapes import operation_for, run_tape
 from plait._runtime.numbers.sparse_types import named_dtype
 
 # PyTorch keeps compiled graphs on disk, with the choice of what they save. So each call names the source that chose.
-_DESCRIPTIONS = ("_core/operation.py", "_einsum/operation.py", "_frameworks/torch/*.py", "_ops/*.py")
+_DESCRIPTIONS = (
+    "_core/operation.py",
+    "_einsum/operation.py",
+    "_frameworks/*.py",
+    "_frameworks/torch/*.py",
+    "_ops/*.py",
+)
 
 
 def source_digest(package: Path) -> str:

@@ -1,4 +1,4 @@
-"""What a backward pass keeps of a sparse operand, and the way of a gradient from a view to the stored values."""
+"""Matrices on tensors, and what PyTorch's backward pass keeps of one."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from plait._errors import InvalidValueError
+from plait._frameworks.arrays import Arrays
+from plait._frameworks.saved import Saved
 from plait._frameworks.torch.wrapped import is_transforming, is_wrapper, on_wrapper, suspended
-from plait._matrix.derived.csr import Step
-from plait._matrix.derived.selection import Rule
 from plait._matrix.matrix import SparseMatrix, from_view, on_pattern, sharing, wrap
 from plait._matrix.pattern import Pattern
 from plait._matrix.siblings import Family
-from plait._ops.add import add
-from plait._runtime.arrays import Array, Dense, as_array, describe
+from plait._runtime.arrays import Array, Dense, DType, as_array, describe
 from plait._runtime.devices import device_name
 from plait._runtime.places import Place
 from plait._runtime.pytorch.private import internals
@@ -94,17 +93,43 @@ def changed_values() -> InvalidValueError:
     )
 
 
-class SavedMatrix:
+class Tensors(Arrays):
+    xp = torch
+
+    def kind_of(self, array: Tensor) -> Dense:
+        dense = without_gradients(describe, array, "an operand")
+        return dense.stand_in(dense.device)
+
+    def constant(self, place: Place, array: Array) -> Tensor:
+        return as_tensor(place, array)
+
+    def cast(self, array: Tensor, dtype: DType) -> Tensor:
+        return array.to(getattr(torch, dtype.name))
+
+    def moved(self, array: Tensor, axis: int, target: int) -> Tensor:
+        return array.movedim(axis, target)
+
+    def taken(self, array: Tensor, places: Tensor) -> Tensor:
+        return array.index_select(-1, places)
+
+    def summed_at(self, array: Tensor, places: Tensor, count: int) -> Tensor:
+        return array.new_zeros(*array.shape[:-1], count).index_add(-1, places, array)
+
+
+TENSORS = Tensors()
+
+
+class SavedMatrix(Saved):
     """A saved matrix holds no tensor of the user's: autograd saves that, to see changes and to free or recompute it."""
 
+    arrays = TENSORS
+
     def __init__(self, matrix: SparseMatrix) -> None:
-        view, storage = matrix._any_view, matrix._any_view.storage
-        self._pattern, self._device, self._version = storage.pattern, storage.device, storage.version
+        super().__init__(matrix)
+        storage = matrix._any_view.storage
         self._owner = None if storage.external_values else matrix  # keeps its values alive
-        self._storage, self._plans = ref(storage), ref(matrix._plans)
-        self._view, self.family = view.on(None), storage.family
-        self._is_plain, self._assembly, self.batch = view.is_plain, storage.assembly, storage.batch
-        self.is_transposed, self.parts = view.transposed, view.parts
+        self._storage, self._plans, self._version = ref(storage), ref(matrix._plans), storage.version
+        self._is_plain, self.family = matrix._any_view.is_plain, storage.family
         self._snapshot = None
         # No one would see the changes of another library's array.
         if storage.external_values and storage.tensor is None:
@@ -133,51 +158,17 @@ class SavedMatrix:
     def _ones(self, pattern: Pattern) -> SparseMatrix:
         if is_transforming():
             return suspended(self._ones, pattern)
-        dtype = torch.float32  # it never widens a gradient's type beyond that of its sums
-        ones = torch.ones((), dtype=dtype, device=device_name(self._device)).expand(*[1] * len(self.batch), pattern.nnz)
+        one = torch.ones((), dtype=torch.float32, device=device_name(self._device))
+        ones = one.expand(*[1] * len(self.batch), pattern.nnz)
         if self.batch:
             return sharing(pattern, ones, self.family if pattern is self._pattern else None)
         return on_pattern(pattern, ones)
 
-    def _parts(self) -> tuple[Place, list[Step]]:
-        stored = self._ones(self._pattern)._any_view.storage
-        stored.assembly = self._assembly
-        return (place := stored.place()), self._view.on(stored).steps_of_parts(place, stored)
+    def _values_of(self, matrix: SparseMatrix) -> Tensor:
+        return values_of(matrix)
 
-    def entries(self) -> Pattern:
-        return self._parts()[1][-1].selection.pattern if self.parts else self._pattern
-
-    def mask(self) -> SparseMatrix:
-        return self._ones(self.entries())
-
-    def gradient_of_entries(self, found: SparseMatrix) -> Tensor:
-        if found.nnz != self.entries().nnz:
-            found = add(found, self.mask(), beta=0)
-        return self.gradient_of_values(values_of(found))
-
-    def gradient_of_values(self, gradient: Tensor) -> Tensor:
-        view = self._view
-        gradient = gradient if view.scale == 1 else gradient * view.scale.conjugate()
-        gradient = gradient.conj() if view.conjugated else gradient
-        if not view.parts:
-            return gradient
-        gradient, (place, parts) = gradient.to(device_name(self._device)), self._parts()
-        counts = [self._pattern.nnz, *(part.selection.pattern.nnz for part in parts)]
-        for count, (selection, _, scale, _), part in reversed([*zip(counts, parts, view.parts, strict=False)]):
-            order, rules = selection.order, selection.rules
-            if rules is not None:
-                rules = as_tensor(place, rules)
-                gradient = torch.where(rules == Rule.CONJUGATE, gradient.conj(), gradient)
-                gradient = torch.where(rules == Rule.REAL_PART, gradient.real.to(gradient.dtype), gradient)
-                gradient = torch.where(rules == Rule.ONE, 0, gradient)
-            gradient = gradient if scale == 1 else gradient * scale.conjugate()
-            if part.kind == "assembly":
-                entries = self._pattern.entries_of_source(place, order, selection.starts)
-                gradient = gradient.index_select(-1, as_tensor(place, entries))
-            elif order is not None:  # at most two entries come from one value, so the order of the sum has no say
-                sums = gradient.new_zeros(*gradient.shape[:-1], max(count, 1))  # a unit diagonal may select from none
-                gradient = sums.index_add(-1, as_tensor(place, order), gradient)[..., :count]
-        return gradient
+    def _beside_pattern(self, gradient: Tensor) -> Tensor:
+        return gradient.to(device_name(self._device))
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:

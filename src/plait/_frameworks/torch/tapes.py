@@ -9,10 +9,10 @@ from typing import Any
 from plait._core.operation import PUBLIC, Operation
 from plait._einsum.operation import Contraction
 from plait._errors import OutOfMemoryError
+from plait._frameworks.cuts import tape_for_einsum
 from plait._frameworks.step import Options
 from plait._frameworks.tape import Tape
 from plait._frameworks.torch.autograd import TensorStep
-from plait._frameworks.torch.cuts import tape_for_einsum
 from plait._frameworks.torch.transforms import stand_in
 from plait._frameworks.torch.wrapped import is_transforming, suspended
 from plait._matrix.matrix import SparseMatrix
@@ -43,8 +43,10 @@ def _tape_for(name: str, subscripts: Any, operands: Sequence[Any], options: Opti
     """`wanted` says which operands need a gradient."""
     if name == "einsum" and is_transforming():
         wanted = [own and "memory_limit" not in options for own in wanted]  # vmap's intermediates would exceed it
-        return suspended(tape_for_einsum, subscripts, [*map(stand_in, operands)], options, wanted)
+        return suspended(
+            tape_for_einsum, TensorStep, Contraction(subscripts), [*map(stand_in, operands)], options, wanted
+        )
     if name == "einsum":
-        return tape_for_einsum(subscripts, operands, options, wanted)
+        return tape_for_einsum(TensorStep, Contraction(subscripts), operands, options, wanted)
     operation = operation_for(name, subscripts, [isinstance(each, SparseMatrix) for each in operands], options)
     return Tape([(TensorStep(operation, PUBLIC[name].function, options), range(len(operands)))])

@@ -27,8 +27,8 @@ from plait._matrix import matrix as matrices
 from plait._matrix.building.foreign import RawMatrix
 from plait._matrix.matrix import SparseMatrix
 from plait._ops.gather import gathered
+from plait._runtime.hook import is_traced, is_transforming
 from plait._runtime.numbers.scalars import NUMBERS
-from plait._runtime.pytorch.hook import is_traced, is_transforming
 
 _BY_NAME = {str(each).removeprefix("torch."): each for each in IN_NUMPY}
 

@@ -16,9 +16,9 @@ from plait._matrix.matrix import MatrixBatch, SparseMatrix, from_view
 from plait._ops.gather import gathered
 from plait._runtime.arrays import DType
 from plait._runtime.devices import device_name
+from plait._runtime.hook import is_traced
 from plait._runtime.numbers.scalars import NUMBERS
 from plait._runtime.numbers.sparse_types import named_dtype
-from plait._runtime.pytorch.hook import is_traced
 
 IN_NUMPY = {
     each: named_dtype(each)

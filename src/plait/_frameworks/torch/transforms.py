@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from plait._frameworks.batching import Mapped
 from plait._frameworks.step import Step
-from plait._frameworks.torch.batching import Mapped
 from plait._frameworks.torch.saved_matrix import reading_instead, without_gradients
 from plait._frameworks.torch.wrapped import blank_like, is_transformed, suspended, tensor_of
 from plait._matrix.matrix import SparseMatrix
@@ -94,7 +94,18 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
             call.step.pattern, call.step.family = inner.pattern, inner.family
             return result
 
-        return Mapped(call.step, call.operands, tensors, axes[1:], facts.batch_size, run).result()
+        mapped = Mapped(call.step, call.operands, tensors, axes[1:], facts.batch_size, run)
+        return mapped.in_one_call() or (_in_a_loop(mapped), 0)
+
+
+def _in_a_loop(call: Mapped) -> Tensor:
+    """Patterns are structural, so a sparse result has the same for each member."""
+    members = [
+        # Without members, one of zeros tells the result's shape.
+        [tensor] * max(call.size, 1) if axis is None else tensor.unbind() or [tensor.sum(0, dtype=tensor.dtype)]
+        for tensor, axis in zip(call.in_front(), call.axes, strict=True)
+    ]
+    return torch.stack([call.run(own) for own in zip(*members, strict=True)])[: call.size]
 
 
 def for_each_member(gradients: Callable[[Tensor], Sequence[Any]], gradient: Tensor) -> list[Any]:

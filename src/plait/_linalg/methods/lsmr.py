@@ -12,7 +12,7 @@ from plait._linalg.methods.method import norm, safe_scale
 from plait._linalg.methods.systems import right_sides
 from plait._linalg.setting import Setting, checked_count, checked_real, checked_tolerance, options_of
 from plait._runtime.arrays import Array
-from plait._runtime.pytorch.hook import untraced
+from plait._runtime.hook import untraced
 
 # Why it has stopped, by SciPy's numbers.
 _NOTHING_TO_DO, _SOLVED, _MINIMISED, _ILL_CONDITIONED, _SOLVED_TO_ROUNDING, _MINIMISED_TO_ROUNDING = range(6)

@@ -21,7 +21,7 @@ from plait._linalg.methods.minres import Minres
 from plait._linalg.setting import Setting, checked_count, checked_real, checked_tolerance, options_of, ranks_of
 from plait._linalg.symmetry import is_hermitian
 from plait._runtime.arrays import Array
-from plait._runtime.pytorch.hook import untraced
+from plait._runtime.hook import untraced
 
 _INFO = {Status.CONVERGED: 0, Status.BREAKDOWN: -10, Status.INDEFINITE: -11, Status.NOT_FINITE: -12}
 

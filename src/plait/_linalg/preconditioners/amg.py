@@ -21,9 +21,9 @@ from plait._linalg.setting import Setting, checked_count, work_dtype
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
 from plait._runtime.arrays import Array, Dense, describe
+from plait._runtime.hook import untraced
 from plait._runtime.memory import format_bytes
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import untraced
 
 _LARGEST_BLOCK = 16  # rows or columns; a thread holds as many sums
 

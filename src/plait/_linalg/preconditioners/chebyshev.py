@@ -14,7 +14,7 @@ from plait._linalg.preconditioners.jacobi import Jacobi
 from plait._linalg.preconditioners.preconditioner import Preconditioner, made_from
 from plait._linalg.setting import Setting, checked_count
 from plait._matrix.matrix import SparseMatrix
-from plait._runtime.pytorch.hook import untraced
+from plait._runtime.hook import untraced
 
 _STEPS, _MARGIN = 20, 1.1  # of the estimate of the largest eigenvalue
 

@@ -21,8 +21,8 @@ from plait._linalg.setting import Setting
 from plait._matrix.matrix import SparseMatrix
 from plait._runtime.arrays import Array
 from plait._runtime.devices import CPU, cuda_major, open_gpu
+from plait._runtime.hook import untraced
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import untraced
 from plait.toolchain import DynamicLibNotFoundError
 
 

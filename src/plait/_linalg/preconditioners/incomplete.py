@@ -32,8 +32,8 @@ from plait._ops.entries.indexing import tril
 from plait._ops.solve import SOLVE
 from plait._runtime.arrays import Array, DType
 from plait._runtime.devices import device_name
+from plait._runtime.hook import untraced
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import untraced
 
 _MOST_COLORS = 128  # that "auto" takes: each is two launches
 _FIRST_SHIFT, _LAST_SHIFT = 1e-3, 1e4  # of IC(0), beside the diagonal

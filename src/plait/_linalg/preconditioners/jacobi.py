@@ -17,9 +17,9 @@ from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import expand
 from plait._runtime.arrays import Array
 from plait._runtime.cuda.launch import blocks_for, launch
+from plait._runtime.hook import untraced
 from plait._runtime.numbers.sparse_types import index_dtype
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import untraced
 
 _LARGEST_BLOCK = 64  # as in blocks.cu
 

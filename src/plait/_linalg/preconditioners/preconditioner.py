@@ -17,8 +17,8 @@ from plait._linalg.setting import Setting, ranks_of
 from plait._matrix.matrix import SparseMatrix, matrix
 from plait._runtime.arrays import DType
 from plait._runtime.devices import device_name, resolve_device
+from plait._runtime.hook import needs_gradient, pytorch, untraced
 from plait._runtime.numbers.sparse_types import sum_dtype
-from plait._runtime.pytorch.hook import needs_gradient, pytorch, untraced
 
 
 class Approximation(Operator, ABC):

@@ -17,8 +17,8 @@ from plait._linalg.spectra.lanczos import Lanczos
 from plait._linalg.spectra.residuals import ROUNDINGS, are_converged, rayleigh_quotients
 from plait._linalg.spectra.shift_invert import ShiftInvert
 from plait._runtime.arrays import Array
+from plait._runtime.hook import untraced
 from plait._runtime.numbers.sparse_types import real_dtype
-from plait._runtime.pytorch.hook import untraced
 
 _FEWEST_VECTORS = 20
 _MOST_ROWS_FOR_INNER_VALUES = 1000

@@ -22,8 +22,8 @@ from plait._linalg.matrix_operator import MatrixOperator, snapshot
 from plait._linalg.methods.method import norm, safe_scale
 from plait._linalg.setting import Setting, checked_count, checked_real, options_of
 from plait._runtime.arrays import Array
+from plait._runtime.hook import untraced
 from plait._runtime.numbers.scalars import host_number, plain_scalar
-from plait._runtime.pytorch.hook import untraced
 
 _POWER_STEPS = 4
 _LONGEST_STEP, _MOST_TERMS = 8.0, 64  # the step is in units of one over A's spectral radius

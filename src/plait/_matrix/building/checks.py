@@ -48,16 +48,7 @@ def checked_external_values(data: Any, length: int, device: int, is_source: bool
     """Checks and describes the array for `with_values`, which must be able to read it where it lies."""
     if not framework_of(data):
         raise InvalidTypeError(f"data is a {type(data).__name__}; pass an array of NumPy, CuPy, PyTorch or JAX")
-    dense = describe(data, "data")
-    if dense.shape[-1:] != (length,):
-        why = "entry that the matrix was built from" if is_source else "stored entry, in canonical order"
-        advice = "; for a batch, the entries are the last axis" if length in dense.shape else ""
-        raise InvalidValueError(
-            f"data has shape {dense.shape}, but must have shape ({length},) or (..., {length}): one value for each "
-            f"{why}{advice}" + ("" if is_source else ". For values in the order of building, pass order='source'")
-        )
-    if not is_value_type(dense.dtype):
-        raise InvalidTypeError(f"data is {dense.dtype}, and with_values does not convert it; pass {VALUE_NAMES}")
+    check_external_values(dense := describe(data, "data"), length, is_source)
     if dense.device != device:
         raise InvalidValueError(
             f"the matrix is on {device_name(device)}, but data is on {device_name(dense.device)}; "
@@ -68,6 +59,18 @@ def checked_external_values(data: Any, length: int, device: int, is_source: bool
             "data is misaligned, or a lazy conjugate, negation or zero, which a kernel cannot read; copy it"
         )
     return dense
+
+
+def check_external_values(dense: Any, length: int, is_source: bool) -> None:
+    if dense.shape[-1:] != (length,):
+        why = "entry that the matrix was built from" if is_source else "stored entry, in canonical order"
+        advice = "; for a batch, the entries are the last axis" if length in dense.shape else ""
+        raise InvalidValueError(
+            f"data has shape {dense.shape}, but must have shape ({length},) or (..., {length}): one value for each "
+            f"{why}{advice}" + ("" if is_source else ". For values in the order of building, pass order='source'")
+        )
+    if not is_value_type(dense.dtype):
+        raise InvalidTypeError(f"data is {dense.dtype}, and with_values does not convert it; pass {VALUE_NAMES}")
 
 
 def checked_factor(factor: Any) -> Any:

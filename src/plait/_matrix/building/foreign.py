@@ -28,7 +28,7 @@ class RawMatrix(NamedTuple):
 
 
 def is_foreign_sparse(source: object) -> bool:
-    return _is_cupy_sparse(source) or scipy.sparse.issparse(source) or _is_torch_sparse(source)
+    return _is_cupy_sparse(source) or scipy.sparse.issparse(source) or _is_torch_sparse(source) or is_jax_sparse(source)
 
 
 def raw_arrays(source: Any) -> RawMatrix:
@@ -39,11 +39,13 @@ def raw_arrays(source: Any) -> RawMatrix:
         )
     if is_foreign_sparse(source):
         _check_two_dimensions(tuple(source.shape))
+        if is_jax_sparse(source):
+            return _from_jax(source)
         return _from_torch(source) if _is_torch_sparse(source) else _from_scipy_like(source)
     if not framework_of(source) and not isinstance(source, list) and not is_array_like(source):
         raise InvalidTypeError(
-            f"a {type(source).__name__} is not a matrix; pass a sparse matrix of SciPy, CuPy or PyTorch, or a "
-            "dense one. For raw arrays use SparseMatrix.from_csr, and for a file plait.read_matrix."
+            f"a {type(source).__name__} is not a matrix; pass a sparse matrix of SciPy, CuPy, PyTorch or JAX, or "
+            "a dense one. For raw arrays use SparseMatrix.from_csr, and for a file plait.read_matrix."
         )
     return _from_dense(source)
 
@@ -64,6 +66,11 @@ def _is_cupy_sparse(source: object) -> bool:
 def _is_torch_sparse(source: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(source, torch.Tensor) and source.layout is not torch.strided
+
+
+def is_jax_sparse(source: object) -> bool:
+    module = sys.modules.get("jax.experimental.sparse")
+    return module is not None and isinstance(source, (module.BCOO, module.BCSR))
 
 
 def _check_two_dimensions(shape: tuple[int, ...]) -> None:
@@ -114,6 +121,21 @@ def _from_torch_blocks(tensor: Any, starts: Any, listed: Any, by_rows: bool) -> 
     rows, columns = rows[:, None, None] * len(down) + down[:, None], columns[:, None, None] * len(across) + across
     arrays = (each.expand(blocks.shape).reshape(-1) for each in (rows, columns, blocks))
     return RawMatrix("coo", next(arrays), next(arrays), next(arrays), tuple(tensor.shape))
+
+
+def _from_jax(source: Any) -> RawMatrix:
+    """Leaves out the padding, whose indices lie past the shape. Only the data may be traced."""
+    jax = sys.modules["jax"]
+    with jax.ensure_compile_time_eval():
+        source = source.to_bcoo() if hasattr(source, "indptr") else source
+        if source.n_batch or source.n_dense:
+            source = source.update_layout(n_batch=0, n_dense=0)
+        (rows, columns), data = source.indices.T, source.data
+        if not isinstance(rows, jax.core.Tracer):  # which is refused later
+            is_stored = (rows < source.shape[0]) & (columns < source.shape[1])
+            if not is_stored.all():
+                rows, columns, data = rows[is_stored], columns[is_stored], data[is_stored]
+    return RawMatrix("coo", rows, columns, data, source.shape)
 
 
 def _from_dense(source: Any) -> RawMatrix:

@@ -21,8 +21,8 @@ from plait._matrix.files.replacing import replace_file
 from plait._matrix.matrix import matrix
 from plait._runtime.arrays import describe
 from plait._runtime.devices import CPU
+from plait._runtime.hook import untraced
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import untraced
 
 Writer: TypeAlias = Callable[[Any, Any], None]
 

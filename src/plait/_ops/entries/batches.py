@@ -10,14 +10,16 @@ import numpy as np
 from plait._errors import InvalidIndexError, InvalidTypeError, InvalidValueError
 from plait._matrix.derived.csr import Step, after_steps
 from plait._matrix.derived.selection import Selection
-from plait._matrix.external import BatchStorage
+from plait._matrix.external import batch_result
+from plait._matrix.jax_storage import JaxStorage
 from plait._matrix.matrix import SparseMatrix, from_view, sharing, wrap
+from plait._matrix.plan_cache import PlanCache
 from plait._ops.gather import gathered
-from plait._runtime.arrays import describe, framework_of, tensor_kind
+from plait._runtime.arrays import framework_of, tensor_kind
 from plait._runtime.devices import resolve_device
+from plait._runtime.hook import needs_gradient, pytorch
 from plait._runtime.numbers.sparse_types import matrix_dtype
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import needs_gradient, pytorch
 
 
 def assembled_values(a: SparseMatrix) -> Any:
@@ -33,17 +35,21 @@ def indexed(a: SparseMatrix, key: Any) -> SparseMatrix:
             f"only the leading axes of a batch, here {storage.batch}, can be indexed; for the rest write B[h][rows]"
         )
     assert storage.external_values
-    if storage.gpu:  # what the array's library does with it must wait for its last write
+    of_jax = storage if isinstance(storage, JaxStorage) and storage.has_leaf else None
+    source: Any = of_jax.leaf if of_jax else storage.external_values.source
+    if storage.gpu and not of_jax:  # what the array's library does with it must wait for its last write
         with storage.lock:
             storage.usage_on(stream := storage.place().stream).enter(stream)
     try:
-        values = storage.external_values.source[key]
+        values = (storage.values if source is None else source)[key]
     except (IndexError, TypeError, ValueError) as error:
         raise InvalidIndexError(f"the batch has the leading axes {storage.batch}: {error}") from None
+    if of_jax:
+        return from_view(view.on(JaxStorage.beside(storage, values, of_jax.in_source_order)), PlanCache())
     arguments = storage.pattern, values, storage.family
     made = pytorch().from_values(*arguments) if needs_gradient(values) else sharing(*arguments)
     own = made._any_view.storage
-    own.assembly, own.is_result = storage.assembly, storage.is_result
+    own.assembly, own.is_result, own.tensor_kind = storage.assembly, storage.is_result, storage.tensor_kind
     return from_view(view.on(own), made._plans)
 
 
@@ -68,14 +74,15 @@ def sums(a: SparseMatrix, axis: Any) -> Any:
         ones = storage.tensor.new_ones(a.shape[-1], 1)
     else:
         with storage.place().allocating("the sum of a batch") as xp:
-            ones = xp.ones((a.shape[-1], 1), np.int8)
+            ones, kind = xp.ones((a.shape[-1], 1), np.int8), storage.tensor_kind
+            ones = kind.framework.adopt(ones, kind) if kind else ones
     return (a @ ones).squeeze(-1)
 
 
 def scaled(a: SparseMatrix, factor: Any) -> SparseMatrix:
     """Multiplies by a number that needs a gradient."""
     plain = a if a._any_view.is_plain else gathered(a)
-    if plain._any_view.storage.tensor is None:
+    if plain._any_view.storage.tensor is None and needs_gradient(factor):
         raise InvalidTypeError("the factor needs a gradient, so the batch's values must be a tensor too")
     return plain.with_values(plain.values * factor)
 
@@ -94,8 +101,5 @@ def converted(a: SparseMatrix, device: Any, dtype: Any, copy: bool) -> SparseMat
     with place.allocating("converting a batch"):
         rows = moved.values.reshape(math.prod(storage.batch), storage.nnz)
         values = after_steps(place, rows, [Step(Selection(moved.pattern), dtype)]).reshape(moved.values.shape)
-        if kind := tensor_kind(target, storage.tensor_kind):
-            values = kind.framework.adopt(values, kind)
-    made = BatchStorage(moved.pattern, describe(values, "data"), moved.assembly, None, place.stream)
-    made.is_result = True
-    return wrap(made)
+        kind = tensor_kind(target, storage.tensor_kind)
+        return wrap(batch_result(place, moved.pattern, values, kind, moved.assembly))

@@ -20,9 +20,9 @@ from plait._ops.entries.indexing import by_diagonals, diagonal_of
 from plait._ops.entries.keys import checked_index, find_out_of_range, integers
 from plait._runtime.arrays import Array, Dense, DType, describe, framework_of, is_array_like
 from plait._runtime.devices import CPU, resolve_device
+from plait._runtime.hook import untraced
 from plait._runtime.numbers.halves import common_dtype
 from plait._runtime.numbers.sparse_types import index_dtype, matrix_dtype
-from plait._runtime.pytorch.hook import untraced
 
 _FLOAT64 = np.dtype(np.float64)
 

@@ -19,8 +19,8 @@ from plait._ops.entries.elementwise import prune
 from plait._ops.entries.keys import Index, checked_key, find_out_of_range, integers, picks
 from plait._ops.gather import gathered
 from plait._runtime.arrays import Array, describe
+from plait._runtime.hook import untraced
 from plait._runtime.numbers.sparse_types import index_dtype
-from plait._runtime.pytorch.hook import untraced
 
 _DOING = "indexing a matrix"
 

@@ -12,8 +12,8 @@ from plait._execution.entries import Indices
 from plait._matrix.entries.routines import Picks, Routines
 from plait._matrix.on_gpu.checking import READ_AS_THEY_ARE
 from plait._runtime.arrays import Array, describe, framework_of, is_array_like
+from plait._runtime.hook import untraced
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import untraced
 
 Index: TypeAlias = int | range | Indices  # only the values of the last are unchecked
 

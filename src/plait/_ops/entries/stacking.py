@@ -15,9 +15,9 @@ from plait._matrix.matrix import SparseMatrix
 from plait._matrix.vector import SparseVector
 from plait._ops.entries.arguments import as_matrix, check_format
 from plait._runtime.arrays import as_array, describe
+from plait._runtime.hook import untraced
 from plait._runtime.numbers.halves import common_dtype
 from plait._runtime.numbers.sparse_types import matrix_dtype
-from plait._runtime.pytorch.hook import untraced
 
 
 def _as_block(given: Any) -> SparseMatrix:

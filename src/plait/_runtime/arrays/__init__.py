@@ -1,6 +1,7 @@
 """Dense arrays of NumPy, CuPy, PyTorch and JAX, read where they lie. No framework is imported for this."""
 
 import sys
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ __all__ = [
     "describe",
     "framework_of",
     "is_array_like",
+    "jax_kind",
     "known_framework",
     "refuse_gradient",
     "tensor_kind",
@@ -79,8 +81,18 @@ def framework_of(array: Any) -> Framework | None:
 
 
 def tensor_kind(device: int, *arrays: Dense | None) -> Dense | None:
-    """Gives a stand-in for a tensor on `device` if one of the arrays is PyTorch's, and otherwise None."""
+    """Gives a stand-in on `device` for the first array that is PyTorch's or JAX's, or None if there is none."""
     for dense in arrays:
-        if dense and isinstance(dense.framework, PyTorch):
+        if dense and isinstance(dense.framework, (PyTorch, Jax)):
             return dense.stand_in(device)
     return None
+
+
+@cache
+def _jax() -> Jax:
+    return Jax(sys.modules["jax"])
+
+
+def jax_kind(device: int, dtype: DType) -> Dense:
+    """Gives a stand-in for an array of JAX."""
+    return Dense(_jax(), None, (), dtype, device)

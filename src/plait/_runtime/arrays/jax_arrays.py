@@ -9,6 +9,7 @@ import numpy as np
 from plait._errors import InvalidTypeError, InvalidValueError
 from plait._runtime.arrays.base import Array, Dense, Framework
 from plait._runtime.devices import CPU, open_gpu
+from plait._runtime.jax_private import trace_watcher
 from plait._runtime.versions import require_version
 
 
@@ -24,7 +25,11 @@ class Jax(Framework):
 
     def describe(self, array: Any) -> Dense:
         if isinstance(array, self._jax.core.Tracer):
-            raise InvalidTypeError("a traced JAX array has no values yet; call plait outside jit, grad and vmap")
+            trace_watcher()  # which refuses a JAX whose tracing plait cannot see
+            raise InvalidTypeError(
+                "this needs the values of a JAX array that is traced. Under jit, grad and vmap, plait has products, "
+                "solves, einsum and the methods of a matrix, with indices that are not traced; do the rest outside"
+            )
         if array.is_deleted():
             raise InvalidValueError("the JAX array has been deleted, or donated to a jitted function; use its result")
         if not isinstance(array.dtype, np.dtype):
@@ -47,6 +52,10 @@ class Jax(Framework):
 
     def prepare_to_write(self, dense: Dense) -> None:
         raise InvalidTypeError("out is a JAX array, which cannot be written; leave out= away and use the result")
+
+    def stacked(self, arrays: list[Any]) -> Any:
+        with self._enable_x64(True):
+            return self._jax.numpy.stack(arrays)
 
     def adopt(self, values: Array, like: Dense) -> Any:
         # Without the first, JAX would round a float64 result without a word.

@@ -17,11 +17,6 @@ from plait._runtime.numbers.scalars import Factor, factor_of, is_scalar, planned
 LIBRARY_CODES = {"float32": 0, "float64": 1, "float16": 2, "complex64": 4, "complex128": 5, "bfloat16": 14}
 
 
-def widened(dtype: DType) -> DType:
-    """Gives the type in which an intermediate is stored: a half could overflow, or lose digits at each step."""
-    return FLOAT32 if is_half(dtype) else dtype
-
-
 def require_numbers(dtype: DType, name: str) -> None:
     if not is_number(dtype):
         raise InvalidTypeError(f"{name} is an array of {dtype}; pass numbers of one of NumPy's types, or bfloat16")

@@ -25,8 +25,8 @@ from plait._problems.network import UNIT, Network
 from plait._runtime.arrays import Array, Dense, describe
 from plait._runtime.devices import CPU, open_gpu
 from plait._runtime.host.thread_limits import thread_count
-from plait._runtime.numbers.contraction_types import widened
 from plait._runtime.numbers.scalars import DeviceScalar, Factor, Scalar, on_device
+from plait._runtime.numbers.sparse_types import sum_dtype
 from plait._runtime.places import Place
 from plait.distributed._einsum.cut import cut_for
 from plait.distributed._einsum.replicas import checksum, summed
@@ -73,7 +73,7 @@ class SharedContraction:
         request, part = self.request, limit.nbytes // ranks
         if request.memory_limit is not None:
             return limit
-        terms_bytes = request.network.size(request.network.output) * widened(request.dtype).itemsize
+        terms_bytes = request.network.size(request.network.output) * sum_dtype(request.dtype).itemsize
         nbytes = max(part - 2 * terms_bytes, part // 8)
         return limit._replace(nbytes=1 << nbytes.bit_length() - 1)  # rounded, so that a repeated call finds its caches
 
@@ -81,7 +81,7 @@ class SharedContraction:
         return Place.on(self.request.device, *operands, stream=stream)
 
     def new_terms(self, place: Place) -> Array:
-        return place.xp.zeros(self.request.network.shape, widened(self.request.types.operands))
+        return place.xp.zeros(self.request.network.shape, sum_dtype(self.request.types.operands))
 
     def own_slices(self, arrays: Sequence[Array], terms: Array) -> Iterator[tuple[Slice, list[Array], Array]]:
         """Gives each of this rank's slices, with its parts of the operands and of the array that it adds to."""
@@ -146,7 +146,7 @@ class Run:
 
     def _scaled(self, work: Place, flat: Array, own: slice) -> Array:
         """Applies the scalars to this rank's part alone, since devices and layouts differ in how they round."""
-        dtype = widened(self._shared.request.dtype)
+        dtype = sum_dtype(self._shared.request.dtype)
         if self._alpha == 1 and self._old is None and flat.dtype == dtype:
             return flat
         if self._old is None:

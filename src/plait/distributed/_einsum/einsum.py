@@ -15,8 +15,8 @@ from plait._einsum.parse.request import model_of
 from plait._errors import InvalidTypeError
 from plait._runtime.arrays import as_array
 from plait._runtime.cuda.streams import stream_handle
+from plait._runtime.hook import untraced
 from plait._runtime.memory import Allocator
-from plait._runtime.pytorch.hook import untraced
 from plait.distributed._einsum.contraction import DOING, Run, SharedContraction, described, fetched
 from plait.distributed._ranks.arguments import refusing, with_given_comm, with_own_team
 from plait.distributed._ranks.team import team_of

@@ -17,12 +17,12 @@ from plait._matrix.claims import Claim
 from plait._matrix.matrix import SparseMatrix
 from plait._runtime.arrays import Array, DType, describe
 from plait._runtime.cuda.streams import stream_handle
+from plait._runtime.hook import untraced
 from plait._runtime.host.interrupts import uninterrupted
 from plait._runtime.memory import Allocator
 from plait._runtime.numbers.scalars import Scalar, plain_scalar
 from plait._runtime.numbers.sparse_types import check_convertible
 from plait._runtime.places import Place
-from plait._runtime.pytorch.hook import untraced
 from plait.distributed._matrix.blocks import Blocks, Stages
 from plait.distributed._matrix.partition import Partition, take_in
 from plait.distributed._matrix.product import Operator, multiply_once

@@ -12,8 +12,8 @@ from plait._core.prepared import as_planned, closed_plan
 from plait._ops.multiply import multiply
 from plait._runtime.arrays import describe
 from plait._runtime.cuda.streams import stream_handle
+from plait._runtime.hook import untraced
 from plait._runtime.numbers.scalars import kept_by_plan, on_device, planned_factor
-from plait._runtime.pytorch.hook import untraced
 from plait.distributed._matrix.product import DOING, Multipliers, Operator, Run, passed_on
 from plait.distributed._ranks.arguments import refusing, with_own_team
 from plait.distributed._ranks.exchange import needs_host

@@ -15,7 +15,7 @@ from plait._core.program import Launch, Program, Slot
 from plait._problems.block_step import Blocks, BlockStep, row_major
 from plait._problems.step import rounded_up
 from plait._runtime.cuda.launch import WARP
-from plait._runtime.numbers.contraction_types import widened
+from plait._runtime.numbers.sparse_types import sum_dtype
 
 _PART = -1  # the label of the parts of a sum
 _HOPELESS = 1.6  # times the best estimate
@@ -33,7 +33,7 @@ def _build(step: BlockStep, paths: Paths) -> GpuKernel:
     parts = parts_for(step, paths)
     if parts > 1:
         output = step.output
-        partial_sums, size = row_major(*output[:3], step.units, widened(output.dtype))
+        partial_sums, size = row_major(*output[:3], step.units, sum_dtype(output.dtype))
         parts = int(min(parts, step.room / (size * partial_sums.dtype.itemsize) - 1)) if size else 1
     if parts <= 1:
         return TableLaunch(step, paths)

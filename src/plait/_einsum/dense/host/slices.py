@@ -19,8 +19,8 @@ from plait._einsum.schedule.stages import result_order
 from plait._problems.host_step import HostStep
 from plait._problems.network import UNIT, Term, distinct
 from plait._runtime.arrays import Array, DType
-from plait._runtime.numbers.contraction_types import widened
 from plait._runtime.numbers.scalars import scale_in_place
+from plait._runtime.numbers.sparse_types import sum_dtype
 
 
 class _Pass:
@@ -90,7 +90,7 @@ def _view(axes: Term, term: Term, extents: Sequence[int]) -> Callable[[Array], A
 class HostSlices:
     def __init__(self, sliced_schedule: SlicedSchedule, dtype: DType) -> None:
         self.sliced_schedule, self._dtype, self._network = sliced_schedule, dtype, sliced_schedule.schedule.network
-        self._sum_dtype, self._scaled_dtype = sliced_schedule.schedule.values[-1].dtype, widened(dtype)
+        self._sum_dtype, self._scaled_dtype = sliced_schedule.schedule.values[-1].dtype, sum_dtype(dtype)
         self.workspace_bytes = sliced_schedule.peak_bytes
         self._passes = {extents: _Pass(sliced_schedule, extents) for extents in sliced_schedule.slicing.shapes()}
         self._whole = self._passes.get(self._network.extents)

@@ -1,6 +1,6 @@
-"""Hands a call to `plait._frameworks.torch` when it needs a gradient, is being compiled, or is under `torch.func`.
+"""Hands a call to `plait._frameworks` when it needs a gradient, is being compiled, or is under a transform.
 
-The compiler reads this module's code too, so it holds nothing that could break a graph.
+PyTorch's compiler reads this module's code too, so it holds nothing that could break a graph.
 """
 
 import sys
@@ -9,8 +9,9 @@ from contextlib import suppress
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
-from plait._errors import InvalidTypeError
+from plait._errors import InvalidTypeError, PlaitError
 from plait._imports import when_imported
+from plait._runtime.jax_private import trace_watcher
 from plait._runtime.pytorch.private import TRACER, frame_watcher, transforms
 
 Arguments = ParamSpec("Arguments")
@@ -43,6 +44,17 @@ def _meet_transforms(module: object) -> None:
 
 when_imported("torch.func", _meet_transforms)
 
+_is_jax_tracing: Callable[[], bool] = bool  # it is set as JAX is imported
+
+
+def _meet_jax(module: object) -> None:
+    global _is_jax_tracing
+    with suppress(PlaitError):  # such a JAX is refused where plait meets a tracer, and not in its own import
+        _is_jax_tracing = trace_watcher()
+
+
+when_imported("jax", _meet_jax)
+
 
 def is_traced() -> bool:
     return _compiler is not None and _compiler.is_dynamo_compiling()
@@ -54,8 +66,13 @@ def is_watched() -> bool:
 
 
 def is_intercepted() -> bool:
-    """Says whether the call is watched, or is under one of `torch.func`'s transforms."""
-    return (_compiler is not None and (_compiler.is_dynamo_compiling() or bool(_frame_watcher()))) or _is_transforming()
+    """Says whether the call is watched, or is under a transform of `torch.func` or of JAX."""
+    is_compiled = _compiler is not None and (_compiler.is_dynamo_compiling() or bool(_frame_watcher()))
+    return is_compiled or _is_transforming() or _is_jax_tracing()
+
+
+def is_jax_tracing() -> bool:
+    return not is_traced() and _is_jax_tracing()
 
 
 def is_transforming() -> bool:
@@ -71,6 +88,22 @@ def needs_gradient(*arguments: Any) -> bool:
             if getattr(argument, "requires_grad", False) is True:
                 return torch.is_grad_enabled()
     return False
+
+
+def is_followed(*arguments: Any) -> bool:
+    """Says whether one needs PyTorch's gradient, or is traced by JAX."""
+    return jax_hooks().any_traced(arguments) if is_jax_tracing() else needs_gradient(*arguments)
+
+
+def framework() -> Any:
+    """Gives the hooks for a call that is intercepted or followed. Both frameworks' have the names used on this."""
+    return jax_hooks() if is_jax_tracing() else pytorch()
+
+
+def jax_hooks() -> Any:
+    import plait._frameworks.jax as hooks
+
+    return hooks
 
 
 def pytorch() -> Any:
@@ -92,7 +125,7 @@ def differentiable(operation: Callable[Arguments, Result]) -> Callable[Arguments
     @wraps(operation)
     def call(*operands: Arguments.args, **options: Arguments.kwargs) -> Result:
         if is_intercepted():
-            return pytorch().call(operation, operands, options)
+            return framework().call(operation, operands, options)
         if needs_gradient(*operands, *options.values()):
             result = (hooks := _untraced_pytorch()).fast_step(operation.__name__, operands, options)
             return hooks.call(operation, operands, options) if result is None else result
@@ -108,12 +141,14 @@ def differentiable(operation: Callable[Arguments, Result]) -> Callable[Arguments
 def untraced(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Makes `torch.compile` end its graph at a call of `function`, and not try to turn its NumPy into PyTorch.
 
-    It also keeps `torch.func` away from a call that has none of its tensors.
+    It also keeps the transforms of `torch.func` and of JAX away from a call that has nothing that they follow.
     """
 
     @wraps(function)
     def call(*operands: Arguments.args, **options: Arguments.kwargs) -> Result:
         if is_intercepted():
+            if is_jax_tracing():
+                return jax_hooks().call_untraced(function, operands, options)
             return pytorch().outside_the_graph(pytorch().on_constants, (function, operands, options), {})
         try:
             return function(*operands, **options)

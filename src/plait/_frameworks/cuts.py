@@ -7,36 +7,40 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any
 
-import torch
-
 from plait._core.cost_model import machine_for
 from plait._core.options import checked_memory_limit
 from plait._einsum.operation import Contraction, for_dense_step
 from plait._einsum.order.given import SlicedOrderError, checked_optimize
-from plait._einsum.parse.expression import Subscripts, whole_network_of, wiring_of
+from plait._einsum.parse.expression import whole_network_of, wiring_of
 from plait._einsum.parse.request import ALWAYS_FITS, limit_for, pool_framework_of
 from plait._einsum.sparse.moves import Node
 from plait._einsum.sparse.order import order_for
-from plait._einsum.sparse.request import gives_sparse, question_for
+from plait._einsum.sparse.request import question_for
+from plait._frameworks.arrays import Arrays
 from plait._frameworks.step import Options, Step
 from plait._frameworks.tape import Tape
-from plait._frameworks.torch.autograd import TensorStep
-from plait._frameworks.torch.saved_matrix import tensor_on
 from plait._matrix.matrix import SparseMatrix
 from plait._problems.network import Network, Term, distinct
-from plait._runtime.arrays import DType, describe
-from plait._runtime.numbers.contraction_types import widened
+from plait._runtime.arrays import DType
 from plait._runtime.numbers.halves import common_dtype
-from plait._runtime.numbers.sparse_types import real_dtype
+from plait._runtime.numbers.sparse_types import named_dtype, real_dtype, sum_dtype
 
 
-def tape_for_einsum(subscripts: Subscripts, operands: Sequence[Any], options: Options, wanted: Sequence[bool]) -> Tape:
+def tape_for_einsum(
+    kind: type[Step], contraction: Contraction, operands: Sequence[Any], options: Options, wanted: Sequence[bool]
+) -> Tape:
+    """`wanted` says which operands need a gradient."""
+
+    def step(options: Options, terms: Sequence[Term], output: Term, is_sparse: bool) -> Step:
+        own = Contraction((tuple(terms), output), is_sparse)
+        return kind(own, own, options)
+
     shapes, are_sparse = [tuple(each.shape) for each in operands], [isinstance(each, SparseMatrix) for each in operands]
-    wiring = wiring_of(subscripts, shapes)
-    network, is_sparse = whole_network_of(wiring, shapes), gives_sparse(wiring, are_sparse)
-    cuts = _cuts(network, operands, is_sparse, options, wanted) if len(operands) > 2 and any(wanted) else None
+    wiring = wiring_of(contraction.subscripts, shapes)
+    network, is_sparse = whole_network_of(wiring, shapes), contraction.gives_matrix(wiring, are_sparse)
+    cuts = len(operands) > 2 and any(wanted) and _cuts(kind.arrays, network, operands, is_sparse, options, wanted)
     if not cuts:
-        return Tape([(_step(options, network.axes, network.output_axes, is_sparse), range(len(operands)))])
+        return Tape([(step(options, network.axes, network.output_axes, is_sparse), range(len(operands)))])
 
     (root, kept), terms, steps = cuts, [*network.axes], list[tuple[Step, Sequence[int]]]()
     options = {name: value for name, value in options.items() if name != "optimize"}
@@ -49,24 +53,21 @@ def tape_for_einsum(subscripts: Subscripts, operands: Sequence[Any], options: Op
             output = parent.with_sparse_labels_first(labels) if parent else network.output_axes
             has_matrix = any(at < len(operands) and are_sparse[at] for at in own)
             step_options = options if has_matrix or not any(are_sparse) else for_dense_step(options)
-            steps.append((_step(step_options, inputs, output, is_sparse and not parent), own))
+            steps.append((step(step_options, inputs, output, is_sparse and not parent), own))
             places[node] = [len(terms)]
             terms.append(output)
     return Tape(steps)
 
 
-def _step(options: Options, terms: Sequence[Term], output: Term, is_sparse: bool) -> Step:
-    contraction = Contraction((tuple(terms), output), is_sparse)
-    return TensorStep(contraction, contraction, options)
-
-
 def _cuts(
-    network: Network, operands: Sequence[Any], is_sparse: bool, options: Options, wanted: Sequence[bool]
+    arrays: Arrays, network: Network, operands: Sequence[Any], is_sparse: bool, options: Options, wanted: Sequence[bool]
 ) -> tuple[Node, set[Node]] | None:
     """Gives the order and the nodes to keep, or None if there are none or they would take too much memory."""
-    dtypes, devices = zip(*map(_dtype_and_device, operands), strict=True)
-    work, device = widened(common_dtype(dtypes)), max(devices)
     matrices = [each if isinstance(each, SparseMatrix) else None for each in operands]
+    kinds = [arrays.kind_of(each) for each in operands if not isinstance(each, SparseMatrix)]
+    dtypes = [named_dtype(each.dtype) for each in operands]
+    work = sum_dtype(common_dtype(dtypes))
+    device = max([each.device for each in kinds] + [each._view.storage.device for each in matrices if each is not None])
     if work.kind not in "fc" or (network.is_empty and any(each is not None for each in matrices)):
         return None
     optimize, deterministic = checked_optimize(options.get("optimize", "auto")), bool(options.get("deterministic"))
@@ -85,7 +86,10 @@ def _cuts(
     kept = _without_holes(kept, network, matrices, wanted)
     nbytes, limit = sum(network.size(node.labels) for node in kept) * work.itemsize, options.get("memory_limit")
     if limit is None and nbytes > ALWAYS_FITS:
-        limit = limit_for(device, deterministic, pool_framework_of(tensor_on(device))).nbytes // 2
+        limit = (
+            limit_for(device, deterministic, pool_framework_of(kinds[0].stand_in(device) if kinds else None)).nbytes
+            // 2
+        )
     return (root, kept) if kept and nbytes <= (checked_memory_limit(limit) or ALWAYS_FITS) else None
 
 
@@ -141,11 +145,3 @@ def _has_gaps(matrix: SparseMatrix, axis: int) -> bool:
     with storage.reading(place, "finding a matrix's empty rows and columns", pattern_only=True):
         pattern, axis = view.pattern_of_parts(place, storage), axis ^ view.transposed
         return pattern.nnz < pattern.shape[axis] or bool(pattern.gaps(place, axis))
-
-
-def _dtype_and_device(operand: Any) -> tuple[DType, int]:
-    if isinstance(operand, SparseMatrix):
-        return operand.dtype, operand._view.storage.device
-    with torch.no_grad():
-        dense = describe(operand, "an operand")
-    return dense.dtype, dense.device

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from plait._core.operation import Spec
 from plait._einsum.operation import Contraction
@@ -24,21 +22,22 @@ from plait._ops.softmax import Softmax, SoftmaxGradient
 from plait._ops.solve import Solve
 from plait._runtime.numbers.sparse_types import named_dtype
 
-Result = tuple[Tensor, int]  # with its mapped axis
+Result = tuple[Any, int]  # with its mapped axis
 
 
 @dataclass
 class Mapped:
     step: Step
     operands: Sequence[Any]  # as the mapped function sees them
-    tensors: Sequence[Any]  # each operand's or its values, with the mapped axis. A constant matrix may have none.
+    arrays: Sequence[Any]  # each operand's or its values, with the mapped axis. A constant matrix may have none.
     axes: Sequence[int | None]
     size: int
-    run: Callable[..., Tensor]  # applies the step to other tensors, or else another operation with its options
+    run: Callable[..., Any]  # applies the step to other arrays, or else another operation with its options
 
-    def result(self) -> Result:
+    def in_one_call(self) -> Result | None:
+        """Gives None if the framework must loop over the members."""
         rule = _RULES.get(type(self.step.operation))
-        return (rule and rule(self)) or _in_a_loop(self)
+        return rule(self) if rule else None
 
     @property
     def takes_batches(self) -> bool:
@@ -49,29 +48,18 @@ class Mapped:
         return isinstance(self.operands[place], SparseMatrix)
 
     def in_front(self) -> list[Any]:
-        pairs = zip(self.tensors, self.axes, strict=True)
-        return [tensor if axis is None else tensor.movedim(axis, 0) for tensor, axis in pairs]
+        pairs = zip(self.arrays, self.axes, strict=True)
+        return [array if axis is None else self.step.arrays.moved(array, axis, 0) for array, axis in pairs]
 
     def check(self) -> None:
         """Refuses the members' shapes, which might fit by chance with the mapped axis."""
         operation: Any = self.step.operation
         operation.check(
             [
-                Spec((*each.shape,), named_dtype(each.dtype)) if isinstance(each, Tensor) else each
+                each if isinstance(each, SparseMatrix) else Spec((*each.shape,), named_dtype(each.dtype))
                 for each in self.operands
             ]
         )
-
-
-def _in_a_loop(call: Mapped) -> Result:
-    """Patterns are structural, so a sparse result has the same for each member."""
-    tensors = call.in_front()
-    members = [
-        # Without members, one of zeros tells the result's shape.
-        [tensor] * max(call.size, 1) if axis is None else tensor.unbind() or [tensor.sum(0, dtype=tensor.dtype)]
-        for tensor, axis in zip(tensors, call.axes, strict=True)
-    ]
-    return torch.stack([call.run(own) for own in zip(*members, strict=True)])[: call.size], 0
 
 
 def _with_leading_axes(call: Mapped, rank: int = 2, whole: Sequence[int] = ()) -> Result | None:
@@ -79,14 +67,14 @@ def _with_leading_axes(call: Mapped, rank: int = 2, whole: Sequence[int] = ()) -
     call.check()
     if not call.takes_batches:
         return None
-    tensors, counts = call.in_front(), []
+    arrays, counts = call.in_front(), []
     for place, operand in enumerate(call.operands):
         counts.append(len(operand.shape) - (2 if call.is_matrix(place) else rank))
-    for place, (tensor, axis) in enumerate(zip(tensors, call.axes, strict=True)):
+    for place, (array, axis) in enumerate(zip(arrays, call.axes, strict=True)):
         if axis is not None or place in whole:
-            tensor = tensor.expand(call.size, *tensor.shape) if axis is None else tensor
-            tensors[place] = tensor[(slice(None), *[None] * (max(counts) - counts[place]))]
-    return call.run(tensors), 0
+            array = call.step.arrays.xp.broadcast_to(array, (call.size, *array.shape)) if axis is None else array
+            arrays[place] = array[(slice(None), *[None] * (max(counts) - counts[place]))]
+    return call.run(arrays), 0
 
 
 def _product(call: Mapped) -> Result | None:
@@ -95,17 +83,17 @@ def _product(call: Mapped) -> Result | None:
     if call.operands[dense].ndim != 1:
         return _with_leading_axes(call)
     call.check()
-    tensors = call.in_front()
+    arrays = call.in_front()
     if call.axes[1 - dense] is None and matrix.ndim == 2:  # the vectors are the columns or rows of one array
-        tensors[dense] = tensors[dense] if is_left else tensors[dense].T
-        return call.run(tensors), dense
+        arrays[dense] = arrays[dense] if is_left else arrays[dense].T
+        return call.run(arrays), dense
     if not call.takes_batches:
         return None
     added, between = -2 if is_left else -1, (slice(None), *[None] * (matrix.ndim - 2))
     if call.axes[dense] is not None:
-        tensors[dense] = tensors[dense][between]
-    tensors[dense] = tensors[dense].unsqueeze(added)
-    return call.run(tensors).squeeze(added), 0
+        arrays[dense] = arrays[dense][between]
+    arrays[dense] = arrays[dense][..., None, :] if is_left else arrays[dense][..., None]
+    return call.run(arrays).squeeze(added), 0
 
 
 def _with_another_label(call: Mapped) -> Result | None:
@@ -121,11 +109,11 @@ def _with_another_label(call: Mapped) -> Result | None:
 
 def _with_more_columns(call: Mapped) -> Result | None:
     """A first guess has the shape of one member."""
-    (values, b), shape = call.tensors, call.operands[1].shape
+    (values, b), shape = call.arrays, call.operands[1].shape
     if call.axes[0] is not None or len(shape) not in (1, 2) or call.step.all_options.get("x0") is not None:
         return None
-    b = b.movedim(call.axes[1], -1)
-    return call.run([values, b.flatten(1)]).reshape(b.shape), len(shape)
+    b = call.step.arrays.moved(b, call.axes[1], -1)
+    return call.run([values, b.reshape(shape[0], math.prod(b.shape[1:]))]).reshape(b.shape), len(shape)
 
 
 _RULES: dict[type, Callable[[Mapped], Result | None]] = {

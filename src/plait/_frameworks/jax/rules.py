@@ -1,0 +1,180 @@
+"""What the primitive is under each of JAX's transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, batching, mlir
+
+from plait._einsum.operation import Contraction
+from plait._errors import InvalidValueError
+from plait._frameworks.batching import Mapped
+from plait._frameworks.cuts import tape_for_einsum
+from plait._frameworks.jax.constants import PLATFORMS, custom_call, wait_before_changes
+from plait._frameworks.jax.running import Runner, Site, by_columns
+from plait._frameworks.jax.step import PRIMITIVE, JaxStep, default_device
+from plait._runtime.arrays import describe, jax_kind
+from plait._runtime.hook import is_jax_tracing
+from plait._runtime.jax_private import varies_over_devices
+from plait._runtime.places import Place
+
+
+def _describe_result(*avals: Any, step: JaxStep) -> Any:
+    if any(map(varies_over_devices, avals)):
+        raise InvalidValueError(
+            "plait does not tell shard_map over which devices a result varies; pass check_vma=False"
+        )
+    return step.result
+
+
+def _require_same_values(step: JaxStep) -> None:
+    for matrix in filter(None, step.matrices):
+        matrix.require_same_values()
+
+
+def _evaluate(*arrays: Any, step: JaxStep) -> Any:
+    """Runs the step outside `jit`. Nothing is compiled, and so nothing is kept."""
+    _require_same_values(step)
+    arrays = tuple(map(jax.numpy.asarray, arrays))
+    given = [describe(each, "an operand") for each in arrays]
+    committed = [dense for dense in given if dense.source.committed]
+    place = Place.on(committed[0].device if committed else default_device())
+    with place.allocating("a call under one of JAX's transforms"):
+        runner, read = Runner(step, place, repeats=False), [*map(place.fetch, given)]
+        out = place.result(step.output.shape, step.output.dtype)
+        try:
+            if out.size:
+                runner.run(read, runner.operands(read), out)
+        finally:
+            place.wait()  # JAX may overwrite a donated array
+        kind = jax_kind(place.device, out.dtype)
+        return kind.framework.adopt(out, kind).astype(step.result.dtype)
+
+
+def _lower(platform: str, context: Any, *values: Any, step: JaxStep) -> Sequence[Any]:
+    shape, dtype, _ = step.output
+    if 0 in shape:
+        return [mlir.ir_constant(np.zeros(shape, step.result.dtype))]
+    wait_before_changes(
+        [each.held._any_view.storage for each in step.matrices if each and each.held is not None], platform
+    )
+    layouts = [
+        (rank - 2, rank - 1, *reversed(range(rank - 2))) if is_by_columns else None  # from the innermost axis
+        for rank, is_by_columns in zip(
+            (len(each.shape) for each in (*step.inputs, step.output)), by_columns(step), strict=True
+        )
+    ]
+    computed = context.replace(avals_out=[jax.core.ShapedArray(shape, dtype)])
+    (result,) = custom_call(
+        Site(step), platform, computed, values, operand_layouts=layouts[:-1], result_layouts=layouts[-1:]
+    )
+    if dtype == step.result.dtype:
+        return [result]
+    return [stablehlo.convert(mlir.ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(step.result.dtype)), result)]
+
+
+def _transpose(gradient: Any, *arrays: Any, step: JaxStep) -> Sequence[Any]:
+    """A step is linear in the operands that are undefined here, so their gradients need none of them."""
+    if type(gradient) is ad.Zero:
+        return [None] * len(arrays)
+    wanted = [*map(ad.is_undefined_primal, arrays)]
+
+    def gradients(gradient: Any, *known: Any) -> list[Any]:
+        return step.gradients(known, (), None, gradient, wanted)
+
+    given = gradient, *(None if own else each for each, own in zip(arrays, wanted, strict=True))
+    if is_jax_tracing():
+        return gradients(*given)
+    # The calls must be steps here too, which run on JAX's device and give its precision.
+    _require_same_values(step)
+    found = iter(jaxpr_as_fun(jax.make_jaxpr(gradients)(*given))(*jax.tree.leaves(given)))
+    return [next(found) if own else None for own in wanted]
+
+
+def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, step: JaxStep) -> tuple[Any, Any]:
+    """The derivative is the transpose of the operation's gradients, which are steps themselves."""
+    wanted = [
+        type(each) is not ad.Zero and place not in step.operation.without_gradient
+        for each, place in zip(tangents, step.places, strict=True)
+    ]
+    if (
+        isinstance(step.operation, Contraction)
+        and len(step.shapes) > 2
+        and (cut := _in_steps(step, arrays, tangents, wanted))
+    ):
+        return cut
+    result = step(*arrays)
+    if not any(wanted):
+        return result, jax.numpy.zeros_like(result)
+
+    def gradients(gradient: Any) -> list[Any]:
+        return [each for each in step.gradients(arrays, (), result, gradient, wanted) if each is not None]
+
+    own = [each for each, is_wanted in zip(tangents, wanted, strict=True) if is_wanted]
+    return result, *jax.linear_transpose(gradients, step.result)(own)
+
+
+def _in_steps(
+    step: JaxStep, arrays: Sequence[Any], tangents: Sequence[Any], wanted: list[bool]
+) -> tuple[Any, Any] | None:
+    """Differentiates a contraction through its intermediates, if it is worth keeping some."""
+    assert isinstance(step.operation, Contraction)
+    chosen = [place for place, own in zip(step.places, wanted, strict=True) if own]
+    of_operands = [place in chosen for place in range(len(step.shapes))]
+    with jax.core.eval_context():
+        tape = tape_for_einsum(JaxStep, step.operation, step.operands_for(arrays), step.all_options, of_operands)
+    if len(tape.steps) == 1:
+        return None
+
+    def run(*own: Any) -> Any:
+        rest = iter(own)
+        return tape.forward(
+            step.operands_for([next(rest) if is_own else each for each, is_own in zip(arrays, wanted, strict=True)])
+        )
+
+    return jax.jvp(
+        run, *([each for each, own in zip(listed, wanted, strict=True) if own] for listed in (arrays, tangents))
+    )
+
+
+def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, step: JaxStep) -> tuple[Any, int]:
+    size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
+
+    def by_operand(listed: Sequence[Any]) -> list[Any]:
+        return [listed[step.places.index(at)] if at in step.places else None for at in range(len(step.shapes))]
+
+    def run(own: Sequence[Any], operation: Any = None, **options: Any) -> Any:
+        inner = (
+            JaxStep(operation, operation, options)
+            if operation
+            else JaxStep(step.operation, step._function, step.all_options)
+        )
+        return inner.run(step.operands_for([own[place] for place in step.places]))
+
+    members = step.operands_for([jax.ShapeDtypeStruct(each.shape, each.dtype) for each in step.inputs])
+    mapped = Mapped(step, members, by_operand(arrays), by_operand(axes), size, run)
+    if found := mapped.in_one_call():
+        return found
+    in_front = [mapped.in_front()[place] for place in step.places]
+
+    def one_member(own: Sequence[Any]) -> Any:
+        return step(*(whole if axis is None else each for each, whole, axis in zip(own, in_front, axes, strict=True)))
+
+    return jax.lax.map(
+        one_member, [None if axis is None else each for each, axis in zip(in_front, axes, strict=True)]
+    ), 0
+
+
+PRIMITIVE.def_abstract_eval(_describe_result)
+PRIMITIVE.def_impl(_evaluate)
+ad.primitive_jvps[PRIMITIVE] = _jvp
+ad.primitive_transposes[PRIMITIVE] = _transpose
+batching.primitive_batchers[PRIMITIVE] = _map
+for _name, _platform in PLATFORMS.items():
+    mlir.register_lowering(PRIMITIVE, partial(_lower, _platform), platform=_name)

@@ -1,7 +1,6 @@
 """What is refused as JAX traces, what goes wrong as it runs, and a JAX that does not fit."""
 
 import _thread
-import ctypes
 import shutil
 import subprocess
 import threading
@@ -93,34 +92,32 @@ def test_a_jax_that_does_not_fit_is_named(monkeypatch, tmp_path):
         jax.jit(plait.matrix(SMALL).matvec)(np.ones(3))
 
 
-FIELDS = {
-    "CallFrame": (ffi.CallFrame, {
-        "api": "api", "context": "ctx", "operands_size": "args.size", "operands_buffers": "args.args",
-        "results_size": "rets.size", "results_buffers": "rets.rets", "attributes_values": "attrs.attrs",
-    }),
-    "Api": (ffi.Api, {
-        "create_error": "XLA_FFI_Error_Create", "get_stream": "XLA_FFI_Stream_Get",
-        "get_device": "XLA_FFI_DeviceOrdinal_Get",
-    }),
-    "Buffer": (ffi.Buffer, {"data": "data"}),
-    "Scalar": (ffi.Scalar, {"value": "value"}),
-    "Metadata": (ffi.Metadata, {"major": "api_version.major_version", "traits": "traits"}),
-    "Metadata_Extension": (ffi.MetadataExtension, {"metadata": "metadata"}),
-    "Error_Create_Args": (ffi.ErrorArguments, {"message": "message", "code": "errc"}),
-    "Stream_Get_Args": (ffi.StreamArguments, {"context": "ctx", "stream": "stream"}),
-    "DeviceOrdinal_Get_Args": (ffi.DeviceArguments, {"context": "ctx", "ordinal": "device_ordinal"}),
+WORDS = {
+    "CallFrame": {
+        "extension_start": ffi.EXTENSION, "api": ffi.API, "ctx": ffi.CONTEXT, "args.size": ffi.OPERAND_COUNT,
+        "args.args": ffi.OPERANDS, "rets.size": ffi.RESULT_COUNT, "rets.rets": ffi.RESULTS,
+        "attrs.attrs": ffi.ATTRIBUTES,
+    },
+    "Api": {
+        "XLA_FFI_Error_Create": ffi.CREATE_ERROR, "XLA_FFI_Stream_Get": ffi.GET_STREAM,
+        "XLA_FFI_DeviceOrdinal_Get": ffi.GET_DEVICE,
+    },
+    "Buffer": {"data": ffi.DATA},
+    "Scalar": {"value": ffi.VALUE},
+    "Metadata": {"api_version.major_version": ffi.VERSION, "api_version.minor_version": ffi.VERSION + 0.5},
+    "Metadata_Extension": {"metadata": ffi.METADATA},
+    "Error_Create_Args": {"message": ffi.ErrorArguments.message.offset / 8, "errc": ffi.ErrorArguments.code.offset / 8},
+    "Stream_Get_Args": {"stream": ffi.StreamArguments.stream.offset / 8},
+    "DeviceOrdinal_Get_Args": {"device_ordinal": ffi.DeviceArguments.ordinal.offset / 8},
 }  # fmt: skip
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="no gcc")
-def test_the_structures_are_those_of_xlas_header():
+def test_the_fields_are_where_xlas_header_has_them():
     lines = ['#include "xla/ffi/api/c_api.h"']
-    for name, (own, fields) in FIELDS.items():
-        assert issubclass(own, ctypes.Structure)
-        for field, theirs in fields.items():
-            lines.append(
-                f'_Static_assert(offsetof(struct XLA_FFI_{name}, {theirs}) == {getattr(own, field).offset}, "");'
-            )
+    for name, fields in WORDS.items():
+        for field, word in fields.items():
+            lines.append(f'_Static_assert(offsetof(struct XLA_FFI_{name}, {field}) == {int(8 * word)}, "{field}");')
     command = ["gcc", "-fsyntax-only", "-xc", "-I", jax.ffi.include_dir(), "-"]
     done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -110,7 +110,12 @@ def _with_another_label(call: Mapped) -> Result | None:
 def _with_more_columns(call: Mapped) -> Result | None:
     """A first guess has the shape of one member."""
     (values, b), shape = call.arrays, call.operands[1].shape
-    if call.axes[0] is not None or len(shape) not in (1, 2) or call.step.all_options.get("x0") is not None:
+    if (
+        call.axes[0] is not None
+        or call.axes[1] is None
+        or len(shape) not in (1, 2)
+        or call.step.all_options.get("x0") is not None
+    ):
         return None
     b = call.step.arrays.moved(b, call.axes[1], -1)
     return call.run([values, b.reshape(shape[0], math.prod(b.shape[1:]))]).reshape(b.shape), len(shape)

@@ -111,6 +111,8 @@ def softmax(b: Any, is_recorded: bool = False) -> Found | None:
     if type(b) is not MatrixBatch and not (is_recorded and type(b) is SparseMatrix):
         return None
     storage = b._any_view.storage
+    if storage.tensor_kind and storage.tensor is None:  # the result would not be JAX's
+        return None
     if not storage.external_values or not (kernels := _on_own_pattern(b, storage.external_values.source)):
         return None
     kernels.share_pattern(storage)

@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from plait._execution.dense_results.call import DenseResultCall
-from plait._execution.dense_results.gpu_product import GpuProduct
-from plait._execution.dense_results.shared_product import SharedProduct
 from plait._problems.layouts import strides_of
 from plait._runtime.arrays import ALIGNMENT
 
 
+class _Running:
+    """It holds the product that the calls now use."""
+
+    def __init__(self, product: Any, stream: int) -> None:
+        self.product, self.launch = product, product.launcher(stream, self)
+
+
 class ProductByAddress:
-    """It is one more single call of its matrix each time, so a loop of them moves on to a plan."""
+    """Each call counts as a single call of the matrix, so a loop moves on to a plan. It must outlast its work."""
 
     def __init__(self, call: DenseResultCall) -> None:
         """`call` has an `out`. Its arrays are only examples of the layouts."""
-        assert call.y
         self._call, self._place, self._storage = call, call.place_for(call.options), call.view.storage
-        self._strides = strides_of(call.x), strides_of(call.y)
+        assert call.y and self._place.gpu
+        self._gpu, self._strides = self._place.gpu, (strides_of(call.x), strides_of(call.y))
         self._alpha = call.operation.with_scale(1.0, call.view.scale)
-        self._find_history()
+        self._running: Any = None
+        self._renew()
 
-    def _find_history(self) -> None:
-        self._version, self._history = self._storage.version, self._call.counted(self._place, 0)[0]
+    def _renew(self) -> None:
+        with self._storage.lock:
+            self._version, self._history = self._storage.version, self._call.counted(self._place, 0)[0]
+            if not self._running or self._running.product is not self._history.current:
+                self._place.wait()  # for the runs of the last product, whose memory may now be freed
+                self._running = _Running(self._history.current, self._place.stream)
 
     @property
     def takes_any_values(self) -> bool:
@@ -34,17 +45,12 @@ class ProductByAddress:
 
         `values` is the address of the matrix's values, if it `takes_any_values`.
         """
-        gpu, stream = self._place.gpu, self._place.stream
-        if (addresses[0] | addresses[1] | values) % ALIGNMENT or not gpu.is_current():  # type: ignore[union-attr]
+        if (addresses[0] | addresses[1] | values) % ALIGNMENT or not self._gpu.is_current():
             return False
-        if self._history.calls >= self._history.review_at or self._storage.version != self._version:
-            self._find_history()
-        self._history.calls += 1
-        product: GpuProduct = self._history.current  # type: ignore[assignment]
-        if isinstance(product, SharedProduct):
-            product.queue_at(values, addresses, self._strides, self._alpha, stream)
-            return True
-        if product.must_catch_up:
-            product.catch_up(stream)
-        product.queue(addresses, self._strides, self._alpha, 0.0, stream)
+        history = self._history
+        history.calls += 1
+        is_due = history.calls >= history.review_at or history.current is not self._running.product
+        if is_due or self._storage.version != self._version:
+            self._renew()
+        self._running.launch(addresses, self._strides, self._alpha, values)
         return True

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 from plait._core.kernel import FunctionKernel, GpuKernel, Strides
 from plait._core.prepared import closed_plan
@@ -20,6 +20,8 @@ from plait._runtime.arrays.overlap import overlap
 from plait._runtime.devices import CPU
 from plait._runtime.numbers.scalars import Factor, Scalar, missing_out, on_device
 from plait._runtime.places import Place
+
+Launch: TypeAlias = Callable[[Sequence[int], Sequence[Strides], Factor, int], None]
 
 
 class GpuProduct(Product):
@@ -98,6 +100,33 @@ class GpuProduct(Product):
             )
 
         return FunctionKernel(run)
+
+    def launcher(self, stream: int, owner: object) -> Launch:
+        """Gives the quickest way to queue it on one stream, for an owner that outlasts the work and holds this.
+
+        If it can, it marks no run with an event. It then counts as a graph, for which new values wait.
+        """
+
+        def in_order(addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, values: int) -> None:
+            if self.must_catch_up and not self.is_shared:
+                self.catch_up(stream)
+            self.queue(addresses, strides, alpha, 0.0, stream)
+
+        lock, kernel, storage = self._lock, self.kernel, self._storage
+        assert kernel and storage
+        # A graph would keep borrowed values from being replaced.
+        needs_more = self.must_catch_up or storage.changes_externally or storage.borrowed
+        if not self._only_launches or (needs_more and not self.is_shared):
+            return in_order
+
+        def unmarked(addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, values: int) -> None:
+            with lock:
+                kernel.run(addresses, strides, alpha, 0.0, stream)
+
+        if not self.is_shared:  # whose memory no one writes
+            with lock:
+                self._usage.count_as_graph(owner)
+        return unmarked
 
     @contextmanager
     def lent(self, stream: int) -> Iterator[GpuKernel]:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from plait._core.kernel import Strides
-from plait._execution.dense_results.gpu_product import GpuProduct
+from plait._execution.dense_results.gpu_product import GpuProduct, Launch
 from plait._matrix.siblings import Sibling
 from plait._runtime.arrays import Dense
 from plait._runtime.numbers.scalars import Factor
 
 
 class SharedProduct(GpuProduct):
-    """It is prepared on a sibling's `stand_in`, and runs only within `reading`, or by `queue_at`."""
+    """It is prepared on a sibling's `stand_in`, and runs only within `reading`, or by its `launcher`."""
 
     is_shared = True
     _storage: Sibling
@@ -39,10 +39,13 @@ class SharedProduct(GpuProduct):
             finally:
                 usage.leave(stream)
 
-    def queue_at(
-        self, values: int, addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, stream: int
-    ) -> None:
-        """Queues it for the values at an address, which their owner keeps in order with `stream`."""
-        with self._lock:
-            self._storage.values.move_to(values)
-            self.queue(addresses, strides, alpha, 0.0, stream)
+    def launcher(self, stream: int, owner: object) -> Launch:
+        """Its function's last argument is the address of the values."""
+        launch, lock, move_to = super().launcher(stream, owner), self._lock, self._storage.values.move_to
+
+        def launch_on(addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, values: int) -> None:
+            with lock:
+                move_to(values)
+                launch(addresses, strides, alpha, values)
+
+        return launch_on

@@ -6,13 +6,13 @@ import ctypes
 import re
 import threading
 from collections.abc import Callable, Generator
-from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from functools import cache
+from ctypes import CFUNCTYPE, Structure, c_char_p, c_int, c_size_t, c_void_p
+from functools import cache, partial
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Protocol
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import jax
 
@@ -23,51 +23,34 @@ _MAJOR, _MINOR = 0, 1  # the oldest version with these structures
 _CANCELLED, _UNKNOWN, _OUT_OF_MEMORY = 1, 2, 8
 _ON_THE_HOST = "cpu"
 
+# All of memory, by words. A field takes a tenth of the time to read that it would through a ctypes structure.
+_WORDS = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B").cast("Q")
 
-def _structure(**fields: Any) -> Any:
-    """Each of XLA's structures starts with its size and a list of extensions."""
+# The places of fields, in words.
+EXTENSION, API, CONTEXT, OPERAND_COUNT, OPERANDS, RESULT_COUNT, RESULTS, ATTRIBUTES = (
+    1,
+    2,
+    3,
+    7,
+    9,
+    12,
+    14,
+    20,
+)  # of a call
+DATA, VALUE, METADATA, VERSION = 3, 1, 3, 3  # of a buffer, a scalar, the extension that asks for metadata, and that
+CREATE_ERROR, GET_STREAM, GET_DEVICE = 6, 10, 23  # of the API
+
+
+def _arguments(**fields: Any) -> Any:
+    """Gives the structure that one of the API's functions takes. Each starts with its size and its extensions."""
     listed = [("struct_size", c_size_t), ("extension", c_size_t), *fields.items()]
-    return type("Structure", (Structure,), {"_fields_": listed})
+    return type("Arguments", (Structure,), {"_fields_": listed})
 
 
-def _list(name: str, **fields: Any) -> dict[str, Any]:
-    """Gives the fields of a nested list. A flat structure is quicker to read."""
-    own = {"struct_size": c_size_t, "extension": c_size_t, "size": c_int64, "types": c_void_p, **fields}
-    return {f"{name}_{field}": kind for field, kind in own.items()}
-
-
-class Scalar(Structure):
-    _fields_ = (("dtype", c_int), ("value", POINTER(c_int64)))
-
-
-class Metadata(Structure):
-    _fields_ = (
-        *(("struct_size", c_size_t), ("version_size", c_size_t), ("version_extension", c_size_t)),
-        *(("major", c_int), ("minor", c_int), ("traits", ctypes.c_uint32)),
-    )
-
-
-class MetadataExtension(Structure):
-    _fields_ = (("struct_size", c_size_t), ("type", c_int), ("next", c_size_t), ("metadata", POINTER(Metadata)))
-
-
-Buffer = _structure(dtype=c_int, data=c_size_t)
-ErrorArguments = _structure(message=c_char_p, code=c_int)
-StreamArguments = _structure(context=c_size_t, stream=c_size_t)
-DeviceArguments = _structure(context=c_size_t, ordinal=ctypes.c_int32)
-_Function = ctypes.PYFUNCTYPE(c_void_p, c_void_p)  # these are too short to let go of the GIL for
-Api = _structure(
-    version=c_size_t * 3, internal=c_void_p, create_error=_Function, unused=c_void_p * 3, get_stream=_Function,
-    more_unused=c_void_p * 12, get_device=_Function,
-)  # fmt: skip
-CallFrame = _structure(
-    api=c_size_t,
-    context=c_size_t,
-    stage=c_int,
-    **_list("operands", buffers=POINTER(POINTER(Buffer))),
-    **_list("results", buffers=POINTER(POINTER(Buffer))),
-    **_list("attributes", names=c_void_p, values=POINTER(POINTER(Scalar))),
-)
+ErrorArguments = _arguments(message=c_char_p, code=c_int)
+StreamArguments = _arguments(context=c_size_t, stream=c_size_t)
+DeviceArguments = _arguments(context=c_size_t, ordinal=ctypes.c_int32)
+_Function = ctypes.PYFUNCTYPE(c_void_p, c_void_p)  # they are too short to let go of the GIL for
 
 
 class Work(Protocol):
@@ -75,20 +58,23 @@ class Work(Protocol):
         """Gets the operands' addresses and then the result's. On the host there is no device to find."""
 
 
-_by_key, _keys = WeakValueDictionary[int, Work](), count()
+_by_key: dict[int, Any] = {}  # weak references, which are quicker to follow than a `WeakValueDictionary`
+_keys = count()
 
 
 def key_of(work: Work) -> int:
     """Gives the attribute by which the handler finds the work, for as long as someone holds that."""
-    _by_key[key := next(_keys)] = work
+    key = next(_keys)
+    _by_key[key] = ref(work, partial(_by_key.pop, key))
     return key
 
 
 class _Thread:
     """This serves one thread's calls, for one platform."""
 
-    def __init__(self, on_gpu: bool, apis: list[Any]) -> None:
-        self._on_gpu, self._apis = on_gpu, apis
+    def __init__(self, on_gpu: bool, api: dict[int, Any]) -> None:
+        """`api` gets XLA's functions at the first call of any thread."""
+        self._on_gpu, self._api = on_gpu, api
         self._asking = StreamArguments(ctypes.sizeof(StreamArguments))
         self._question = ctypes.addressof(self._asking)
 
@@ -102,34 +88,33 @@ class _Thread:
         while True:
             try:
                 while True:
-                    error = self._run(CallFrame.from_address((yield error)))
+                    error = self._run((yield error) >> 3)
             except GeneratorExit:
                 return
             except BaseException as raised:
                 error = self._error(raised)
 
-    def _run(self, frame: Any) -> int | None:
-        if not self._apis and frame.api:
-            self._apis.append(Api.from_address(frame.api))
-        if frame.extension:  # XLA asks what the handler is
-            metadata = MetadataExtension.from_address(frame.extension).metadata[0]
-            metadata.major, metadata.minor, metadata.traits = _MAJOR, _MINOR, 0
+    def _run(self, call: int) -> int | None:
+        words, api = _WORDS, self._api
+        if not api and (table := words[call + API] >> 3):
+            api |= {place: _Function(words[table + place]) for place in (CREATE_ERROR, GET_STREAM, GET_DEVICE)}
+        if extension := words[call + EXTENSION] >> 3:  # XLA asks what the handler is
+            words[(words[extension + METADATA] >> 3) + VERSION] = _MAJOR | _MINOR << 32
             return None
-        work = _by_key[frame.attributes_values[0][0].value[0]]
-        addresses = [each[0].data for each in frame.operands_buffers[: frame.operands_size]]
-        if frame.results_size:
-            addresses.append(frame.results_buffers[0][0].data)
+        key = words[words[(words[words[call + ATTRIBUTES] >> 3] >> 3) + VALUE] >> 3]
+        first, addresses = words[call + OPERANDS] >> 3, []
+        for buffer in words[first : first + words[call + OPERAND_COUNT]]:
+            addresses.append(words[(buffer >> 3) + DATA])
+        if words[call + RESULT_COUNT]:
+            addresses.append(words[(words[words[call + RESULTS] >> 3] >> 3) + DATA])
         if not self._on_gpu:
-            work(addresses, 0, None)
-            return None
-        self._asking.context = frame.context
-        if not (error := self._apis[0].get_stream(self._question)):
-            work(addresses, self._asking.stream, self._find_device)
-        return error
+            return _by_key[key]()(addresses, 0, None)
+        self._asking.context = words[call + CONTEXT]
+        return api[GET_STREAM](self._question) or _by_key[key]()(addresses, self._asking.stream, self._find_device)
 
     def _find_device(self) -> int:
         asking = DeviceArguments(ctypes.sizeof(DeviceArguments), 0, self._asking.context)
-        if self._apis[0].get_device(ctypes.addressof(asking)):
+        if self._api[GET_DEVICE](ctypes.addressof(asking)):
             raise too_new("XLA does not say on which GPU it runs")
         return asking.ordinal
 
@@ -140,7 +125,7 @@ class _Thread:
         asking = ErrorArguments(
             ctypes.sizeof(ErrorArguments), 0, message, code if isinstance(raised, Exception) else _CANCELLED
         )
-        return self._apis[0].create_error(ctypes.addressof(asking))
+        return self._api[CREATE_ERROR](ctypes.addressof(asking))
 
 
 class _Handler(threading.local):
@@ -148,8 +133,8 @@ class _Handler(threading.local):
 
     __call__ = property(attrgetter("_send"))
 
-    def __init__(self, on_gpu: bool, apis: list[Any]) -> None:
-        next(generator := _Thread(on_gpu, apis).serve())
+    def __init__(self, on_gpu: bool, api: dict[int, Any]) -> None:
+        next(generator := _Thread(on_gpu, api).serve())
         self._send = generator.send
 
 
@@ -164,7 +149,7 @@ def _require_known_interface() -> None:
 def target_for(platform: str) -> tuple[str, Any]:
     """Registers the handler, and gives its name in XLA, and the callback that must stay alive."""
     _require_known_interface()
-    callback = CFUNCTYPE(c_void_p, c_size_t)(_Handler(platform != _ON_THE_HOST, []))
+    callback = CFUNCTYPE(c_void_p, c_size_t)(_Handler(platform != _ON_THE_HOST, {}))
     try:
         jax.ffi.register_ffi_target("plait", jax.ffi.pycapsule(callback), platform=platform)
     except RuntimeError as error:

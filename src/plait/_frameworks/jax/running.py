@@ -126,7 +126,7 @@ class Runner:
         options = DEFAULTS._replace(**step.options, stream=self._place.stream)
         product = ProductByAddress(DenseResultCall(operation, given, describe(out, "out"), 1, 0, options))
         if len(step.places) == 1:
-            return product
+            return product.__call__
         x, values = int(not operation.from_left), int(operation.from_left)
         return (lambda found: product((found[x], found[2]), found[values])) if product.takes_any_values else None
 

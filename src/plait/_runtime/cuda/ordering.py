@@ -84,6 +84,14 @@ class Usage:
                 check(cuda.cuEventSynchronize(self._last_write.handle))
         self.graphs += 1
 
+    def count_as_graph(self, owner: object) -> None:
+        """Does `enter_graph` for work that reads the arrays on any stream, for as long as `owner` lives."""
+        self.enter_graph()
+        weakref.finalize(owner, self._forget_graph).atexit = False
+
+    def _forget_graph(self) -> None:
+        self.graphs -= 1
+
     def enter_to_write(self, stream: int) -> None:
         """Makes `stream` wait for all work on the arrays. Call it before queueing work that overwrites them."""
         if self.graphs:

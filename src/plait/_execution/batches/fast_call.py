@@ -21,7 +21,7 @@ Found: TypeAlias = tuple[FastKernels, Any]  # with the result, or its values
 
 # In entries times columns. Up to the first, a prepared kernel would save less than its gradient's Python costs. Up to
 # the second, it would not repay its preparation within the first calls.
-_NEVER_PREPARED, MOST_UNPREPARED, FIRST_CALLS = 1 << 26, 1 << 29, 16
+NEVER_PREPARED, MOST_UNPREPARED, FIRST_CALLS = 1 << 26, 1 << 29, 16
 
 VALUES, BY_ROWS, BY_COLUMNS = (VECTOR, Extent.ENTRIES), (ROWS, Extent.ROWS), (ROWS, Extent.COLUMNS)
 _SAMPLED = FastTask(BatchSampledProblem, "", (BY_ROWS, (COLUMNS, Extent.COLUMNS)), VALUES, is_sampled=True)
@@ -75,7 +75,7 @@ def product(matrix: Any, x: Any, reduce: str = "sum", is_recorded: bool = False)
     if x.ndim == 2 and not view.storage.batch and reduce == "sum":
         plans, work = matrix._plans.shared or matrix._plans, view.storage.nnz * x.shape[1]
         plans.first_calls += 1
-        if work > (MOST_UNPREPARED if plans.first_calls <= FIRST_CALLS else _NEVER_PREPARED * is_recorded):
+        if work > (MOST_UNPREPARED if plans.first_calls <= FIRST_CALLS else NEVER_PREPARED * is_recorded):
             return None
     result = kernels.run(product_task(reduce, view.transposed), _values(view.storage, kernels), x)
     return None if result is None else (kernels, result)

@@ -51,7 +51,7 @@ class GpuWork(BatchWork):
             return super()._run(dense, out, alpha, beta, place)
         with gpu.made_current():
             is_here = self._holder is self.task.entries.storage
-            read = [each for each, _ in self._inputs(dense, place)] if is_here else []
+            read = [each for each, _ in self.inputs(dense, place)] if is_here else []
             is_in_place = is_here and all(_is_here(each, place) for each in read)
             if not is_in_place or not _can_write(out, read, alpha, beta, place):
                 gpu.refuse_capture(place.stream, self.doing)
@@ -61,7 +61,7 @@ class GpuWork(BatchWork):
     def _compute(self, dense: Sequence[Dense], out: Dense | None, alpha: Factor, beta: Factor, place: Place) -> Any:
         read, strides, rank, gpu = [], [], len(self.batch), place.gpu
         assert gpu
-        for each, axes in self._inputs(dense, place):
+        for each, axes in self.inputs(dense, place):
             read.append(each := each if _is_here(each, place) else describe(place.fetch(each), "a copy"))
             strides.append(stack_strides(each.shape, each.strides, axes, rank))
         if out and _can_write(out, read, alpha, beta, place):

@@ -75,6 +75,10 @@ class BatchWork(ABC):
         return str(self._problem)
 
     @property
+    def copies_values(self) -> bool:
+        return bool(self._steps)
+
+    @property
     def workspace_bytes(self) -> int:
         return 0 if self.order is None or not self.kernel else int(self.pattern.nbytes + self.order.nbytes)
 
@@ -132,7 +136,7 @@ class BatchWork(ABC):
         values = after_steps(place, values, self._steps)
         return describe(values.reshape(*storage.batch, values.shape[-1]), "the values")
 
-    def _inputs(self, dense: Sequence[Dense], place: Place) -> list[tuple[Dense, Axes]]:
+    def inputs(self, dense: Sequence[Dense], place: Place) -> list[tuple[Dense, Axes]]:
         rest = iter(dense)
         return [
             (self._values(each.storage, place), VECTOR) if isinstance(each, View) else (next(rest), each)
@@ -186,7 +190,7 @@ class BatchWork(ABC):
 class HostWork(BatchWork):
     def _compute(self, dense: Sequence[Dense], out: Dense | None, alpha: Any, beta: Any, place: Place) -> Any:
         arrays, strides = [], []
-        for (each, axes), given in zip(self._inputs(dense, place), self.task.inputs, strict=True):
+        for (each, axes), given in zip(self.inputs(dense, place), self.task.inputs, strict=True):
             array = each.framework.read(each)
             strides.append(stack_strides(array.shape, array.strides, axes, len(self.batch)))
             array = as_stack(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from plait._execution.dense_results.call import DenseResultCall
@@ -36,21 +36,29 @@ class ProductByAddress:
                 self._place.wait()  # for the runs of the last product, whose memory may now be freed
                 self._running = _Running(self._history.current, self._place.stream)
 
-    @property
-    def takes_any_values(self) -> bool:
-        return self._history.first.is_shared
+    def function(self, with_values: bool, from_left: bool) -> Callable[[list[int]], bool] | None:
+        """Gives one that queues the work on the operands' addresses and the result's, or gives False.
 
-    def __call__(self, addresses: Sequence[int], values: int = 0) -> bool:
-        """Queues the work on the addresses of x and the result, or gives False for the general way.
-
-        `values` is the address of the matrix's values, if it `takes_any_values`.
+        `with_values` says that the matrix is among those, by its values. Not every product can take that.
         """
-        if (addresses[0] | addresses[1] | values) % ALIGNMENT or not self._gpu.is_current():
-            return False
-        history = self._history
-        history.calls += 1
-        is_due = history.calls >= history.review_at or history.current is not self._running.product
-        if is_due or self._storage.version != self._version:
-            self._renew()
-        self._running.launch(addresses, self._strides, self._alpha, values)
-        return True
+        if with_values and not self._history.first.is_shared:
+            return None
+        x_place, gpu, storage = int(with_values and not from_left), self._gpu, self._storage
+        current_context, context, strides, alpha = gpu.current_context, gpu.context_address, self._strides, self._alpha
+
+        def launch(addresses: list[int]) -> bool:
+            x, y, values = addresses[x_place], addresses[-1], addresses[1 - x_place]
+            if (x | y | values) % ALIGNMENT or current_context() != context:
+                return False
+            history = self._history
+            history.calls = calls = history.calls + 1
+            if (
+                calls >= history.review_at
+                or history.current is not self._running.product
+                or storage.version != self._version
+            ):
+                self._renew()
+            self._running.launch((x, y), strides, alpha, values)
+            return True
+
+        return launch

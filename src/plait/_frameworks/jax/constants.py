@@ -107,6 +107,7 @@ def is_own(given: Any) -> bool:
 class _Unchanged:
     def __init__(self, storages: Iterable[Storage]) -> None:
         self.versions = [(ref(each), each.version) for each in storages]
+        self.by_address: dict[int, ffi.ByAddress] = {}
 
     def __call__(self, *unused: object) -> None:
         for storage, version in self.versions:

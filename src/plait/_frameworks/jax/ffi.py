@@ -11,7 +11,7 @@ from functools import cache, partial
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 from weakref import ref
 
 import jax
@@ -53,7 +53,12 @@ DeviceArguments = _arguments(context=c_size_t, ordinal=ctypes.c_int32)
 _Function = ctypes.PYFUNCTYPE(c_void_p, c_void_p)  # they are too short to let go of the GIL for
 
 
+ByAddress: TypeAlias = Callable[[list[int]], bool]  # it gives False where it cannot do the work
+
+
 class Work(Protocol):
+    by_address: dict[int, ByAddress]  # what the handler tries first, on each stream
+
     def __call__(self, addresses: list[int], stream: int, find_device: Callable[[], int] | None, /) -> None:
         """Gets the operands' addresses and then the result's. On the host there is no device to find."""
 
@@ -110,7 +115,12 @@ class _Thread:
         if not self._on_gpu:
             return _by_key[key]()(addresses, 0, None)
         self._asking.context = words[call + CONTEXT]
-        return api[GET_STREAM](self._question) or _by_key[key]()(addresses, self._asking.stream, self._find_device)
+        if error := api[GET_STREAM](self._question):
+            return error
+        work, stream = _by_key[key](), self._asking.stream
+        if (quick := work.by_address.get(stream)) and quick(addresses):
+            return None
+        return work(addresses, stream, self._find_device)
 
     def _find_device(self) -> int:
         asking = DeviceArguments(ctypes.sizeof(DeviceArguments), 0, self._asking.context)

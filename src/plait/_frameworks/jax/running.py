@@ -14,15 +14,20 @@ from plait._core.cache import BoundedCache
 from plait._core.operation import Spec
 from plait._core.options import DEFAULTS
 from plait._core.plan import Plan, plan
+from plait._execution.batches.by_address import work_by_address
+from plait._execution.batches.call import BatchCall
+from plait._execution.batches.fast_call import NEVER_PREPARED
 from plait._execution.batches.task import BatchOperation
 from plait._execution.dense_results.by_address import ProductByAddress
 from plait._execution.dense_results.call import DenseResultCall
 from plait._execution.sparse_results.call import SparseResultOperation
+from plait._frameworks.jax.ffi import ByAddress
 from plait._frameworks.jax.matrices import blank_matrix, following, moved, reading
 from plait._frameworks.jax.step import JaxStep, SavedMatrix
 from plait._linalg.solve import LinearSolve, solve
 from plait._matrix.derived.selection import select
 from plait._matrix.matrix import SparseMatrix
+from plait._ops.gather import Gather
 from plait._ops.multiply import Multiply, MultiplyFromLeft
 from plait._ops.sampled import Sampled
 from plait._ops.solve import Solve
@@ -59,7 +64,7 @@ class Runner:
             if saved and not (saved.is_passed and (is_cheap or not repeats)):
                 self._lasting[at] = self._lasting_matrix(at, saved)
         storages = [saved.held._any_view.storage for saved in step.matrices if saved and saved.held is not None]
-        self.reads_other_arrays = bool(place.gpu) and any(each.external_values for each in storages)
+        self._reads_other_arrays = bool(place.gpu) and any(each.external_values for each in storages)
 
     def _lasting_matrix(self, at: int, saved: SavedMatrix) -> SparseMatrix:
         if saved.held is not None:
@@ -83,7 +88,7 @@ class Runner:
         for at, copy in self._copies.items():
             copy[...] = arrays[self._step.places.index(at)]
         gpu, stream = self._place.gpu, self._place.stream
-        if not gpu or not self.reads_other_arrays:
+        if not gpu or not self._reads_other_arrays:
             return self._compute(operands, out)
         gpu.order(0, stream)  # their libraries write them on the default stream
         self._compute(operands, out)
@@ -109,26 +114,29 @@ class Runner:
         self._plan = self._plan or plan(solve, a, b, **self._step.all_options)
         return self._plan(b, x0=x0)
 
-    def by_address(self, operands: Sequence[Any], out: Array) -> Callable[[list[int]], bool] | None:
-        """Gives a quicker way to repeat a product with one matrix, which gives False where it cannot."""
+    def by_address(self, arrays: Sequence[Array], operands: Sequence[Any], out: Array) -> ByAddress | None:
+        """Gives a quicker way to repeat a step that is a single kernel."""
         step, operation = self._step, self._step.operation
-        is_product = type(operation) in (Multiply, MultiplyFromLeft, Solve) and max(map(len, step.shapes)) == 2
-        if (
-            not is_product
-            or not self._place.gpu
-            or self.reads_other_arrays
-            or self._copies
-            or 0 in sum(step.shapes, ())
-        ):
+        if not self._place.gpu or not isinstance(operation, BatchOperation) or isinstance(operation, Gather):
             return None
-        assert isinstance(operation, Multiply)
-        given = [each if isinstance(each, SparseMatrix) else describe(each, "x") for each in operands]
-        options = DEFAULTS._replace(**step.options, stream=self._place.stream)
-        product = ProductByAddress(DenseResultCall(operation, given, describe(out, "out"), 1, 0, options))
-        if len(step.places) == 1:
-            return product.__call__
-        x, values = int(not operation.from_left), int(operation.from_left)
-        return (lambda found: product((found[x], found[2]), found[values])) if product.takes_any_values else None
+        is_empty = any(not each.size for each in arrays) or any(0 in each for each in step.shapes)
+        if is_empty or self._reads_other_arrays or self._copies:
+            return None
+        given = [each if isinstance(each, SparseMatrix) else describe(each, "an operand") for each in operands]
+        options, is_single = (
+            DEFAULTS._replace(**step.options, stream=self._place.stream),
+            max(map(len, step.shapes)) == 2,
+        )
+        if is_single and isinstance(operation, Multiply) and operation.reduce == "sum":
+            product = ProductByAddress(DenseResultCall(operation, given, describe(out, "out"), 1, 0, options))
+            return product.function(len(arrays) == 2, operation.from_left)
+        # A large sampled product repays its plan, and the copy of its result.
+        is_large = is_single and isinstance(operation, Sampled) and out.size * step.shapes[1][1] > NEVER_PREPARED
+        if is_large or isinstance(operation, Solve) or options.backend not in ("auto", "native"):
+            return None
+        if found := work_by_address(BatchCall(operation, given, None, 1, 0, options), arrays, out):
+            self._plan = self._sparse_out = None
+        return found
 
 
 class Site:
@@ -137,38 +145,36 @@ class Site:
     def __init__(self, step: JaxStep) -> None:
         self._step, self._lock = step, threading.Lock()
         self._by_stream: dict[int, _OnStream] = {}
+        self.by_address: dict[int, ByAddress] = {}
 
     def __call__(self, addresses: list[int], stream: int, find_device: Callable[[], int] | None) -> None:
-        own = self._by_stream.get(stream)
-        if own and own.by_address and own.by_address(addresses):
-            return
         with self._lock:
             if not (own := self._by_stream.get(stream)):
                 place = Place.on(find_device() if find_device else CPU, stream=stream)
                 own = self._by_stream[stream] = _OnStream(self._step, place)
-            own.run(addresses)
+            if found := own.run(addresses):
+                self.by_address[stream] = found
 
     def __reduce__(self) -> Any:
         raise TypeError("a compiled function that calls plait cannot be serialized; compile it in each process")
 
 
 class _OnStream:
-    by_address: Callable[[list[int]], bool] | None = None
-
     def __init__(self, step: JaxStep, place: Place) -> None:
         self._place, self._is_new, self._known = place, True, BoundedCache[Any](_MOST_ADDRESSES)
         self._layouts = [*zip([*step.inputs, step.output], by_columns(step), strict=True)]
         with place.allocating("a compiled call"):
             self._runner = Runner(step, place, repeats=True)
 
-    def run(self, addresses: list[int]) -> None:
+    def run(self, addresses: list[int]) -> ByAddress | None:
+        """The first run may give a quicker way for the others."""
         with self._place.allocating("a compiled call"):
             if not (known := self._known.get(key := (*addresses,))):
                 *arrays, out = (self._array(each, *layout) for each, layout in zip(key, self._layouts, strict=True))
                 self._known.put(key, known := (arrays, self._runner.operands(arrays), out))
             self._runner.run(*known)
-            if self._is_new:
-                self._is_new, self.by_address = False, self._runner.by_address(*known[1:])
+            is_new, self._is_new = self._is_new, False
+            return self._runner.by_address(*known) if is_new else None
 
     def _array(self, address: int, spec: Spec, is_by_columns: bool) -> Array:
         shape, dtype, _ = spec

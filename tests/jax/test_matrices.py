@@ -152,11 +152,21 @@ def test_values_that_were_read_while_tracing_never_go_stale(place, name):
 
 def test_a_pullback_needs_the_old_values(place):
     a, x = place.matrix(SMALL), jnp.asarray(SMALL_X)
-    pullback, derivative = jax.vjp(a.matvec, x)[1], jax.linearize(a.matvec, x)[1]
+
+    def square(x):
+        return (a @ x) ** 2
+
+    def loop(x):
+        return jax.lax.scan(lambda y, _: (square(y), None), x, length=1)[0]
+
+    functions = square, jax.jit(square), loop, jax.checkpoint(square)
+    derivatives = [transform(each, x)[1] for each in functions[:3] for transform in (jax.vjp, jax.linearize)]
+    assert [np.sum(each(x)) for each in derivatives] == [1140, 892] * 3
     a.set_values(np.ones(5))
-    for function in (pullback, derivative):
-        with refused(ValueError, "got new values after JAX traced"):
-            function(x)
+    for each in derivatives:
+        with pytest.raises(Exception, match=r"got new values between jax\.vjp|deleted"):
+            each(x)
+    assert [np.sum(jax.vjp(each, x)[1](x)) for each in functions] == [72] * 4
 
 
 @pytest.mark.parametrize("is_compiled", [True, False])

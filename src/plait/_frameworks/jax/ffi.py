@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import re
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from ctypes import CFUNCTYPE, Structure, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache, partial
 from itertools import count
@@ -15,13 +15,15 @@ from typing import Any, Protocol, TypeAlias
 from weakref import ref
 
 import jax
+import numpy as np
+from jax.interpreters import mlir
 
 from plait._errors import PlaitError
-from plait._runtime.jax_private import require_tracing, too_new
+from plait._runtime.jax_private import keep_with_executable, require_tracing, too_new
 
 _MAJOR, _MINOR = 0, 1  # the oldest version with these structures
 _CANCELLED, _UNKNOWN, _OUT_OF_MEMORY = 1, 2, 8
-_ON_THE_HOST = "cpu"
+_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}  # their names for lowering, and for handlers
 
 # All of memory, by words. A field takes a tenth of the time to read that it would through a ctypes structure.
 _WORDS = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B").cast("Q")
@@ -65,13 +67,6 @@ class Work(Protocol):
 
 _by_key: dict[int, Any] = {}  # weak references, which are quicker to follow than a `WeakValueDictionary`
 _keys = count()
-
-
-def key_of(work: Work) -> int:
-    """Gives the attribute by which the handler finds the work, for as long as someone holds that."""
-    key = next(_keys)
-    _by_key[key] = ref(work, partial(_by_key.pop, key))
-    return key
 
 
 class _Thread:
@@ -159,9 +154,23 @@ def _require_known_interface() -> None:
 def target_for(platform: str) -> tuple[str, Any]:
     """Registers the handler, and gives its name in XLA, and the callback that must stay alive."""
     _require_known_interface()
-    callback = CFUNCTYPE(c_void_p, c_size_t)(_Handler(platform != _ON_THE_HOST, {}))
+    callback = CFUNCTYPE(c_void_p, c_size_t)(_Handler(platform != "cpu", {}))
     try:
         jax.ffi.register_ffi_target("plait", jax.ffi.pycapsule(callback), platform=platform)
     except RuntimeError as error:
         raise too_new(error) from None
     return "plait", callback
+
+
+def custom_call(work: Work, platform: str, context: Any, values: Sequence[Any], **options: Any) -> Sequence[Any]:
+    """Lowers a call of the work, which the handler finds by an attribute for as long as the executable lives."""
+    lowering, key = jax.ffi.ffi_lowering(target_for(platform)[0], **options), next(_keys)
+    _by_key[key] = ref(work, partial(_by_key.pop, key))
+    keep_with_executable(context, work)
+    return lowering(context, *values, key=np.int64(key))
+
+
+def register_lowering(primitive: Any, lower: Callable[..., Sequence[Any]]) -> None:
+    """`lower` takes the platform first."""
+    for name, platform in _PLATFORMS.items():
+        mlir.register_lowering(primitive, partial(lower, platform), platform=name)

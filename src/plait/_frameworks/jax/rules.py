@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +15,8 @@ from plait._einsum.operation import Contraction
 from plait._errors import InvalidValueError
 from plait._frameworks.batching import Mapped
 from plait._frameworks.cuts import tape_for_einsum
-from plait._frameworks.jax.constants import PLATFORMS, custom_call, wait_before_changes
+from plait._frameworks.jax.changes import readers_of, stamped
+from plait._frameworks.jax.ffi import custom_call, register_lowering
 from plait._frameworks.jax.running import Runner, Site, by_columns
 from plait._frameworks.jax.step import PRIMITIVE, JaxStep, default_device
 from plait._runtime.arrays import describe, jax_kind
@@ -33,14 +33,8 @@ def _describe_result(*avals: Any, step: JaxStep) -> Any:
     return step.result
 
 
-def _require_same_values(step: JaxStep) -> None:
-    for matrix in filter(None, step.matrices):
-        matrix.require_same_values()
-
-
 def _evaluate(*arrays: Any, step: JaxStep) -> Any:
     """Runs the step outside `jit`. Nothing is compiled, and so nothing is kept."""
-    _require_same_values(step)
     arrays = tuple(map(jax.numpy.asarray, arrays))
     given = [describe(each, "an operand") for each in arrays]
     committed = [dense for dense in given if dense.source.committed]
@@ -61,9 +55,8 @@ def _lower(platform: str, context: Any, *values: Any, step: JaxStep) -> Sequence
     shape, dtype, _ = step.output
     if 0 in shape:
         return [mlir.ir_constant(np.zeros(shape, step.result.dtype))]
-    wait_before_changes(
-        [each.held._any_view.storage for each in step.matrices if each and each.held is not None], platform
-    )
+    for storage in step.held:
+        readers_of(storage)
     layouts = [
         (rank - 2, rank - 1, *reversed(range(rank - 2))) if is_by_columns else None  # from the innermost axis
         for rank, is_by_columns in zip(
@@ -92,7 +85,6 @@ def _transpose(gradient: Any, *arrays: Any, step: JaxStep) -> Sequence[Any]:
     if is_jax_tracing():
         return gradients(*given)
     # The calls must be steps here too, which run on JAX's device and give its precision.
-    _require_same_values(step)
     found = iter(jaxpr_as_fun(jax.make_jaxpr(gradients)(*given))(*jax.tree.leaves(given)))
     return [next(found) if own else None for own in wanted]
 
@@ -117,7 +109,7 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, step: JaxStep) -> tu
         return [each for each in step.gradients(arrays, (), result, gradient, wanted) if each is not None]
 
     own = [each for each, is_wanted in zip(tangents, wanted, strict=True) if is_wanted]
-    return result, *jax.linear_transpose(gradients, step.result)(own)
+    return result, stamped(jax.linear_transpose(gradients, step.result)(own)[0], step.held)
 
 
 def _in_steps(
@@ -176,5 +168,4 @@ PRIMITIVE.def_impl(_evaluate)
 ad.primitive_jvps[PRIMITIVE] = _jvp
 ad.primitive_transposes[PRIMITIVE] = _transpose
 batching.primitive_batchers[PRIMITIVE] = _map
-for _name, _platform in PLATFORMS.items():
-    mlir.register_lowering(PRIMITIVE, partial(_lower, _platform), platform=_name)
+register_lowering(PRIMITIVE, _lower)

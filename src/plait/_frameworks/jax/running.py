@@ -63,8 +63,7 @@ class Runner:
         for at, saved in enumerate(step.matrices):
             if saved and not (saved.is_passed and (is_cheap or not repeats)):
                 self._lasting[at] = self._lasting_matrix(at, saved)
-        storages = [saved.held._any_view.storage for saved in step.matrices if saved and saved.held is not None]
-        self._reads_other_arrays = bool(place.gpu) and any(each.external_values for each in storages)
+        self._reads_other_arrays = bool(place.gpu) and any(each.external_values for each in step.held)
 
     def _lasting_matrix(self, at: int, saved: SavedMatrix) -> SparseMatrix:
         if saved.held is not None:

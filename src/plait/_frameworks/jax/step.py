@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from plait._core.operation import Operation, Spec
-from plait._errors import InvalidTypeError, InvalidValueError
+from plait._errors import InvalidTypeError
 from plait._execution.batches.task import BatchOperation
 from plait._frameworks.arrays import Arrays
 from plait._frameworks.jax.matrices import blank_matrix, pattern_of_view, same_or_new
@@ -21,6 +21,7 @@ from plait._frameworks.step import Options, Step
 from plait._matrix.jax_storage import JaxStorage
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
+from plait._matrix.storage import Storage
 from plait._problems.network import Term
 from plait._runtime.arrays import Array, Dense, DType, describe, jax_kind
 from plait._runtime.devices import CPU
@@ -97,7 +98,7 @@ class SavedMatrix(Saved):
         self.structure, self.dtype = Structure.of(matrix), storage.dtype
         self.is_passed = is_read and isinstance(storage, JaxStorage)
         self.held = matrix if is_read and not self.is_passed else None
-        self._claims, self._version = () if self.held is None else matrix._claims(), storage.version
+        self._claims = () if self.held is None else matrix._claims()
 
     def matrix(self, values: Any) -> SparseMatrix:
         if self.held is not None:
@@ -107,13 +108,6 @@ class SavedMatrix(Saved):
     @property
     def values_shape(self) -> tuple[int, ...]:
         return (*self.batch, self._assembly.count if self.structure.in_source_order else self._pattern.nnz)
-
-    def require_same_values(self) -> None:
-        if self.held is not None and self.held._any_view.storage.version != self._version:
-            raise InvalidValueError(
-                "a matrix got new values after JAX traced a call on it, as between jax.vjp and its pullback, which "
-                "needs the old ones; pass the matrix as an argument of the function, or give the new values to a copy"
-            )
 
     def _ones(self, pattern: Pattern) -> SparseMatrix:
         return Structure(pattern, self._device).on(jnp.ones((*[1] * len(self.batch), pattern.nnz), FLOAT32))
@@ -167,6 +161,10 @@ class JaxStep(Step):
     @property
     def _silent(self) -> Options:
         return {"progress": False} if "progress" in self.all_options else {}
+
+    @property
+    def held(self) -> list[Storage]:
+        return [each.held._any_view.storage for each in self.matrices if each and each.held is not None]
 
     def arrays_of(self, operands: Sequence[Any]) -> list[Any]:
         return [leaf_of(operands[place]) if self.matrices[place] else operands[place] for place in self.places]

@@ -1,0 +1,118 @@
+"""Keeps JAX's functions true to the matrices that they have closed over, when those get new values.
+
+A step reads them whenever it runs. That leaves calls that are queued, values that were read as a function was traced,
+and pullbacks, which hold intermediates of the old values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any
+from weakref import ref
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from plait._errors import InvalidValueError
+from plait._frameworks.jax import ffi
+from plait._matrix.jax_storage import JaxStorage
+from plait._matrix.storage import Storage
+
+_UNCHANGED, _STAMP, _STAMPED = map(Primitive, ("plait_unchanged", "plait_stamp", "plait_stamped"))
+_widths = count(1_987_654_321)  # which no array of a user's has
+
+
+def _backends() -> list[str]:
+    """Gives the default one, and the CPU if JAX has that too."""
+    with suppress(RuntimeError):
+        return [*{jax.default_backend(), jax.devices("cpu")[0].platform}]
+    return [jax.default_backend()]
+
+
+class _Readers:
+    """This is a storage's `wait_for_readers`. Its *stamps* are empty arrays, which pullbacks hold among their own."""
+
+    def __init__(self) -> None:
+        self.stamp_shape = 0, next(_widths)
+
+    def __call__(self) -> None:
+        """A call returns before it has run, and only its result tells when it has."""
+        for array in [each for platform in _backends() for each in jax.live_arrays(platform)]:
+            with suppress(RuntimeError):  # it is donated, or its error is for whoever reads it
+                array.block_until_ready()
+                if array.shape[-2:] == self.stamp_shape:
+                    array.delete()
+
+
+def readers_of(storage: Storage) -> _Readers:
+    """From now on, new values wait for JAX's work."""
+    return vars(storage).get("wait_for_readers") or vars(storage).setdefault("wait_for_readers", _Readers())
+
+
+def stamped(tangent: Any, storages: Iterable[Storage]) -> Any:
+    """Makes a derivative that outlasts its function's call fail, once one of these has new values."""
+    for storage in storages:
+        tangent = _STAMPED.bind(tangent, _STAMP.bind(shape=readers_of(storage).stamp_shape))
+    return tangent
+
+
+def _check_stamp(tangent: Any, stamp: Any) -> Any:
+    if stamp.is_deleted():
+        raise InvalidValueError(
+            "a matrix got new values between jax.vjp or jax.linearize and the derivative, which needs the old ones; "
+            "pass the matrix as an argument of the function, or give the new values to a copy"
+        )
+    return tangent
+
+
+class _Unchanged:
+    def __init__(self, storages: Iterable[Storage]) -> None:
+        self._versions = [(ref(each), each.version) for each in storages]
+        self.by_address: dict[int, ffi.ByAddress] = {}
+
+    def __call__(self, *unused: object) -> None:
+        for storage, version in self._versions:
+            if (alive := storage()) and alive.version != version:
+                raise InvalidValueError(
+                    "a matrix got new values, but this function has read the old ones as JAX traced it, in a call "
+                    "with no traced argument, such as A.values or A.diagonal(). Pass the matrix as an argument"
+                )
+
+
+def require_unchanged(storages: Sequence[Storage]) -> None:
+    """Makes the function that is being traced raise, once one of these has other values than now."""
+    if changeable := [each for each in storages if not isinstance(each, JaxStorage)]:
+        for storage in changeable:
+            readers_of(storage)
+        _UNCHANGED.bind(check=_Unchanged(changeable))
+
+
+def _lower_check(platform: str, context: Any, *, check: _Unchanged) -> Sequence[Any]:
+    return ffi.custom_call(check, platform, context, (), has_side_effect=True)
+
+
+_UNCHANGED.multiple_results = True
+_UNCHANGED.def_abstract_eval(lambda check: [])
+_UNCHANGED.def_impl(lambda check: check() or [])
+ffi.register_lowering(_UNCHANGED, _lower_check)
+# One of JAX's effects would keep it too, but would make every call of the function take the slow way.
+partial_eval.dce_rules[_UNCHANGED] = lambda *given: ([], given[-1])
+
+_STAMP.def_abstract_eval(lambda shape: jax.core.ShapedArray(shape, np.dtype(bool)))
+_STAMP.def_impl(lambda shape: jax.device_put(np.zeros(shape, bool)))
+mlir.register_lowering(_STAMP, mlir.lower_fun(partial(jax.numpy.zeros, dtype=bool), multiple_results=False))
+
+_STAMPED.def_abstract_eval(lambda tangent, stamp: tangent)
+_STAMPED.def_impl(_check_stamp)
+mlir.register_lowering(_STAMPED, lambda context, tangent, stamp: [tangent])
+ad.defjvp(_STAMPED, lambda change, tangent, stamp: _STAMPED.bind(change, stamp), None)
+ad.primitive_transposes[_STAMPED] = lambda gradient, tangent, stamp: (
+    _STAMPED.bind(ad.instantiate_zeros(gradient), stamp),
+    None,
+)
+batching.primitive_batchers[_STAMPED] = lambda arrays, axes: (_STAMPED.bind(*arrays), axes[0])

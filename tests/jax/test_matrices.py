@@ -4,6 +4,7 @@ import gc
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -148,6 +149,15 @@ def test_values_that_were_read_while_tracing_never_go_stale(place, name):
     for each in functions:
         with pytest.raises(Exception, match=r"got new values.*Pass the matrix as an argument"):
             each(x).block_until_ready()
+
+
+@pytest.mark.parametrize("use", [lambda b, x: b @ x, lambda b, x: b.diagonal() * x], ids=["a step", "a constant"])
+def test_a_scale_that_was_traced_cannot_change(place, use):
+    for b in (2 * place.matrix(SMALL), place.matrix(SMALL).with_values(jnp.ones(5))):
+        (function := jax.jit(partial(use, b)))(jnp.ones(3))
+        with refused(ValueError, "could not follow"):
+            b *= 2
+        del function
 
 
 def test_a_pullback_needs_the_old_values(place):

@@ -71,8 +71,8 @@ def _check_stamp(tangent: Any, stamp: Any) -> Any:
 
 
 class _Unchanged:
-    def __init__(self, storages: Iterable[Storage]) -> None:
-        self._versions = [(ref(each), each.version) for each in storages]
+    def __init__(self, storages: Iterable[Storage], claims: Sequence[object]) -> None:
+        self._versions, self._claims = [(ref(each), each.version) for each in storages], claims
         self.by_address: dict[int, ffi.ByAddress] = {}
 
     def __call__(self, *unused: object) -> None:
@@ -84,12 +84,12 @@ class _Unchanged:
                 )
 
 
-def require_unchanged(storages: Sequence[Storage]) -> None:
-    """Makes the function that is being traced raise, once one of these has other values than now."""
-    if changeable := [each for each in storages if not isinstance(each, JaxStorage)]:
+def require_unchanged(storages: Sequence[Storage], claims: Sequence[object] = ()) -> None:
+    """Makes the function that is being traced hold the claims, and raise once one of these has new values."""
+    if (changeable := [each for each in storages if not isinstance(each, JaxStorage)]) or claims:
         for storage in changeable:
             readers_of(storage)
-        _UNCHANGED.bind(check=_Unchanged(changeable))
+        _UNCHANGED.bind(check=_Unchanged(changeable, claims))
 
 
 def _lower_check(platform: str, context: Any, *, check: _Unchanged) -> Sequence[Any]:

@@ -10,6 +10,7 @@ import jax
 from plait._frameworks.jax.changes import require_unchanged
 from plait._frameworks.step import Options
 from plait._matrix.building.foreign import is_jax_sparse
+from plait._matrix.claims import Claim
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.storage import Storage
 from plait._matrix.vector import SparseVector
@@ -35,6 +36,12 @@ def is_traced(argument: Any) -> bool:
     return isinstance(argument, jax.core.Tracer)
 
 
+def claims_on(given: Sequence[Any]) -> list[Claim]:
+    """A traced function has copied each view's scale, so `*=` must refuse to change it."""
+    matrices = [each for each in given if isinstance(each, SparseMatrix) and not is_traced(each)]
+    return [claim for each in matrices for claim in each._claims()]
+
+
 def call_untraced(function: Callable[..., Any], arguments: Sequence[Any], options: Options) -> Any:
     """Calls a function that is no step. With a tracer it must cope, or refuse."""
     given = [*arguments_in([*arguments, *options.values()])]
@@ -49,7 +56,7 @@ def on_constants(function: Callable[..., Any], arguments: Sequence[Any], options
         if _is_of_cupy(result) and not any(map(_is_of_cupy, given)):  # which JAX's functions would not take
             with Place.on(device := describe(result, "the result").device).allocating("giving JAX an array"):
                 result = (kind := jax_kind(device, result.dtype)).framework.adopt(result, kind)
-    require_unchanged([storage for each in given for storage in _storages_of(each)])
+    require_unchanged([storage for each in given for storage in _storages_of(each)], claims_on(given))
     return result
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
+from itertools import compress
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
+from plait._core.operation import Spec
 from plait._einsum.operation import Contraction
 from plait._errors import InvalidValueError
 from plait._frameworks.batching import Mapped
@@ -51,22 +54,22 @@ def _evaluate(*arrays: Any, step: JaxStep) -> Any:
         return kind.framework.adopt(out, kind).astype(step.result.dtype)
 
 
+def _layout(spec: Spec, is_by_columns: bool) -> tuple[int, ...] | None:
+    """Lists the axes from the innermost on."""
+    rank = len(spec.shape)
+    return (rank - 2, rank - 1, *reversed(range(rank - 2))) if is_by_columns else None
+
+
 def _lower(platform: str, context: Any, *values: Any, step: JaxStep) -> Sequence[Any]:
     shape, dtype, _ = step.output
     if 0 in shape:
         return [mlir.ir_constant(np.zeros(shape, step.result.dtype))]
     for storage in step.held:
         readers_of(storage)
-    layouts = [
-        (rank - 2, rank - 1, *reversed(range(rank - 2))) if is_by_columns else None  # from the innermost axis
-        for rank, is_by_columns in zip(
-            (len(each.shape) for each in (*step.inputs, step.output)), by_columns(step), strict=True
-        )
-    ]
+    *of_inputs, of_output = map(_layout, (*step.inputs, step.output), by_columns(step))
     computed = context.replace(avals_out=[jax.core.ShapedArray(shape, dtype)])
-    (result,) = custom_call(
-        Site(step), platform, computed, values, operand_layouts=layouts[:-1], result_layouts=layouts[-1:]
-    )
+    layouts = {"operand_layouts": of_inputs, "result_layouts": [of_output]}
+    (result,) = custom_call(Site(step), platform, computed, values, **layouts)
     if dtype == step.result.dtype:
         return [result]
     return [stablehlo.convert(mlir.ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(step.result.dtype)), result)]
@@ -95,12 +98,8 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, step: JaxStep) -> tu
         type(each) is not ad.Zero and place not in step.operation.without_gradient
         for each, place in zip(tangents, step.places, strict=True)
     ]
-    if (
-        isinstance(step.operation, Contraction)
-        and len(step.shapes) > 2
-        and (cut := _in_steps(step, arrays, tangents, wanted))
-    ):
-        return cut
+    if found := _through_intermediates(step, arrays, tangents, wanted):
+        return found
     result = step(*arrays)
     if not any(wanted):
         return result, jax.numpy.zeros_like(result)
@@ -108,49 +107,36 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, step: JaxStep) -> tu
     def gradients(gradient: Any) -> list[Any]:
         return [each for each in step.gradients(arrays, (), result, gradient, wanted) if each is not None]
 
-    own = [each for each, is_wanted in zip(tangents, wanted, strict=True) if is_wanted]
-    return result, stamped(jax.linear_transpose(gradients, step.result)(own)[0], step.held)
+    (tangent,) = jax.linear_transpose(gradients, step.result)([*compress(tangents, wanted)])
+    return result, stamped(tangent, step.held)
 
 
-def _in_steps(
-    step: JaxStep, arrays: Sequence[Any], tangents: Sequence[Any], wanted: list[bool]
-) -> tuple[Any, Any] | None:
-    """Differentiates a contraction through its intermediates, if it is worth keeping some."""
-    assert isinstance(step.operation, Contraction)
-    chosen = [place for place, own in zip(step.places, wanted, strict=True) if own]
-    of_operands = [place in chosen for place in range(len(step.shapes))]
+def _through_intermediates(step: JaxStep, arrays: Sequence[Any], tangents: Sequence[Any], wanted: list[bool]) -> Any:
+    """Differentiates a contraction in several steps, if it has intermediates that are worth keeping."""
+    if not isinstance(step.operation, Contraction) or len(step.shapes) < 3:
+        return None
+    of_operands = [bool(each) for each in step.by_operand(wanted)]
     with jax.core.eval_context():
         tape = tape_for_einsum(JaxStep, step.operation, step.operands_for(arrays), step.all_options, of_operands)
     if len(tape.steps) == 1:
         return None
 
     def run(*own: Any) -> Any:
-        rest = iter(own)
-        return tape.forward(
-            step.operands_for([next(rest) if is_own else each for each, is_own in zip(arrays, wanted, strict=True)])
-        )
+        given = dict(zip(compress(range(len(arrays)), wanted), own, strict=True))
+        return tape.forward(step.operands_for([given.get(at, each) for at, each in enumerate(arrays)]))
 
-    return jax.jvp(
-        run, *([each for each, own in zip(listed, wanted, strict=True) if own] for listed in (arrays, tangents))
-    )
+    return jax.jvp(run, [*compress(arrays, wanted)], [*compress(tangents, wanted)])
 
 
 def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, step: JaxStep) -> tuple[Any, int]:
     size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
 
-    def by_operand(listed: Sequence[Any]) -> list[Any]:
-        return [listed[step.places.index(at)] if at in step.places else None for at in range(len(step.shapes))]
-
     def run(own: Sequence[Any], operation: Any = None, **options: Any) -> Any:
-        inner = (
-            JaxStep(operation, operation, options)
-            if operation
-            else JaxStep(step.operation, step._function, step.all_options)
-        )
+        inner = JaxStep(operation, operation, options) if operation else copy(step)
         return inner.run(step.operands_for([own[place] for place in step.places]))
 
     members = step.operands_for([jax.ShapeDtypeStruct(each.shape, each.dtype) for each in step.inputs])
-    mapped = Mapped(step, members, by_operand(arrays), by_operand(axes), size, run)
+    mapped = Mapped(step, members, step.by_operand(arrays), step.by_operand(axes), size, run)
     if found := mapped.in_one_call():
         return found
     in_front = [mapped.in_front()[place] for place in step.places]
@@ -158,9 +144,8 @@ def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, step: JaxStep) ->
     def one_member(own: Sequence[Any]) -> Any:
         return step(*(whole if axis is None else each for each, whole, axis in zip(own, in_front, axes, strict=True)))
 
-    return jax.lax.map(
-        one_member, [None if axis is None else each for each, axis in zip(in_front, axes, strict=True)]
-    ), 0
+    of_members = [None if axis is None else each for each, axis in zip(in_front, axes, strict=True)]
+    return jax.lax.map(one_member, of_members), 0
 
 
 PRIMITIVE.def_abstract_eval(_describe_result)

@@ -14,10 +14,12 @@ from plait._core.operation import Operation, Spec
 from plait._errors import InvalidTypeError
 from plait._execution.batches.task import BatchOperation
 from plait._frameworks.arrays import Arrays
+from plait._frameworks.jax.constants import claims_on
 from plait._frameworks.jax.matrices import blank_matrix, pattern_of_view, same_or_new
 from plait._frameworks.pytrees import Structure, leaf_of
 from plait._frameworks.saved import Saved
 from plait._frameworks.step import Options, Step
+from plait._matrix.external import one_matrix_only
 from plait._matrix.jax_storage import JaxStorage
 from plait._matrix.matrix import SparseMatrix
 from plait._matrix.pattern import Pattern
@@ -98,7 +100,6 @@ class SavedMatrix(Saved):
         self.structure, self.dtype = Structure.of(matrix), storage.dtype
         self.is_passed = is_read and isinstance(storage, JaxStorage)
         self.held = matrix if is_read and not self.is_passed else None
-        self._claims = () if self.held is None else matrix._claims()
 
     def matrix(self, values: Any) -> SparseMatrix:
         if self.held is not None:
@@ -131,8 +132,8 @@ class JaxStep(Step):
         self.places = [place for place, each in enumerate(self.matrices) if not each or each.is_passed]
         self.inputs = [Spec(each.shape, each.dtype) for each in self.arrays_of(operands)]
         specs = [Spec(each.shape, each.dtype, isinstance(each, SparseMatrix)) for each in operands]
-        for each in filter(lambda each: isinstance(each, SparseMatrix), operands):
-            (each._any_view if isinstance(operation, BatchOperation) else each._view)  # the latter refuses a batch
+        if not isinstance(operation, BatchOperation) and (batches := [x for x in specs if x.is_sparse and x.shape[2:]]):
+            raise one_matrix_only(batches[0].shape)
         operation.check(operands)
         shape, dtype, is_sparse = operation.result(specs)
         if dtype.kind == "c" and (name := getattr(operation, "only_real", None)):
@@ -155,12 +156,9 @@ class JaxStep(Step):
                 else np.broadcast_to(np.ones((), each.dtype), each.shape)
                 for each, matrix in zip(operands, self.matrices, strict=True)
             ]
-            result = self._function(*blanks, **{**self.all_options, **self._silent})
+            options = {name: value for name, value in self.all_options.items() if name != "progress"}
+            result = self._function(*blanks, **options)
             return same_or_new(result, [each.structure for each in self.matrices if each])
-
-    @property
-    def _silent(self) -> Options:
-        return {"progress": False} if "progress" in self.all_options else {}
 
     @property
     def held(self) -> list[Storage]:
@@ -168,6 +166,11 @@ class JaxStep(Step):
 
     def arrays_of(self, operands: Sequence[Any]) -> list[Any]:
         return [leaf_of(operands[place]) if self.matrices[place] else operands[place] for place in self.places]
+
+    def by_operand(self, listed: Sequence[Any]) -> list[Any]:
+        """Spreads a list that follows `places` over all operands."""
+        given = dict(zip(self.places, listed, strict=True))
+        return [*map(given.get, range(len(self.shapes)))]
 
     def operands_for(self, arrays: Sequence[Any]) -> list[Any]:
         """Gives None for an operand whose array is None."""
@@ -178,6 +181,7 @@ class JaxStep(Step):
         ]
 
     def run(self, operands: Sequence[Any]) -> Any:
+        self._claims = claims_on(operands)
         return super().run([*map(checked, operands)])
 
     def compute(self, operands: Sequence[Any]) -> Any:
@@ -198,7 +202,7 @@ class JaxStep(Step):
         self, saved: Sequence[Any], needed: Sequence[bool], result: Any, gradient: Any, wanted: Sequence[bool]
     ) -> list[Any]:
         """All lists follow `places`. The operations' gradients are adjoints, and JAX's are plain transposes."""
-        of_operands = [place in self.places and wanted[self.places.index(place)] for place in range(len(self.shapes))]
+        of_operands = [bool(each) for each in self.by_operand(wanted)]
         operands = self.operands_for(saved)
         found = self.operation.gradients(
             self, operands, self.in_kind(result), self.in_kind(gradient.conj()), of_operands

@@ -65,6 +65,14 @@ def test_one_of_plaits_preconditioners(place):
     assert np.allclose(gradient, np.linalg.solve(SMALL.T, np.ones(3)))
 
 
+def test_the_users_code_may_lead_to_another_call():
+    a, seen = plait.matrix(SMALL, dtype="float32"), []
+    with jax.default_device(jax.devices("cpu")[0]):
+        inner = jax.jit(a.matvec).lower(x := jnp.ones(3)).compile()
+        jax.jit(lambda b: linalg.solve(a, b, progress=lambda *_: seen.append(inner(x))))(x).block_until_ready()
+    assert seen[0].tolist() == [3, 3, 9]
+
+
 def test_ctrl_c_ends_a_loop(place):
     """It mostly comes between two calls, and so is met at the very start of the next."""
     if threading.current_thread() is not threading.main_thread():
@@ -88,7 +96,7 @@ def test_a_jax_that_does_not_fit_is_named(monkeypatch, tmp_path):
     with refused(ValueError, f"JAX {jax.__version__} is too new.*major version 1"):
         jax.jit(plait.matrix(SMALL).matvec)(np.ones(3))
     monkeypatch.setattr(jax, "__version__", "0.5.3")
-    with refused(ValueError, r"needs JAX 0\.8 or later to run under jit, grad and vmap, but this is 0\.5\.3"):
+    with refused(ValueError, r"needs JAX 0\.9 or later to run under jit, grad and vmap, but this is 0\.5\.3"):
         jax.jit(plait.matrix(SMALL).matvec)(np.ones(3))
 
 

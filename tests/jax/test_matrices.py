@@ -44,6 +44,20 @@ def test_views_and_batches_are_pytrees(place):
     assert batch.sum(-1).tolist() == [[3, 3, 9], [6, 6, 18]] and isinstance(batch.toarray(), jax.Array)
 
 
+def test_a_jacobian_in_a_matrix_is_a_batch(place):
+    a = place.matrix(SMALL)
+    found = jax.jacrev(lambda a: a @ jnp.asarray(SMALL_X))(a)
+    assert found.values.tolist() == [[1, 3, 0, 0, 0], [0, 0, 2, 0, 0], [0, 0, 0, 1, 3]]
+    assert jax.tree.map(lambda own, members: own + members.sum(0), a, found).values.tolist() == [2, 5, 5, 5, 8]
+    assert jax.jit(lambda a: a[2])(a).toarray().tolist() == [4, 0, 5]
+
+
+def test_a_matrix_keeps_its_source_through_a_function_that_a_result_has_traced(place):
+    a, same = plait.SparseMatrix.from_coo([1, 0], [0, 1], None, (2, 2), device=place.device), jax.jit(lambda a: a)
+    same(plait.softmax(a))
+    assert same(a).with_values(jnp.array([1.0, 2]), order="source").values.tolist() == [2, 1]
+
+
 def test_a_loop_carries_a_matrix(place):
     a = place.matrix(SMALL)
     after = jax.lax.fori_loop(0, 2, lambda _, b: plait.softmax(0 * b) + b.multiply(a), a)
@@ -89,8 +103,10 @@ def test_jaxs_sparse_matrices_lose_their_padding(place, kind):
 def test_other_layouts_of_bcoo(place):
     repeated = sparse.BCOO((jnp.array([1.0, 2, 4]), jnp.array([[1, 0], [0, 3], [1, 0]])), shape=(2, 3))
     assert plait.matrix(repeated).toarray().tolist() == [[0, 0, 0], [5, 0, 0]]
-    by_rows = sparse.BCOO((jnp.array([[1.0, 2], [3, 4]]), jnp.array([[[2], [3]], [[0], [1]]])), shape=(2, 3))
-    assert plait.matrix(by_rows).toarray().tolist() == [[0, 0, 1], [3, 4, 0]]
+    by_rows = sparse.BCOO((jnp.array([[1.0, 2], [3, 4]]), jnp.array([[[2], [3]]])), shape=(2, 3))
+    assert plait.matrix(by_rows).toarray().tolist() == [[0, 0, 1], [0, 0, 3]]
+    narrow = sparse.BCOO((repeated.data, repeated.indices.astype("uint8")), shape=(256, 256))
+    assert plait.matrix(narrow).values.tolist() == [2, 5]
 
 
 def test_a_compiled_function_follows_new_values(place):
@@ -112,9 +128,40 @@ def test_a_compiled_function_follows_new_values(place):
 def test_a_compiled_function_follows_an_array_of_with_values(place):
     b = place.matrix(SMALL).with_values(values := place.array(np.ones(5)))
     closed, passed, x = jax.jit(lambda x: b @ x), jax.jit(lambda b, x: b @ x), jnp.asarray(SMALL_X)
-    assert closed(x).tolist() == passed(b, x).tolist() == [4, 2, 4]
+    reading = jax.jit(lambda x: b.diagonal() * x)
+    assert closed(x).tolist() == passed(b, x).tolist() == [4, 2, 4] and reading(x).tolist() == [1, 2, 3]
     values *= 2
     assert closed(x).tolist() == passed(b, x).tolist() == [8, 4, 8]
+    with pytest.raises(Exception, match="got new values"):
+        reading(x).block_until_ready()
+
+
+def test_values_cannot_change_while_a_function_is_traced(place):
+    def function(x):
+        b = place.matrix(SMALL)
+        b *= 2
+        y = b @ x
+        with refused(ValueError, "cannot get new values while JAX traces"):
+            b *= 2
+        return y
+
+    assert jax.jit(function)(SMALL_X).tolist() == [14, 12, 38]
+
+
+def test_a_callback_may_set_values(place):
+    a, x = place.matrix(SMALL), jnp.asarray(SMALL_X)
+    product, later = jax.jit(lambda x: a @ x), jax.jit(lambda x: x + 0)
+    assert product(x).tolist() == PRODUCT
+
+    def change(y):
+        a.set_values(np.ones(5))
+        return np.asarray(y)
+
+    assert product(jax.jit(lambda x: jax.pure_callback(change, x, x))(later(x)).block_until_ready()).tolist() == [
+        4,
+        2,
+        4,
+    ]
 
 
 def test_a_call_that_is_queued_sees_the_old_values(place):
@@ -131,6 +178,9 @@ READS = {
     "values": lambda a, x: a.with_values(a.values * x[0]).sum(),
     "a method": lambda a, x: x / a.diagonal(),
     "a sum": lambda a, x: (a + a.T) @ x,
+    "a preconditioner": lambda a, x: x * (plait.linalg.jacobi(a) @ SMALL_X),
+    "an operator": lambda a, x: x * jnp.asarray(plait.linalg.gmres(plait.as_linear_operator(a), SMALL_X)[0]),
+    "a generator": lambda a, x: plait.vstack(each for each in (a, a)) @ x,
     "a leaf": lambda a, x: jax.tree.leaves(a)[0][:3] * x,
     "a plan": lambda a, x: x + plait.plan(plait.multiply, a, SMALL_X, tune=False)(SMALL_X),
 }
@@ -143,7 +193,7 @@ def test_values_that_were_read_while_tracing_never_go_stale(place, name):
     def loss(x):
         return jax.lax.scan(lambda total, _: (total + READS[name](a, x).sum(), None), 0.0, length=2)[0]
 
-    functions = jax.jit(loss), jax.jit(jax.grad(jax.jit(lambda x: loss(x) ** 2)))
+    functions = jax.jit(loss), jax.jit(jax.grad(jax.jit(loss)))
     assert all(np.isfinite(each(x)).all() for each in functions)
     a.set_values(np.ones(5))
     for each in functions:

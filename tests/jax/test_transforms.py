@@ -270,6 +270,11 @@ def test_halves_are_scaled_before_they_are_rounded(place, half):
     assert (y.dtype, float(y), gradient.dtype, gradient.values.tolist()) == (half, 512, half, [1, 1])
 
 
+def test_the_gradient_of_kron_is_not_summed_in_halves(place):
+    one, eye = (plait.eye(length, dtype=jnp.bfloat16, device=place.device) for length in (1, 1000))
+    assert jax.jit(jax.grad(lambda a: plait.kron(a, eye).sum()))(one).values.tolist() == [1000]
+
+
 def test_nothing_to_multiply(place):
     empty = plait.matrix(np.zeros((2, 3)), device=place.device)
     function = jax.jit(jax.value_and_grad(lambda a, x: (a @ x).sum() + (empty @ x).sum(), (0, 1)))

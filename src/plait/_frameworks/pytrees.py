@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,10 +10,11 @@ import jax
 
 from plait._matrix.assembly import Assembly
 from plait._matrix.jax_storage import JaxStorage
-from plait._matrix.matrix import MatrixBatch, SparseMatrix, from_view
+from plait._matrix.matrix import SparseMatrix, from_view
 from plait._matrix.pattern import Pattern
 from plait._matrix.plan_cache import PlanCache
 from plait._matrix.storage import Storage
+from plait._matrix.vector import SparseVector, vector_of
 from plait._matrix.view import Part, View
 from plait._runtime.arrays import DType, jax_kind
 from plait._runtime.hook import is_jax_tracing, jax_hooks
@@ -37,20 +38,26 @@ class Structure:
     scale: Scalar = 1.0
     dtype: DType | None = None
     parts: tuple[Part, ...] = ()
-    assembly: Assembly | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, matrix: SparseMatrix) -> Structure:
         view, storage = matrix._any_view, matrix._any_view.storage
         if storage.gpu and type(storage) is not JaxStorage and not storage.family:  # those always share their pattern
             storage.usage.share()
+        if storage.assembly.is_source:
+            storage.pattern.kept["source"] = storage.assembly
 
         def own(dtype: DType) -> Any:
             return None if dtype == storage.dtype else dtype
 
         parts = tuple(part._replace(dtype=own(part.dtype)) for part in view.parts)
         changes = view.transposed, view.conjugated, view.scale, own(view.dtype), parts
-        return cls(storage.pattern, storage.device, *changes, storage.assembly)
+        return cls(storage.pattern, storage.device, *changes)
+
+    @property
+    def assembly(self) -> Assembly:
+        """The pattern keeps it, since a matrix and a result on its pattern are one structure."""
+        return self.pattern.kept.get("source") or Assembly(self.pattern.nnz)
 
     @property
     def in_source_order(self) -> bool:
@@ -64,25 +71,21 @@ class Structure:
         shape = (shape[1], shape[0]) if self.transposed else shape
         return View(storage, shape, dtype(self.dtype), self.transposed, self.conjugated, self.scale, parts)
 
-    def on(self, leaf: Any, kind: type[SparseMatrix] = SparseMatrix) -> SparseMatrix:
-        """`kind` is for a leaf that is no array: JAX compares such a stand-in for a tree with the tree itself."""
-        assembly = self.assembly or Assembly(self.pattern.nnz)
-        storage = JaxStorage(self.pattern, assembly, self.device, leaf, self.in_source_order)
-        if kind is MatrixBatch and not hasattr(leaf, "shape"):
-            storage.batch = (0,)
+    def on(self, leaf: Any) -> SparseMatrix:
+        storage = JaxStorage(self.pattern, self.assembly, self.device, leaf, self.in_source_order)
         return from_view(self.view_of(storage), PlanCache())
 
     def __repr__(self) -> str:
-        rows, columns = self.pattern.shape
-        return f"<{self.pattern.nnz} entries of {rows} x {columns}, in the pattern at {id(self.pattern):#x}>"
+        (rows, columns), name = self.pattern.shape, f"pattern {id(self.pattern):#x}"
+        return f"<{self.scale} * {self.on(None)._any_view.spelled(name)}: {self.pattern.nnz} of {rows} x {columns}>"
 
 
 def flatten(matrix: SparseMatrix) -> tuple[tuple[Any], Structure]:
     return (leaf_of(matrix),), Structure.of(matrix)
 
 
-def unflatten(kind: type[SparseMatrix], structure: Structure, leaves: Any) -> SparseMatrix:
-    return structure.on(leaves[0], kind)
+def vector_on(structure: Structure, leaves: Any) -> SparseVector:
+    return vector_of(structure.on(*leaves))
 
 
 def leaf_of(matrix: SparseMatrix) -> Any:

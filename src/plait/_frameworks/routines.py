@@ -94,8 +94,8 @@ class FrameworkRoutines(Routines):
                 for place, each in enumerate((a, b))
             )
             pattern, places = self._inner.kron(*operands)
-            factors.append(self._taken(values, places.astype(np.int64)))
-        return Entries(pattern, factors[0] * factors[1])
+            factors.append(self._taken(self._widened(values), places.astype(np.int64)))  # its gradient is a sum
+        return Entries(pattern, self.arrays.cast(factors[0] * factors[1], named_dtype(a.values.dtype)))
 
     def mapped(self, function: Function, a: Entries, other: Other, dtype: DType) -> Array:
         (pattern, values), (per, others) = a, other

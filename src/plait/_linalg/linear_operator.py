@@ -1,6 +1,7 @@
 """`plait.as_linear_operator`."""
 
 from typing import Any
+from weakref import ref
 
 from plait._core.plan import Plan
 from plait._linalg.operators import PlanOperator
@@ -28,4 +29,6 @@ def as_linear_operator(a: Any, /) -> Any:
     else:
         from cupyx.scipy.sparse.linalg import LinearOperator
     # The solvers make their vectors of this type, and take no halves.
-    return LinearOperator(shape, dtype=sum_dtype(shown.dtype), **products)
+    made = LinearOperator(shape, dtype=sum_dtype(shown.dtype), **products)
+    made._followed = a._followed if isinstance(a, Plan) else [ref(shown._view.storage)]  # as a plan has
+    return made

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from plait._matrix.assembly import Assembly
@@ -76,14 +75,13 @@ class JaxStorage(Storage):
         return vars(self).setdefault("values", values)
 
 
-def register_pytrees(kinds: Sequence[type], jax: Any) -> None:
+def register_pytrees(matrix_type: type, vector_type: type, jax: Any) -> None:
     @cache
     def pytrees() -> Any:
         import plait._frameworks.pytrees as module  # not at the top, since it makes matrices
 
         return module
 
-    for kind in kinds:
-        jax.tree_util.register_pytree_node(
-            kind, lambda matrix: pytrees().flatten(matrix), partial(lambda *given: pytrees().unflatten(*given), kind)
-        )
+    register = jax.tree_util.register_pytree_node
+    register(matrix_type, lambda matrix: pytrees().flatten(matrix), lambda structure, leaves: structure.on(*leaves))
+    register(vector_type, lambda vector: pytrees().flatten(vector._row), lambda *given: pytrees().vector_on(*given))

@@ -114,8 +114,10 @@ def sharing(pattern: Pattern, values: Any, family: Family | None = None) -> Spar
 
 def from_view(view: View, products: PlanCache, claims: tuple[Claim, ...] | None = None) -> SparseMatrix:
     """Wraps a `View` as a matrix. `claims` are those on the matrix of which it is a view, or None if it is no view."""
-    shown = object.__new__(MatrixBatch if view.storage.batch else SparseMatrix)
+    shown = object.__new__(SparseMatrix)
     shown._any_view, shown._plans, shown._held_claims, shown._claim = view, products, claims, None
+    if not view.storage.batch:
+        shown._view = view
     give_handle(shown)
     return shown
 
@@ -140,13 +142,13 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
     `plait.matrix` and the `from_` methods make it.
     """
 
-    __slots__ = ("__weakref__", "_any_view", "_claim", "_extents", "_handle", "_held_claims", "_plans")
+    __slots__ = ("__weakref__", "_any_view", "_claim", "_extents", "_handle", "_held_claims", "_plans", "_view")
     __array_ufunc__ = None  # so that `x @ A` and `numpy.float64(2) * A` come here
 
     _handle: Any
     _extents: Any
     _any_view: View  # for the code that knows of batches
-    _view: View  # the same, for all other code: a batch refuses it
+    _view: View  # the same, for all other code: a batch lacks it, and says why
     _plans: PlanCache
     _held_claims: tuple[Claim, ...] | None
     _claim: ref[Claim] | None
@@ -379,6 +381,8 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
             )
         else:
             self._any_view = scaled
+            if not storage.batch:
+                self._view = scaled
             give_handle(self)
         return self
 
@@ -447,14 +451,5 @@ class SparseMatrix(ArrayMethods, NewValues, ScipyAdvice, TorchFunctions):
         return f"<plait.SparseMatrix{' view' * is_view}: {shape}, {entries}, {self.dtype}, on {self.device}>"
 
 
-class MatrixBatch(SparseMatrix):
-    __slots__ = ()
-
-    @property
-    def _view(self) -> View:  # type: ignore[override]
-        raise external.one_matrix_only(self.shape)
-
-
-SparseMatrix._view = vars(SparseMatrix)["_any_view"]  # the slot itself, since a property would slow every call
 when_imported(TRACER, partial(teach_tracer, SparseMatrix))
-when_imported("jax", partial(register_pytrees, (SparseMatrix, MatrixBatch)))
+when_imported("jax", partial(register_pytrees, SparseMatrix, SparseVector))

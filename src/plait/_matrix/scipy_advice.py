@@ -14,6 +14,7 @@ import numpy as np
 import scipy.sparse
 
 from plait._errors import InvalidTypeError, MissingAttributeError
+from plait._matrix.external import one_matrix_only
 
 _ON_THE_HOST = "A.to_scipy() gives SciPy's csr_array, on the host"
 _WAYS = {
@@ -59,6 +60,8 @@ class ScipyAdvice:
     __slots__ = ()
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_view":  # a slot, since a property would slow every call
+            raise one_matrix_only(self.shape)
         if hasattr(type(self), name) and name != "data":  # a property or a slot has failed, and says why
             return object.__getattribute__(self, name)
         is_scipys = hasattr(scipy.sparse.csr_matrix, name) or _is_scipys(sys._getframe(1))

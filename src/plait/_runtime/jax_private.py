@@ -1,6 +1,6 @@
 """The names of JAX that are not part of its stable API, and the releases that have what plait's tracing needs.
 
-They are tested with JAX 0.8 to 0.12.
+They are tested with JAX 0.9 to 0.12.
 """
 
 import sys
@@ -10,7 +10,8 @@ from typing import Any
 from plait._errors import InvalidValueError
 from plait._runtime.versions import require_version
 
-OLDEST, NEWEST_TESTED = "0.8", "0.12"
+OLDEST, NEWEST_TESTED = "0.9", "0.12"
+CALLBACK_MODULES = "jax._src.callback", "jax._src.debugging"  # whose functions call a program's callbacks
 
 
 def too_new(change: object) -> InvalidValueError:
@@ -43,3 +44,8 @@ def keep_with_executable(context: Any, held: object) -> None:
 def varies_over_devices(aval: Any) -> bool:
     """Says whether it is a value within a `shard_map` that checks along which axes of the mesh values vary."""
     return bool(getattr(aval.mat, "varying", ()) if hasattr(aval, "mat") else getattr(aval, "vma", ()))
+
+
+def is_on_one_device(context: Any) -> bool:
+    """Says whether the program that is being lowered is."""
+    return getattr(context.module_context.axis_context, "num_devices", 0) == 1

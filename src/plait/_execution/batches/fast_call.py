@@ -12,7 +12,7 @@ from plait._execution.batches.fast_kernels import FastKernels
 from plait._execution.batches.forms import Extent, FastTask
 from plait._execution.batches.task import COLUMNS, ROWS, VECTOR
 from plait._matrix.external import BatchStorage
-from plait._matrix.matrix import MatrixBatch, SparseMatrix, wrap
+from plait._matrix.matrix import SparseMatrix, wrap
 from plait._matrix.storage import Storage
 from plait._problems.batches import BatchProductProblem, BatchSampledProblem, SampledAddProblem, SoftmaxProblem
 from plait._runtime.arrays import StreamFramework, framework_of, known_framework
@@ -39,7 +39,7 @@ def product_task(variant: str, transposed: bool) -> FastTask:
 
 def _kernels_for(matrix: Any, like: Any) -> FastKernels | None:
     """Takes an unscaled matrix, maybe transposed. The results are of the library of `like`."""
-    if type(matrix) is not SparseMatrix and type(matrix) is not MatrixBatch:
+    if type(matrix) is not SparseMatrix:
         return None
     view = matrix._any_view
     storage = view.storage
@@ -108,7 +108,7 @@ def sampled_sum(s: Any, u: Any, v: Any, is_recorded: bool = False) -> Found | No
 
 
 def softmax(b: Any, is_recorded: bool = False) -> Found | None:
-    if type(b) is not MatrixBatch and not (is_recorded and type(b) is SparseMatrix):
+    if type(b) is not SparseMatrix or not (is_recorded or b._any_view.storage.batch):
         return None
     storage = b._any_view.storage
     if storage.tensor_kind and storage.tensor is None:  # the result would not be JAX's

@@ -21,6 +21,7 @@ def checked_sparse_out(out: Any, shape: tuple[int, ...]) -> Any:
         return checked_out(out, shape)
     if not isinstance(out, SparseMatrix) or not out._any_view.is_plain or not out._any_view.storage.is_result:
         raise InvalidTypeError("the result is a batch of sparse matrices; as out, pass one that an earlier call gave")
+    out._any_view.storage.wait_for_readers()
     return checked_out_shape(out, shape)
 
 

@@ -26,15 +26,13 @@ class ProductByAddress:
         assert call.y and self._place.gpu
         self._gpu, self._strides = self._place.gpu, (strides_of(call.x), strides_of(call.y))
         self._alpha = call.operation.with_scale(1.0, call.view.scale)
-        self._running: Any = None
         self._renew()
 
     def _renew(self) -> None:
-        with self._storage.lock:
-            self._version, self._history = self._storage.version, self._call.counted(self._place, 0)[0]
-            if not self._running or self._running.product is not self._history.current:
-                self._place.wait()  # for the runs of the last product, whose memory may now be freed
-                self._running = _Running(self._history.current, self._place.stream)
+        """Call with the storage's lock held, unless no one else has this yet."""
+        self._version, self._history = self._storage.version, self._call.counted(self._place, 0)[0]
+        self._place.wait()  # for the runs of the last product, whose memory may now be freed
+        self._running = _Running(self._history.current, self._place.stream)
 
     def function(self, with_values: bool, from_left: bool) -> Callable[[list[int]], bool] | None:
         """Gives one that queues the work on the operands' addresses and the result's, or gives False.
@@ -43,22 +41,21 @@ class ProductByAddress:
         """
         if with_values and not self._history.first.is_shared:
             return None
-        x_place, gpu, storage = int(with_values and not from_left), self._gpu, self._storage
+        x_place, gpu, storage, lock = int(with_values and not from_left), self._gpu, self._storage, self._storage.lock
         current_context, context, strides, alpha = gpu.current_context, gpu.context_address, self._strides, self._alpha
 
         def launch(addresses: list[int]) -> bool:
             x, y, values = addresses[x_place], addresses[-1], addresses[1 - x_place]
             if (x | y | values) % ALIGNMENT or current_context() != context:
                 return False
-            history = self._history
-            history.calls = calls = history.calls + 1
-            if (
-                calls >= history.review_at
-                or history.current is not self._running.product
-                or storage.version != self._version
-            ):
-                self._renew()
-            self._running.launch((x, y), strides, alpha, values)
+            with lock:
+                history, running = self._history, self._running
+                history.calls = calls = history.calls + 1
+                is_due = calls >= history.review_at or history.current is not running.product
+                if is_due or storage.version != self._version:
+                    self._renew()
+                    running = self._running
+                running.launch((x, y), strides, alpha, values)
             return True
 
         return launch

@@ -35,7 +35,7 @@ def repeated(operation: DenseResultOperation, a: Any, x: Any, out: Any, alpha: A
     """Gives the result if a call of this signature has left a fast call, and otherwise None."""
     if type(a) is not SparseMatrix or not (name := _name_of_fast_call(operation, alpha, beta, options)):
         return None
-    return a._plans.repeat(name, a._view, x, out, 1.0 if alpha == 1 else alpha, beta or 0.0, options.stream)
+    return a._plans.repeat(name, a._any_view, x, out, 1.0 if alpha == 1 else alpha, beta or 0.0, options.stream)
 
 
 def _name_of_fast_call(operation: DenseResultOperation, alpha: Any, beta: Any, options: Options) -> Hashable:

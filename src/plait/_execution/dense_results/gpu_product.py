@@ -104,7 +104,8 @@ class GpuProduct(Product):
     def launcher(self, stream: int, owner: object) -> Launch:
         """Gives the quickest way to queue it on one stream, for an owner that outlasts the work and holds this.
 
-        If it can, it marks no run with an event. It then counts as a graph, for which new values wait.
+        If it can, it marks no run with an event. It then counts as a graph, for which new values wait. Call the
+        function with the storage's lock held, and only until the values change.
         """
 
         def in_order(addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, values: int) -> None:
@@ -120,8 +121,7 @@ class GpuProduct(Product):
             return in_order
 
         def unmarked(addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, values: int) -> None:
-            with lock:
-                kernel.run(addresses, strides, alpha, 0.0, stream)
+            kernel.run(addresses, strides, alpha, 0.0, stream)
 
         if not self.is_shared:  # whose memory no one writes
             with lock:

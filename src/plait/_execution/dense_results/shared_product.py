@@ -41,11 +41,10 @@ class SharedProduct(GpuProduct):
 
     def launcher(self, stream: int, owner: object) -> Launch:
         """Its function's last argument is the address of the values."""
-        launch, lock, move_to = super().launcher(stream, owner), self._lock, self._storage.values.move_to
+        launch, move_to = super().launcher(stream, owner), self._storage.values.move_to
 
         def launch_on(addresses: Sequence[int], strides: Sequence[Strides], alpha: Factor, values: int) -> None:
-            with lock:
-                move_to(values)
-                launch(addresses, strides, alpha, values)
+            move_to(values)
+            launch(addresses, strides, alpha, values)
 
         return launch_on

@@ -68,7 +68,7 @@ def call(function: Callable[..., Any], arguments: Sequence[Any], options: Option
     operands = [_as_operand(each, f"operand {place}") for place, each in enumerate(operands)]
     alpha, beta = rest.pop("alpha", 1), rest.pop("beta", 1)
     if name == "add":
-        operands, alpha = [operands[0] * alpha, operands[1] * beta], 1
+        operands, alpha = [operands[0] * _number(alpha, "alpha"), operands[1] * _number(beta, "beta")], 1
     if type(alpha) is int and alpha == 1:
         return _run(name, subscripts, operands, rest)
     dtype, last = common_dtype([each.dtype for each in operands]), operands[-1]
@@ -105,6 +105,7 @@ def _why_no_step(name: str, operands: Sequence[Any], options: Options) -> str | 
 def _as_operand(operand: Any, role: str) -> Any:
     if is_sparse(operand):
         return operand if isinstance(operand, SparseMatrix) else matrix(operand)
+    operand = jnp.asarray(operand) if any_traced([operand]) else operand  # it may be a list of tracers
     if not isinstance(operand, jax.Array):
         if (dense := describe(as_array(operand), role)).framework is not NUMPY:
             raise InvalidTypeError(
@@ -132,15 +133,19 @@ def _run(name: str, subscripts: Any, operands: list[Any], options: Options) -> A
     return step.in_kind(step.run(operands))
 
 
+def _number(given: Any, name: str) -> Any:
+    if is_scalar(given):
+        return given
+    if (array := _as_operand(given, name)).size != 1:
+        raise InvalidValueError(f"{name} has shape {array.shape}; pass a number, or an array of one element")
+    return array.reshape(())
+
+
 def _scaled(result: Any, alpha: Any, half: Any) -> Any:
     """`half` is the type of a result that was widened."""
     if isinstance(result, SparseMatrix):
         return Structure.of(result).on(_scaled(leaf_of(result), alpha, half))
-    if not is_scalar(alpha):
-        if (alpha := _as_operand(alpha, "alpha")).size != 1:
-            raise InvalidValueError(f"alpha has shape {alpha.shape}; pass a number, or an array of one element")
-        alpha = alpha.reshape(())
-    scaled = result * alpha
+    scaled = result * _number(alpha, "alpha")
     return scaled if half is None or jnp.iscomplexobj(scaled) else scaled.astype(half)
 
 
@@ -169,11 +174,9 @@ def built(raw: RawMatrix, device: Any, dtype: Any, copy: bool) -> SparseMatrix:
         )
     if not any_traced([raw.data]):
         return on_constants(matrices.built, (raw, device, dtype, copy), {})
-    data, owner = raw.data, on_constants(matrices.built, (raw._replace(data=None), device, None, copy), {})
+    data, owner = jnp.asarray(raw.data), on_constants(matrices.built, (raw._replace(data=None), device, None, copy), {})
     assembly, dense = owner._view.storage.assembly, jax_kind(CPU, data.dtype)
     dense.shape = data.shape
     check_data(dense, assembly.count, "entries")
     made = owner.with_values(ARRAYS.cast(data, matrix_dtype(data.dtype, dtype)), order="source")
-    made = made if made._view.is_plain else gathered(made)
-    made._view.storage.assembly = assembly
-    return made
+    return made if made._view.is_plain else gathered(made)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import GeneratorType
 from typing import Any
 
 import jax
 
-from plait._frameworks.jax.changes import require_unchanged
+from plait._frameworks.jax.changes import require_unchanged, untracing
 from plait._frameworks.step import Options
 from plait._matrix.building.foreign import is_jax_sparse
 from plait._matrix.claims import Claim
@@ -44,6 +45,7 @@ def claims_on(given: Sequence[Any]) -> list[Claim]:
 
 def call_untraced(function: Callable[..., Any], arguments: Sequence[Any], options: Options) -> Any:
     """Calls a function that is no step. With a tracer it must cope, or refuse."""
+    arguments = [[*each] if isinstance(each, GeneratorType) else each for each in arguments]  # to see its matrices
     given = [*arguments_in([*arguments, *options.values()])]
     return function(*arguments, **options) if any(map(is_traced, given)) else on_constants(function, arguments, options)
 
@@ -51,7 +53,7 @@ def call_untraced(function: Callable[..., Any], arguments: Sequence[Any], option
 def on_constants(function: Callable[..., Any], arguments: Sequence[Any], options: Options) -> Any:
     """Calls a function as if JAX were not tracing, so that it refuses a tracer."""
     given = [*arguments_in([function, *arguments, *options.values()])]
-    with jax.core.eval_context():
+    with untracing():
         result = function(*arguments, **options)
         if _is_of_cupy(result) and not any(map(_is_of_cupy, given)):  # which JAX's functions would not take
             with Place.on(device := describe(result, "the result").device).allocating("giving JAX an array"):
@@ -67,7 +69,8 @@ def _is_of_cupy(given: Any) -> bool:
 def _storages_of(given: Any) -> Iterable[Storage]:
     if isinstance(given, SparseMatrix):
         return [given._any_view.storage]
-    return filter(None, (each() for each in getattr(given, "_followed", ()))) if is_own(given) else ()
+    followed = getattr(given, "_followed", ()) if is_own(given) or hasattr(given, "rmatvec") else ()
+    return filter(None, (each() for each in followed))
 
 
 def is_own(given: Any) -> bool:

@@ -27,6 +27,7 @@ from plait._runtime.places import Place
 
 def described(array: Any, role: str) -> Dense:
     """Describes a tracer. Whatever would read it describes its source again, and so refuses it."""
+    array = jnp.asarray(array)  # it may be a list of them
     return Dense(jax_kind(CPU, array.dtype).framework, array, array.shape, array.dtype, CPU)
 
 

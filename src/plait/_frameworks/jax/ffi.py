@@ -6,6 +6,7 @@ import ctypes
 import re
 import threading
 from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from ctypes import CFUNCTYPE, Structure, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache, partial
 from itertools import count
@@ -19,6 +20,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from plait._errors import PlaitError
+from plait._runtime.hook import is_jax_tracing
 from plait._runtime.jax_private import keep_with_executable, require_tracing, too_new
 
 _MAJOR, _MINOR = 0, 1  # the oldest version with these structures
@@ -66,15 +68,14 @@ class Work(Protocol):
 
 
 _by_key: dict[int, Any] = {}  # weak references, which are quicker to follow than a `WeakValueDictionary`
-_keys = count()
+_keys, _registering = count(), threading.Lock()
 
 
 class _Thread:
     """This serves one thread's calls, for one platform."""
 
-    def __init__(self, on_gpu: bool, api: dict[int, Any]) -> None:
-        """`api` gets XLA's functions at the first call of any thread."""
-        self._on_gpu, self._api = on_gpu, api
+    def __init__(self, handler: _Handler) -> None:
+        self._handler, self._on_gpu, self._api = handler, handler.on_gpu, handler.api
         self._asking = StreamArguments(ctypes.sizeof(StreamArguments))
         self._question = ctypes.addressof(self._asking)
 
@@ -84,19 +85,22 @@ class _Thread:
         ctypes prints an exception and returns rubbish. A function meets a pending Ctrl-C before its first `try`, but a
         generator resumes within one.
         """
-        error = None
+        error, raised = None, None
         while True:
             try:
+                if raised:
+                    error, raised = self._error(raised), None
                 while True:
                     error = self._run((yield error) >> 3)
             except GeneratorExit:
                 return
-            except BaseException as raised:
-                error = self._error(raised)
+            except BaseException as caught:
+                raised = caught
 
     def _run(self, call: int) -> int | None:
         words, api = _WORDS, self._api
-        if not api and (table := words[call + API] >> 3):
+        if not api:
+            table = words[call + API] >> 3
             api |= {place: _Function(words[table + place]) for place in (CREATE_ERROR, GET_STREAM, GET_DEVICE)}
         if extension := words[call + EXTENSION] >> 3:  # XLA asks what the handler is
             words[(words[extension + METADATA] >> 3) + VERSION] = _MAJOR | _MINOR << 32
@@ -108,14 +112,14 @@ class _Thread:
         if words[call + RESULT_COUNT]:
             addresses.append(words[(words[words[call + RESULTS] >> 3] >> 3) + DATA])
         if not self._on_gpu:
-            return _by_key[key]()(addresses, 0, None)
+            return self._handler.run(_by_key[key](), addresses, 0, None)
         self._asking.context = words[call + CONTEXT]
         if error := api[GET_STREAM](self._question):
             return error
         work, stream = _by_key[key](), self._asking.stream
         if (quick := work.by_address.get(stream)) and quick(addresses):
             return None
-        return work(addresses, stream, self._find_device)
+        return self._handler.run(work, addresses, stream, self._find_device)
 
     def _find_device(self) -> int:
         asking = DeviceArguments(ctypes.sizeof(DeviceArguments), 0, self._asking.context)
@@ -139,8 +143,25 @@ class _Handler(threading.local):
     __call__ = property(attrgetter("_send"))
 
     def __init__(self, on_gpu: bool, api: dict[int, Any]) -> None:
-        next(generator := _Thread(on_gpu, api).serve())
-        self._send = generator.send
+        """`api` gets XLA's functions at the first call of any thread."""
+        self.on_gpu, self.api, self._idle = on_gpu, api, list[Any]()
+        self._send = self._started()
+
+    def _started(self) -> Any:
+        next(generator := _Thread(self).serve())
+        return generator.send
+
+    def run(self, work: Work, *arguments: Any) -> Any:
+        """Runs work that may call the user's code, such as `progress`, and so may lead to this handler again."""
+        running = self._send
+        try:
+            self._send = self._idle.pop() if self._idle else self._started()
+            with jax.core.eval_context() if is_jax_tracing() else nullcontext():
+                work(*arguments)
+        finally:
+            if self._send is not running:
+                self._idle.append(self._send)
+            self._send = running
 
 
 def _require_known_interface() -> None:
@@ -164,7 +185,8 @@ def target_for(platform: str) -> tuple[str, Any]:
 
 def custom_call(work: Work, platform: str, context: Any, values: Sequence[Any], **options: Any) -> Sequence[Any]:
     """Lowers a call of the work, which the handler finds by an attribute for as long as the executable lives."""
-    lowering, key = jax.ffi.ffi_lowering(target_for(platform)[0], **options), next(_keys)
+    with _registering:
+        lowering, key = jax.ffi.ffi_lowering(target_for(platform)[0], **options), next(_keys)
     _by_key[key] = ref(work, partial(_by_key.pop, key))
     keep_with_executable(context, work)
     return lowering(context, *values, key=np.int64(key))

@@ -9,7 +9,6 @@ import numpy as np
 
 from plait._errors import InvalidValueError
 from plait._frameworks.pytrees import Structure
-from plait._matrix.assembly import Assembly
 from plait._matrix.matrix import SparseMatrix, from_view, sharing
 from plait._matrix.pattern import Pattern
 from plait._matrix.plan_cache import PlanCache
@@ -22,7 +21,7 @@ def reading(structure: Structure, values: Array) -> SparseMatrix:
     """Gives the matrix on an array of NumPy or CuPy, which is on the structure's device."""
     plain = sharing(structure.pattern, values)
     storage = plain._any_view.storage
-    storage.assembly = structure.assembly or storage.assembly
+    storage.assembly = structure.assembly
     return from_view(structure.view_of(storage), plain._plans)
 
 
@@ -36,19 +35,19 @@ def moved(structure: Structure, place: Place) -> Structure:
     """Gives the structure on the place's device. The pattern keeps that copy."""
     if structure.device == place.device:
         return structure
-    pattern, assembly = structure.pattern, structure.assembly if structure.in_source_order else None
+    pattern, assembly = structure.pattern, structure.assembly
 
-    def copy() -> Structure:
-        def here(array: Array) -> Array:
+    def here(array: Array) -> Array:
+        with place.allocating("copying a pattern"):
             return None if array is None else place.fetch(describe(array, "a pattern"))
 
-        with place.allocating("copying a pattern"):
-            own = replace(pattern, indptr=here(pattern.indptr), indices=here(pattern.indices), is_lent=False)
-            order = assembly and Assembly(assembly.count, here(assembly.order), here(assembly.starts))
-        return Structure(own, place.device, assembly=order)
+    def copy() -> Pattern:
+        return replace(pattern, indptr=here(pattern.indptr), indices=here(pattern.indices), is_lent=False)
 
-    there = pattern.derive(place, ("on", place.device, bool(assembly)), copy, keep=True)
-    return replace(structure, pattern=there.pattern, device=there.device, assembly=there.assembly)
+    there = pattern.derive(place, ("on", place.device), copy, keep=True)
+    if structure.in_source_order and "source" not in there.kept:
+        there.kept["source"] = replace(assembly, order=here(assembly.order), starts=here(assembly.starts))
+    return replace(structure, pattern=there, device=place.device)
 
 
 def following(matrix: SparseMatrix, place: Place) -> SparseMatrix:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import copy
 from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from plait._einsum.operation import Contraction
 from plait._errors import InvalidValueError
 from plait._frameworks.batching import Mapped
 from plait._frameworks.cuts import tape_for_einsum
-from plait._frameworks.jax.changes import readers_of, stamped
+from plait._frameworks.jax.changes import stamped
 from plait._frameworks.jax.ffi import custom_call, register_lowering
 from plait._frameworks.jax.running import Runner, Site, by_columns
 from plait._frameworks.jax.step import PRIMITIVE, JaxStep, default_device
@@ -33,6 +34,8 @@ def _describe_result(*avals: Any, step: JaxStep) -> Any:
         raise InvalidValueError(
             "plait does not tell shard_map over which devices a result varies; pass check_vma=False"
         )
+    for mesh in (each.sharding.mesh for each in avals if not each.sharding.mesh.empty):  # each device has it whole
+        return step.result.update(sharding=jax.NamedSharding(mesh, jax.P(*[None] * step.result.ndim)))
     return step.result
 
 
@@ -50,7 +53,9 @@ def _evaluate(*arrays: Any, step: JaxStep) -> Any:
                 runner.run(read, runner.operands(read), out)
         finally:
             place.wait()  # JAX may overwrite a donated array
-        kind = jax_kind(place.device, out.dtype)
+        if not place.gpu and not committed:  # JAX may then move it to any device, as it does its own results
+            return jax.numpy.asarray(out, step.result.dtype)
+        kind = committed[0] if committed else jax_kind(place.device, out.dtype)
         return kind.framework.adopt(out, kind).astype(step.result.dtype)
 
 
@@ -64,8 +69,6 @@ def _lower(platform: str, context: Any, *values: Any, step: JaxStep) -> Sequence
     shape, dtype, _ = step.output
     if 0 in shape:
         return [mlir.ir_constant(np.zeros(shape, step.result.dtype))]
-    for storage in step.held:
-        readers_of(storage)
     *of_inputs, of_output = map(_layout, (*step.inputs, step.output), by_columns(step))
     computed = context.replace(avals_out=[jax.core.ShapedArray(shape, dtype)])
     layouts = {"operand_layouts": of_inputs, "result_layouts": [of_output]}
@@ -145,6 +148,8 @@ def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, step: JaxStep) ->
         return step(*(whole if axis is None else each for each, whole, axis in zip(own, in_front, axes, strict=True)))
 
     of_members = [None if axis is None else each for each, axis in zip(in_front, axes, strict=True)]
+    if size and not is_jax_tracing():  # JAX's cache would keep a compiled loop, and so its matrices
+        return jax.numpy.stack([one_member(jax.tree.map(itemgetter(at), of_members)) for at in range(size)]), 0
     return jax.lax.map(one_member, of_members), 0
 
 

@@ -110,7 +110,7 @@ class Runner:
     def _solution(self, a: SparseMatrix, b: Array, x0: Array = None) -> Array:
         if not self._is_planned:
             return solve(a, b, x0=x0, **self._step.all_options)
-        self._plan = self._plan or plan(solve, a, b, **self._step.all_options)
+        self._plan = self._plan or plan(solve, a, b, x0=x0, **self._step.all_options)
         return self._plan(b, x0=x0)
 
     def by_address(self, arrays: Sequence[Array], operands: Sequence[Any], out: Array) -> ByAddress | None:

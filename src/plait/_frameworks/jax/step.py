@@ -14,6 +14,7 @@ from plait._core.operation import Operation, Spec
 from plait._errors import InvalidTypeError
 from plait._execution.batches.task import BatchOperation
 from plait._frameworks.arrays import Arrays
+from plait._frameworks.jax.changes import readers_of
 from plait._frameworks.jax.constants import claims_on
 from plait._frameworks.jax.matrices import blank_matrix, pattern_of_view, same_or_new
 from plait._frameworks.pytrees import Structure, leaf_of
@@ -130,6 +131,8 @@ class JaxStep(Step):
             for place, each in enumerate(operands)
         ]
         self.places = [place for place, each in enumerate(self.matrices) if not each or each.is_passed]
+        for storage in self.held:
+            readers_of(storage).steps.add(self)
         self.inputs = [Spec(each.shape, each.dtype) for each in self.arrays_of(operands)]
         specs = [Spec(each.shape, each.dtype, isinstance(each, SparseMatrix)) for each in operands]
         if not isinstance(operation, BatchOperation) and (batches := [x for x in specs if x.is_sparse and x.shape[2:]]):

@@ -12,7 +12,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from plait._errors import InvalidValueError
 from plait._frameworks.step import Options
 from plait._frameworks.torch import matrix_operators, origins  # noqa: F401
-from plait._matrix.matrix import MatrixBatch, SparseMatrix, from_view
+from plait._matrix.external import one_matrix_only
+from plait._matrix.matrix import SparseMatrix, from_view
 from plait._ops.gather import gathered
 from plait._runtime.arrays import DType
 from plait._runtime.devices import device_name
@@ -46,6 +47,8 @@ class TracedMatrix(SparseMatrix):
     def __getattr__(self, name: str) -> Any:
         if name not in ("_view", "_any_view", "_plans", "_handle", "_extents", "_held_claims", "_claim"):
             raise AttributeError(name)
+        if name == "_view" and len(self._shape) > 2:
+            raise one_matrix_only(self._shape)
         return outside_the_graph(_made_real, (self, name), {})
 
     @property
@@ -77,10 +80,6 @@ class TracedMatrix(SparseMatrix):
         return outside_the_graph(_scale_real, (self, *factor), {})
 
 
-class TracedBatch(TracedMatrix, MatrixBatch):
-    """As any batch does, it refuses `_view`."""
-
-
 def _scale_real(matrix: TracedMatrix, *factor: Any) -> SparseMatrix:
     SparseMatrix._scale(matrix, *factor)
     if matrix._form != "built":  # or else its values have changed, which the next graph reads anyway
@@ -102,13 +101,15 @@ def _made_real(matrix: TracedMatrix, name: str) -> Any:
         matrix._held_claims = matrix._origin._claims()
     else:
         matrix._held_claims = None if matrix._form == "built" else ()
+    if not real._any_view.storage.batch:
+        matrix._view = real._view
     return getattr(matrix, name)
 
 
 def new_traced(
     origin: Any, changes: Any, tensor: Any, shape: Any, entries: int | None, dtype: Any, device: Any, form: Form
 ) -> TracedMatrix:
-    made = object.__new__(TracedBatch if len(shape) > 2 else TracedMatrix)
+    made = object.__new__(TracedMatrix)
     made._origin, made._changes, made._tensor, made._shape = origin, changes, tensor, shape
     made._entries, made._dtype, made._device, made._form = entries, dtype, device, form
     made._has_views = made._is_real = False

@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NoReturn
+from weakref import ref
 
 from plait._core.options import DEFAULTS, Options
 from plait._errors import InvalidTypeError, InvalidValueError
@@ -90,6 +91,7 @@ class Preconditioner:
     def _start(self, approximation: Approximation, source: Any) -> None:
         self._approximation, self._source, self._lock = approximation, source, threading.Lock()
         self._applications: dict[tuple[DType, bool], Application] = {}
+        self._followed = [ref(approximation.matrix._view.storage)]  # as a plan has
 
     def _as_operator(self, options: Options, ranks: Ranks) -> Operator:
         return self._approximation

@@ -127,8 +127,12 @@ def _from_jax(source: Any) -> RawMatrix:
     """Leaves out the padding, whose indices lie past the shape. Only the data may be traced."""
     jax = sys.modules["jax"]
     with jax.ensure_compile_time_eval():
+        source = jax.tree.map(lambda leaf: leaf if leaf is source.data else leaf.astype(int), source)  # no extent wraps
         source = source.to_bcoo() if hasattr(source, "indptr") else source
-        if source.n_batch or source.n_dense:
+        if count := source.n_batch:  # such an axis may be broadcast
+            batch = source.shape[:count]
+            source = jax.tree.map(lambda leaf: jax.numpy.broadcast_to(leaf, batch + leaf.shape[count:]), source)
+        if count or source.n_dense:
             source = source.update_layout(n_batch=0, n_dense=0)
         (rows, columns), data = source.indices.T, source.data
         if not isinstance(rows, jax.core.Tracer):  # which is refused later

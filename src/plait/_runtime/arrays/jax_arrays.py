@@ -60,9 +60,11 @@ class Jax(Framework):
     def adopt(self, values: Array, like: Dense) -> Any:
         # Without the first, JAX would round a float64 result without a word.
         with self._enable_x64(True), self._jax.ensure_compile_time_eval():
-            if like.device == CPU:
-                devices = self._jax.devices("cpu") if like.source is None else like.source.devices()
-                return self._jax.device_put(values, next(iter(devices)))
+            if like.device == CPU and like.source is not None:
+                return self._jax.device_put(values, next(iter(like.source.devices())))
+            if like.device == CPU:  # it is not committed there, so that it may meet arrays of any device
+                with self._jax.default_device(self._jax.devices("cpu")[0]):
+                    return self._jax.device_put(values)
             # XLA lets go of memory when it has queued its last reader, and CuPy would lend it again at once.
             shared = self._jax.dlpack.from_dlpack(values)
             return self._jax.device_put(shared, shared.sharding, may_alias=False).block_until_ready()

@@ -13,7 +13,7 @@ DEVELOPS := $(VENV)/installed-dev-$(EXTRA)
 # The checks start hundreds of Python processes. Without bytecode, each would compile plait and rewrite the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint kernels libraries installs benchmarks sanitize clean
+.PHONY: demo test slow lint kernels libraries installs benchmarks sanitize clean
 
 demo: $(RUNS)
 	$(BIN)/plait bench
@@ -21,8 +21,11 @@ demo: $(RUNS)
 # The references are small, and BLAS's idle threads would spin on the other process's core.
 # The emulator stands in for CuPy and the driver in a whole process, so its tests have a run of their own.
 test: $(DEVELOPS)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
 	OPENBLAS_NUM_THREADS=1 PLAIT_EMULATE_GPU=1 $(BIN)/pytest -q -n 2 --dist worksteal -m gpu tests/engine
+
+slow: $(DEVELOPS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(DEVELOPS)
 	$(BIN)/ruff check .

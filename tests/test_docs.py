@@ -50,7 +50,9 @@ def programs():
         snippets = blocks(page, "python")
         on_cpu = [(line, text) for line, text in snippets if not NEEDS_A_GPU.search(without_comments(text))]
         if on_cpu:
-            yield pytest.param(page, on_cpu, id=page)
+            yield pytest.param(
+                page, on_cpu, id=page, marks=[pytest.mark.slow] * any("torch" in text for _, text in on_cpu)
+            )
         if on_cpu != snippets:
             yield pytest.param(page, snippets, id=f"{page}-gpu", marks=pytest.mark.gpu)
 
@@ -69,7 +71,7 @@ def test_the_python_snippets_run(page, snippets, tmp_path, monkeypatch):
     for first, text in snippets:  # so that a traceback has the page's line numbers
         lines += [""] * (first - 1 - len(lines)) + text.splitlines()
     monkeypatch.chdir(tmp_path)
-    script = Path(page).with_suffix(".py").name
+    script = f"{Path(page).stem}_page.py"  # it must not hide a package
     Path(script).write_text("\n".join(lines))
     # Collecting garbage at every turn, and at exit, would take a third of the time.
     run_python(f"import gc, runpy; gc.set_threshold(50_000); runpy.run_path({script!r}, None, '__main__'); gc.freeze()")

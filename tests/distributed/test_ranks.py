@@ -15,7 +15,7 @@ from tests.helpers import run_python
 @pytest.mark.parametrize(
     ("ranks", "marks"),
     [
-        *((ranks, "not gpu") for ranks in (1, 2, 3)),
+        *(pytest.param(ranks, "not gpu", marks=[pytest.mark.slow] * (ranks != 2)) for ranks in (1, 2, 3)),
         *(pytest.param(ranks, "gpu", marks=pytest.mark.gpu) for ranks in (1, 2, 3)),
     ],
 )

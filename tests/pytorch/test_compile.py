@@ -12,6 +12,8 @@ import plait
 from tests.helpers import SMALL, SMALL_X, listed, random_sparse, run_python
 from tests.pytorch.helpers import CALLS, assert_same_gradients, example, gradients_of
 
+pytestmark = pytest.mark.slow
+
 
 def cases(names, only_on_gpu):
     """A compilation takes most of a second, so the CPU leaves out those whose paths other cases take too."""

@@ -170,6 +170,7 @@ def test_a_foreign_matrix_is_read_as_it_is_now(target):
     assert listed(target.multiply(source, x, out=source.data[:3])) == [14, 12, 38]
 
 
+@pytest.mark.slow
 def test_real_matrices(target, rng, workloads):
     for file in sorted((workloads / "real").glob("*.npz")):
         a, source = plait.read_matrix(file, device=target.device), scipy.sparse.load_npz(file)

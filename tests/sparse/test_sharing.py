@@ -297,6 +297,7 @@ def leaks_of_plans(target, rng, plans_a_round):
     return {name: each for name, each in growth.items() if each > allowed[name]}
 
 
+@pytest.mark.slow
 def test_thousands_of_plans_leave_nothing_behind(target, rng):
     # The bounds are for each plan, so more plans only thin out the caches of NVIDIA's libraries.
     assert leaks_of_plans(target, rng, plans_a_round=420 if target.device == "cpu" else 2002) == {}

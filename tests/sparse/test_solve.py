@@ -190,6 +190,7 @@ def test_the_same_bits_under_every_orientation(target, rng, planned):
             assert len({host(x).tobytes() for x in runs}) == 1
 
 
+@pytest.mark.slow
 def test_real_matrices(target, rng, workloads):
     for file in sorted((workloads / "real").glob("*.npz")):
         source = scipy.sparse.load_npz(file)

@@ -252,6 +252,7 @@ def test_the_same_bits(target, rng, planned):
         assert len({host(each.values).tobytes() for each in runs}) == 1
 
 
+@pytest.mark.slow
 def test_real_matrices(target, workloads):
     for file in sorted((workloads / "real").glob("*.npz")):
         a, source = plait.read_matrix(file, device=target.device), scipy.sparse.csr_array(scipy.sparse.load_npz(file))

@@ -154,6 +154,7 @@ def test_buffers_leave_out_the_padding_of_a_few_columns(cupy, gpu_target):
             assert plan.workspace_bytes < wide.nbytes / 20
 
 
+@pytest.mark.slow
 def test_real_matrices(target, rng, workloads):
     for file in sorted((workloads / "real").glob("*.npz")):
         a, source = plait.read_matrix(file, device=target.device), scipy.sparse.load_npz(file)

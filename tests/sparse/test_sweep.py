@@ -34,7 +34,12 @@ from tests.helpers import (
 OPERATIONS = ["plain", "T", "H"]
 cells = pytest.mark.parametrize(
     ("dtype", "format", "operation"),
-    [(dtype, format, operation) for dtype in DTYPES for format in ("csr", "coo") for operation in OPERATIONS],
+    [
+        pytest.param(dtype, format, operation, marks=[pytest.mark.slow] * (format == "coo"))
+        for dtype in DTYPES
+        for format in ("csr", "coo")
+        for operation in OPERATIONS
+    ],
 )
 
 

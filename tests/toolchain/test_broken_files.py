@@ -13,6 +13,8 @@ from plait.toolchain._binaries.base import UnreadableError
 from plait.toolchain._binaries.elf import read_symbols
 from plait.toolchain._binaries.fatbin import read_targets
 
+pytestmark = pytest.mark.slow
+
 
 def patched(offset, data):
     def spoil(path, good):

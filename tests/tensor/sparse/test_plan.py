@@ -386,6 +386,7 @@ print(sampled_last.nnz)
 """
 
 
+@pytest.mark.slow
 def test_a_million_rows_fit_a_gigabyte(place):
     """As a dense matrix, the operand would take 8 TB."""
     assert run_python(MILLION_ROWS.format(device=place.device)).split() == ["2999998"]

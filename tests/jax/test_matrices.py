@@ -44,6 +44,23 @@ def test_views_and_batches_are_pytrees(place):
     assert batch.sum(-1).tolist() == [[3, 3, 9], [6, 6, 18]] and isinstance(batch.toarray(), jax.Array)
 
 
+@pytest.mark.parametrize("order", ["canonical", "source"])
+def test_a_batch_on_jaxs_array_does_all_that_another_does(place, order):
+    a = plait.SparseMatrix.from_coo([1, 0, 1, 1], [1, 0, 0, 1], None, (2, 2), device=place.device)
+    values, x = np.arange(1.0, 9).reshape(2, 4)[:, : 3 + (order == "source")], place.array(np.ones((2, 1)))
+
+    def results(b):
+        copies = b.copy(), b.astype("float32"), b.to("cpu"), b.T.copy(), b[::-1], pickle.loads(pickle.dumps(b))
+        arrays = b @ x, plait.triangular_solve(b.triangle("lower"), x), b.sum(-2), b.values, b[1].toarray()
+        return [listed(each) for each in (*arrays, *(each.toarray() for each in (*copies, plait.softmax(b))))]
+
+    array = jnp.asarray(values)
+    expected, b = results(a.with_values(place.array(values), order=order)), a.with_values(array, order=order)
+    assert results(b) == results(jax.tree.map(jnp.copy, b)) == expected
+    array.delete()
+    assert results(b) == expected
+
+
 def test_a_jacobian_in_a_matrix_is_a_batch(place):
     a = place.matrix(SMALL)
     found = jax.jacrev(lambda a: a @ jnp.asarray(SMALL_X))(a)

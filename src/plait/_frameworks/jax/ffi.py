@@ -31,16 +31,8 @@ _PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}  # their names for lowering, and for
 _WORDS = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B").cast("Q")
 
 # The places of fields, in words.
-EXTENSION, API, CONTEXT, OPERAND_COUNT, OPERANDS, RESULT_COUNT, RESULTS, ATTRIBUTES = (
-    1,
-    2,
-    3,
-    7,
-    9,
-    12,
-    14,
-    20,
-)  # of a call
+EXTENSION, API, CONTEXT, ATTRIBUTES = 1, 2, 3, 20  # of a call
+OPERAND_COUNT, OPERANDS, RESULT_COUNT, RESULTS = 7, 9, 12, 14
 DATA, VALUE, METADATA, VERSION = 3, 1, 3, 3  # of a buffer, a scalar, the extension that asks for metadata, and that
 CREATE_ERROR, GET_STREAM, GET_DEVICE = 6, 10, 23  # of the API
 

@@ -13,6 +13,7 @@ import pytest
 from jax.experimental import sparse
 
 import plait
+from plait._runtime.devices import open_gpu
 from tests.helpers import SMALL, SMALL_X, listed, refused
 
 PRODUCT = [7, 6, 19]
@@ -264,6 +265,8 @@ def test_what_a_function_holds_is_freed_with_it(place, is_compiled):
     held = run()
     for _ in range(3):  # JAX lets go of a finished run's objects at a collection
         gc.collect()
+        if place.device != "cpu":  # and plait of a GPU's memory at its next call
+            open_gpu().release_pending(wait=True)
     assert [each() for each in held] == [None, None]
 
 

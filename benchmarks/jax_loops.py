@@ -32,11 +32,17 @@ ROUTES = {"BCOO": False, "BCOO by cuSPARSE": True, "BCSR by cuSPARSE": True}
 Call = Callable[[], Any]
 
 
+def copied(array: cupy.ndarray) -> Any:
+    """JAX copies it later, on a stream of its own, so it must be complete and stay until then."""
+    cupy.cuda.get_current_stream().synchronize()
+    return jnp.array(array).block_until_ready()
+
+
 def in_jax(a: plait.SparseMatrix, route: str) -> Any:
-    data, traits = jnp.array(a.values), {"shape": a.shape, "indices_sorted": True, "unique_indices": True}
+    data, traits = copied(a.values), {"shape": a.shape, "indices_sorted": True, "unique_indices": True}
     if route.startswith("BCSR"):
-        return sparse.BCSR((data, jnp.array(a.indices), jnp.array(a.indptr)), **traits)
-    return sparse.BCOO((data, jnp.array(cupy.stack([a.row_indices, a.indices], axis=1))), **traits)
+        return sparse.BCSR((data, copied(a.indices), copied(a.indptr)), **traits)
+    return sparse.BCOO((data, copied(cupy.stack([a.row_indices, a.indices], axis=1))), **traits)
 
 
 def compiled(own: list[tuple[Any, ...]], peers: dict[str, tuple[Any, ...]]) -> tuple[list[Call], dict[str, Call]]:
@@ -86,7 +92,7 @@ def power(steps: int, a: Any, x: Any) -> Any:
 
 def products(run: Any, steps: int, a: plait.SparseMatrix, columns: tuple[int, ...]) -> tuple[list[float], str]:
     """Gives the microseconds of a step."""
-    x = jnp.array(cupy.random.default_rng(0).random((a.shape[1], *columns), a.dtype))
+    x = copied(cupy.random.default_rng(0).random((a.shape[1], *columns), a.dtype))
     run, coo = partial(run, steps), in_jax(a, "BCOO")
     peers = {route: (run, coo if "BCOO" in route else in_jax(a, route), x) for route in ROUTES}
     times, route = race(*compiled([(partial(run, a), x), (run, a, x)], peers), max(200 // steps, 2), 1e-3)
@@ -125,8 +131,8 @@ def small() -> bool:
 def solve(side: int) -> bool:
     """The gradient is that of |x|², in b and in the matrix's values. They differ at each call, as in a fit."""
     a = diffusion(cupy, cupy.ones((side,) * 3))
-    values, b = jnp.array(a.values), jnp.array(cupy.random.default_rng(0).random(a.shape[0]))
-    is_diagonal = jnp.array(a.row_indices == a.indices)
+    values, b = copied(a.values), copied(cupy.random.default_rng(0).random(a.shape[0]))
+    is_diagonal = copied(a.row_indices == a.indices)
 
     def own(values: Any, b: Any) -> Any:
         return (plait.linalg.solve(a.with_values(values), b, rtol=1e-8) ** 2).sum()

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,6 +29,7 @@ _frozen_modules = 0
 
 
 def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
     if IS_EMULATED:
         if kernels.WHY_NOT:
             pytest.exit(kernels.WHY_NOT, returncode=0)

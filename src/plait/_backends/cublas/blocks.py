@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait._backends.shared.cublas import DEFAULT_ALGORITHM, Cublas, advised_scratch, open_cublas
+from plait._backends.shared.cublas import (
+    ADJOINT,
+    DEFAULT_ALGORITHM,
+    PLAIN,
+    TRANSPOSED,
+    Cublas,
+    advised_scratch,
+    open_cublas,
+)
 from plait._blocks.sectors import Integers
 from plait._core.choice import Candidate, Declined, Offers
 from plait._core.kernel import GpuKernel, Strides
@@ -17,7 +25,6 @@ from plait._problems.block_step import BlockStep, Mode
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars
 
 _LEAST_FLOPS = 5e8  # of an average product, for which a call is worth timing
-_AS_IT_IS, _TRANSPOSED, _ADJOINT = range(3)
 
 
 class _Matrix(NamedTuple):
@@ -60,9 +67,9 @@ def _as_gemms(step: BlockStep, left: int) -> tuple[int, list[_Matrix]] | None:
         tensor = step.tensors[at]
         vertical, horizontal, jumps = (_strides(modes, at, blocks[at]) for modes in (down, across, spaces.batches))
         if not tensor.is_conjugate and ((vertical == 1) | (height <= 1)).all():
-            operation, leading = _AS_IT_IS, np.maximum(np.where(width > 1, horizontal, height), 1)
+            operation, leading = PLAIN, np.maximum(np.where(width > 1, horizontal, height), 1)
         elif at != 2 and ((horizontal == 1) | (width <= 1)).all():
-            operation = _ADJOINT if tensor.is_conjugate else _TRANSPOSED
+            operation = ADJOINT if tensor.is_conjugate else TRANSPOSED
             leading = np.maximum(np.where(height > 1, vertical, width), 1)
         else:
             return None
@@ -98,27 +105,23 @@ class _Gemms(GpuKernel):
         self._library, self._left, self._operations = library, left, [each.operation for each in matrices[:2]]
         self._code, self._scalars, self._one = LIBRARY_CODES[dtype.name], HostScalars(dtype), HostScalars(dtype)
         self._one.set(1, 1)
-        kinds = library.api.ComputeType
-        self._compute = int(kinds.COMPUTE_64F if self._scalars.is_double else kinds.COMPUTE_32F)
+        self._compute = library.compute_type(self._scalars)
         self.scratch_bytes = advised_scratch(step.place.gpu) * (step.room >= advised_scratch(step.place.gpu))
         self.description = "gemm for each product"
 
     def run(self, addresses: Sequence[int], strides: Sequence[Strides], alpha: Any, beta: Any, stream: int) -> None:
-        (api, handle, lock), scalars, code = self._library, self._scalars, self._code
+        scratch = (addresses[3], self.scratch_bytes) if self.scratch_bytes else None
+        self._library.queue(stream, scratch, self._multiply, addresses, alpha, beta)
+
+    def _multiply(self, addresses: Sequence[int], alpha: Any, beta: Any) -> None:
+        api, handle, scalars, code = self._library.api, self._library.handle, self._scalars, self._code
         a, b, c = addresses[self._left], addresses[1 - self._left], addresses[2]
-        with lock:
-            scalars.set(alpha, beta)
-            try:
-                api.set_stream(handle, stream)  # which also gives the handle its own workspace back
-                if self.scratch_bytes:
-                    api.set_workspace(handle, addresses[3], self.scratch_bytes)
-                for rows, columns, batches, terms, is_first, *places in self._products:
-                    at_a, lead_a, jump_a, at_b, lead_b, jump_b, at_c, lead_c, jump_c = places
-                    api.gemm_strided_batched_ex(
-                        handle, *self._operations, rows, columns, terms, scalars.alpha,
-                        a + at_a, code, lead_a, jump_a, b + at_b, code, lead_b, jump_b,
-                        (scalars if is_first else self._one).beta,
-                        c + at_c, code, lead_c, jump_c, batches, self._compute, DEFAULT_ALGORITHM,
-                    )  # fmt: skip
-            except api.cuBLASError as error:
-                raise DeviceError(f"cuBLAS reports {error}") from None
+        scalars.set(alpha, beta)
+        for rows, columns, batches, terms, is_first, *places in self._products:
+            at_a, lead_a, jump_a, at_b, lead_b, jump_b, at_c, lead_c, jump_c = places
+            api.gemm_strided_batched_ex(
+                handle, *self._operations, rows, columns, terms, scalars.alpha,
+                a + at_a, code, lead_a, jump_a, b + at_b, code, lead_b, jump_b,
+                (scalars if is_first else self._one).beta,
+                c + at_c, code, lead_c, jump_c, batches, self._compute, DEFAULT_ALGORITHM,
+            )  # fmt: skip

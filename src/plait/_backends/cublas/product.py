@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait._backends.shared.contractions.gemm import as_gemm
-from plait._backends.shared.cublas import DEFAULT_ALGORITHM, Cublas, advised_scratch
+from plait._backends.shared.cublas import ADJOINT, DEFAULT_ALGORITHM, Cublas, advised_scratch
 from plait._core.cost_model import SHORTEST_KERNEL_SECONDS
 from plait._core.kernel import FunctionKernel, GpuKernel
-from plait._errors import DeviceError
 from plait._problems.sizes import Sizes
 from plait._problems.step import Step, rounded_up
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars, accumulator_dtype
@@ -22,35 +21,32 @@ def gemm_kernel(library: Cublas, step: Step, sizes: Sizes | None = None) -> GpuK
     """With `sizes`, each run gets its extents in the place of the strides, and cuBLAS uses its own workspace."""
     gemm = as_gemm(step)
     assert gemm
-    api, handle, lock = library
+    api, handle = library.api, library.handle
     left, right = (1, 0) if gemm.swapped else (0, 1)
     first, second = (
-        2 if step.tensors[tensor].conjugated else int(matrix.transposed)
+        ADJOINT if step.tensors[tensor].conjugated else int(matrix.transposed)
         for tensor, matrix in zip((left, right), gemm.matrices, strict=False)
     )
     code, scalars = LIBRARY_CODES[step.dtype.name], HostScalars(accumulator_dtype(step.dtype))
-    compute = int(api.ComputeType.COMPUTE_64F if scalars.is_double else api.ComputeType.COMPUTE_32F)
+    compute = library.compute_type(scalars)
     leading = [matrix.leading for matrix in gemm.matrices]
     numbers = gemm.rows, gemm.columns, gemm.terms, *leading, *gemm.batch.strides, gemm.batch.extent
     pick, scratch_bytes = (sizes.picker(numbers), 0) if sizes else (None, _scratch_bytes(step, gemm.terms))
 
-    def run(addresses: Sequence[int], strides: Any, alpha: Any, beta: Any, stream: int) -> None:
+    def multiply(addresses: Sequence[int], strides: Any, alpha: Any, beta: Any) -> None:
         rows, columns, terms, lead_a, lead_b, lead_c, jump_a, jump_b, jump_c, batches = (
             pick(strides) if pick else numbers
         )
-        with lock:
-            scalars.set(alpha, beta)
-            try:
-                api.set_stream(handle, stream)  # which also gives the handle its own workspace back
-                if scratch_bytes:
-                    api.set_workspace(handle, addresses[3], scratch_bytes)
-                api.gemm_strided_batched_ex(
-                    handle, first, second, rows, columns, terms, scalars.alpha,
-                    addresses[left], code, lead_a, jump_a, addresses[right], code, lead_b, jump_b, scalars.beta,
-                    addresses[2], code, lead_c, jump_c, batches, compute, DEFAULT_ALGORITHM,
-                )  # fmt: skip
-            except api.cuBLASError as error:
-                raise DeviceError(f"cuBLAS reports {error}") from None
+        scalars.set(alpha, beta)
+        api.gemm_strided_batched_ex(
+            handle, first, second, rows, columns, terms, scalars.alpha,
+            addresses[left], code, lead_a, jump_a, addresses[right], code, lead_b, jump_b, scalars.beta,
+            addresses[2], code, lead_c, jump_c, batches, compute, DEFAULT_ALGORITHM,
+        )  # fmt: skip
+
+    def run(addresses: Sequence[int], strides: Any, alpha: Any, beta: Any, stream: int) -> None:
+        scratch = (addresses[3], scratch_bytes) if scratch_bytes else None
+        library.queue(stream, scratch, multiply, addresses, strides, alpha, beta)
 
     shape = f"{gemm.rows} x {gemm.terms} x {gemm.columns}" + f", {gemm.batch.extent} times" * (gemm.batch.extent > 1)
     return FunctionKernel(run, f"gemm {shape}", scratch_bytes)

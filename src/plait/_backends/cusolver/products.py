@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
 
-from plait._backends.shared.cublas import DEFAULT_ALGORITHM, Cublas, advised_scratch
-from plait._errors import DeviceError
+from plait._backends.shared.cublas import ADJOINT, DEFAULT_ALGORITHM, PLAIN, TRANSPOSED, Cublas, advised_scratch
 from plait._runtime.arrays import Array, DType
 from plait._runtime.numbers.contraction_types import LIBRARY_CODES, HostScalars
 from plait._runtime.places import Place
 
-_PLAIN, _ADJOINT, _TRANSPOSED, _LOWER = 0, 2, 1, 0
+_LOWER = 0
 _GRAM_ROUTINES = {"f": "ssyrk", "d": "dsyrk", "F": "cherk", "D": "zherk"}
 
 
@@ -22,9 +20,9 @@ class Products:
         assert place.gpu
         self._api, self._handle, self._address = cublas.api, cublas.handle, place.gpu.address
         self._gram, self._code = getattr(cublas.api, _GRAM_ROUTINES[dtype.char]), LIBRARY_CODES[dtype.name]
-        self._adjoint = _ADJOINT if dtype.kind == "c" else _TRANSPOSED
-        self._scalars, kinds = HostScalars(dtype), cublas.api.ComputeType
-        self._compute = int(kinds.COMPUTE_64F if self._scalars.is_double else kinds.COMPUTE_32F)
+        self._adjoint = ADJOINT if dtype.kind == "c" else TRANSPOSED
+        self._scalars = HostScalars(dtype)
+        self._compute = cublas.compute_type(self._scalars)
 
     def multiply(self, a: Array, b: Array, out: Array, factor: float = 1, adjoint: bool = False) -> None:
         """Queues out = factor a b, or factor a^H b, for matrices or batches of them. `a` may have more than is used."""
@@ -32,7 +30,7 @@ class Products:
         count = len(out) if out.ndim == 3 else 1
         self._scalars.set(factor, 0)
         self._api.gemm_strided_batched_ex(
-            self._handle, self._adjoint if adjoint else _PLAIN, _PLAIN, rows, columns, terms, self._scalars.alpha,
+            self._handle, self._adjoint if adjoint else PLAIN, PLAIN, rows, columns, terms, self._scalars.alpha,
             address(a), code, a.shape[-1], a.size // count, address(b), code, terms, b.size // count,
             self._scalars.beta, address(out), code, rows, rows * columns, count, self._compute, DEFAULT_ALGORITHM,
         )  # fmt: skip
@@ -47,15 +45,8 @@ class Products:
         )  # fmt: skip
 
 
-@contextmanager
-def products_on(place: Place, cublas: Cublas, dtype: DType) -> Iterator[Products]:
+def queue_products(place: Place, cublas: Cublas, dtype: DType, work: Callable[[Products], None]) -> None:
     """Takes the GPU's one handle for work on the stream of `place`."""
     assert place.gpu
     scratch = place.xp.empty(advised_scratch(place.gpu), np.uint8)
-    with cublas.lock:
-        try:
-            cublas.api.set_stream(cublas.handle, place.stream)
-            cublas.api.set_workspace(cublas.handle, place.gpu.address(scratch), scratch.size)
-            yield Products(place, cublas, dtype)
-        except cublas.api.cuBLASError as error:
-            raise DeviceError(f"cuBLAS reports {error}") from None
+    cublas.queue(place.stream, (place.gpu.address(scratch), scratch.size), work, Products(place, cublas, dtype))

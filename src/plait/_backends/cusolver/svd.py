@@ -19,7 +19,7 @@ import numpy as np
 
 from plait._backends.cusolver import polar, small
 from plait._backends.cusolver.library import Library, Solver
-from plait._backends.cusolver.products import products_on
+from plait._backends.cusolver.products import Products, queue_products
 from plait._backends.cusolver.qr import factorize
 from plait._backends.cusolver.scaling import normalize, scale, sizes_of
 from plait._blocks.sectors import Integers, offsets_of
@@ -121,8 +121,11 @@ class _Work:
             return solver.eigh(tall.short_vectors(self.vectors), tall.values(self.values))
 
         starts, factors = self._shortened(talls), [tall.short_vectors(self.vectors) for tall in talls]
-        with products_on(self._place, self._library.cublas, self._problem.dtype) as products:
+
+        def find_factors(products: Products) -> None:
             polar.queue_negated_factors(self._place, products, starts, factors)
+
+        queue_products(self._place, self._library.cublas, self._problem.dtype, find_factors)
         return self._library.side_by_side(self._place, diagonalize, talls)
 
     def _shortened(self, talls: Sequence[Tall]) -> list[Array]:
@@ -158,7 +161,8 @@ class _Work:
         place, talls, kept = self._place, [self._by_polar[number] for number in numbers], counts[numbers]
         offsets = offsets_of((kept**2).repeat(2))
         errors, tasks = place.xp.empty(int(offsets[-1]), self._problem.dtype), list[Any]()
-        with products_on(place, self._library.cublas, self._problem.dtype) as products:
+
+        def multiply(products: Products) -> None:
             for tall, count, offset in zip(talls, kept.tolist(), offsets[::2].tolist(), strict=False):
                 u, v = tall.long_vectors(self.vectors)[:count], tall.short_vectors(self.vectors)[:count]
                 r, overlaps = errors[offset : offset + 2 * count**2].reshape(2, count, count)
@@ -172,6 +176,7 @@ class _Work:
             factorize(solver, u, u, r)
             _add_to_diagonal(r, negated_values)
 
+        queue_products(place, self._library.cublas, self._problem.dtype, multiply)
         self._library.side_by_side(place, orthonormalize, tasks)
         fractions, exponents, largest = sizes_of(place, errors, offsets)
         # A NaN in V shows in R too.

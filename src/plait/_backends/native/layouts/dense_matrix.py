@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from plait._backends.shared.cublas import DEFAULT_ALGORITHM, advised_scratch, open_cublas
+from plait._backends.shared.cublas import DEFAULT_ALGORITHM, PLAIN, TRANSPOSED, advised_scratch, open_cublas
 from plait._core.kernel import Strides
 from plait._errors import DeviceError
 from plait._kernels import kernel
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 Gemm: TypeAlias = Callable[[int, int, Any, int], None]  # of the addresses of X and Y, alpha and the stream
 
 _LINE_BYTES = 128
-_PLAIN, _TRANSPOSED = 0, 1
 
 
 def padded_terms(columns: int, dtype: DType) -> int:
@@ -51,27 +50,23 @@ class DenseMatrix:
 
     def gemm(self, x_shape: Shape, x: Strides, y: Strides, y_dtype: DType) -> Gemm:
         """Gives a function that queues Y = alpha A X, for operands with these strides."""
-        (api, handle, lock), (terms, width), dtype = self._library, x_shape, self._dtype
+        library, (terms, width), dtype = self._library, x_shape, self._dtype
         code, scalars = LIBRARY_CODES[dtype.name], HostScalars(sum_dtype(dtype))
         of_a, of_x = (self._gpu.address(self._elements), code, self.terms), (code, max(x) // dtype.itemsize)
-        compute = api.ComputeType.COMPUTE_64F if scalars.is_double else api.ComputeType.COMPUTE_32F
-        of_y = LIBRARY_CODES[y_dtype.name], max(y) // y_dtype.itemsize, compute, DEFAULT_ALGORITHM
+        of_y = LIBRARY_CODES[y_dtype.name], max(y) // y_dtype.itemsize, library.compute_type(scalars), DEFAULT_ALGORITHM
         scratch = self._gpu.address(self._scratch), self._scratch.nbytes
         # cuBLAS reads by columns, so it gives a row-major Y as the product of the transposes.
-        for_x = _PLAIN if is_column_major(y) == is_column_major(x) else _TRANSPOSED
-        before_x: tuple[int, ...] = for_x, _PLAIN, width, self._rows, terms, scalars.alpha
+        for_x = PLAIN if is_column_major(y) == is_column_major(x) else TRANSPOSED
+        before_x: tuple[int, ...] = for_x, PLAIN, width, self._rows, terms, scalars.alpha
         after_x: tuple[int, ...] = *of_x, *of_a
         if is_column_major(y):
-            before_x, after_x = (_TRANSPOSED, for_x, self._rows, width, terms, scalars.alpha, *of_a), of_x
+            before_x, after_x = (TRANSPOSED, for_x, self._rows, width, terms, scalars.alpha, *of_a), of_x
+
+        def multiply(x_address: int, y_address: int, alpha: Any) -> None:
+            scalars.set(alpha, 0)
+            library.api.gemm_ex(library.handle, *before_x, x_address, *after_x, scalars.beta, y_address, *of_y)
 
         def run(x_address: int, y_address: int, alpha: Any, stream: int) -> None:
-            with lock:
-                scalars.set(alpha, 0)
-                try:
-                    api.set_stream(handle, stream)
-                    api.set_workspace(handle, *scratch)
-                    api.gemm_ex(handle, *before_x, x_address, *after_x, scalars.beta, y_address, *of_y)
-                except api.cuBLASError as error:
-                    raise DeviceError(f"cuBLAS reports {error}") from None
+            library.queue(stream, scratch, multiply, x_address, y_address, alpha)
 
         return run

@@ -235,10 +235,11 @@ def test_columns_are_solved_each_to_its_own_tolerance(place, method):
     assert method(place.matrix(a), b * [0, 1, 0], maxiter=1)[1] == 1
 
 
+@pytest.mark.parametrize("name", ["cg", "bicgstab"])
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
-def test_vectors_that_blas_takes_in_pieces(dtype):
+def test_vectors_that_blas_takes_in_pieces(dtype, name):
     a = in_type(second_difference(25_001) + sp.eye_array(25_001), dtype)
-    assert_solves(a, linalg.bicgstab(a, right_side(a), rtol=1e-4), right_side(a), 1e-4)
+    assert_solves(a, getattr(linalg, name)(a, right_side(a), rtol=1e-4, maxiter=20), right_side(a), 1e-4)
 
 
 def test_the_guess_may_be_the_preconditioned_b(place):

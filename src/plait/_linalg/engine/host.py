@@ -30,9 +30,9 @@ _FUNCTIONS = {
     "copyto": np.copyto,
     "isfinite": math.isfinite,
 }
-# OpenBLAS wakes its threads for more elements than a piece has. Only for long vectors does that pay, since they then
-# spin on the cores that the product's threads need.
-_PIECE, _LONG = 10_000, 1 << 19
+# OpenBLAS wakes its threads for more elements than a piece has. Only for very long vectors does that pay, since they
+# then spin on the cores that the threads of the product and the preconditioner need.
+_PIECE, _LONG = 10_000, 1 << 22
 
 
 @lru_cache(64)
@@ -55,7 +55,11 @@ def _blas(dtype: DType) -> dict[str, Any]:
             total += dot(x, y, count, start, 1, start)
         return total
 
-    return {"axpy": add, "dotc": dotc, "scal": lambda a, x: len(x) and scal(a, x)}
+    def scale(a: complex, x: Array) -> None:
+        for start, count in _pieces(len(x)):
+            scal(a, x, count, start)
+
+    return {"axpy": add, "dotc": dotc, "scal": scale}
 
 
 class HostMachine(Machine):

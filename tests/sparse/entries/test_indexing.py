@@ -154,6 +154,12 @@ def test_what_is_no_index(key, message):
         plait.matrix(np.ones((3, 4)))[key]
 
 
+@pytest.mark.parametrize("height", [100, 30_000], ids=["small", "beyond the cache"])
+def test_shuffled_columns_give_sorted_rows(place, rng, height):
+    source, columns = rng.integers(1, 9, (height, 40)).astype(float), rng.integers(-40, 40, 25)
+    assert_same(place.matrix(source)[:, columns], scipy.sparse.coo_array(source[:, columns]))
+
+
 def test_repeats_that_cannot_fit_are_refused():
     row = plait.matrix(np.ones((1, 10**6)))
     for work in (

@@ -31,6 +31,7 @@ _FUNCTIONS: dict[Function, Any] = {
     Function.NOT_SMALL: lambda values, tolerance: ~(abs(values) <= tolerance),
 }
 _BYTES_AN_ENTRY = 24
+_MOST_TRANSPOSED = 1 << 20  # entries. While they fit the cache, two transpositions take less than sorting.
 
 
 class HostRoutines(Routines):
@@ -65,7 +66,7 @@ class HostRoutines(Routines):
             return self._take_long_range(a, columns)
         a, listed = self._on_picked_columns(a, _listed(columns, np.dtype(np.int64)))
         is_sorted = listed[0] >= 0 and (listed[1:] > listed[:-1]).all()
-        if not is_sorted and 8 * len(listed) > a.pattern.shape[1]:  # two transpositions take less than sorting
+        if not is_sorted and 8 * len(listed) > a.pattern.shape[1] and a.pattern.nnz <= _MOST_TRANSPOSED:
             return _transposed(self.take_rows(_transposed(a), listed))
         if not is_sorted and not _surely_fits(len(listed) * a.pattern.shape[0]):
             counts = np.bincount(a.pattern.indices, minlength=a.pattern.shape[1])

@@ -62,8 +62,8 @@ def cg_with(a, b, make):
     return whole_time(a, b, lambda new: linalg.cg(new, b, rtol=RTOL, M=make(new))[0])
 
 
-def iterations_of(a, b, m, method="cg"):
-    with plait.plan(linalg.solve, a, b, method=method, preconditioner=m, maxiter=800) as plan:
+def iterations_of(a, b, m, method="cg", maxiter=800):
+    with plait.plan(linalg.solve, a, b, method=method, preconditioner=m, maxiter=maxiter) as plan:
         plan(b)
         return plan.iterations
 
@@ -128,11 +128,12 @@ def iterations():
         b, is_symmetric = random_b(a), not (a - a.T).values.any()
         method, symmetry = ("cg", "hermitian") if is_symmetric or options else ("gmres", "nonsymmetric")
         ours, theirs = iterations_of(a, b, linalg.amg(a, **options), method), []
-        for theta in (0, 0.02):
+        for theta in (0.02, 0):
             peer = peer_for(a, options, presmoother=smoother, postsmoother=smoother, symmetry=symmetry, max_coarse=50)
             m = peer(strength=("symmetric", {"theta": theta})).aspreconditioner()
             try:
-                theirs.append(iterations_of(a.to("cpu"), b if ON_CPU else b.get(), m, method))
+                # Only the best counts, and a run that fails would take a minute.
+                theirs.append(iterations_of(a.to("cpu"), b if ON_CPU else b.get(), m, method, min([800, *theirs])))
             except linalg.ConvergenceError:
                 theirs.append(np.inf)
         met.append(ceiling(f"{name}: {ours} iterations, over PyAMG's best of {theirs}", ours / min(theirs), 1.5))

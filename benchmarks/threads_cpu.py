@@ -6,7 +6,8 @@ times SciPy. SciPy has no sampled product, so there the baseline is the `scipy` 
 X and U are row-major, and V is column-major. Single calls are timed once they have moved to the threads. MKL is
 `dot_product_mkl`, which makes a handle at each call and does not use MKL's analysis.
 
-Usage: threads_cpu.py [SIZE]
+Usage: threads_cpu.py [SIZE]. With --start, it times how a loop in a new process moves to the threads, with the kernel
+cache as it is; an empty PLAIT_CACHE_DIR gives a machine's first run.
 """
 
 import importlib.util
@@ -82,6 +83,18 @@ def checked_seconds(contenders: Contenders) -> dict[str, float]:
     return seconds
 
 
+def start() -> int:
+    """The move is the last call before the loop first runs at over twice the speed of its first calls."""
+    a = SUITE["stencil27"](np, 0.25)
+    product, times = partial(a.__matmul__, random(a.shape[1])), []
+    while len(times) < 4 or times[-1] > min(times[:3]) / 2:
+        if sum(times) > 60:
+            sys.exit("the loop did not become twice as fast within a minute")
+        times.append(batch_seconds(product, int, 1))
+    print(f"{a.nnz:,} entries: it moves after {sum(times[:-2]):.2f} s, in a call of {times[-2] * 1e3:,.0f} ms")
+    return 0
+
+
 def main(size: float = 0.25) -> int:
     with ThreadPoolExecutor(thread_count()) as pool:
         matrices = dict(zip(SUITE, pool.map(lambda make: make(np, size), SUITE.values()), strict=True))
@@ -103,4 +116,4 @@ def main(size: float = 0.25) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(float, sys.argv[1:])))
+    sys.exit(start() if "--start" in sys.argv else main(*map(float, sys.argv[1:])))

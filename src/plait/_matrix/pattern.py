@@ -129,6 +129,10 @@ class Pattern:
             place.wait()
         return Pattern(self.shape, indptr, indices, self.longest_row)
 
+    def for_all_results(self, place: Place) -> Pattern:
+        """The results on a lent pattern share one copy, so that each can be a later call's `out`."""
+        return self.derive(place, "copy", lambda: self.for_a_result(place), keep=False) if self.is_lent else self
+
     def with_indices(self, dtype: DType) -> Pattern:
         """Gives this pattern with indices of `dtype`. Call while `allocating`."""
         if dtype == self.indices.dtype:

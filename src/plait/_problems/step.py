@@ -177,6 +177,10 @@ def packed_strides(extents: Iterable[int]) -> list[int]:
     return strides
 
 
+def row_major_byte_strides(shape: Sequence[int], dtype: DType) -> tuple[int, ...]:
+    return tuple([each * dtype.itemsize for each in reversed(packed_strides(shape[::-1]))])
+
+
 def restrided(modes: Sequence[Mode], tensor: int, order: Sequence[int], multiple: int = 1) -> tuple[Mode, ...]:
     """Gives the modes with one tensor packed. `order` has the places of its modes among `modes`, fastest first.
 

@@ -35,8 +35,7 @@ class BatchCall(Call):
     ) -> None:
         super().__init__(operation, operands, out, alpha, beta, options)
         self.task, self.tensor_kind, self._work_type = operation.task(operands), None, work_type
-        if self.dtype.kind == "c" and (name := operation.only_real):
-            raise InvalidTypeError(f"{name} takes real numbers, but the result would be {self.dtype}")
+        operation.check_result_type(self.dtype)
         self.scalars = alpha, beta  # as they were given
         if self.is_sparse:  # a sampled operation's values are of its dense operands' kind
             kinds = self.dense.values() or [self.task.entries.storage.tensor_kind]

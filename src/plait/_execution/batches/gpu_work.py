@@ -9,7 +9,7 @@ from plait._core.stream_order import StreamOrder
 from plait._execution.batches.task import stack_strides
 from plait._execution.batches.work import BatchWork
 from plait._matrix.storage import Storage
-from plait._problems.step import packed_strides
+from plait._problems.step import row_major_byte_strides
 from plait._runtime.arrays import Array, Dense, StreamFramework, describe
 from plait._runtime.arrays.overlap import overlap
 from plait._runtime.numbers.scalars import Factor, on_device
@@ -79,10 +79,10 @@ class GpuWork(BatchWork):
             return self._delivered(result, dense, out, place)
         with gpu.making_results():
             result, address = kind.framework.empty(gpu, shape, self.dtype, place.stream)
-        steps = [each * self.dtype.itemsize for each in reversed(packed_strides(shape[::-1]))]
+        steps = row_major_byte_strides(shape, self.dtype)
         if permutation:
-            result, steps = kind.framework.permuted(result, permutation), [steps[axis] for axis in permutation]
-        self._queue(read, strides, address, tuple(steps), alpha, beta, place)
+            result, steps = kind.framework.permuted(result, permutation), tuple([steps[axis] for axis in permutation])
+        self._queue(read, strides, address, steps, alpha, beta, place)
         return self._matrix(result, place) if self.is_sparse else result
 
     def _queue(

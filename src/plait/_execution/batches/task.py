@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-from plait._errors import InvalidValueError
+from plait._errors import InvalidTypeError, InvalidValueError
 from plait._execution.call import MatrixOperation
 from plait._matrix.view import View
 from plait._problems.batches import BatchProblem
-from plait._runtime.arrays import Array
+from plait._runtime.arrays import Array, DType
 
 Shape = tuple[int, ...]
 
@@ -37,6 +37,10 @@ class Task(NamedTuple):
 
 class BatchOperation(MatrixOperation):
     only_real = ""  # its name, if it refuses complex numbers
+
+    def check_result_type(self, dtype: DType) -> None:
+        if dtype.kind == "c" and self.only_real:
+            raise InvalidTypeError(f"{self.only_real} takes real numbers, but the result would be {dtype}")
 
     @abstractmethod
     def task(self, operands: Sequence[Any]) -> Task:

@@ -164,9 +164,7 @@ class BatchWork(ABC):
         return self._matrix(result, place)
 
     def result_pattern(self, place: Place) -> Pattern:
-        """The results on a lent pattern share one copy, so that each can be a later call's `out`."""
-        pattern, place = self.pattern, Place(place.gpu, place.stream)
-        return pattern.derive(place, "copy", lambda: pattern.for_a_result(place), False) if pattern.is_lent else pattern
+        return self.pattern.for_all_results(Place(place.gpu, place.stream))
 
     def _matrix(self, values: Any, place: Place) -> SparseMatrix:
         holder, pattern = self._holder, self.result_pattern(place)

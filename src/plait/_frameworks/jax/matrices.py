@@ -67,9 +67,7 @@ def pattern_of_view(matrix: SparseMatrix) -> tuple[Pattern, int]:
     """Gives the pattern of a result that has the view's entries, and its device."""
     view, storage = matrix._any_view, matrix._any_view.storage
     pattern = view.steps(place := storage.place(), storage, view.dtype, scaled=False)[-1].selection.pattern
-    if pattern.is_lent:
-        return pattern.derive(place, "copy", lambda: pattern.for_a_result(place), keep=False), storage.device
-    return pattern, storage.device
+    return pattern.for_all_results(place), storage.device
 
 
 def same_or_new(result: SparseMatrix, operands: Sequence[Structure]) -> tuple[Pattern, int]:

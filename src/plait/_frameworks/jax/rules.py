@@ -142,7 +142,8 @@ def _map(arrays: Sequence[Any], axes: Sequence[int | None], *, step: JaxStep) ->
     mapped = Mapped(step, members, step.by_operand(arrays), step.by_operand(axes), size, run)
     if found := mapped.in_one_call():
         return found
-    in_front = [mapped.in_front()[place] for place in step.places]
+    by_operand = mapped.in_front()
+    in_front = [by_operand[place] for place in step.places]
 
     def one_member(own: Sequence[Any]) -> Any:
         return step(*(whole if axis is None else each for each, whole, axis in zip(own, in_front, axes, strict=True)))

@@ -31,7 +31,7 @@ from plait._ops.gather import Gather
 from plait._ops.multiply import Multiply, MultiplyFromLeft
 from plait._ops.sampled import Sampled
 from plait._ops.solve import Solve
-from plait._problems.step import packed_strides
+from plait._problems.step import row_major_byte_strides
 from plait._runtime.arrays import Array, describe
 from plait._runtime.devices import CPU
 from plait._runtime.places import Place
@@ -179,8 +179,7 @@ class _OnStream:
         shape, dtype, _ = spec
         shape = (*shape[:-2], shape[-1], shape[-2]) if is_by_columns else shape
         if gpu := self._place.gpu:
-            strides = tuple(each * dtype.itemsize for each in reversed(packed_strides(shape[::-1])))
-            array = gpu.array_at(address, shape, dtype, strides, None)
+            array = gpu.array_at(address, shape, dtype, row_major_byte_strides(shape, dtype), None)
         else:
             memory: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
             array = np.ndarray(shape, dtype, memory)

@@ -11,7 +11,6 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from plait._core.operation import Operation, Spec
-from plait._errors import InvalidTypeError
 from plait._execution.batches.task import BatchOperation
 from plait._frameworks.arrays import Arrays
 from plait._frameworks.jax.changes import readers_of
@@ -139,8 +138,8 @@ class JaxStep(Step):
             raise one_matrix_only(batches[0].shape)
         operation.check(operands)
         shape, dtype, is_sparse = operation.result(specs)
-        if dtype.kind == "c" and (name := getattr(operation, "only_real", None)):
-            raise InvalidTypeError(f"{name} takes real numbers, but the result would be {dtype}")
+        if isinstance(operation, BatchOperation):
+            operation.check_result_type(dtype)
         if is_sparse:
             self.pattern, self.device = self._pattern_of_result(operands)
             shape = (*shape[:-2], self.pattern.nnz)

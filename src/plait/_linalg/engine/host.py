@@ -30,33 +30,33 @@ _FUNCTIONS = {
     "copyto": np.copyto,
     "isfinite": math.isfinite,
 }
-# OpenBLAS wakes its threads for more elements than a piece has. Only for very long vectors does that pay, since they
-# then spin on the cores that the threads of the product and the preconditioner need.
-_PIECE, _LONG = 10_000, 1 << 22
+# OpenBLAS wakes its threads for more elements than a piece has. Only for long vectors does that pay, since they then
+# spin on the cores that the operators' threads need.
+_PIECE, _LONG, _LONG_BESIDE_MANY_STEPS = 10_000, 1 << 19, 1 << 22
 
 
 @lru_cache(64)
-def _pieces(length: int) -> list[tuple[int, int]]:
-    step = _PIECE if length < _LONG else length
+def _pieces(length: int, long: int) -> list[tuple[int, int]]:
+    step = _PIECE if length < long else length
     return [(start, min(step, length - start)) for start in range(0, length, step)]
 
 
 @cache
-def _blas(dtype: DType) -> dict[str, Any]:
+def _blas(dtype: DType, long: int) -> dict[str, Any]:
     axpy, scal, dot = get_blas_funcs(["axpy", "scal", "dotc"], dtype=dtype)
 
     def add(x: Array, y: Array, a: complex) -> None:
-        for start, count in _pieces(len(x)):
+        for start, count in _pieces(len(x), long):
             axpy(x, y, count, a, start, 1, start)
 
     def dotc(x: Array, y: Array) -> complex:
         total = 0.0
-        for start, count in _pieces(len(x)):
+        for start, count in _pieces(len(x), long):
             total += dot(x, y, count, start, 1, start)
         return total
 
     def scale(a: complex, x: Array) -> None:
-        for start, count in _pieces(len(x)):
+        for start, count in _pieces(len(x), long):
             scal(a, x, count, start)
 
     return {"axpy": add, "dotc": dotc, "scal": scale}
@@ -67,9 +67,10 @@ class HostMachine(Machine):
         if max(recording.lengths) >= 2**31:
             raise InvalidValueError("on the CPU, a solver's vectors must have fewer than 2**31 elements for each rank")
         super().__init__(recording, place, ranks)
+        has_many_steps = any(each.has_many_threaded_steps for each in recording.operators)
         self._names: dict[str, Any] = {
             **_FUNCTIONS,
-            **_blas(recording.dtype),
+            **_blas(recording.dtype, _LONG_BESIDE_MANY_STEPS if has_many_steps else _LONG),
             **dict.fromkeys(recording.variables, 0.0),
             **{f"v{number}": array for number, array in enumerate(self._arrays)},
             "plain": complex if recording.dtype.kind == "c" else float,

@@ -50,6 +50,7 @@ class Operator:
     storages: Sequence[Storage] = ()  # that it reads
     is_foreign = False  # whether it takes vectors of any precision, so that its own does not count
     fits_a_graph = False  # whether it only launches plait's kernels, and so can take a `Chain` as its stream
+    has_many_threaded_steps = False  # on the CPU, each of which would wait for a core that BLAS spins on
     passes = 1  # of a solver, that a product on a GPU costs about as much as
 
     @property

@@ -45,7 +45,7 @@ def spare_lengths(levels: Sequence[Level]) -> list[int]:
 class Cycle(Operator):
     """It serves one recording. Between runs it holds no level, so that an update frees the old ones."""
 
-    fits_a_graph = True
+    fits_a_graph = has_many_threaded_steps = True
 
     def __init__(
         self,

@@ -56,7 +56,7 @@ installs: $(DEVELOPS)
 # A script fails if it misses a target, which must not keep the later ones from running.
 BENCHMARKS := import_time.py 'sparse_large.py build/sparse_large.json' \
 	'sparse_large_report.py build/sparse_large.json --chart build/sparse_large.svg' \
-	small_calls.py spmv_real.py operations_real.py operations_cpu.py threads_cpu.py distributed_cpu.py \
+	small_calls.py spmv_real.py operations_real.py operations_cpu.py threads_cpu.py 'threads_cpu.py --start' distributed_cpu.py \
 	single_calls.py solvers.py 'solvers.py --cpu' multigrid.py 'multigrid.py --cpu' \
 	entries.py 'entries.py --cpu' pruned_layers.py einsum_random.py einsum_new_shapes.py 'einsum_new_shapes.py --cpu' \
 	einsum_gpu.py einsum_cpu.py einsum_sparse.py gradients.py graph_learning.py jax_loops.py \

@@ -7,6 +7,7 @@ the kernels compiled. Every result is checked by its true residual. b is random,
 import os
 import re
 import sys
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -23,6 +24,7 @@ from plait._bench import systems
 from plait._bench.matrices import convection, poisson7
 
 POISSON_MILLISECONDS = {64: 20, 128: 40, 256: 230}
+MOST_ITERATIONS = 800
 
 
 def poisson(side):
@@ -62,7 +64,7 @@ def cg_with(a, b, make):
     return whole_time(a, b, lambda new: linalg.cg(new, b, rtol=RTOL, M=make(new))[0])
 
 
-def iterations_of(a, b, m, method="cg", maxiter=800):
+def iterations_of(a, b, m, method="cg", maxiter=MOST_ITERATIONS):
     with plait.plan(linalg.solve, a, b, method=method, preconditioner=m, maxiter=maxiter) as plan:
         plan(b)
         return plan.iterations
@@ -127,16 +129,14 @@ def iterations():
     for name, a, options in [("Poisson, 48³", *poisson(48)), *hard_problems(48, 24), *real_systems()]:
         b, is_symmetric = random_b(a), not (a - a.T).values.any()
         method, symmetry = ("cg", "hermitian") if is_symmetric or options else ("gmres", "nonsymmetric")
-        ours, theirs = iterations_of(a, b, linalg.amg(a, **options), method), []
+        ours, theirs = iterations_of(a, b, linalg.amg(a, **options), method), np.inf
         for theta in (0.02, 0):
             peer = peer_for(a, options, presmoother=smoother, postsmoother=smoother, symmetry=symmetry, max_coarse=50)
             m = peer(strength=("symmetric", {"theta": theta})).aspreconditioner()
-            try:
-                # Only the best counts, and a run that fails would take a minute.
-                theirs.append(iterations_of(a.to("cpu"), b if ON_CPU else b.get(), m, method, min([800, *theirs])))
-            except linalg.ConvergenceError:
-                theirs.append(np.inf)
-        met.append(ceiling(f"{name}: {ours} iterations, over PyAMG's best of {theirs}", ours / min(theirs), 1.5))
+            limit = min(theirs, MOST_ITERATIONS)  # only the best counts, and a run that fails would take a minute
+            with suppress(linalg.ConvergenceError):
+                theirs = min(theirs, iterations_of(a.to("cpu"), b if ON_CPU else b.get(), m, method, limit))
+        met.append(ceiling(f"{name}: {ours} iterations, over PyAMG's best of {theirs}", ours / theirs, 1.5))
     return met
 
 
